@@ -1,0 +1,277 @@
+"""The graph: tensors, ops and subgraphs, with no knowledge of files or devices.
+
+Ops refer to tensors by identity, so a transformation makes new objects and never repairs indices.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tac_opt.text import shorten
+
+Array: TypeAlias = NDArray[Any]
+
+FLOAT = "FLOAT"
+HYBRID = "HYBRID"
+INT8 = "QUANTIZED_INT8"
+UINT8 = "QUANTIZED_UINT8"
+INT16 = "QUANTIZED_INT16"
+UNKNOWN = "UNKNOWN"
+
+# Strings, resources and variants have no fixed width. They never leave the host.
+HOST_DTYPES = frozenset({"string", "resource", "variant"})
+DTYPE_BITS = {
+    **dict.fromkeys(["int2"], 2),
+    **dict.fromkeys(["int4", "uint4"], 4),
+    **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"], 8),
+    **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 16),
+    **dict.fromkeys(["int32", "uint32", "float32", *sorted(HOST_DTYPES)], 32),
+    **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 64),
+    "complex128": 128,
+}
+NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+SUBGRAPH_OPTIONS = frozenset(
+    {
+        "subgraph",
+        "cond_subgraph_index",
+        "body_subgraph_index",
+        "then_subgraph_index",
+        "else_subgraph_index",
+        "init_subgraph_index",
+        "comparator_subgraph_index",
+        "decomposition_subgraph_index",
+        "update_computation_subgraph_index",
+        "branch_subgraph_indices",
+        "called_computations",
+    }
+)
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """Bytes that are fetched on demand, so that pricing never touches weights."""
+
+    size: int
+    load: Callable[[], memoryview]
+    outside: bool = False  # stored after the flatbuffer, as in files over 2 GB
+
+    @classmethod
+    def of(cls, data: bytes | Array) -> Buffer:
+        view = memoryview(data if isinstance(data, bytes) else data.tobytes())
+        return cls(len(view), lambda: view)
+
+
+@dataclass(slots=True, eq=False)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair in all or for each slice of `axis`."""
+
+    scales: Array
+    zero_points: Array
+    axis: int = 0
+
+    @classmethod
+    def of(cls, scales: ArrayLike, zero_points: ArrayLike = 0, axis: int = 0) -> Quantization:
+        scales = np.atleast_1d(np.asarray(scales, np.float32))
+        return cls(scales, np.broadcast_to(np.asarray(zero_points, np.int64), scales.shape), axis)
+
+    def matches(self, other: Quantization | None) -> bool:
+        return (
+            other is not None
+            and np.array_equal(self.scales, other.scales)
+            and np.array_equal(self.zero_points, other.zero_points)
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    quantization: Quantization | None = None
+    data: Buffer | None = None
+    shape_signature: tuple[int, ...] = ()  # -1 marks a size that the caller may change
+    is_variable: bool = False
+    has_rank: bool = False
+    index: int = -1  # in its subgraph in the input file; -1 if the tool added it
+    weight_op: Op | None = None  # the DEQUANTIZE or DENSIFY of a constant that yields it
+    external: bool = False  # a constant whose bytes lie in another file
+    sparse: bool = False
+    companions: tuple[Tensor | None, ...] = ()  # scales and zero points of blockwise quantization
+    extras: Any = None  # the file's rarely used fields, which only the writer reads
+
+    @classmethod
+    def constant(cls, name: str, values: Array, quantization: Quantization | None = None) -> Tensor:
+        return cls(name, values.dtype.name, values.shape, quantization, Buffer.of(values))
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.elements * DTYPE_BITS[self.dtype] + 7) // 8
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.weight_op is not None or self.external
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantization is not None or bool(self.companions)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether `values` can return it: a dense constant of numbers, stored in this file."""
+        return (
+            self.data is not None
+            and self.data.size >= self.nbytes
+            and not (self.sparse or self.companions)
+            and (self.dtype == "int4" or self.dtype in np.sctypeDict)
+        )
+
+    def values(self) -> Array:
+        """The numbers as stored, without dequantizing."""
+        assert self.data is not None
+        if self.dtype != "int4":
+            return np.frombuffer(self.data.load(), self.dtype, self.elements).reshape(self.shape)
+        packed = np.frombuffer(self.data.load(), np.int8, self.nbytes)
+        nibbles = np.stack([(packed << 4) >> 4, packed >> 4], axis=1)
+        return nibbles.ravel()[: self.elements].reshape(self.shape)
+
+    def describe(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    type: str  # a builtin's name, such as CONV_2D, or CUSTOM
+    inputs: tuple[Tensor | None, ...]  # None marks an absent optional input
+    outputs: tuple[Tensor, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)  # by the schema's field names
+    version: int = 1
+    index: int = -1  # in its subgraph in the input file; -1 if the tool added it
+    options_table: str = ""  # the schema's table for `options`; the writer infers it if empty
+    custom_code: str = ""
+    custom_options: Buffer | None = None
+    intermediates: tuple[Tensor, ...] = ()
+    extras: Any = None  # the file's rarely used fields, which only the writer reads
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name if self.outputs else ""
+
+    @property
+    def kind(self) -> str:
+        """The type as users know it: a custom op goes by its own name."""
+        return self.custom_code if self.type == "CUSTOM" and self.custom_code else self.type
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.operands, *self.outputs]
+
+    def input(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def called_subgraphs(self) -> list[int]:
+        calls = (value for key, value in self.options.items() if key in SUBGRAPH_OPTIONS)
+        return [int(index) for value in calls if value is not None for index in np.ravel(value)]
+
+    @property
+    def is_weight_op(self) -> bool:
+        return bool(self.outputs) and self.outputs[0].weight_op is self
+
+    @property
+    def inference_type(self) -> str:
+        """The arithmetic that the op's inputs imply."""
+        has_float = False
+        quantized = set()
+        for tensor in self.inputs:
+            if tensor is None:
+                continue
+            if tensor.dtype == "float32":
+                has_float = True
+            elif tensor.is_quantized:
+                quantized.add("int8" if tensor.dtype == "int4" else tensor.dtype)
+        signed, unsigned = "int8" in quantized, "uint8" in quantized
+        if signed and unsigned:
+            return UNKNOWN
+        if has_float:
+            return HYBRID if signed or unsigned else FLOAT
+        if "int16" in quantized:
+            return INT16
+        return INT8 if signed else UINT8 if unsigned else FLOAT
+
+    def describe(self, subgraph: int = 0) -> str:
+        place = f"{subgraph}:{self.index}" if subgraph else self.index
+        return f"op {place} {self.kind}" + (f" {shorten(self.name)!r}" if self.name else "")
+
+
+@dataclass(slots=True, eq=False)
+class Subgraph:
+    name: str
+    ops: list[Op]  # in an order that runs
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    tensors: list[Tensor] = field(default_factory=list)  # as in the file, unused ones included
+    debug_metadata_index: int = -1
+
+
+@dataclass(slots=True, eq=False)
+class Signature:
+    key: str
+    subgraph: int
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+@dataclass(slots=True, eq=False)
+class Model:
+    subgraphs: list[Subgraph]
+    signatures: list[Signature] = field(default_factory=list)
+    metadata: list[tuple[str, Buffer | None]] = field(default_factory=list)
+    description: str = ""
+    archive: Buffer | None = None  # a zip of associated files, such as labels, at the file's end
+    extras: Any = None  # the file's rarely used fields, which only the writer reads
+
+    def all_ops(self) -> Iterator[tuple[int, Op]]:
+        return ((index, op) for index, graph in enumerate(self.subgraphs) for op in graph.ops)
+
+    def subgraph_names(self, index: int) -> list[str]:
+        """Every name by which a function filter may select a subgraph."""
+        names = [self.subgraphs[index].name or f"fn_{index}"]
+        names += [signature.key for signature in self.signatures if signature.subgraph == index]
+        if index == 0 and len(self.signatures) <= 1:
+            names.append("main")
+        return list(dict.fromkeys(names))
+
+    def entries(self) -> list[Signature]:
+        """The ways to call the model. A file without signatures gets one from its tensor names."""
+        if self.signatures:
+            return self.signatures
+        main = self.subgraphs[0]
+        return [
+            Signature("main", 0, by_name(main.inputs, "input"), by_name(main.outputs, "output"))
+        ]
+
+
+def by_name(tensors: list[Tensor], fallback: str) -> dict[str, Tensor]:
+    """Keys tensors by name, although stored names may be empty or repeat."""
+    named: dict[str, Tensor] = {}
+    for position, tensor in enumerate(tensors):
+        name = tensor.name or f"{fallback}_{position}"
+        while name in named:
+            name += f"_{position}"
+        named[name] = tensor
+    return named

@@ -1,0 +1,1 @@
+"""The `.tflite` format: file to graph and back, losing nothing."""

@@ -1,0 +1,52 @@
+"""What a well-formed file must also satisfy to be a graph that can run."""
+
+from graphlib import CycleError, TopologicalSorter
+
+from tac_opt.model import SUBGRAPH_OPTIONS, Model, Subgraph
+from tac_opt.tflite.tables import MalformedError
+
+MAX_NESTING = 64
+
+
+def check_model(model: Model) -> None:
+    for index, graph in enumerate(model.subgraphs):
+        _check_order(graph, index)
+    _check_calls(model)
+
+
+def _check_order(graph: Subgraph, subgraph: int) -> None:
+    producers = dict.fromkeys(graph.inputs, -1)
+    for op in graph.ops:
+        for tensor in op.outputs:
+            if tensor in producers:
+                raise MalformedError(
+                    f"{op.describe(subgraph)} writes tensor {tensor.index}, which has two producers"
+                )
+            producers[tensor] = op.index
+    for op in graph.ops:
+        for operand in op.inputs:
+            if operand is not None and producers.get(operand, -1) >= op.index:
+                raise MalformedError(
+                    f"{op.describe(subgraph)} reads tensor {operand.index} before it is written: "
+                    "the ops form a cycle or are out of order"
+                )
+
+
+def _check_calls(model: Model) -> None:
+    callees: dict[int, set[int]] = {index: set() for index in range(len(model.subgraphs))}
+    for subgraph, op in model.all_ops():
+        if SUBGRAPH_OPTIONS.isdisjoint(op.options):
+            continue
+        for callee in op.called_subgraphs:
+            if callee not in callees:
+                raise MalformedError(f"{op.describe(subgraph)} calls a missing subgraph, {callee}")
+            callees[subgraph].add(callee)
+    try:
+        order = list(TopologicalSorter(callees).static_order())
+    except CycleError as error:
+        raise MalformedError(f"subgraphs call each other in a cycle: {error.args[1]}") from None
+    depth: dict[int, int] = {}
+    for subgraph in order:
+        depth[subgraph] = 1 + max((depth[callee] for callee in callees[subgraph]), default=0)
+        if depth[subgraph] > MAX_NESTING:
+            raise MalformedError(f"subgraphs are nested more than {MAX_NESTING} deep")

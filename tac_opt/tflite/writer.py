@@ -1,0 +1,204 @@
+"""Writes the graph as a `.tflite` file."""
+
+import copy
+import io
+import zipfile
+from typing import Any, BinaryIO
+
+import flatbuffers
+import numpy as np
+
+from tac_opt.model import Buffer, Model, Op, Signature, Subgraph, Tensor
+from tac_opt.tflite import schema
+from tac_opt.tflite.schema import generated
+
+ALIGNMENT = 16  # kernels read weights in place, with vector loads
+MAX_INLINE_BYTES = 1_900_000_000  # a flatbuffer cannot reach 2 GiB
+LAST_SHORT_OPCODE = 127
+
+
+def model_bytes(model: Model) -> bytes:
+    stream = io.BytesIO()
+    write_model(model, stream)
+    return stream.getvalue()
+
+
+def write_model(model: Model, file: BinaryIO) -> None:
+    packer = _Packer(model)
+    flatbuffer = packer.flatbuffer()
+    if packer.outside:
+        # Offsets have a fixed width, so filling them in does not change the flatbuffer's size.
+        position = len(flatbuffer)
+        for table, attribute, buffer in packer.outside:
+            position += -position % ALIGNMENT
+            setattr(table, attribute, position)
+            position += buffer.size
+        flatbuffer = packer.flatbuffer()
+    position = file.write(flatbuffer)
+    for _, _, buffer in packer.outside:
+        position += file.write(bytes(-position % ALIGNMENT))
+        position += file.write(buffer.load())
+    if model.archive is not None:
+        _append_archive(model.archive, file)
+
+
+def _append_archive(archive: Buffer, file: BinaryIO) -> None:
+    """Writes the members again, because a zip records their offsets in the whole file."""
+    with zipfile.ZipFile(io.BytesIO(archive.load())) as old, zipfile.ZipFile(file, "w") as new:
+        for member in old.infolist():
+            new.writestr(copy.copy(member), old.read(member))
+
+
+class _AlignedBuffer:
+    """Stands in for the generated BufferT, which ignores the schema's alignment."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+    def Pack(self, builder: Any) -> Any:  # noqa: N802
+        builder.Prep(ALIGNMENT, self.buffer.size)
+        data = builder.CreateNumpyVector(np.frombuffer(self.buffer.load(), np.uint8))
+        generated.BufferStart(builder)
+        generated.BufferAddData(builder, data)
+        return generated.BufferEnd(builder)
+
+
+class _Packer:
+    def __init__(self, model: Model) -> None:
+        self.outside: list[tuple[Any, str, Buffer]] = []
+        self._inline_bytes = 0
+        self._buffers: dict[Buffer | None, int] = {None: 0}
+        self._opcodes: dict[tuple[str, str, int], int] = {}
+        self._root = root = generated.ModelT()
+        root.version = schema.SCHEMA_VERSION
+        root.description = model.description or None
+        root.buffers, root.operatorCodes = [generated.BufferT()], []
+        numberings = [number_tensors(graph) for graph in model.subgraphs]
+        root.subgraphs = list(map(self._subgraph, model.subgraphs, numberings))
+        root.signatureDefs = [_signature(s, numberings[s.subgraph]) for s in model.signatures]
+        root.metadata = [
+            generated.MetadataT(name=name, buffer=self._buffer(data))
+            for name, data in model.metadata
+        ]
+        extras = model.extras or {}
+        root.metadataBuffer = [self._buffer(b) for b in extras.get("metadataBuffer", ())] or None
+        root.externalBufferGroups = extras.get("externalBufferGroups") or None
+        root.externalBuffers = extras.get("externalBuffers") or None
+
+    def flatbuffer(self) -> memoryview:
+        builder = flatbuffers.Builder(self._inline_bytes + 4096)
+        builder.Finish(self._root.Pack(builder), schema.FILE_IDENTIFIER)
+        return memoryview(builder.Bytes)[builder.Head() :]
+
+    def _fits_inline(self, buffer: Buffer) -> bool:
+        if buffer.outside or self._inline_bytes + buffer.size > MAX_INLINE_BYTES:
+            return False
+        self._inline_bytes += buffer.size
+        return True
+
+    def _buffer(self, buffer: Buffer | None) -> int:
+        if buffer is not None and buffer not in self._buffers:
+            self._buffers[buffer] = len(self._root.buffers)
+            if self._fits_inline(buffer):
+                self._root.buffers.append(_AlignedBuffer(buffer))
+            else:
+                self._root.buffers.append(generated.BufferT(offset=1, size=buffer.size))
+                self.outside.append((self._root.buffers[-1], "offset", buffer))
+        return self._buffers[buffer]
+
+    def _subgraph(self, graph: Subgraph, numbers: dict[Tensor, int]) -> Any:
+        return generated.SubGraphT(
+            tensors=[self._tensor(tensor, numbers) for tensor in numbers],
+            inputs=[numbers[tensor] for tensor in graph.inputs],
+            outputs=[numbers[tensor] for tensor in graph.outputs],
+            operators=[self._op(op, numbers) for op in graph.ops],
+            name=graph.name or None,
+            debugMetadataIndex=graph.debug_metadata_index,
+        )
+
+    def _tensor(self, tensor: Tensor, numbers: dict[Tensor, int]) -> Any:
+        table = copy.copy(tensor.extras) or generated.TensorT()
+        table.name = tensor.name
+        table.type = schema.DTYPE_CODES[tensor.dtype]
+        table.shape = tensor.shape
+        table.shapeSignature = tensor.shape_signature or None
+        table.buffer = self._buffer(tensor.data)
+        table.isVariable = tensor.is_variable
+        table.hasRank = tensor.has_rank
+        if tensor.is_quantized:
+            table.quantization = copy.copy(table.quantization)
+            table.quantization = table.quantization or generated.QuantizationParametersT()
+        if tensor.quantization is not None:
+            table.quantization.scale = tensor.quantization.scales
+            table.quantization.zeroPoint = tensor.quantization.zero_points
+            table.quantization.quantizedDimension = tensor.quantization.axis
+        if tensor.companions:
+            details = table.quantization.details = copy.copy(table.quantization.details)
+            details.scales, details.zeroPoints = _indices(tensor.companions, numbers)
+        return table
+
+    def _op(self, op: Op, numbers: dict[Tensor, int]) -> Any:
+        table = generated.OperatorT(
+            opcodeIndex=self._opcode(op),
+            inputs=_indices(op.inputs, numbers),
+            outputs=_indices(op.outputs, numbers),
+            intermediates=_indices(op.intermediates, numbers) or None,
+            **(op.extras or {}),
+        )
+        if op.options_table or op.options:
+            name = op.options_table or schema.options_table(op.type)
+            first, second = schema.OPTION_CODES
+            options = schema.pack_options(name, op.options)
+            if name in first:
+                table.builtinOptionsType, table.builtinOptions = first[name], options
+            else:
+                table.builtinOptions2Type, table.builtinOptions2 = second[name], options
+        if (custom := op.custom_options) is not None:
+            if self._fits_inline(custom):
+                table.customOptions = np.frombuffer(custom.load(), np.uint8)
+            else:
+                table.largeCustomOptionsOffset, table.largeCustomOptionsSize = 1, custom.size
+                self.outside.append((table, "largeCustomOptionsOffset", custom))
+        return table
+
+    def _opcode(self, op: Op) -> int:
+        key = (op.type, op.custom_code, op.version)
+        if key not in self._opcodes:
+            known = op.type in schema.OP_CODES
+            code = schema.OP_CODES[op.type] if known else int(op.type.removeprefix("BUILTIN_"))
+            self._opcodes[key] = len(self._root.operatorCodes)
+            self._root.operatorCodes.append(
+                generated.OperatorCodeT(
+                    deprecatedBuiltinCode=min(code, LAST_SHORT_OPCODE),
+                    customCode=op.custom_code or None,
+                    version=op.version,
+                    builtinCode=code,
+                )
+            )
+        return self._opcodes[key]
+
+
+def number_tensors(graph: Subgraph) -> dict[Tensor, int]:
+    """Each tensor's index in the written file. Listed tensors keep their places."""
+    used = [*graph.tensors, *graph.inputs]
+    for op in graph.ops:
+        used += [*op.tensors, *op.intermediates]
+    used += graph.outputs
+    used += [other for tensor in used for other in tensor.companions if other is not None]
+    return {tensor: index for index, tensor in enumerate(dict.fromkeys(used))}
+
+
+def _indices(tensors: tuple[Tensor | None, ...], numbers: dict[Tensor, int]) -> list[int]:
+    return [-1 if tensor is None else numbers[tensor] for tensor in tensors]
+
+
+def _signature(signature: Signature, numbers: dict[Tensor, int]) -> Any:
+    def side(tensors: dict[str, Tensor]) -> list[Any]:
+        return [generated.TensorMapT(name=n, tensorIndex=numbers[t]) for n, t in tensors.items()]
+
+    return generated.SignatureDefT(
+        inputs=side(signature.inputs),
+        outputs=side(signature.outputs),
+        signatureKey=signature.key,
+        subgraphIndex=signature.subgraph,
+    )
