@@ -1,0 +1,3 @@
+from tac_opt.cli import main
+
+main()

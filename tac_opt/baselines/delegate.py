@@ -1,0 +1,61 @@
+"""What the TFLite runtime does when delegates are applied one after another."""
+
+import numpy as np
+
+from tac_opt.boundaries import WIDENED, Site
+from tac_opt.case import Case
+from tac_opt.problem import CPU, Array
+
+
+def delegate_sites(case: Case) -> Array:
+    problem, all_sites = case.plain_problem, case.options.sites
+    usable = problem.usable
+    sites = np.full(problem.op_count, CPU)
+    # The runtime replaces each delegated group by one node, which later delegates cannot split.
+    node_of = np.arange(problem.op_count)
+    for device in range(CPU + 1, len(problem.devices)):
+        claims = np.where(usable[:, device], device, CPU)
+        if Site(device, WIDENED) in all_sites:
+            widened = all_sites.index(Site(device, WIDENED))
+            claims[(claims == CPU) & usable[:, widened]] = widened
+        claims[sites != CPU] = CPU
+        cap = problem.devices[device].max_partitions
+        if cap is None:
+            cap = case.devices[device].spec.delegate_partitions
+        claimed, nodes = (claims != CPU).tolist(), node_of.tolist()
+        for ops in problem.subgraphs:
+            groups = _claimed_groups(ops, claimed, nodes, problem.predecessors)
+            for group in sorted(groups, key=len, reverse=True)[:cap]:
+                sites[group] = claims[group]
+                node_of[group] = group[0]
+    return sites
+
+
+def _claimed_groups(
+    ops: range, claimed: list[bool], node_of: list[int], predecessors: list[list[int]]
+) -> list[list[int]]:
+    """Sweeps the ready nodes into alternating claimed and unclaimed groups."""
+    if not any(claimed[ops.start : ops.stop]):
+        return []
+    waiting = [0] * len(ops)
+    successors: list[list[int]] = [[] for _ in ops]
+    for op in ops:
+        node = node_of[op]
+        for earlier in predecessors[op]:
+            if node_of[earlier] != node:
+                successors[node_of[earlier] - ops.start].append(node)
+                waiting[node - ops.start] += 1
+    ready = [op for op in ops if node_of[op] == op and not waiting[op - ops.start]]
+    groups = []
+    while ready:
+        is_claimed = claimed[min(ready)]
+        group = [node for node in ready if claimed[node] == is_claimed]
+        ready = [node for node in ready if claimed[node] != is_claimed]
+        for node in group:
+            for later in successors[node - ops.start]:
+                waiting[later - ops.start] -= 1
+                if not waiting[later - ops.start]:
+                    (group if claimed[later] == is_claimed else ready).append(later)
+        if is_claimed:
+            groups.append(group)
+    return groups

@@ -1,0 +1,128 @@
+"""Brings a model, a profile and the user's constraints together into one `Problem`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tac_opt.boundaries import price_boundaries
+from tac_opt.constraints.pins import pin_rule
+from tac_opt.constraints.rules import Rule, allowed_devices
+from tac_opt.dataflow import Dataflow, trace
+from tac_opt.errors import InputError, suggest
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.profile import Profile, find_device, load_profile
+from tac_opt.hardwares.spec import HOST
+from tac_opt.model import Model
+from tac_opt.options import Freedoms, Options, list_options
+from tac_opt.problem import CPU, Device, Problem
+from tac_opt.settings import DEFAULT_PROFILE, Settings
+from tac_opt.solver.scaling import round_price
+from tac_opt.text import plural
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    flow: Dataflow
+    profile: Profile
+    devices: list[Hardware]  # the CPU, then the accelerators in order of preference
+    rules: list[Rule]
+    options: Options
+    problem: Problem
+    warnings: list[str]
+
+    @property
+    def plain_problem(self) -> Problem:
+        """The same problem with no op rewritten."""
+        return replace(self.problem, costs=self.options.plain_costs)
+
+
+def prepare(model: Model, settings: Settings) -> Case:
+    for key in settings.keys() - Settings.__optional_keys__:
+        raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
+    profile = load_profile(settings.get("profile", DEFAULT_PROFILE), settings.get("overrides"))
+    devices = profile.select(device_names(settings))
+    names = [device.name for device in devices]
+    flow = trace(model)
+    rules = read_rules(model, flow, names, settings)
+    caps = _caps(settings.get("max_partitions"), devices)
+    options = list_options(flow.ops, devices, Freedoms(widen=not settings.get("keep_types")))
+
+    io_device = settings.get("io_device", HOST)
+    reads, outside_site = flow.reads, CPU
+    if io_device.lower() == "free":
+        inside = (reads[:, 1] != flow.outside) & (flow.producers[reads[:, 0]] != flow.outside)
+        reads = reads[inside]
+    else:
+        outside_site = names.index(find_device(io_device, names, "--io-device"))
+
+    site_devices = np.array([site.device for site in options.sites])
+    tariffs = price_boundaries(flow.activations, options.sites, devices)
+    problem = Problem(
+        devices=tuple(
+            Device(device.name, round_price(device.spec.launch_cost), caps[device.name])
+            for device in devices
+        ),
+        site_devices=site_devices,
+        costs=options.costs,
+        allowed=allowed_devices(rules, len(flow.ops), len(devices))[:, site_devices],
+        changed=options.changed,
+        subgraphs=flow.subgraphs,
+        predecessors=flow.predecessors,
+        outside_site=outside_site,
+        producers=flow.producers,
+        reads=reads,
+        charges=tariffs.charges,
+        tariffs=tariffs.rows,
+        prices=tariffs.prices,
+    )
+    return Case(model, flow, profile, devices, rules, options, problem, rule_warnings(rules, flow))
+
+
+def device_names(settings: Settings) -> list[str] | None:
+    names = settings.get("devices")
+    return names.split(",") if isinstance(names, str) else None if names is None else list(names)
+
+
+def read_rules(model: Model, flow: Dataflow, devices: list[str], settings: Settings) -> list[Rule]:
+    rules = []
+    if (path := settings.get("filters")) is not None:
+        # Protobuf is slow to import, and most runs have no filters.
+        from tac_opt.constraints.filter_file import load_filters
+        from tac_opt.constraints.filters import filter_rules
+
+        filters = load_filters(path, settings.get("descriptor_set"))
+        rules = filter_rules(filters, path, model, flow, len(devices))
+    return rules + [pin_rule(pin, model, flow, devices) for pin in settings.get("pins", ())]
+
+
+def rule_warnings(rules: list[Rule], flow: Dataflow) -> list[str]:
+    warnings = []
+    for rule in rules:
+        if not rule.selected:
+            warnings.append(f"{rule.label} selects nothing; `tac-opt ops` lists what there is")
+        if rule.joined:
+            warnings.append(
+                f"{rule.label} matched inside a joined name (a;b) for "
+                f"{plural(len(rule.joined), 'op')}, such as {flow.describe(rule.joined[0])}"
+            )
+        if rule.overruled and CPU not in rule.devices:
+            warnings.append(
+                f"{rule.label} asks for an accelerator, but a CPU filter wins for "
+                f"{plural(len(rule.overruled), 'op')}, such as {flow.describe(rule.overruled[0])}"
+            )
+    return warnings
+
+
+def _caps(asked: int | Mapping[str, int] | None, devices: list[Hardware]) -> dict[str, int | None]:
+    caps = {device.name: device.spec.max_partitions for device in devices}
+    by_name = {} if asked is None else dict(asked) if isinstance(asked, Mapping) else {"*": asked}
+    for name, cap in sorted(by_name.items(), key=lambda item: item[0] != "*"):
+        if not isinstance(cap, int) or cap < 0:
+            raise InputError(f"--max-partitions: {cap!r} is not a whole number from 0 up")
+        if name.upper() == HOST:
+            raise InputError("--max-partitions: the CPU has no cap; name an accelerator")
+        chosen = list(caps)[1:] if name == "*" else [find_device(name, caps, "--max-partitions")]
+        caps.update(dict.fromkeys(chosen, cap))
+    return caps

@@ -1,0 +1,39 @@
+"""The command line. Commands import their work only when they run, to keep `--help` instant."""
+
+import gc
+from typing import Any
+
+import click
+
+from tac_opt.cli import inspecting, solving
+from tac_opt.errors import TacOptError
+from tac_opt.text import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TacOptError as error:
+            message = "\n".join(map(printable, str(error).split("\n")))
+            click.echo(f"error: {message}", err=True)
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tac-opt", prog_name="tac-opt")
+def cli() -> None:
+    """Decide which device runs each op of a .tflite model, and prove it the cheapest choice."""
+
+
+for _command in (solving.solve, inspecting.ops, inspecting.profiles):
+    cli.add_command(_command)
+
+
+def main() -> None:
+    # A graph is millions of long-lived objects and no garbage; rescanning them doubles the time.
+    gc.set_threshold(2_000_000)
+    cli(prog_name="tac-opt")

@@ -1,0 +1,108 @@
+"""The flags that several commands share. Their values are the keys of `Settings`."""
+
+import tomllib
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tac_opt.errors import InputError
+from tac_opt.settings import DEFAULT_PROFILE
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _overrides(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, object]:
+    overrides = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise InputError(f"--set {text}: expected DEVICE.KEY=VALUE, as in GPU.launch_cost=500")
+        try:
+            overrides[key] = tomllib.loads(f"value = {value}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            overrides[key] = value  # a bare word, which the shell has stripped of its quotes
+    return overrides
+
+
+def _caps(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    caps = {}
+    for text in texts:
+        device, _equals, number = text.rpartition("=")
+        if not number.strip().isdecimal():
+            raise InputError(f"--max-partitions {text}: expected N or DEVICE=N, with N from 0 up")
+        caps[device or "*"] = int(number[:18])
+    return caps
+
+
+devices = click.option(
+    "--devices", metavar="GPU,CPU", help="Devices to use, in greedy's order of preference."
+)
+profile = click.option(
+    "--profile",
+    default=DEFAULT_PROFILE,
+    show_default=True,
+    metavar="NAME_OR_FILE",
+    help="Devices, op support and prices.",
+)
+selection = _together(
+    click.option("--filters", metavar="FILE", help="TacFilters, as text or binary protobuf."),
+    click.option(
+        "--descriptor-set", metavar="FILE", help="Message types of text-form custom_options."
+    ),
+    click.option(
+        "--pin",
+        "pins",
+        multiple=True,
+        metavar="SELECTOR=DEVICE",
+        help="Hold ops to a device: type:SUM, name:REGEX, index:7, index:7-12 or index:2:7.",
+    ),
+    profile,
+    devices,
+)
+solving = _together(
+    selection,
+    click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        callback=_overrides,
+        metavar="DEVICE.KEY=VALUE",
+        help="Override one profile value.",
+    ),
+    click.option(
+        "--max-partitions",
+        multiple=True,
+        callback=_caps,
+        metavar="[DEVICE=]N",
+        help="Cap the partitions of every accelerator, or of one, in each subgraph.",
+    ),
+    click.option(
+        "--io-device",
+        default="CPU",
+        metavar="DEVICE",
+        help="Where inputs and outputs live; 'free' ignores them.  [default: CPU]",
+    ),
+    click.option("--keep-types", is_flag=True, help="Every op keeps its stored inference type."),
+    click.option(
+        "--no-rewrites", "rewrites", flag_value=False, default=True, help="Every op keeps its form."
+    ),
+    click.option(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="Then return the best placement so far, with its gap.",
+    ),
+)
+json_output = click.option(
+    "--json", "json_path", metavar="FILE", help="Write the result as JSON; - is standard output."
+)

@@ -1,0 +1,1 @@
+"""The user's filters and pins: which devices each op may take."""

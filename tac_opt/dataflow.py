@@ -1,0 +1,99 @@
+"""Which ops are placed, which tensors move between them, and what must run before what."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tac_opt.model import HOST_DTYPES, SUBGRAPH_OPTIONS, Array, Model, Op, Tensor
+
+_RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
+_STATEFUL_CALLS = frozenset(
+    {"CALL", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_WHILE"}
+)
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """Placed ops are numbered across subgraphs. One more number stands for the model's caller."""
+
+    ops: list[Op]
+    subgraphs: list[range]  # each subgraph's ops
+    predecessors: list[list[int]]  # by data and by side effects
+    activations: list[Tensor]
+    producers: Array  # by activation
+    reads: Array  # rows of (activation, reader), sorted and distinct
+
+    @property
+    def outside(self) -> int:
+        return len(self.ops)
+
+    def subgraph_of_ops(self) -> list[int]:
+        return [index for index, ops in enumerate(self.subgraphs) for _ in ops]
+
+    def describe(self, op: int) -> str:
+        subgraph = next(index for index, ops in enumerate(self.subgraphs) if op in ops)
+        return self.ops[op].describe(subgraph)
+
+
+def host_only_reason(op: Op) -> str | None:
+    """Why no accelerator can ever run the op, if that is so."""
+    if not SUBGRAPH_OPTIONS.isdisjoint(op.options) and op.called_subgraphs:
+        return "it calls a subgraph"
+    if op.custom_code.startswith("Flex"):
+        return "it is a Flex op"
+    for tensor in op.tensors:
+        if tensor.dtype in HOST_DTYPES:
+            return f"it touches a {tensor.dtype} tensor"
+    return None
+
+
+def trace(model: Model) -> Dataflow:
+    placed = [[op for op in graph.ops if not op.is_weight_op] for graph in model.subgraphs]
+    ops = [op for own in placed for op in own]
+    outside = len(ops)
+    subgraphs: list[range] = []
+    predecessors: list[list[int]] = []
+    numbers: dict[Tensor, int] = {}
+    producers: list[int] = []
+    reads: list[int] = []
+
+    for graph, own in zip(model.subgraphs, placed, strict=True):
+        subgraphs.append(range(len(predecessors), len(predecessors) + len(own)))
+        for tensor in dict.fromkeys(graph.inputs):
+            numbers[tensor] = len(producers)
+            producers.append(outside)
+        # State is a variable tensor, or None for everything behind resources, calls and dice.
+        last_to_touch: dict[Tensor | None, int] = {}
+        for number, op in zip(subgraphs[-1], own, strict=True):
+            before = set()
+            states: list[Tensor | None] = []
+            if op.type in _STATEFUL_CALLS or op.type in _RANDOM_OPS:
+                states.append(None)
+            for operand in op.inputs:
+                if operand is None:
+                    continue
+                if (activation := numbers.get(operand)) is not None:
+                    reads += (activation, number)
+                    before.add(producers[activation])
+                if operand.is_variable:
+                    states.append(operand)
+                elif operand.dtype == "resource":
+                    states.append(None)
+            for tensor in op.outputs:
+                numbers[tensor] = len(producers)
+                producers.append(number)
+                if tensor.dtype == "resource":
+                    states.append(None)
+            for state in dict.fromkeys(states) if states else ():
+                before.add(last_to_touch.get(state, outside))
+                last_to_touch[state] = number
+            before.discard(outside)
+            predecessors.append(sorted(before))
+        for tensor in graph.outputs:
+            if tensor in numbers:
+                reads += (numbers[tensor], outside)
+
+    pairs = np.array(reads, np.int64).reshape(-1, 2)
+    distinct = np.unique(pairs[:, 0] * (outside + 1) + pairs[:, 1])
+    pairs = np.stack(np.divmod(distinct, outside + 1), axis=1)
+    return Dataflow(ops, subgraphs, predecessors, [*numbers], np.array(producers, np.int64), pairs)

@@ -1,0 +1,1 @@
+"""An op in another number format: widened to float, or narrowed to integers."""

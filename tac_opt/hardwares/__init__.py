@@ -1,0 +1,1 @@
+"""What each device can run, why not, and at what price. Profiles are TOML data."""

@@ -1,0 +1,52 @@
+"""The interface between a device and the optimizer."""
+
+from __future__ import annotations
+
+from tac_opt.hardwares.pricing import Pricing
+from tac_opt.hardwares.spec import DeviceSpec
+from tac_opt.hardwares.support import Refusal, Support
+from tac_opt.model import Op
+
+
+class Hardware:
+    """A device, as its table in a profile describes it. Subclass it for rules that need code.
+
+    Methods get an op in the form in which it would run: widened, narrowed or rewritten. Ops of
+    equal type, options and tensor types and shapes are asked about once, so answers must not
+    depend on names or on weights' values.
+    """
+
+    def __init__(self, name: str, spec: DeviceSpec, host: Hardware | None) -> None:
+        self.name = name
+        self.spec = spec
+        self.host = host or self
+        self._support = Support(spec)
+        self._pricing = Pricing(spec)
+
+    def refusal(self, op: Op) -> Refusal | None:
+        """Why the device cannot run the op, or None if it can."""
+        return self._support.refusal(op)
+
+    def widens(self, op: Op) -> bool:
+        """Whether the device may run this 8-bit op in float."""
+        return self._support.widens(op)
+
+    def op_cost(self, op: Op) -> float:
+        cost = self._pricing.cost(op)
+        return self.host.op_cost(op) / self.spec.speedup if cost is None else cost
+
+    def transfer_cost(self, source: Hardware, nbytes: int) -> float:
+        """The price of moving a tensor here from another device."""
+        download = source._leg(source.spec.download_per_byte, nbytes)
+        upload = self._leg(self.spec.upload_per_byte, nbytes)
+        if self.spec.direct_transfers and source.spec.direct_transfers:
+            return max(download, upload)
+        return download + upload
+
+    def conversion_cost(self, elements: int) -> float:
+        """The price of quantizing or dequantizing a tensor on this device."""
+        return self.spec.conversion_per_element * elements
+
+    def _leg(self, per_byte: float, nbytes: int) -> float:
+        """One move between the host and this device."""
+        return (self.spec.transfer_fixed + per_byte * nbytes) * self.spec.transfer_scale

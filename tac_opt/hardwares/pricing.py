@@ -1,0 +1,32 @@
+"""Prices an op from a device's tables."""
+
+import math
+
+from tac_opt.hardwares.spec import DeviceSpec, PriceRow
+from tac_opt.model import INT8, UINT8, Op
+
+
+class Pricing:
+    def __init__(self, spec: DeviceSpec) -> None:
+        self._rows = {name: row for row in spec.prices for name in row.ops or [""]}
+
+    def cost(self, op: Op) -> float | None:
+        """None if the device has no price of its own for the op."""
+        rows = self._rows
+        row = rows.get(f"CUSTOM:{op.custom_code}") or rows.get(op.type) or rows.get("")
+        if row is None:
+            return None
+        cost = row.fixed + row.each * _count(row, op)
+        return cost * row.quantized_factor if op.inference_type in (INT8, UINT8) else cost
+
+
+def _count(row: PriceRow, op: Op) -> int:
+    if row.count == "input_elements":
+        return sum(tensor.elements for tensor in op.operands)
+    if not op.outputs:
+        return 0
+    output, weights = op.outputs[0], op.input(1)
+    if row.count == "output_elements" or weights is None:
+        return output.elements
+    bias = output.elements if op.input(2) is not None else 0
+    return 2 * weights.elements * math.prod(output.shape[:-1]) + bias

@@ -1,0 +1,167 @@
+"""Loads and validates a profile, with the user's overrides."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tac_opt.errors import InputError, suggest
+from tac_opt.files import MIB, PathLike, read_text
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.spec import (
+    HOST,
+    PROFILE_FORMAT,
+    DeviceSpec,
+    PriceRow,
+    ProfileSpec,
+    Rule,
+    Table,
+)
+from tac_opt.tflite.schema import OP_CODES
+
+BUILT_IN = Path(__file__).parent / "profiles"
+MAX_PROFILE_BYTES = 1 * MIB
+MAX_DEVICES = 12
+
+Spec = TypeVar("Spec", bound=Table)
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    description: str
+    unit: str
+    devices: dict[str, Hardware]
+    default_devices: list[str]
+
+    def select(self, names: Sequence[str] | None) -> list[Hardware]:
+        """The CPU, then the accelerators in order of preference."""
+        chosen = [find_device(n, self.devices, "--devices") for n in names or self.default_devices]
+        return [self.devices[name] for name in dict.fromkeys([HOST, *chosen])]
+
+
+def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str) -> str:
+    if (folded := name.strip().upper()) not in known:
+        raise InputError(
+            f"{where}: no device {name!r} among {', '.join(known)}; " + suggest(name, known)
+        )
+    return folded
+
+
+def built_in_profiles() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+
+
+def profile_path(name: PathLike) -> Path:
+    built_in = built_in_profiles()
+    if str(name).lower() in built_in:
+        return built_in[str(name).lower()]
+    if not Path(name).exists():
+        raise InputError(
+            f"{name}: neither a built-in profile nor a file; {suggest(str(name), built_in)}"
+        )
+    return Path(name)
+
+
+def profile_text(name: PathLike) -> str:
+    return read_text(profile_path(name), "profile", MAX_PROFILE_BYTES)
+
+
+def load_profile(name: PathLike, overrides: Mapping[str, object] | None = None) -> Profile:
+    spec = _read(name)
+    tables = {device.upper(): table for device, table in spec.devices.items()}
+    if HOST not in tables:
+        raise InputError(f"{name}: the profile has no CPU; add a [devices.CPU] table")
+    if len(tables) > MAX_DEVICES:
+        raise InputError(f"{name}: {len(tables)} devices; the limit is {MAX_DEVICES}")
+    specs = {d: _device_spec(d, table, f"{name}: [devices.{d}]") for d, table in tables.items()}
+    for setting, value in (overrides or {}).items():
+        where = f"--set {setting}"
+        device, dot, key = setting.partition(".")
+        if not dot:
+            raise InputError(f"{where}: expected DEVICE.KEY=VALUE, as in GPU.launch_cost=500")
+        device = find_device(device, tables, where)
+        tables[device] = _merged(tables[device], _nested(key.strip().lower().split("."), value))
+        specs[device] = _device_spec(device, tables[device], where)
+
+    host = Hardware(HOST, specs.pop(HOST), None)
+    devices = {HOST: host} | {d: Hardware(d, own, host) for d, own in specs.items()}
+    defaults = [
+        find_device(device, devices, f"{name}: default_devices")
+        for device in spec.default_devices or devices
+    ]
+    return Profile(profile_path(name).stem, spec.description, spec.unit, devices, defaults)
+
+
+def _read(name: PathLike) -> ProfileSpec:
+    try:
+        document = tomllib.loads(profile_text(name))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{name}: not valid TOML: {error}") from None
+    if document.get("format", PROFILE_FORMAT) != PROFILE_FORMAT:
+        raise InputError(
+            f"{name}: profile format {document['format']!r} is not {PROFILE_FORMAT}; "
+            "upgrade tac-opt"
+        )
+    return _validate(document, ProfileSpec, str(name))
+
+
+def _nested(keys: list[str], value: object) -> dict[str, Any]:
+    return {keys[0]: _nested(keys[1:], value) if keys[1:] else value}
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
+
+
+def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
+    if not re.fullmatch(r"[A-Z][A-Z0-9_-]{0,31}", device) or device == "FREE":
+        raise InputError(f"{where}: name a device with up to 32 letters, digits, _ and -")
+    spec = _validate(table, DeviceSpec, where)
+    spec.unsupported = [op_name(op, where) for op in spec.unsupported]
+    rows: list[Rule | PriceRow] = [*spec.rules, *spec.prices]
+    for row in rows:
+        row.ops = row.ops and [op_name(op, where) for op in row.ops]
+    if device == HOST:
+        _check_host(spec, where)
+    return spec
+
+
+def _check_host(spec: DeviceSpec, where: str) -> None:
+    if spec.launch_cost or spec.max_partitions is not None or spec.unsupported:
+        raise InputError(f"{where}: the CPU runs every op, with no launch cost and no cap")
+    if not any(row.ops is None for row in spec.prices):
+        raise InputError(f"{where}: the CPU needs a price for every op; add a row without `ops`")
+
+
+def op_name(name: str, where: str) -> str:
+    """A builtin's name in upper case, or CUSTOM: and a custom op's own name."""
+    prefix, colon, custom = name.partition(":")
+    if colon and prefix.upper() == "CUSTOM":
+        return f"CUSTOM:{custom}"
+    if name.upper() not in OP_CODES:
+        raise InputError(f"{where}: no op is called {name!r}; {suggest(name, OP_CODES)}")
+    return name.upper()
+
+
+def _validate(table: object, schema: type[Spec], where: str) -> Spec:
+    try:
+        return msgspec.convert(table, schema)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        place = f"{where}: {path.rstrip('`')}" if path else where
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+            keys = [key for kind in Table.__subclasses__() for key in kind.__struct_fields__]
+            own = schema.__struct_fields__ if not path else keys
+            problem = f"unknown key {unknown[1]!r}; {suggest(unknown[1], own)}"
+        elif re.match(r"Expected `float` [<>]", problem):
+            problem = f"must be a finite number in range, not negative or NaN ({problem})"
+        raise InputError(f"{place}: {problem}") from None

@@ -1,0 +1,64 @@
+"""The schema of a profile file. docs/profiles.md describes every key."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+PROFILE_FORMAT = 1
+HOST = "CPU"
+MAX_PRICE = 1e18
+
+Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
+Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
+Count = Annotated[int, Meta(ge=0, le=2**60)]
+TypeName = Literal["float32", "float16", "int8", "uint8", "int16", "hybrid", "mixed"]
+
+
+class Table(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Rule(Table):
+    """Conditions under which a device runs some ops. Later rules override earlier ones."""
+
+    ops: list[str] | None = None  # None: every op
+    types: list[TypeName] | None = None
+    widen: bool | None = None
+
+
+class PriceRow(Table):
+    ops: list[str] | None = None  # None: every op that no other row lists
+    count: Literal["weight_arithmetic", "input_elements", "output_elements"] = "output_elements"
+    each: Price = 0
+    fixed: Price = 0
+    quantized_factor: Price = 1
+
+
+class DeviceSpec(Table):
+    # Support
+    types: list[TypeName] | None = None  # None: every type
+    widens: bool = False
+    unsupported: list[str] = []
+    rules: list[Rule] = []
+    # Prices
+    prices: list[PriceRow] = []
+    speedup: Ratio = 1
+    op_cost_scale: Price = 1
+    launch_cost: Price = 0
+    conversion_per_element: Price = 0
+    upload_per_byte: Price = 0
+    download_per_byte: Price = 0
+    transfer_fixed: Price = 0
+    transfer_scale: Price = 1
+    direct_transfers: bool = False
+    # Limits
+    max_partitions: Count | None = None
+    delegate_partitions: Count = 1
+
+
+class ProfileSpec(Table):
+    format: int = PROFILE_FORMAT
+    description: str = ""
+    unit: str = "us"
+    default_devices: list[str] | None = None
+    devices: dict[str, dict[str, object]] = {}  # validated one by one, to name the one at fault

@@ -1,0 +1,196 @@
+"""Solves a case, and writes the result down as a plan."""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from tac_opt import plan as schema
+from tac_opt.baselines import score_baselines
+from tac_opt.case import Case
+from tac_opt.conflicts import describe_conflict
+from tac_opt.errors import InfeasibleError, TimeLimitError
+from tac_opt.model import Model, Tensor
+from tac_opt.problem import CPU, Score
+from tac_opt.raising import Function, raise_functions, running_types
+from tac_opt.reasons import op_reasons
+from tac_opt.solver.clock import Clock
+from tac_opt.solver.optimize import Solution, optimize
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A plan, with everything behind it that reports and exports need."""
+
+    case: Case
+    placed: Score
+    baselines: dict[str, Score]
+    functions: list[Function]
+    ids: "ValueIds"
+    plan: schema.Plan
+
+
+class ValueIds:
+    """A tensor of the input file keeps its index; added values are numbered above all of those."""
+
+    def __init__(self, model: Model) -> None:
+        self._numbers = count(max(len(graph.tensors) for graph in model.subgraphs))
+        self._added: dict[Tensor, int] = {}
+
+    def __call__(self, tensor: Tensor) -> int:
+        if tensor.index < 0 and tensor not in self._added:
+            self._added[tensor] = next(self._numbers)
+        return self._added.get(tensor, tensor.index)
+
+
+def decide(case: Case, model_name: str, clock: Clock) -> Outcome:
+    baselines = score_baselines(case)
+    solution = optimize(case.problem, baselines.values(), clock)
+    if solution.best is None:
+        if solution.proved:
+            raise InfeasibleError(describe_conflict(case, clock))
+        raise TimeLimitError(
+            "the search stopped before it found a placement that meets the constraints; "
+            "allow a longer --time-limit"
+        )
+    functions, ids = raise_functions(case, solution.best), ValueIds(case.model)
+    plan = _plan(case, model_name, solution, baselines, functions, ids)
+    return Outcome(case, solution.best, baselines, functions, ids, plan)
+
+
+def _plan(
+    case: Case,
+    model_name: str,
+    solution: Solution,
+    baselines: dict[str, Score],
+    functions: list[Function],
+    ids: ValueIds,
+) -> schema.Plan:
+    placed = solution.best
+    assert placed is not None
+    op_costs = case.problem.costs[np.arange(len(placed.sites)), placed.sites].tolist()
+    cost = schema.Cost(*_cost_fields(placed))
+    return schema.Plan(
+        model=model_name,
+        profile=case.profile.name,
+        devices=[device.name for device in [*case.devices[1:], case.devices[CPU]]],
+        status="optimal" if solution.proved else "feasible",
+        unit=case.profile.unit,
+        cost=cost,
+        lower_bound=cost.total if solution.proved else min(solution.lower_bound, cost.total),
+        partitions=_partitions(case, placed),
+        baselines={
+            name: schema.Baseline(*_cost_fields(s), s.feasible, _partitions(case, s), s.violations)
+            for name, s in baselines.items()
+        },
+        ops=_placed_ops(case, placed, functions, op_costs),
+        functions=[_function(case, function, op_costs, ids) for function in functions],
+        signatures=[
+            schema.PlannedSignature(e.key, e.subgraph, _ports(e.inputs), _ports(e.outputs))
+            for e in case.model.entries()
+        ],
+        constants=_constant_outputs(case),
+        state=[],
+        rules=_selections(case),
+        notes=[],
+        warnings=list(case.warnings),
+    )
+
+
+def tidy(value: float) -> float:
+    """Drops the noise that adding decimal prices in binary leaves in the last digit."""
+    return float(f"{value:.15g}")
+
+
+def _cost_fields(score: Score) -> tuple[float, float, float, float, float]:
+    total, ops, transfers = tidy(score.total), tidy(score.ops), tidy(score.transfers)
+    return total, ops, transfers, tidy(score.conversions), tidy(score.launches)
+
+
+def _partitions(case: Case, score: Score) -> dict[str, int]:
+    counts = score.partitions
+    return {device.name: counts[n] for n, device in enumerate(case.devices) if n != CPU}
+
+
+def _placed_ops(
+    case: Case, placed: Score, functions: list[Function], costs: list[float]
+) -> list[schema.PlacedOp]:
+    types, reasons = running_types(case, placed), op_reasons(case, placed)
+    sites = [case.options.sites[site] for site in placed.sites.tolist()]
+    entries: dict[int, schema.PlacedOp] = {}
+    for function in functions:
+        name = function.name
+        for number in function.members:
+            op, offer = case.flow.ops[number], case.options.menus[number].offers[sites[number]]
+            entries[number] = schema.PlacedOp(
+                function.subgraph,
+                op.index,
+                op.type,
+                op.name,
+                function.device,
+                types[number],
+                "+".join(offer.rewrites) or None,
+                name,
+                costs[number],
+                reasons[number],
+                op.custom_code or None,
+            )
+    return [entries[number] for number in range(len(entries))]
+
+
+def _function(
+    case: Case, function: Function, costs: list[float], ids: ValueIds
+) -> schema.PlannedFunction:
+    stored = [case.flow.ops[number] for number in function.members]
+    carried = None
+    if options := function.custom_options:
+        carried = schema.CustomOptions(options.type_url, options.value, options.fingerprint)
+    return schema.PlannedFunction(
+        function.name,
+        function.interface_name,
+        function.subgraph,
+        function.device,
+        function.inference_type,
+        function.partition,
+        ops=[op.index for op in stored],
+        cost=tidy(math.fsum([costs[number] for number in function.members])),
+        inputs=[ids(tensor) for tensor in function.inputs],
+        outputs=[ids(tensor) for tensor in function.outputs],
+        constants=sorted(
+            {t.index for op in stored for t in op.inputs if t and t.is_constant and t.index >= 0}
+        ),
+        custom_options=schema.CustomOptions(*astuple(options), options.fingerprint)
+        if options
+        else None,
+    )
+
+
+def _ports(tensors: dict[str, Tensor]) -> list[schema.Port]:
+    return [
+        schema.Port(name, t.index, t.dtype, list(t.shape), list(t.shape_signature or t.shape))
+        for name, t in tensors.items()
+    ]
+
+
+def _constant_outputs(case: Case) -> list[schema.StoredValue]:
+    activations = set(case.flow.activations)
+    outputs = {t: entry.subgraph for entry in case.model.entries() for t in entry.outputs.values()}
+    return [
+        schema.StoredValue(tensor.index, tensor.name, subgraph)
+        for tensor, subgraph in outputs.items()
+        if tensor not in activations
+    ]
+
+
+def _selections(case: Case) -> list[schema.Selection]:
+    subgraphs, ops = case.flow.subgraph_of_ops(), case.flow.ops
+    return [
+        schema.Selection(
+            rule.label,
+            rule.effect,
+            [(subgraphs[op], ops[op].index) for op in rule.selected],
+            len(rule.overruled),
+        )
+        for rule in case.rules
+    ]

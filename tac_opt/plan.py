@@ -1,0 +1,145 @@
+"""The plan: a solve's result, and the schema of its JSON. docs/plan.md describes every field."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from tac_opt.errors import InputError
+from tac_opt.files import MIB, PathLike, read_text, write_bytes
+
+PLAN_FORMAT = 1
+MAX_PLAN_BYTES = 1024 * MIB
+
+
+class Cost(Struct):
+    total: float
+    ops: float
+    transfers: float
+    conversions: float
+    launches: float
+
+
+class Baseline(Cost):
+    feasible: bool
+    partitions: dict[str, int]
+    violations: list[str]
+
+
+class PlacedOp(Struct, gc=False):
+    subgraph: int
+    index: int
+    type: str
+    name: str
+    device: str
+    inference_type: str
+    rewrite: str | None
+    function: str
+    cost: float
+    reason: str
+    custom_code: str | None = None
+
+
+class CustomOptions(Struct):
+    type_url: str
+    value: bytes  # base64 in JSON
+    fingerprint: str
+
+
+class PlannedFunction(Struct, omit_defaults=True):
+    name: str
+    interface_name: str
+    subgraph: int
+    device: str
+    inference_type: str
+    partition: int
+    ops: list[int]
+    cost: float
+    inputs: list[int]
+    outputs: list[int]
+    constants: list[int]
+    custom_options: CustomOptions | None
+    file: str | None = None
+
+
+class Port(Struct):
+    name: str
+    id: int
+    dtype: str
+    shape: list[int]
+    shape_signature: list[int]
+
+
+class PlannedSignature(Struct):
+    key: str
+    subgraph: int
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+class StoredValue(Struct, omit_defaults=True):
+    """An output that no function produces, or a variable that is kept between calls."""
+
+    id: int
+    name: str
+    subgraph: int | None  # None for state, which all subgraphs share
+    file: str | None = None
+
+
+class Selection(Struct):
+    """What one filter or pin selected."""
+
+    label: str
+    effect: str
+    ops: list[tuple[int, int]]  # (subgraph, index)
+    overruled: int
+
+
+class Plan(Struct, kw_only=True):
+    format: int = PLAN_FORMAT
+    model: str
+    profile: str
+    devices: list[str]
+    status: Literal["optimal", "feasible"]
+    unit: str
+    cost: Cost
+    lower_bound: float
+    partitions: dict[str, int]
+    baselines: dict[str, Baseline]
+    ops: list[PlacedOp]
+    functions: list[PlannedFunction]
+    signatures: list[PlannedSignature]
+    constants: list[StoredValue]
+    state: list[StoredValue]
+    rules: list[Selection]
+    notes: list[str]
+    warnings: list[str]
+
+    @property
+    def gap(self) -> float:
+        """The share of the total that a better placement might still save."""
+        return 1 - self.lower_bound / self.cost.total if self.cost.total else 0.0
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+
+    def save(self, path: PathLike) -> None:
+        write_bytes(path, self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Plan":
+        text = read_text(path, "plan", MAX_PLAN_BYTES)
+        try:
+            check_format(text, PLAN_FORMAT, path)
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InputError(f"{path}: not a plan: {error}; make one with tac-opt solve") from None
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def check_format(text: str, known: int, path: PathLike) -> None:
+    if (found := msgspec.json.decode(text, type=_Versioned).format) != known:
+        raise InputError(f"{path}: format {found} is not {known}; upgrade tac-opt")

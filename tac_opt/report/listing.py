@@ -1,0 +1,36 @@
+"""The report of `tac-opt ops`: what there is for filters and pins to select."""
+
+from collections.abc import Iterator
+
+from tac_opt.constraints.rules import Rule
+from tac_opt.dataflow import Dataflow
+from tac_opt.model import Model
+from tac_opt.report.summary import describe_selection
+from tac_opt.text import plural, printable
+
+
+def op_lines(model: Model, flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
+    """One unbroken line for each op, with its whole name, so that grep works on it."""
+    selecting: dict[int, list[str]] = {}
+    for rule in rules:
+        for number in rule.selected:
+            selecting.setdefault(number, []).append(rule.label)
+    type_width = max((len(op.kind) for op in flow.ops), default=0)
+    for subgraph, numbers in enumerate(flow.subgraphs):
+        names = ", ".join(model.subgraph_names(subgraph))
+        weight_ops = len(model.subgraphs[subgraph].ops) - len(numbers)
+        unplaced = f", and {plural(weight_ops, 'weight op')} not placed" if weight_ops else ""
+        yield printable(f"subgraph {subgraph} ({names}): {plural(len(numbers), 'op')}{unplaced}")
+        for number in numbers:
+            op = flow.ops[number]
+            inputs = " ".join(t.describe() for t in op.operands if not t.is_constant)
+            outputs = " ".join(tensor.describe() for tensor in op.outputs)
+            held = f"  <- {'; '.join(selecting[number])}" if number in selecting else ""
+            place = f"{subgraph}:{op.index}"
+            yield printable(
+                f"{place:>7}  {op.kind:<{type_width}}  {op.name}  {inputs} -> {outputs}{held}"
+            )
+    subgraphs = flow.subgraph_of_ops()
+    for rule in rules:
+        ops = [(subgraphs[number], flow.ops[number].index) for number in rule.selected]
+        yield printable(describe_selection(rule.label, rule.effect, ops, len(rule.overruled)))

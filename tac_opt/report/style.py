@@ -1,0 +1,50 @@
+"""The look that all reports share."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from tac_opt.text import printable
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. The CPU takes the grey.
+_CPU_COLOUR = "#999999"
+_ACCELERATOR_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
+
+
+def device_colours(devices: Sequence[str]) -> dict[str, str]:
+    accelerators = [device for device in devices if device != "CPU"]
+    palette = _ACCELERATOR_COLOURS * len(devices)
+    return {"CPU": _CPU_COLOUR, **dict(zip(accelerators, palette, strict=False))}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that may come from a model, and so must never be read as markup."""
+    return Text(printable(text), style)
+
+
+def table(*columns: str, title: str = "") -> Table:
+    """A column whose header starts with `>` holds numbers."""
+    made = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+        padding=(0, 0, 0, 1),
+        title=plain(title, "bold") if title else None,
+        title_justify="left",
+    )
+    for header in columns:
+        is_number = header.startswith(">")
+        made.add_column(
+            plain(header.removeprefix(">")),
+            justify="right" if is_number else "left",
+            overflow="fold",
+            no_wrap=is_number,
+        )
+    return made
+
+
+def unit_name(unit: str) -> str:
+    return {"us": "µs", "tac": "TAC units"}.get(unit, unit)

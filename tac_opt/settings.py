@@ -1,0 +1,30 @@
+"""Everything that a user can ask of a solve, from Python or the command line."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypedDict
+
+from tac_opt.files import PathLike
+
+DEFAULT_PROFILE = "tac"
+
+
+class Settings(TypedDict, total=False):
+    """The keyword arguments of `solve`. Each is the flag of the same name; all are optional."""
+
+    filters: PathLike | None
+    descriptor_set: PathLike | None
+    profile: PathLike
+    devices: Sequence[str] | str | None
+    overrides: Mapping[str, object]  # --set, as in {"GPU.launch_cost": 500}
+    pins: Sequence[str]
+    max_partitions: int | Mapping[str, int] | None  # the key "*" stands for every accelerator
+    io_device: str
+    keep_types: bool
+    rewrites: bool
+    time_limit: float | None
+    progress: Callable[[str], None] | None
+
+
+def input_files(settings: Settings) -> list[PathLike | None]:
+    """The files that these settings read, which no output may replace."""
+    return [settings.get("filters"), settings.get("descriptor_set"), settings.get("profile")]

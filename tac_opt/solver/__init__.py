@@ -1,0 +1,1 @@
+"""Finds and proves the cheapest placement of a `Problem`."""

@@ -1,0 +1,103 @@
+"""The search for the cheapest placement, from known ones to a proof."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tac_opt.encode import Encoding
+from tac_opt.problem import Array, Device, Problem, Score, score
+from tac_opt.solver.clock import Clock
+from tac_opt.solver.scaling import scale
+from tac_opt.text import amount
+
+
+@dataclass(frozen=True)
+class Solution:
+    best: Score | None  # None if no feasible placement is known
+    lower_bound: float  # infinite if there is provably none
+    proved: bool
+
+
+def optimize(problem: Problem, known: Iterable[Score], clock: Clock) -> Solution:
+    """Never returns a placement dearer than a feasible one of `known`."""
+    if not problem.usable.any(axis=1).all():
+        return Solution(None, math.inf, proved=True)
+    best = min((s for s in known if s.feasible), key=lambda s: s.total, default=None)
+    while True:
+        ceiling = best.total if best else math.inf
+        scaled = scale(problem, ceiling)
+        start = f"; best so far {amount(ceiling)}" if best else ""
+        clock.report(f"Searching {problem.op_count:,} ops{start}")
+        search = _Search(scaled.problem, clock)
+        try:
+            search.run()
+        except KeyboardInterrupt:
+            clock.interrupt()
+        bound = scaled.bound(search.lower_bound)
+        found = None if search.best is None else score(problem, search.best.sites)
+        if search.proved and (scaled.exact or found is None):
+            return Solution(found, found.total if found else math.inf, proved=True)
+        if found is not None and found.total < ceiling:
+            best = found
+            if search.proved:
+                continue  # the lower ceiling may leave room for exact prices
+        return Solution(best, min(bound, best.total) if best else bound, proved=False)
+
+
+class _Search:
+    """Works on whole-number prices, and keeps its best placement and bound at every moment."""
+
+    def __init__(self, problem: Problem, clock: Clock) -> None:
+        self.problem = problem
+        self.clock = clock
+        self.best: Score | None = None
+        self.lower_bound = 0.0
+
+    @property
+    def ceiling(self) -> float:
+        return self.best.total if self.best else math.inf
+
+    @property
+    def proved(self) -> bool:
+        return self.lower_bound >= self.ceiling
+
+    def run(self) -> None:
+        self._solve(None)
+        if not self.proved and not self.clock.expired:
+            # No single order reached every accelerator's own least count of partitions.
+            self.clock.report("Ordering the partitions of several accelerators")
+            self._solve(self._stage_limits())
+
+    def _solve(self, stage_limits: dict[int, int] | None) -> None:
+        if self.clock.expired:
+            return
+        encoding = Encoding(self.problem, stage_limits)
+        answer = encoding.program.solve(self.clock)
+        if answer.values is not None:
+            self._consider(encoding.sites(answer.values))
+        self.lower_bound = max(self.lower_bound, min(answer.lower_bound, self.ceiling))
+
+    def _consider(self, sites: Array) -> None:
+        found = score(self.problem, sites)
+        if found.feasible and found.total < self.ceiling:
+            self.best = found
+
+    def _stage_limits(self) -> dict[int, int]:
+        """By subgraph, the most launches that a placement as cheap as the best known can have."""
+        problem = self.problem
+        free = replace(problem, devices=tuple(Device(device.name) for device in problem.devices))
+        spare = self.ceiling - Encoding(free).program.solve(self.clock).lower_bound
+        limits = {}
+        for subgraph, ops in enumerate(problem.subgraphs):
+            usable = problem.usable[ops.start : ops.stop]
+            most = [
+                min(
+                    usable[:, problem.site_devices == number].any(axis=1).sum(),
+                    math.inf if device.max_partitions is None else device.max_partitions,
+                    spare / device.launch_cost if device.launch_cost else math.inf,
+                )
+                for number, device in enumerate(problem.devices)
+                if device.counts_partitions
+            ]
+            limits[subgraph] = min(len(ops), sum(map(int, most)))
+        return limits
