@@ -1,0 +1,25 @@
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from tac_opt.cli import cli
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def command():
+    """Runs the command line in this process. A traceback fails the test."""
+
+    def invoke(*arguments, **options):
+        arguments = [str(argument) for argument in arguments]
+        return CliRunner().invoke(cli, arguments, catch_exceptions=False, **options)
+
+    return invoke

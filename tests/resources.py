@@ -1,0 +1,42 @@
+"""What tests need from outside the repository. CI must have all of it."""
+
+import csv
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+EXAMPLES = ROOT / "examples"
+DETECTOR = EXAMPLES / "detector.tflite"
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def shared(name):
+    require((SHARED / name).exists(), "the reference models and data in ../shared")
+    return SHARED / name
+
+
+def real_model(name):
+    return shared(f"models/{name}.tflite")
+
+
+def shared_rows(name):
+    if not (SHARED / name).exists():
+        return []
+    with (SHARED / name).open() as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def real_model_names(runnable=None):
+    """With no reference folder there is still one case, to skip with a reason or to fail in CI."""
+    return [
+        row["file"].removesuffix(".tflite")
+        for row in shared_rows("models/manifest.tsv")
+        if runnable in (None, row["runs_on_stock_interpreter"] == "yes")
+    ] or ["missing"]

@@ -1,0 +1,100 @@
+import math
+from random import Random
+
+import pytest
+
+import tac_opt
+from tac_opt.model import Model
+from tests.graphs import Graph, random_graph, save
+from tests.oracle import Oracle, op_choices
+
+THREE = {"profile": "tac", "devices": "GPU,NNAPI", "rewrites": False}
+
+
+def filter_text(name, device):
+    return f'tac_filters {{ op_filter {{ op_name_pattern: "^{name}$" device_type: {device} }} }}\n'
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_the_plan_equals_enumeration(seed, tmp_path):
+    random = Random(seed)
+    graph = random_graph(random, random.randint(2, 7))
+    launch_costs = {d: random.choice([0, 0, 300, 40_000, 700_000]) for d in ("GPU", "NNAPI")}
+    caps = {d: random.randint(0, 2) for d in ("GPU", "NNAPI") if random.random() < 0.4}
+    io_device = random.choice(["CPU", "CPU", "GPU", "free"])
+    download = random.choice([5, 5, 11])
+    choices, filters, pins = [], "", []
+    for index, op in enumerate(graph.ops):
+        devices = random.choice([None] * 8 + [{"CPU"}, {"GPU", "NNAPI"}, {"NNAPI"}, {"GPU"}])
+        choices.append([c for c in op_choices(op) if devices is None or c[0] in devices])
+        if devices in ({"GPU"}, {"NNAPI"}):
+            pins.append(f"index:{index}={min(devices)}")
+        elif devices:
+            filters += filter_text(op.name, "CPU" if "CPU" in devices else "OTHER")
+    (tmp_path / "f.pbtxt").write_text(filters)
+    overrides = {f"{device}.launch_cost": cost for device, cost in launch_costs.items()}
+    settings = {
+        "filters": tmp_path / "f.pbtxt",
+        "pins": pins,
+        "max_partitions": caps,
+        "io_device": io_device,
+        "overrides": overrides | {"GPU.download_per_byte": download},
+    }
+    model = save(Model([graph]), tmp_path)
+    oracle = Oracle(
+        graph, launch_costs, caps, io_device, lambda source, _: download if source == "GPU" else 5
+    )
+    expected = oracle.optimum(choices)
+    if expected == math.inf:
+        with pytest.raises(tac_opt.InfeasibleError):
+            tac_opt.solve(model, **THREE, **settings)
+        return
+
+    plan = tac_opt.solve(model, **THREE, **settings)
+    assert plan.status == "optimal"
+    assert plan.cost.total == pytest.approx(expected, abs=1e-3)
+    placement = [
+        next(c for c in own if c[0] == op.device) for op, own in zip(plan.ops, choices, strict=True)
+    ]
+    assert oracle.total(placement) == pytest.approx(expected, abs=1e-3)
+    partitions = {f.partition for f in plan.functions if f.device != "CPU"}
+    assert (plan.cost.launches, len(partitions)) == oracle.launches(tuple(p[0] for p in placement))
+    assert sum(plan.partitions.values()) == len(partitions)
+
+    available = {port.id for port in plan.signatures[0].inputs}
+    for function in plan.functions:
+        assert available >= set(function.inputs)
+        available |= set(function.outputs)
+    assert available >= {port.id for port in plan.signatures[0].outputs}
+
+
+def crossed_chains(folder):
+    graph = Graph()
+    for _ in range(2):
+        graph.op("ABS", graph.op("ABS", graph.input([10])))
+    return graph.save(folder)
+
+
+def test_crossed_chains_need_three_partitions(tmp_path):
+    pins = ["index:0=GPU", "index:1=NNAPI", "index:2=NNAPI", "index:3=GPU"]
+    overrides = {"GPU.launch_cost": 100, "NNAPI.launch_cost": 7}
+    plan = tac_opt.solve(crossed_chains(tmp_path), **THREE, pins=pins, overrides=overrides)
+    assert (plan.status, plan.partitions) == ("optimal", {"GPU": 1, "NNAPI": 2})
+    assert plan.cost.launches == 114
+    with pytest.raises(tac_opt.InfeasibleError, match="may have 1 partition"):
+        tac_opt.solve(crossed_chains(tmp_path), **THREE, pins=pins, max_partitions=1)
+
+
+def test_a_tie_keeps_the_stored_type(tmp_path):
+    profile = tmp_path / "tie.toml"
+    profile.write_text(
+        "[devices.CPU]\nprices = [{ fixed = 10 }]\n[devices.DSP]\nspeedup = 2\nwidens = true\n"
+    )
+    plan = tac_opt.solve(save_int8_chain(tmp_path), profile=profile)
+    assert {(op.device, op.inference_type) for op in plan.ops} == {("DSP", "QUANTIZED_INT8")}
+
+
+def save_int8_chain(folder):
+    graph = Graph()
+    graph.op("ABS", graph.op("ABS", graph.op("ABS", graph.input([10], "int8"))))
+    return graph.save(folder)
