@@ -160,9 +160,7 @@ def _function(
         constants=sorted(
             {t.index for op in stored for t in op.inputs if t and t.is_constant and t.index >= 0}
         ),
-        custom_options=schema.CustomOptions(*astuple(options), options.fingerprint)
-        if options
-        else None,
+        custom_options=carried,
     )
 
 
