@@ -1,0 +1,1 @@
+"""The drop-in for upstream TAC: its command line, its Python entry point and its MLIR."""
