@@ -7,24 +7,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tac_opt.api import solve
+    from tac_opt.api import solve, verify
     from tac_opt.errors import InfeasibleError, InputError, TacOptError, TimeLimitError
     from tac_opt.plan import Plan
+    from tac_opt.runtime.runner import Runner
+    from tac_opt.upstream.translate import run_tac
 
 __all__ = [
     "InfeasibleError",
     "InputError",
     "Plan",
+    "Runner",
     "TacOptError",
     "TimeLimitError",
+    "run_tac",
     "solve",
+    "verify",
 ]
 
 # Names load on first use, so that `tac-opt --help` does not wait for numpy or a solver.
 _MODULES = {
-    "api": ["solve"],
+    "api": ["solve", "verify"],
     "errors": ["InfeasibleError", "InputError", "TacOptError", "TimeLimitError"],
     "plan": ["Plan"],
+    "runtime.runner": ["Runner"],
+    "upstream.translate": ["run_tac"],
 }
 
 

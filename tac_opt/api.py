@@ -1,30 +1,58 @@
 """The functions behind the commands."""
 
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from tac_opt.case import prepare
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.outcome import Outcome, decide
 from tac_opt.plan import Plan
-from tac_opt.settings import Settings
+from tac_opt.settings import Settings, input_files
 from tac_opt.solver.clock import Clock
 from tac_opt.tflite.reader import read_model
 
+if TYPE_CHECKING:
+    from tac_opt.runtime.verification import Verification
 
-def solve(model: PathLike, **settings: Unpack[Settings]) -> Plan:
+
+def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack[Settings]) -> Plan:
     """Places the ops of a `.tflite` file at the least cost, as `tac-opt solve` does.
 
+    With `output`, also exports the plan to that folder.
     Raises InputError, InfeasibleError or TimeLimitError.
     """
-    return solve_outcome(model, settings).plan
+    return solve_outcome(model, settings, output).plan
 
 
-def solve_outcome(model: PathLike, settings: Settings) -> Outcome:
+def solve_outcome(model: PathLike, settings: Settings, output: PathLike | None = None) -> Outcome:
     clock = start_clock(settings)
     clock.report("Reading the model")
-    return decide(prepare(read_model(model), settings), Path(model).name, clock)
+    outcome = decide(prepare(read_model(model), settings), Path(model).name, clock)
+    if output is not None:
+        from tac_opt.export.folder import export
+
+        clock.report("Exporting")
+        export(outcome, output, [model, *input_files(settings)])
+    return outcome
+
+
+def verify(
+    model: PathLike,
+    folder: PathLike,
+    *,
+    inputs: PathLike | None = None,
+    signature: str | None = None,
+    seed: int = 0,
+    calls: int = 3,
+    time_limit: float | None = 60,
+) -> "Verification":
+    """Runs a model and the plan exported from it on the same inputs, as `tac-opt verify` does."""
+    from tac_opt.runtime.isolation import run_isolated
+    from tac_opt.runtime.verification import compare
+
+    arguments = (model, folder, inputs, signature, seed, calls)
+    return run_isolated(compare, *arguments, seconds=time_limit, what=f"running {model}")
 
 
 def start_clock(settings: Settings) -> Clock:

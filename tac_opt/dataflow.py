@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.model import HOST_DTYPES, SUBGRAPH_OPTIONS, Array, Model, Op, Tensor
+from tac_opt.model import HOST_DTYPES, Array, Model, Op, Tensor
 
 _RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
 _STATEFUL_CALLS = frozenset(
@@ -37,7 +37,7 @@ class Dataflow:
 
 def host_only_reason(op: Op) -> str | None:
     """Why no accelerator can ever run the op, if that is so."""
-    if not SUBGRAPH_OPTIONS.isdisjoint(op.options) and op.called_subgraphs:
+    if op.called_subgraphs:
         return "it calls a subgraph"
     if op.custom_code.startswith("Flex"):
         return "it is a Flex op"

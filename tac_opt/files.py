@@ -54,8 +54,6 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
         for source in sources:
             if output.exists() and output.samefile(source):
                 raise InputError(f"{output} is also an input; choose another name for the output")
-            if output.resolve() in source.resolve().parents:
-                raise InputError(f"{output} holds the input {source}; choose another output")
         if output.resolve() in seen:
             raise InputError(f"{output} is named for two outputs; give each its own name")
         seen.add(output.resolve())

@@ -26,6 +26,7 @@ class Lowering:
         self._sites = [case.options.sites[site] for site in sites.tolist()]
         self._producers: dict[Tensor, Site] = {}
         self._readers: dict[Tensor, list[Site]] = {}
+        self.origins: dict[Tensor, Tensor] = {}  # by added form of an activation
         self._twins: dict[Hashable, Tensor] = {}
         if any(site.form != STORED for site in self._sites):
             flow = case.flow
@@ -55,6 +56,7 @@ class Lowering:
         steps = route(other_forms(tensor), self._producers[tensor], site)
         if steps and (tensor, site) not in self._twins:
             lowered.ops.append(conversion(tensor, self._twin(tensor, site)))
+        self.origins[self._twin(tensor, site)] = tensor
         return self._twin(tensor, site)
 
     def _write(self, op: Op, tensor: Tensor, site: Site, body: list[Op]) -> None:

@@ -162,6 +162,7 @@ class Op:
     custom_options: Buffer | None = None
     intermediates: tuple[Tensor, ...] = ()
     extras: Any = None  # the file's rarely used fields, which only the writer reads
+    bytecode: Buffer | None = None  # precompiled code, whose file offset is in the custom options
 
     @property
     def name(self) -> str:
@@ -185,6 +186,8 @@ class Op:
 
     @property
     def called_subgraphs(self) -> list[int]:
+        if SUBGRAPH_OPTIONS.isdisjoint(self.options):
+            return []
         calls = (value for key, value in self.options.items() if key in SUBGRAPH_OPTIONS)
         return [int(index) for value in calls if value is not None for index in np.ravel(value)]
 
@@ -258,12 +261,12 @@ class Model:
 
     def entries(self) -> list[Signature]:
         """The ways to call the model. A file without signatures gets one from its tensor names."""
-        if self.signatures:
+        if any(signature.subgraph == 0 for signature in self.signatures):
             return self.signatures
         main = self.subgraphs[0]
-        return [
-            Signature("main", 0, by_name(main.inputs, "input"), by_name(main.outputs, "output"))
-        ]
+        inputs, outputs = by_name(main.inputs, "input"), by_name(main.outputs, "output")
+        key = "main" + "_" * any(signature.key == "main" for signature in self.signatures)
+        return [Signature(key, 0, inputs, outputs), *self.signatures]
 
 
 def by_name(tensors: list[Tensor], fallback: str) -> dict[str, Tensor]:

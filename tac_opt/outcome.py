@@ -7,16 +7,20 @@ from itertools import count
 import numpy as np
 
 from tac_opt import plan as schema
+from tac_opt.attribution import boundary_costs_by_op
 from tac_opt.baselines import score_baselines
 from tac_opt.case import Case
 from tac_opt.conflicts import describe_conflict
 from tac_opt.errors import InfeasibleError, TimeLimitError
+from tac_opt.lowering import Lowering
 from tac_opt.model import Model, Tensor
+from tac_opt.notes import plan_notes
 from tac_opt.problem import CPU, Score
 from tac_opt.raising import Function, raise_functions, running_types
 from tac_opt.reasons import op_reasons
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import Solution, optimize
+from tac_opt.state import Variable, make_state_explicit
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Outcome:
     placed: Score
     baselines: dict[str, Score]
     functions: list[Function]
+    variables: list[Variable]  # those that several functions share
+    origins: dict[Tensor, Tensor]  # for each added form of an activation, the stored one
     ids: "ValueIds"
     plan: schema.Plan
 
@@ -34,9 +40,11 @@ class Outcome:
 class ValueIds:
     """A tensor of the input file keeps its index; added values are numbered above all of those."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, variables: list[Variable]) -> None:
         self._numbers = count(max(len(graph.tensors) for graph in model.subgraphs))
         self._added: dict[Tensor, int] = {}
+        for variable in variables:
+            self._added[variable.after] = self(variable.before)
 
     def __call__(self, tensor: Tensor) -> int:
         if tensor.index < 0 and tensor not in self._added:
@@ -54,9 +62,15 @@ def decide(case: Case, model_name: str, clock: Clock) -> Outcome:
             "the search stopped before it found a placement that meets the constraints; "
             "allow a longer --time-limit"
         )
-    functions, ids = raise_functions(case, solution.best), ValueIds(case.model)
+    lowering = Lowering(case, solution.best.sites)
+    functions = raise_functions(case, solution.best, lowering)
+    variables = make_state_explicit(case.model, functions)
+    ids = ValueIds(case.model, variables)
     plan = _plan(case, model_name, solution, baselines, functions, ids)
-    return Outcome(case, solution.best, baselines, functions, ids, plan)
+    plan.state = [schema.StoredValue(ids(v.before), v.before.name, None) for v in variables]
+    return Outcome(
+        case, solution.best, baselines, functions, variables, lowering.origins, ids, plan
+    )
 
 
 def _plan(
@@ -85,15 +99,17 @@ def _plan(
             for name, s in baselines.items()
         },
         ops=_placed_ops(case, placed, functions, op_costs),
-        functions=[_function(case, function, op_costs, ids) for function in functions],
-        signatures=[
-            schema.PlannedSignature(e.key, e.subgraph, _ports(e.inputs), _ports(e.outputs))
-            for e in case.model.entries()
+        functions=[
+            _function(case, function, op_costs, overhead, ids)
+            for function, overhead in zip(
+                functions, _overheads(case, placed, functions), strict=True
+            )
         ],
+        signatures=signature_ports(case.model),
         constants=_constant_outputs(case),
         state=[],
         rules=_selections(case),
-        notes=[],
+        notes=plan_notes(case, functions),
         warnings=list(case.warnings),
     )
 
@@ -140,7 +156,7 @@ def _placed_ops(
 
 
 def _function(
-    case: Case, function: Function, costs: list[float], ids: ValueIds
+    case: Case, function: Function, costs: list[float], overhead: float, ids: ValueIds
 ) -> schema.PlannedFunction:
     stored = [case.flow.ops[number] for number in function.members]
     carried = None
@@ -155,6 +171,7 @@ def _function(
         function.partition,
         ops=[op.index for op in stored],
         cost=tidy(math.fsum([costs[number] for number in function.members])),
+        overhead=tidy(overhead),
         inputs=[ids(tensor) for tensor in function.inputs],
         outputs=[ids(tensor) for tensor in function.outputs],
         constants=sorted(
@@ -162,6 +179,23 @@ def _function(
         ),
         custom_options=carried,
     )
+
+
+def _overheads(case: Case, placed: Score, functions: list[Function]) -> list[float]:
+    by_op = boundary_costs_by_op(case.problem, placed.sites).tolist()
+    launch_costs = {device.name: device.launch_cost for device in case.problem.devices}
+    openers = {function.partition: function for function in reversed(functions)}
+    return [
+        sum([by_op[op] for op in f.members]) + launch_costs[f.device] * (openers[f.partition] is f)
+        for f in functions
+    ]
+
+
+def signature_ports(model: Model) -> list[schema.PlannedSignature]:
+    return [
+        schema.PlannedSignature(e.key, e.subgraph, _ports(e.inputs), _ports(e.outputs))
+        for e in model.entries()
+    ]
 
 
 def _ports(tensors: dict[str, Tensor]) -> list[schema.Port]:

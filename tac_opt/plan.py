@@ -1,15 +1,22 @@
 """The plan: a solve's result, and the schema of its JSON. docs/plan.md describes every field."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tac_opt.errors import InputError
 from tac_opt.files import MIB, PathLike, read_text, write_bytes
 
 PLAN_FORMAT = 1
 MAX_PLAN_BYTES = 1024 * MIB
+PLAN_FILE = "plan.json"
+MODEL_FILE = "model.tflite"
+RTMETA_FILE = "model.rtmeta"
+HANDOFF_FILE = "handoff.json"
+
+# A plan names only files of its own kind inside its own folder.
+FileName = Annotated[str, Meta(pattern=r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z")]
 
 
 class Cost(Struct):
@@ -55,11 +62,13 @@ class PlannedFunction(Struct, omit_defaults=True):
     partition: int
     ops: list[int]
     cost: float
+    overhead: float  # its share of the transfers, conversions and launches
     inputs: list[int]
     outputs: list[int]
     constants: list[int]
     custom_options: CustomOptions | None
-    file: str | None = None
+    file: FileName | None = None
+    origins: list[tuple[int, int]] = []  # (tensor of the file, tensor of the input model)
 
 
 class Port(Struct):
@@ -83,7 +92,7 @@ class StoredValue(Struct, omit_defaults=True):
     id: int
     name: str
     subgraph: int | None  # None for state, which all subgraphs share
-    file: str | None = None
+    file: FileName | None = None
 
 
 class Selection(Struct):
@@ -114,14 +123,24 @@ class Plan(Struct, kw_only=True):
     rules: list[Selection]
     notes: list[str]
     warnings: list[str]
+    exported: bool = False
 
     @property
     def gap(self) -> float:
         """The share of the total that a better placement might still save."""
         return 1 - self.lower_bound / self.cost.total if self.cost.total else 0.0
 
+    def exported_files(self) -> set[str]:
+        entries: list[PlannedFunction | StoredValue] = [
+            *self.functions,
+            *self.constants,
+            *self.state,
+        ]
+        fixed = {PLAN_FILE, MODEL_FILE, RTMETA_FILE, HANDOFF_FILE} if self.exported else {PLAN_FILE}
+        return fixed | {entry.file for entry in entries if entry.file}
+
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+        return to_json(self)
 
     def save(self, path: PathLike) -> None:
         write_bytes(path, self.to_json().encode())
@@ -134,6 +153,10 @@ class Plan(Struct, kw_only=True):
             return msgspec.json.decode(text, type=cls)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{path}: not a plan: {error}; make one with tac-opt solve") from None
+
+
+def to_json(document: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(document), indent=1).decode() + "\n"
 
 
 class _Versioned(Struct):

@@ -46,12 +46,11 @@ def running_types(case: Case, placed: Score) -> list[str]:
     ]
 
 
-def raise_functions(case: Case, placed: Score) -> list[Function]:
+def raise_functions(case: Case, placed: Score, lowering: Lowering) -> list[Function]:
     custom_options = {
         op: rule.custom_options for rule in case.rules if rule.custom_options for op in rule.held
     }
     kinds = [(kind, custom_options.get(op)) for op, kind in enumerate(running_types(case, placed))]
-    lowering = Lowering(case, placed.sites)
     functions: list[Function] = []
     partition = 0
     for subgraph, graph in enumerate(case.model.subgraphs):

@@ -6,6 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tac_opt.model import Model
+from tac_opt.runtime.litert import DeviceUnavailable, GpuModel
+from tac_opt.tflite.writer import model_bytes
+from tests.graphs import Graph
+
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 EXAMPLES = ROOT / "examples"
@@ -40,3 +45,17 @@ def real_model_names(runnable=None):
         for row in shared_rows("models/manifest.tsv")
         if runnable in (None, row["runs_on_stock_interpreter"] == "yes")
     ] or ["missing"]
+
+
+def require_gpu():
+    graph = Graph()
+    graph.op("ABS", graph.input([4]))
+    try:
+        GpuModel(model_bytes(standalone_model(graph)))
+    except DeviceUnavailable as error:
+        require(False, f"a GPU, or SwiftShader as in .ci/run ({error})")
+
+
+def standalone_model(graph):
+    main = graph.finish()
+    return Model([main], Model([main]).entries())

@@ -1,11 +1,13 @@
 """The command line. Commands import their work only when they run, to keep `--help` instant."""
 
 import gc
+import signal
+import sys
 from typing import Any
 
 import click
 
-from tac_opt.cli import inspecting, solving
+from tac_opt.cli import inspecting, running, solving, translating
 from tac_opt.errors import TacOptError
 from tac_opt.text import printable
 
@@ -29,11 +31,20 @@ def cli() -> None:
     """Decide which device runs each op of a .tflite model, and prove it the cheapest choice."""
 
 
-for _command in (solving.solve, inspecting.ops, inspecting.profiles):
+for _command in (
+    solving.solve,
+    running.run,
+    running.verify,
+    inspecting.ops,
+    inspecting.profiles,
+    translating.translate,
+):
     cli.add_command(_command)
 
 
 def main() -> None:
     # A graph is millions of long-lived objects and no garbage; rescanning them doubles the time.
     gc.set_threshold(2_000_000)
+    # Unwind on SIGTERM as on Ctrl-C, so that no scratch file or child process outlives us.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cli(prog_name="tac-opt")

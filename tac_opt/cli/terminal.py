@@ -30,7 +30,7 @@ def is_animated() -> bool:
 
 
 @contextmanager
-def live_status() -> Iterator[Callable[[str], None] | None]:
+def live_status(first: str = "") -> Iterator[Callable[[str], None] | None]:
     """A spinner with the latest message and the time so far, on a terminal only."""
     if not is_animated():
         yield None
@@ -40,7 +40,7 @@ def live_status() -> Iterator[Callable[[str], None] | None]:
     text = columns.TextColumn("{task.description}", markup=False)
     parts = (columns.SpinnerColumn(), text, columns.TimeElapsedColumn())
     with columns.Progress(*parts, console=console(stderr=True), transient=True) as progress:
-        task = progress.add_task("")
+        task = progress.add_task(first)
         yield lambda message: progress.update(task, description=printable(message))
 
 
@@ -49,8 +49,12 @@ def warn(warnings: Iterable[str]) -> None:
         click.echo(f"warning: {printable(warning)}", err=True)
 
 
-def write_output(path: str, text: str) -> None:
+def write_json(path: str | None, document: object) -> bool:
+    """Writes the result where `--json` asks. Returns whether standard output is still free."""
+    from tac_opt.plan import to_json
+
     if path == "-":
-        click.echo(text.encode(), nl=False)
-    else:
-        write_bytes(path, text.encode())
+        click.echo(to_json(document).encode(), nl=False)
+    elif path is not None:
+        write_bytes(path, to_json(document).encode())
+    return path != "-"

@@ -139,11 +139,14 @@ def _run_interruptibly(solver: Any, model: Any, clock: Clock) -> Any:
     """Searches in another thread, so that Ctrl-C reaches Python and keeps the best solution."""
     with ThreadPoolExecutor(1) as pool:
         search = pool.submit(solver.solve, model)
-        while not search.done():
-            try:
-                wait([search], timeout=0.1)
-            except KeyboardInterrupt:
-                clock.interrupt()
-            if clock.expired:
-                solver.stop_search()
+        try:
+            while not search.done():
+                try:
+                    wait([search], timeout=0.1)
+                except KeyboardInterrupt:
+                    clock.interrupt()
+                if clock.expired:
+                    solver.stop_search()
+        finally:
+            solver.stop_search()
         return search.result()

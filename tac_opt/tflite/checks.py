@@ -2,7 +2,7 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from tac_opt.model import SUBGRAPH_OPTIONS, Model, Subgraph
+from tac_opt.model import Model, Subgraph
 from tac_opt.tflite.tables import MalformedError
 
 MAX_NESTING = 64
@@ -35,8 +35,6 @@ def _check_order(graph: Subgraph, subgraph: int) -> None:
 def _check_calls(model: Model) -> None:
     callees: dict[int, set[int]] = {index: set() for index in range(len(model.subgraphs))}
     for subgraph, op in model.all_ops():
-        if SUBGRAPH_OPTIONS.isdisjoint(op.options):
-            continue
         for callee in op.called_subgraphs:
             if callee not in callees:
                 raise MalformedError(f"{op.describe(subgraph)} calls a missing subgraph, {callee}")

@@ -23,7 +23,7 @@ from tac_opt.model import (
     Subgraph,
     Tensor,
 )
-from tac_opt.tflite import schema
+from tac_opt.tflite import dispatch, schema
 from tac_opt.tflite.checks import check_model
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.tables import MalformedError, Tables
@@ -239,6 +239,8 @@ class _Reader:
                     extras,
                 )
                 _link_weight_op(op)
+                if custom_code == dispatch.CUSTOM_CODE and custom is not None:
+                    op.bytecode = dispatch.bytecode(custom, self.data)
                 ops.append(op)
             by_subgraph.append(ops)
         return by_subgraph

@@ -3,13 +3,15 @@
 import copy
 import io
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO
 
 import flatbuffers
 import numpy as np
 
 from tac_opt.model import Buffer, Model, Op, Signature, Subgraph, Tensor
-from tac_opt.tflite import schema
+from tac_opt.tflite import dispatch, schema
 from tac_opt.tflite.schema import generated
 
 ALIGNMENT = 16  # kernels read weights in place, with vector loads
@@ -26,17 +28,14 @@ def model_bytes(model: Model) -> bytes:
 def write_model(model: Model, file: BinaryIO) -> None:
     packer = _Packer(model)
     flatbuffer = packer.flatbuffer()
-    if packer.outside:
-        # Offsets have a fixed width, so filling them in does not change the flatbuffer's size.
-        position = len(flatbuffer)
-        for table, attribute, buffer in packer.outside:
-            position += -position % ALIGNMENT
-            setattr(table, attribute, position)
-            position += buffer.size
-        flatbuffer = packer.flatbuffer()
-    position = file.write(flatbuffer)
-    for _, _, buffer in packer.outside:
-        position += file.write(bytes(-position % ALIGNMENT))
+    # Offsets have a fixed width, so filling them in does not change the flatbuffer's size.
+    starts, end = [], len(flatbuffer)
+    for buffer, place in packer.outside:
+        starts.append(place(end))
+        end = starts[-1] + buffer.size
+    position = file.write(packer.flatbuffer() if packer.outside else flatbuffer)
+    for start, (buffer, _) in zip(starts, packer.outside, strict=True):
+        position += file.write(bytes(start - position))
         position += file.write(buffer.load())
     if model.archive is not None:
         _append_archive(model.archive, file)
@@ -65,7 +64,8 @@ class _AlignedBuffer:
 
 class _Packer:
     def __init__(self, model: Model) -> None:
-        self.outside: list[tuple[Any, str, Buffer]] = []
+        # What follows the flatbuffer, each with a function that picks and records its offset.
+        self.outside: list[tuple[Buffer, Callable[[int], int]]] = []
         self._inline_bytes = 0
         self._buffers: dict[Buffer | None, int] = {None: 0}
         self._opcodes: dict[tuple[str, str, int], int] = {}
@@ -103,7 +103,7 @@ class _Packer:
                 self._root.buffers.append(_AlignedBuffer(buffer))
             else:
                 self._root.buffers.append(generated.BufferT(offset=1, size=buffer.size))
-                self.outside.append((self._root.buffers[-1], "offset", buffer))
+                self.outside.append((buffer, partial(_place, self._root.buffers[-1], "offset")))
         return self._buffers[buffer]
 
     def _subgraph(self, graph: Subgraph, numbers: dict[Tensor, int]) -> Any:
@@ -158,7 +158,9 @@ class _Packer:
                 table.customOptions = np.frombuffer(custom.load(), np.uint8)
             else:
                 table.largeCustomOptionsOffset, table.largeCustomOptionsSize = 1, custom.size
-                self.outside.append((table, "largeCustomOptionsOffset", custom))
+                self.outside.append((custom, partial(_place, table, "largeCustomOptionsOffset")))
+        if op.bytecode is not None:
+            self.outside.append((op.bytecode, partial(dispatch.relocate, table)))
         return table
 
     def _opcode(self, op: Op) -> int:
@@ -176,6 +178,12 @@ class _Packer:
                 )
             )
         return self._opcodes[key]
+
+
+def _place(table: Any, attribute: str, earliest: int) -> int:
+    offset = earliest + -earliest % ALIGNMENT
+    setattr(table, attribute, offset)
+    return offset
 
 
 def number_tensors(graph: Subgraph) -> dict[Tensor, int]:

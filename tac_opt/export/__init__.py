@@ -1,0 +1,1 @@
+"""The exported folder: files that run on stock LiteRT."""

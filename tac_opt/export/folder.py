@@ -1,0 +1,63 @@
+"""Writes the exported folder."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tac_opt.export.handoff import handoff_json
+from tac_opt.export.pieces import check_separable, function_model
+from tac_opt.export.rtmeta import runtime_metadata
+from tac_opt.export.staging import staged_folder
+from tac_opt.export.values import constant_value, initial_values
+from tac_opt.export.whole import whole_model, write_whole_model
+from tac_opt.files import PathLike
+from tac_opt.model import Model
+from tac_opt.outcome import Outcome
+from tac_opt.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE
+from tac_opt.tflite.writer import number_tensors, write_model
+
+
+def export(outcome: Outcome, folder: PathLike, inputs: list[PathLike | None]) -> None:
+    """Also fills in the plan's `file` fields. `inputs` are files that must stay as they are."""
+    whole = whole_model(outcome)
+    with staged_folder(Path(folder), inputs) as staging:
+        _write_functions(outcome, whole, staging)
+        _write_values(outcome, staging)
+        with (staging / MODEL_FILE).open("wb") as file:
+            write_whole_model(outcome, file)
+        (staging / RTMETA_FILE).write_bytes(runtime_metadata(outcome))
+        (staging / HANDOFF_FILE).write_bytes(handoff_json(outcome, whole))
+        outcome.plan.exported = True
+        (staging / PLAN_FILE).write_bytes(outcome.plan.to_json().encode())
+
+
+def _write_functions(outcome: Outcome, whole: Model, folder: Path) -> None:
+    entries = {entry.subgraph for entry in whole.entries()}
+    functions = [function for function in outcome.functions if function.subgraph in entries]
+    check_separable(outcome, functions)
+    origins = {
+        t: t for t in outcome.case.flow.activations if t.dtype != "resource"
+    } | outcome.origins
+    for function in functions:
+        planned = outcome.plan.functions[function.number]
+        planned.file = f"{function.name}.tflite"
+        piece = function_model(outcome, whole, function)
+        planned.origins = [
+            (index, origins[tensor].index)
+            for tensor, index in number_tensors(piece.subgraphs[0]).items()
+            if tensor in origins
+        ]
+        with (folder / planned.file).open("wb") as file:
+            write_model(piece, file)
+
+
+def _write_values(outcome: Outcome, folder: Path) -> None:
+    model, plan = outcome.case.model, outcome.plan
+    for stored in plan.constants:
+        assert stored.subgraph is not None
+        stored.file = f"constant_{stored.subgraph}_{stored.id}.npy"
+        tensor = model.subgraphs[stored.subgraph].tensors[stored.id]
+        np.save(folder / stored.file, constant_value(model, tensor), allow_pickle=False)
+    for stored, value in zip(plan.state, initial_values(model, outcome.variables), strict=True):
+        stored.file = f"state_{stored.id}.npy"
+        np.save(folder / stored.file, value, allow_pickle=False)

@@ -1,0 +1,43 @@
+"""The plan in the terms of tools that take a whole model: skip lists and cut tensors."""
+
+import json
+
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.outcome import Outcome
+
+HANDOFF_FORMAT = 1
+
+
+def handoff_json(outcome: Outcome, whole: Model) -> bytes:
+    devices = {
+        device.name: [
+            _for_device(outcome, whole, device.name, n) for n in range(len(whole.subgraphs))
+        ]
+        for device in outcome.case.devices[1:]
+    }
+    document = {"format": HANDOFF_FORMAT, "model": "model.tflite", "devices": devices}
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def _for_device(outcome: Outcome, whole: Model, device: str, subgraph: int) -> dict[str, object]:
+    graph = whole.subgraphs[subgraph]
+    own: set[Op] = {
+        op
+        for f in outcome.functions
+        if (f.device, f.subgraph) == (device, subgraph)
+        for op in f.ops
+    }
+    # A delegate must also see the weight ops of its convolutions, to know them as constants.
+    needed: set[Tensor] = set()
+    for op in reversed(graph.ops):
+        if op in own or (op.is_weight_op and op.outputs[0] in needed):
+            own.add(op)
+            needed.update(op.operands)
+    outside = {tensor for op in graph.ops if op not in own for tensor in op.operands}
+    outside.update(graph.outputs)
+    leaving = [t for op in graph.ops if op in own for t in op.outputs if t in outside]
+    return {
+        "subgraph": subgraph,
+        "skip_node_ids": [index for index, op in enumerate(graph.ops) if op not in own],
+        "cut_tensors": [tensor.name for tensor in leaving if not tensor.is_constant],
+    }

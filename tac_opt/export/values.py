@@ -1,0 +1,43 @@
+"""The values that a plan needs besides its functions: constant outputs and initial state."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.export.pieces import new_handle, standalone
+from tac_opt.model import Array, Model, Op, Tensor
+from tac_opt.runtime.isolation import run_isolated
+from tac_opt.runtime.litert import evaluate
+from tac_opt.state import Variable, called_by, variable_key
+from tac_opt.tflite.writer import model_bytes
+
+_SECONDS = 120
+
+
+def constant_value(model: Model, tensor: Tensor) -> Array:
+    if tensor.is_readable:
+        return tensor.values()
+    if not tensor.is_constant:
+        return np.zeros(tensor.shape, tensor.dtype if tensor.dtype in np.sctypeDict else bytes)
+    return _computed(model, [], [tensor])[0]
+
+
+def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
+    """What the model's CALL_ONCE ops leave in each variable; zeros where they leave nothing."""
+    ops = [op for _, op in model.all_ops() if op.type == "CALL_ONCE"]
+    initializers = [op for index in called_by(model, ops) for op in model.subgraphs[index].ops]
+    named = {variable_key(op) for op in initializers if op.type == "VAR_HANDLE"}
+    reads = {v: replace(v.after) for v in variables if variable_key(v.handle) in named}
+    for variable, tensor in reads.items():
+        handle = new_handle(variable)
+        ops += [handle, Op("READ_VARIABLE", handle.outputs, (tensor,))]
+    values = dict(
+        zip(reads, _computed(model, ops, [*reads.values()]) if reads else [], strict=True)
+    )
+    return [values.get(v, np.zeros(v.after.shape, v.after.dtype)) for v in variables]
+
+
+def _computed(model: Model, ops: list[Op], tensors: list[Tensor]) -> list[Array]:
+    outputs = {str(position): tensor for position, tensor in enumerate(tensors)}
+    content = model_bytes(standalone(model, "values", ops, {}, outputs))
+    return run_isolated(evaluate, content, seconds=_SECONDS, what="computing initial values")

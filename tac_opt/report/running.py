@@ -1,0 +1,58 @@
+"""The reports of `tac-opt run` and `tac-opt verify`."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tac_opt.report.style import plain, table, unit_name
+from tac_opt.runtime.timing import TimedRun
+from tac_opt.runtime.verification import Check, Verification
+from tac_opt.text import amount, plural, shorten
+
+_SHOWN_CHECKS = 12
+
+
+def print_run(run: TimedRun, console: Console) -> None:
+    rows = table("function", "ran on", f">predicted, {unit_name(run.unit)}", ">measured, µs")
+    for function in run.functions:
+        device = function.device + (" (fallback)" if function.fallback else "")
+        times = map(amount, (function.predicted, function.measured_us))
+        rows.add_row(plain(function.name), plain(device), *times)
+    predicted = sum(function.predicted for function in run.functions)
+    measured = sum(function.measured_us for function in run.functions)
+    rows.add_row("total", "", amount(predicted), amount(measured), style="bold")
+    console.print(rows)
+    for name, value in run.outputs.items():
+        console.print(plain(f"output {shorten(name)}: {value.dtype}{list(value.shape)}"))
+
+
+def print_verification(result: Verification, console: Console) -> None:
+    console.print(_checks("output", result.outputs))
+    if any(check.tolerance is None for check in result.outputs):
+        console.print("Types or forms changed, so the functions are judged, not the outputs.")
+    console.print(
+        "", _checks("on the original's tensors", result.functions + result.whole), "", sep="\n"
+    )
+    if (fault := result.fault) is None:
+        console.print(Text.assemble(("Verified", "bold green"), ": the plan matches the model."))
+    else:
+        cause = (
+            f": {fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}."
+        )
+        console.print(Text.assemble(("Mismatch", "bold red"), plain(cause)))
+
+
+def _checks(header: str, checks: list[Check]) -> Table:
+    rows = table(header, ">largest error", ">tolerance", "")
+    worst = sorted(checks, key=lambda check: (check.ok, -check.error))[:_SHOWN_CHECKS]
+    for check in checks if header == "output" else filter(worst.__contains__, checks):
+        tolerance = "" if check.tolerance is None else _size(check.tolerance, check)
+        verdict = "" if check.tolerance is None else "ok" if check.ok else plain("FAIL", "bold red")
+        rows.add_row(plain(shorten(check.name, 40)), _size(check.error, check), tolerance, verdict)
+    if hidden := len(checks) - rows.row_count:
+        rows.add_row(plain(f"and {plural(hidden, 'smaller error')}", "dim"))
+    return rows
+
+
+def _size(value: float, check: Check) -> str:
+    return f"{value:.3g}" + (" steps" if check.unit == "steps" else "")

@@ -1,0 +1,1 @@
+"""Running models and exported plans on LiteRT."""

@@ -1,0 +1,102 @@
+"""Inputs for a model: from an `.npz` file, or random."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tac_opt.errors import InputError
+from tac_opt.files import MIB, PathLike, reporting
+from tac_opt.model import Array
+from tac_opt.plan import Port
+
+MAX_ARRAY_BYTES = 4096 * MIB
+
+
+def random_inputs(ports: Sequence[Port], random: np.random.Generator) -> dict[str, Array]:
+    return {port.name: random_array(port.dtype, tuple(port.shape), random) for port in ports}
+
+
+def random_array(dtype: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    if dtype == "string":
+        return np.full(shape, b"text")
+    if dtype not in np.sctypeDict:
+        raise InputError(f"cannot make an input of type {dtype}")
+    if np.prod(shape, dtype=float) * 8 > 4 * MAX_ARRAY_BYTES:
+        raise InputError(f"an input of shape {list(shape)} is too large to make up")
+    if dtype in ("int8", "uint8", "int16"):
+        limits = np.iinfo(dtype)
+        return np.asarray(random.integers(limits.min, limits.max, shape, endpoint=True), dtype)
+    if np.dtype(dtype).kind in "biu":
+        # Wider integers are ids, positions or sizes, of which only the smallest are always valid.
+        return np.asarray(random.integers(0, 2, shape), dtype)
+    return np.asarray(random.uniform(-1, 1, shape), dtype)
+
+
+def load_arrays(path: PathLike) -> dict[str, Array]:
+    try:
+        with reporting(path, "read"), zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
+                raise InputError(f"{path}: over {MAX_ARRAY_BYTES // MIB} MiB of arrays; use fewer")
+        with np.load(Path(path), allow_pickle=False) as arrays:
+            return {name: np.asarray(arrays[name]) for name in arrays.files}
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+    ) as error:
+        raise InputError(
+            f"{path}: not an .npz file of arrays ({error}); write one with numpy.savez"
+        ) from None
+
+
+def describe_ports(ports: Sequence[Port]) -> str:
+    return ", ".join(f"{p.name!r} {p.dtype}{p.shape_signature}" for p in ports) or "no input"
+
+
+def by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> dict[str, Array]:
+    """Checks the names. A lone unnamed array serves a lone input."""
+    if list(arrays) == ["arr_0"] and len(ports) == 1:
+        return {ports[0].name: arrays["arr_0"]}
+    if set(arrays) != {port.name for port in ports}:
+        found = ", ".join(map(repr, arrays)) or "no array"
+        raise InputError(f"{where}: has {found}; expected {describe_ports(ports)}")
+    return dict(arrays)
+
+
+def check_array(array: Array, port: Port, where: str) -> Array:
+    fits = array.ndim == len(port.shape) and all(
+        wanted in (size, -1)
+        for size, wanted in zip(array.shape, port.shape_signature, strict=False)
+    )
+    is_typed = (
+        array.dtype.kind in "SUO" if port.dtype == "string" else array.dtype.name == port.dtype
+    )
+    if not (fits and is_typed):
+        raise InputError(
+            f"{where}: got {array.dtype}{list(array.shape)}; expected {describe_ports([port])}"
+        )
+    return array
+
+
+def check_inputs(
+    arrays: Mapping[str, Array], ports: Sequence[Port], where: str
+) -> dict[str, Array]:
+    named = by_port(arrays, ports, where)
+    return {port.name: check_array(np.asarray(named[port.name]), port, where) for port in ports}
+
+
+def save_arrays(arrays: Mapping[str, Array], file: BinaryIO) -> None:
+    """Like numpy.savez, which would take an output called `file` for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(bytes) if array.dtype == object else array)

@@ -1,0 +1,62 @@
+"""`tac-opt run`: times each function of an exported plan."""
+
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from tac_opt.files import PathLike
+from tac_opt.model import Array
+from tac_opt.runtime.runner import Runner
+from tac_opt.runtime.samples import check_inputs, load_arrays, random_inputs
+
+
+@dataclass(frozen=True)
+class FunctionTime:
+    name: str
+    device: str  # where it really ran
+    predicted: float  # its ops, transfers, conversions and launch
+    measured_us: float
+    fallback: str | None
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    signature: str
+    unit: str  # of the predictions
+    functions: list[FunctionTime]
+    outputs: dict[str, Array]  # of the first call
+
+
+def time_plan(
+    folder: PathLike,
+    inputs: PathLike | None = None,
+    signature: str | None = None,
+    seed: int = 0,
+    repeat: int = 10,
+    fallback_cpu: bool = False,
+    threads: int = 1,
+) -> TimedRun:
+    runner = Runner(folder, fallback_cpu=fallback_cpu, threads=threads)
+    entry = runner.signature(signature)
+    if inputs is None:
+        arrays = random_inputs(entry.inputs, np.random.default_rng(seed))
+    else:
+        arrays = check_inputs(load_arrays(inputs), entry.inputs, str(inputs))
+    outputs = runner(arrays, entry.key)  # also loads, compiles and warms up
+    samples = []
+    for _ in range(repeat):
+        runner(arrays, entry.key)
+        samples.append(runner.timings)
+    functions = [
+        FunctionTime(
+            function.name,
+            "CPU" if function.interface_name in runner.fallbacks else function.device,
+            function.cost + function.overhead,
+            median(sample[function.interface_name] for sample in samples),
+            runner.fallbacks.get(function.interface_name),
+        )
+        for function in runner.plan.functions
+        if function.subgraph == entry.subgraph
+    ]
+    return TimedRun(entry.key, runner.plan.unit, functions, outputs)
