@@ -103,6 +103,7 @@ class Tensor:
     weight_op: Op | None = None  # the DEQUANTIZE or DENSIFY of a constant that yields it
     external: bool = False  # a constant whose bytes lie in another file
     sparse: bool = False
+    dynamic: bool = False  # its shape is known only while the model runs
     companions: tuple[Tensor | None, ...] = ()  # scales and zero points of blockwise quantization
     extras: Any = None  # the file's rarely used fields, which only the writer reads
 

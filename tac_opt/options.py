@@ -90,7 +90,7 @@ def likeness(op: Op) -> Hashable:
 
 
 def _tensor_likeness(tensor: Tensor) -> Hashable:
-    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, tensor.is_variable)
+    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, tensor.is_variable, tensor.dynamic)
     data, quantization = tensor.data, tensor.quantization
     if quantization is None and not tensor.is_constant:
         return plain

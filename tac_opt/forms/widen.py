@@ -90,6 +90,7 @@ def float_twin(tensor: Tensor) -> Tensor:
         tensor.shape,
         data=data,
         shape_signature=tensor.shape_signature,
+        dynamic=tensor.dynamic,
     )
 
 

@@ -12,18 +12,18 @@ import msgspec
 from tac_opt.errors import InputError, suggest
 from tac_opt.files import MIB, PathLike, read_text
 from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.rule import Rule, RuleSet, Table
 from tac_opt.hardwares.spec import (
     HOST,
     PROFILE_FORMAT,
     DeviceSpec,
     PriceRow,
     ProfileSpec,
-    Rule,
-    Table,
 )
 from tac_opt.tflite.schema import OP_CODES
 
 BUILT_IN = Path(__file__).parent / "profiles"
+RULE_SETS = Path(__file__).parent / "rule_sets"
 MAX_PROFILE_BYTES = 1 * MIB
 MAX_DEVICES = 12
 
@@ -126,6 +126,8 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     if not re.fullmatch(r"[A-Z][A-Z0-9_-]{0,31}", device) or device == "FREE":
         raise InputError(f"{where}: name a device with up to 32 letters, digits, _ and -")
     spec = _validate(table, DeviceSpec, where)
+    if spec.rule_set is not None:
+        spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
     spec.unsupported = [op_name(op, where) for op in spec.unsupported]
     rows: list[Rule | PriceRow] = [*spec.rules, *spec.prices]
     for row in rows:
@@ -133,6 +135,13 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     if device == HOST:
         _check_host(spec, where)
     return spec
+
+
+def _rule_set(name: str, where: str) -> RuleSet:
+    known = {path.stem: path for path in sorted(RULE_SETS.glob("*.toml"))}
+    if name.lower() not in known:
+        raise InputError(f"{where}: no rule set is called {name!r}; {suggest(name, known)}")
+    return _validate(tomllib.loads(known[name.lower()].read_text("utf-8")), RuleSet, name)
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
+
+from tac_opt.hardwares.rule import Rule, Table, TypeName
 
 PROFILE_FORMAT = 1
 HOST = "CPU"
@@ -11,19 +13,6 @@ MAX_PRICE = 1e18
 Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
-TypeName = Literal["float32", "float16", "int8", "uint8", "int16", "hybrid", "mixed"]
-
-
-class Table(Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Rule(Table):
-    """Conditions under which a device runs some ops. Later rules override earlier ones."""
-
-    ops: list[str] | None = None  # None: every op
-    types: list[TypeName] | None = None
-    widen: bool | None = None
 
 
 class PriceRow(Table):
@@ -39,6 +28,7 @@ class DeviceSpec(Table):
     types: list[TypeName] | None = None  # None: every type
     widens: bool = False
     unsupported: list[str] = []
+    rule_set: str | None = None  # built-in rules, which come before `rules`
     rules: list[Rule] = []
     # Prices
     prices: list[PriceRow] = []

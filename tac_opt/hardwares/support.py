@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import msgspec
 
 from tac_opt import model
-from tac_opt.hardwares.spec import DeviceSpec, Rule
+from tac_opt.hardwares.rule import Rule
+from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.model import Op
 
 TYPE_NAMES = {
