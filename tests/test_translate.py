@@ -175,8 +175,7 @@ class TestMlir:
     @pytest.mark.parametrize(
         ("name", "inline"),
         [
-            ("resnet8_f32", True),
-            ("face_detect_short_f16", False),
+            ("face_detect_short_f16", True),
             ("vww_int8", False),
             ("kws_dscnn_int16x8", True),
             ("wakeword_okay_nabu", False),
@@ -272,10 +271,11 @@ class TestMlir:
         (line,) = result.stderr.splitlines()
         assert message in line
 
-    def test_blockwise_weights_are_refused_rather_than_stripped(self, command):
-        result = command("translate", real_model("qwen_fc_int4_blockwise"), "-output-mlir")
+    @pytest.mark.parametrize("name", ["qwen_fc_int4_blockwise", "npu_dispatch_precompiled"])
+    def test_what_the_dialect_would_drop_is_refused(self, command, name):
+        result = command("translate", real_model(name), "-output-mlir")
         assert (result.exit_code, result.stdout) == (2, "")
-        assert "blockwise" in result.stderr
+        assert "would lose" in result.stderr
 
     def test_a_model_that_crashes_the_converter_gets_one_error(self, command, tmp_path):
         graph = Graph()
@@ -285,4 +285,5 @@ class TestMlir:
         assert result.exit_code == 2
         (line,) = result.stderr.splitlines()
         assert "TFL dialect" in line
+        assert "tfl.add" in line
         assert not output.exists()

@@ -37,6 +37,7 @@ def tfl_context(failure: str) -> Iterator[Any]:
 
     context = ir.Context()
     converter_api_ext.prepare_mlir_context(context)
+    context.enable_multithreading(False)  # a worker thread could not call a Python handler
     # Only importing a model loads the dialects of strings, resources and Flex ops.
     model_utils_ext.flatbuffer_to_mlir(model_bytes(Model([Subgraph("main", [], [], [])])), context)
     with context, ir.Location.unknown():

@@ -17,10 +17,11 @@ _CONTROL_DEPENDENCIES = "model_control_dependencies"
 def check_expressible(model: Model, label: str) -> None:
     """Refuses what the importer would drop without a word."""
     for subgraph, op in model.all_ops():
-        if any(tensor.companions for tensor in op.operands):
+        if op.bytecode is not None or any(tensor.companions for tensor in op.operands):
+            lost = "precompiled code" if op.bytecode else "blockwise quantization"
             raise InputError(
-                f"{label}: {op.describe(subgraph)} has blockwise-quantized weights, whose scales "
-                "the TFL dialect would lose; leave out -output-mlir"
+                f"{label}: the TFL dialect would lose the {lost} of {op.describe(subgraph)}; "
+                "leave out -output-mlir"
             )
 
 

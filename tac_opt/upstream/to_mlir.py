@@ -1,9 +1,18 @@
 """Imports a staged flatbuffer into the TFL dialect, and adds its calls and attributes."""
 
+import os
 import re
+import sys
 from typing import Any
 
-from tac_opt.upstream.dialect import body_of, functions_of, name_of, replace_op, tfl_context
+from tac_opt.upstream.dialect import (
+    body_of,
+    functions_of,
+    name_of,
+    one_line,
+    replace_op,
+    tfl_context,
+)
 from tac_opt.upstream.marks import Attributes, Marks, OpPlace
 
 # The importer wraps each location in a note of where the op or tensor lay in the flatbuffer.
@@ -17,7 +26,8 @@ def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
     from litert_converter.mlir._mlir_libs import model_utils_ext
 
     with tfl_context(f"{label}: the TFL dialect cannot express this model") as context:
-        module = model_utils_ext.flatbuffer_to_mlir(flatbuffer, context)
+        with context.attach_diagnostic_handler(_stop_at_error):
+            module = model_utils_ext.flatbuffer_to_mlir(flatbuffer, context)
         for function in functions_of(module):
             _set_attributes(function, marks.functions.get(name_of(function), {}))
             for op in body_of(function):
@@ -29,6 +39,16 @@ def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
     with tfl_context(f"{label}: the TFL dialect cannot read this model's MLIR back"):
         ir.Module.parse(text)
     return text
+
+
+def _stop_at_error(diagnostic: Any) -> bool:
+    """The importer crashes after an error. Stopping first leaves the reason as the last word."""
+    from litert_converter.mlir import ir
+
+    if diagnostic.severity == ir.DiagnosticSeverity.ERROR:
+        print(one_line(diagnostic.message), file=sys.stderr, flush=True)
+        os._exit(1)
+    return True
 
 
 def _mark(op: Any, marks: Marks) -> None:
