@@ -218,7 +218,7 @@ class TestMlir:
                 assert f'tac.interface_name = "{function.interface_name}"' in line
             cost = f32(re.search(r"tac\.cost = (\S+) : f32", header)[1])
             assert cost == pytest.approx(function.cost)
-        (floor_mod,) = re.findall(r".*tfl\.floor_mod.*", text)
+        (floor_mod,) = re.findall(r"tfl\.floor_mod.*", text)
         assert "{CPU = 1.000000e+06 : f32, GPU = -1.000000e+00 : f32}" in floor_mod
 
     def test_every_alternative_has_one_boundary_and_computes_the_same(self, translate, tmp_path):
