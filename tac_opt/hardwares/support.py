@@ -1,13 +1,20 @@
 """Decides from a device's rules whether it runs an op."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-import msgspec
+from msgspec.structs import asdict
 
 from tac_opt import model
-from tac_opt.hardwares.rule import Rule
+from tac_opt.hardwares.conditions import CHECKS, Check, Refusal, activations, small_integers
+from tac_opt.hardwares.rule import OPTION_ENUMS, Allowed, Range, Rule
 from tac_opt.hardwares.spec import DeviceSpec
-from tac_opt.model import Op
+from tac_opt.model import Op, Tensor
+
+__all__ = ["TYPE_NAMES", "Refusal", "Support"]
 
 TYPE_NAMES = {
     model.FLOAT: "float32",
@@ -17,51 +24,274 @@ TYPE_NAMES = {
     model.HYBRID: "hybrid",
     model.UNKNOWN: "mixed",
 }
+_CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
+
+# One thing that a rule can set, such as ("max_rank",) or ("inputs", "1", "constant").
+Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """Why a device cannot run an op, and what the user could change."""
+class _Kernel:
+    """Every rule that covers one kind of op, compiled."""
 
-    reason: str
-    hint: str = ""
+    widens: bool
+    checks: list[tuple[Check, str | None]]  # each with the hint of the rule that set it
 
 
 class Support:
     def __init__(self, spec: DeviceSpec) -> None:
         self._spec = spec
-        self._merged: dict[tuple[str, str], Rule | None] = {}
+        self._kernels: dict[tuple[str, str], _Kernel | None] = {}
 
     def refusal(self, op: Op) -> Refusal | None:
-        rule = self._rule(op)
-        if rule is None:
+        kernel = self._kernel(op)
+        if kernel is None:
             return Refusal(f"no {op.kind} kernel", f"replace {op.kind} with ops that it has")
-        running = TYPE_NAMES[op.inference_type]
-        if rule.types is not None and running not in rule.types:
-            return Refusal(
-                f"runs {op.kind} in {' or '.join(rule.types)}, not {running}",
-                f"convert the model to {' or '.join(rule.types)}",
-            )
+        for check, hint in kernel.checks:
+            if refusal := check(op):
+                return replace(refusal, hint=hint) if hint else refusal
         return None
 
     def widens(self, op: Op) -> bool:
-        rule = self._rule(op)
-        return bool(rule.widen) if rule else self._spec.widens
+        kernel = self._kernel(op)
+        return kernel.widens if kernel else self._spec.widens
 
-    def _rule(self, op: Op) -> Rule | None:
-        """Every rule that covers the op, as one; None if the device lacks the op."""
+    def _kernel(self, op: Op) -> _Kernel | None:
+        """None if the device lacks the op."""
         key = (op.type, op.kind)
-        if key not in self._merged:
-            self._merged[key] = self._merge({op.type, op.kind, f"CUSTOM:{op.kind}"})
-        return self._merged[key]
+        if key not in self._kernels:
+            custom = {f"CUSTOM:{op.kind}"} if op.type == "CUSTOM" else set()
+            self._kernels[key] = _compile(self._spec, {op.type, *custom})
+        return self._kernels[key]
 
-    def _merge(self, names: set[str]) -> Rule | None:
-        spec = self._spec
-        lists = [rule.ops for rule in spec.rules if rule.ops is not None]
-        if names & set(spec.unsupported) or (lists and not any(names & set(ops) for ops in lists)):
+
+def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
+    lists = [rule.ops for rule in spec.rules if rule.ops is not None]
+    if names & set(spec.unsupported) or (lists and not any(names & set(ops) for ops in lists)):
+        return None
+    values: dict[Key, Any] = {}
+    hints: dict[Key, str | None] = {}
+    for rule in [Rule(types=spec.types, widen=spec.widens), *spec.rules]:
+        if rule.ops is None or names & set(rule.ops):
+            for key, value in _settings(rule):
+                if value is not None:
+                    values[key], hints[key] = value, rule.hint
+    if spec.rule_set and spec.types is not None and not names & _CONVERSIONS:
+        values["types",] = [name for name in values["types",] if name in spec.types]
+    widens = values.pop(("widen",))
+    # The most basic reason comes first: dynamic shapes, types, operands, options, and the rest.
+    order = [*_WHOLE_OP, "inputs", "outputs", "options", "checks", "max_version"]
+    keys = sorted(values, key=lambda key: order.index(key[0]))
+    checks = [(_check_for(key, values), hints[key]) for key in keys]
+    return _Kernel(widens, [(check, hint) for check, hint in checks if check])
+
+
+def _settings(rule: Rule) -> Iterator[tuple[Key, Any]]:
+    for name in (*_WHOLE_OP, "widen", "max_version"):
+        yield (name,), getattr(rule, name)
+    for side, operands in (("inputs", rule.inputs), ("outputs", rule.outputs)):
+        for position, operand in operands.items():
+            yield from (((side, position, name), v) for name, v in asdict(operand).items())
+    yield from ((("options", name), allowed) for name, allowed in rule.options.items())
+    yield from ((("checks", name), True) for name in rule.checks)
+    yield from ((("checks", name), False) for name in rule.skip_checks)
+
+
+def _check_for(key: Key, values: dict[Key, Any]) -> Check | None:
+    value = values[key]
+    match key:
+        case ("dynamic_shapes",) if value:
             return None
-        merged = {"types": spec.types, "widen": spec.widens}
-        for rule in spec.rules:
-            if rule.ops is None or names & set(rule.ops):
-                merged |= {k: v for k, v in msgspec.structs.asdict(rule).items() if v is not None}
-        return Rule(**merged)  # type: ignore[arg-type]
+        case ("types",):
+            return partial(_types, value, judged_by_dtypes=("dtypes",) in values)
+        case ("max_version",):
+            return partial(_version, value)
+        case ("checks", name):
+            return CHECKS[name] if value else None
+        case ("options", name):
+            return partial(_option, name, value)
+        case (side, position, name):
+            return partial(_operand, side == "inputs", int(position), name, value)
+    return partial(_WHOLE_OP[key[0]], value)
+
+
+def _either(choices: Iterable[object]) -> str:
+    return " or ".join(map(str, choices)) or "nothing"
+
+
+def _static_shapes(_: bool, op: Op) -> Refusal | None:
+    if any(tensor.dynamic for tensor in op.tensors):
+        return Refusal(
+            "a tensor is dynamic: its shape is known only while the model runs",
+            "export the model with fixed shapes, and with constant sizes, axes and paddings",
+        )
+    return None
+
+
+def _types(allowed: list[str], op: Op, judged_by_dtypes: bool) -> Refusal | None:
+    running = shown = TYPE_NAMES[op.inference_type]
+    if running == "float32":
+        dtypes = [tensor.dtype for tensor in activations(op)]
+        if "float16" in dtypes and op.type not in _CONVERSIONS:
+            running = shown = "float16"
+        elif dtypes and not any(tensor.dtype == "float32" for tensor in op.tensors):
+            # Plain integers and booleans have no inference type of their own.
+            if judged_by_dtypes:
+                return None
+            shown = dtypes[0]
+    if running in allowed:
+        return None
+    if not allowed:
+        return Refusal(f"runs {op.kind} in none of its types", "add to the device's `types`")
+    return Refusal(
+        f"runs {op.kind} in {_either(allowed)}, not {shown}",
+        f"convert the model to {_either(allowed)}",
+    )
+
+
+def _dtypes(allowed: list[str], op: Op) -> Refusal | None:
+    for tensor in activations(op):
+        if tensor.dtype not in allowed:
+            return Refusal(
+                f"its {op.kind} takes no {tensor.dtype} tensors",
+                f"compute this part of the model in {_either(allowed)}",
+            )
+    return None
+
+
+def _rank(limit: int, op: Op) -> Refusal | None:
+    rank = max((len(tensor.shape) for tensor in op.tensors), default=0)
+    if rank > limit:
+        return Refusal(
+            f"a tensor has rank {rank}, above {limit}",
+            f"merge or drop axes so that no tensor has more than {limit}",
+        )
+    return None
+
+
+def _batch(limit: int, op: Op) -> Refusal | None:
+    batch = max((math.prod(tensor.shape[:-3]) for tensor in activations(op)), default=1)
+    if batch > limit:
+        return Refusal(
+            f"a tensor has a batch of {batch}, above {limit}",
+            f"export the model with a batch of {limit}",
+        )
+    return None
+
+
+def _dimension(limit: int, op: Op) -> Refusal | None:
+    size = max((size for tensor in activations(op) for size in tensor.shape), default=0)
+    if size > limit:
+        return Refusal(
+            f"a tensor has an axis of {size}, above {limit}", "split the op along that axis"
+        )
+    return None
+
+
+def _count(noun: str, constant: bool | None, hint: str, limit: int, op: Op) -> Refusal | None:
+    count = sum(constant in (None, tensor.is_constant) for tensor in op.operands)
+    if count > limit:
+        return Refusal(f"its {op.kind} takes at most {limit} {noun}, not {count}", hint)
+    return None
+
+
+_WHOLE_OP: dict[str, Callable[..., Refusal | None]] = {
+    "dynamic_shapes": _static_shapes,
+    "types": _types,
+    "dtypes": _dtypes,
+    "max_rank": _rank,
+    "max_batch": _batch,
+    "max_dimension": _dimension,
+    "max_inputs": partial(_count, "inputs", None, "split the op into smaller ones"),
+    "max_runtime_inputs": partial(
+        _count, "computed inputs", False, "make its weights and parameters constants"
+    ),
+    "max_constant_inputs": partial(
+        _count, "constant inputs", True, "fold the constants before exporting, or feed them in"
+    ),
+}
+
+
+def _version(limit: int, op: Op) -> Refusal | None:
+    if op.version > limit:
+        return Refusal(
+            f"it knows {op.kind} up to version {limit}, not {op.version}",
+            f"avoid the types or options that need version {op.version}",
+        )
+    return None
+
+
+def _within(bounds: Range, value: float) -> bool:
+    return (bounds.min is None or value >= bounds.min) and (
+        bounds.max is None or value <= bounds.max
+    )
+
+
+def _describe(bounds: Range) -> str:
+    ends = (("at least", bounds.min), ("at most", bounds.max))
+    if bounds.min == bounds.max:
+        return f"{bounds.min:g}"
+    return " and ".join(f"{words} {end:g}" for words, end in ends if end is not None)
+
+
+def _option(name: str, allowed: Allowed, op: Op) -> Refusal | None:
+    value = op.options.get(name)
+    if not isinstance(value, int | float):
+        return None
+    word = next((w for w, code in OPTION_ENUMS.get(name, {}).items() if code == value), value)
+    if isinstance(allowed, Range):
+        if _within(allowed, value):
+            return None
+        wanted = _describe(allowed)
+    elif word in allowed or any(
+        math.isclose(value, choice, rel_tol=1e-6)  # the file holds float32
+        for choice in allowed
+        if not isinstance(choice, str)
+    ):
+        return None
+    else:
+        wanted = _either(map(_spell, allowed))
+    return Refusal(
+        f"its {op.kind} needs {name} to be {wanted}, not {_spell(word)}",
+        f"build the op with {name} {wanted}, or do that part in an op of its own",
+    )
+
+
+def _spell(value: float | str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def _operand(is_input: bool, position: int, key: str, value: Any, op: Op) -> Refusal | None:
+    tensors = op.inputs if is_input else op.outputs
+    tensor = tensors[position] if position < len(tensors) else None
+    if (fault := _operand_fault(tensor, key, value)) is None:
+        return None
+    operand = f"{'input' if is_input else 'output'} {position}"
+    wanted, found = fault
+    return Refusal(
+        f"its {op.kind} needs {operand} to be {wanted}" + (f", not {found}" if found else ""),
+        f"change the model so that {operand} is {wanted}",
+    )
+
+
+def _operand_fault(tensor: Tensor | None, key: str, value: Any) -> tuple[str, str] | None:
+    """What the operand should be and, unless that says it all, what it is."""
+    if key == "present" and value != (tensor is not None):
+        return "present" if value else "absent", ""
+    if tensor is None:
+        return None
+    match key:
+        case "constant" if tensor.is_constant != value:
+            return "constant" if value else "computed at run time", ""
+        case "dtypes" if tensor.dtype not in value:
+            return _either(value), tensor.dtype
+        case "ranks" if len(tensor.shape) not in value:
+            return f"of rank {_either(value)}", str(len(tensor.shape))
+        case "max_elements" if tensor.elements > value:
+            return f"of at most {value} elements", str(tensor.elements)
+        case "values":
+            outside = [n for n in small_integers(tensor) or () if not _within(value, n)]
+            return (f"{_describe(value)} throughout", str(outside[0])) if outside else None
+    return None
