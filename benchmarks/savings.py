@@ -6,6 +6,9 @@ import tac_opt
 from benchmarks.common import print_table, real_models
 
 SETUPS = {
+    "`phone`": {"profile": "phone"},
+    "`coral`": {"profile": "coral"},
+    "`ethos-u55`": {"profile": "ethos-u55"},
     "`tac`": {"profile": "tac"},
     "`tac --keep-types --no-rewrites`": {"profile": "tac", "keep_types": True, "rewrites": False},
 }

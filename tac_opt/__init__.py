@@ -9,16 +9,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tac_opt.api import solve, verify
     from tac_opt.errors import InfeasibleError, InputError, TacOptError, TimeLimitError
+    from tac_opt.hardwares.hardware import Hardware
+    from tac_opt.hardwares.support import Refusal
+    from tac_opt.model import Op, Tensor
     from tac_opt.plan import Plan
     from tac_opt.runtime.runner import Runner
     from tac_opt.upstream.translate import run_tac
 
 __all__ = [
+    "Hardware",
     "InfeasibleError",
     "InputError",
+    "Op",
     "Plan",
+    "Refusal",
     "Runner",
     "TacOptError",
+    "Tensor",
     "TimeLimitError",
     "run_tac",
     "solve",
@@ -29,6 +36,9 @@ __all__ = [
 _MODULES = {
     "api": ["solve", "verify"],
     "errors": ["InfeasibleError", "InputError", "TacOptError", "TimeLimitError"],
+    "hardwares.hardware": ["Hardware"],
+    "hardwares.support": ["Refusal"],
+    "model": ["Op", "Tensor"],
     "plan": ["Plan"],
     "runtime.runner": ["Runner"],
     "upstream.translate": ["run_tac"],

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.case import prepare
+from tac_opt.case import load_case
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.outcome import Outcome, decide
 from tac_opt.plan import Plan
 from tac_opt.settings import Settings, input_files
 from tac_opt.solver.clock import Clock
-from tac_opt.tflite.reader import read_model
 
 if TYPE_CHECKING:
     from tac_opt.runtime.verification import Verification
@@ -28,7 +27,7 @@ def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack
 def solve_outcome(model: PathLike, settings: Settings, output: PathLike | None = None) -> Outcome:
     clock = start_clock(settings)
     clock.report("Reading the model")
-    outcome = decide(prepare(read_model(model), settings), Path(model).name, clock)
+    outcome = decide(load_case(model, settings), Path(model).name, clock)
     if output is not None:
         from tac_opt.export.folder import export
 

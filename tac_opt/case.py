@@ -8,15 +8,19 @@ import numpy as np
 from tac_opt.boundaries import price_boundaries
 from tac_opt.constraints.pins import pin_rule
 from tac_opt.constraints.rules import Rule, allowed_devices
+from tac_opt.costs import Costs, load_costs, measurements
 from tac_opt.dataflow import Dataflow, trace
 from tac_opt.errors import InputError, suggest
+from tac_opt.files import PathLike
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
+from tac_opt.memory import memory_budgets
 from tac_opt.model import Model
 from tac_opt.options import Freedoms, Options, list_options
 from tac_opt.problem import CPU, Device, Problem
 from tac_opt.settings import DEFAULT_PROFILE, Settings
+from tac_opt.shapes import read_sized_model
 from tac_opt.solver.scaling import round_price
 from tac_opt.text import plural
 
@@ -31,6 +35,7 @@ class Case:
     options: Options
     problem: Problem
     warnings: list[str]
+    costs: Costs | None
 
     @property
     def plain_problem(self) -> Problem:
@@ -38,16 +43,32 @@ class Case:
         return replace(self.problem, costs=self.options.plain_costs)
 
 
-def prepare(model: Model, settings: Settings) -> Case:
+def load_case(path: PathLike, settings: Settings) -> Case:
+    shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}
+    costs = None
+    if (costs_path := settings.get("costs")) is not None:
+        costs = load_costs(costs_path, path)
+        if shapes and shapes != costs.input_shapes:
+            raise InputError(
+                f"{costs_path}: measured with other input shapes "
+                f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
+            )
+        shapes = costs.input_shapes
+    return prepare(read_sized_model(path, shapes), settings, costs)
+
+
+def prepare(model: Model, settings: Settings, costs: Costs | None = None) -> Case:
     for key in settings.keys() - Settings.__optional_keys__:
         raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
-    profile = load_profile(settings.get("profile", DEFAULT_PROFILE), settings.get("overrides"))
+    profile = _profile(settings, costs)
     devices = profile.select(device_names(settings))
     names = [device.name for device in devices]
     flow = trace(model)
     rules = read_rules(model, flow, names, settings)
     caps = _caps(settings.get("max_partitions"), devices)
-    options = list_options(flow.ops, devices, Freedoms(widen=not settings.get("keep_types")))
+    measured = {} if costs is None else measurements(costs, flow, names, settings["costs"])
+    freedoms = Freedoms(widen=not settings.get("keep_types"))
+    options = list_options(flow.ops, devices, freedoms, measured)
 
     io_device = settings.get("io_device", HOST)
     reads, outside_site = flow.reads, CPU
@@ -76,8 +97,33 @@ def prepare(model: Model, settings: Settings) -> Case:
         charges=tariffs.charges,
         tariffs=tariffs.rows,
         prices=tariffs.prices,
+        budgets=tuple(memory_budgets(flow.ops, options, devices)),
     )
-    return Case(model, flow, profile, devices, rules, options, problem, rule_warnings(rules, flow))
+    return Case(
+        model, flow, profile, devices, rules, options, problem, rule_warnings(rules, flow), costs
+    )
+
+
+def _profile(settings: Settings, costs: Costs | None) -> Profile:
+    """The user's `--set` wins over measured values, which win over the profile's."""
+    name, wanted = settings.get("profile", DEFAULT_PROFILE), device_names(settings) or ()
+    overrides = settings.get("overrides") or {}
+    if costs is None:
+        return load_profile(name, overrides, wanted)
+    profile = load_profile(name, wanted=wanted)
+    if profile.unit != "us":
+        raise InputError(f"--costs holds microseconds, but profile {name} counts in {profile.unit}")
+    if absent := [device for device in costs.devices if device not in profile.devices]:
+        raise InputError(
+            f"{settings['costs']}: has costs for {absent[0]}, which profile {name} lacks; "
+            "choose its profile with --profile"
+        )
+    fitted = {
+        f"{device}.{key}": value
+        for device, own in costs.devices.items()
+        for key, value in own.overrides().items()
+    }
+    return load_profile(name, {**fitted, **overrides}, wanted)
 
 
 def device_names(settings: Settings) -> list[str] | None:

@@ -6,6 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from tac_opt.boundaries import STORED, WIDENED, Site
+from tac_opt.dataflow import Dataflow
 from tac_opt.errors import InputError
 from tac_opt.files import MIB, PathLike, read_text, reporting
 from tac_opt.hardwares.spec import Count, Price
@@ -65,8 +67,30 @@ def load_costs(path: PathLike, model: PathLike) -> Costs:
         ) from None
     if costs.model_sha256.lower() != (actual := file_sha256(model)):
         raise InputError(
-            f"{path}: measured on another model, {costs.model} (SHA-256 {costs.model_sha256[:12]}), "
+            f"{path}: measured on another model, {costs.model} (hash {costs.model_sha256[:12]}), "
             f"not on {model} ({actual[:12]}); run tac-opt measure on this one"
         )
     costs.devices = {name.upper(): device for name, device in costs.devices.items()}
     return costs
+
+
+def measurements(
+    costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None
+) -> dict[int, dict[Site, OpCost]]:
+    """The file's entries by placed op and site."""
+    numbers = {
+        (subgraph, flow.ops[number].index): number
+        for subgraph, ops in enumerate(flow.subgraphs)
+        for number in ops
+    }
+    found: dict[int, dict[Site, OpCost]] = {}
+    for device in costs.devices.keys() & set(devices):
+        for entry in costs.devices[device].ops:
+            if (number := numbers.get((entry.subgraph, entry.index))) is None:
+                raise InputError(
+                    f"{path}: {device} lists op {entry.subgraph}:{entry.index}, which is not a "
+                    "placed op of the model; `tac-opt ops` lists them"
+                )
+            site = Site(devices.index(device), WIDENED if entry.widened else STORED)
+            found.setdefault(number, {})[site] = entry
+    return found

@@ -24,6 +24,15 @@ INT8 = "QUANTIZED_INT8"
 UINT8 = "QUANTIZED_UINT8"
 INT16 = "QUANTIZED_INT16"
 UNKNOWN = "UNKNOWN"
+# Inference types as profiles spell them.
+TYPE_NAMES = {
+    FLOAT: "float32",
+    INT8: "int8",
+    UINT8: "uint8",
+    INT16: "int16",
+    HYBRID: "hybrid",
+    UNKNOWN: "mixed",
+}
 
 # Strings, resources and variants have no fixed width. They never leave the host.
 HOST_DTYPES = frozenset({"string", "resource", "variant"})

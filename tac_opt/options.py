@@ -1,12 +1,13 @@
 """Asks every device about every op: the ways to run it, their prices, and the refusals."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tac_opt.boundaries import STORED, WIDENED, Site
+from tac_opt.costs import OpCost
 from tac_opt.dataflow import host_only_reason
 from tac_opt.errors import InputError
 from tac_opt.forms.widen import can_widen, widen
@@ -26,6 +27,7 @@ class Offer:
     cost: float  # of the cheapest form
     plain_cost: float  # with no rewrite; infinite if the device needs one
     rewrites: tuple[str, ...] = ()
+    measured: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,19 @@ class Freedoms:
     widen: bool = True
 
 
-def list_options(ops: Sequence[Op], devices: Sequence[Hardware], freedoms: Freedoms) -> Options:
+def list_options(
+    ops: Sequence[Op],
+    devices: Sequence[Hardware],
+    freedoms: Freedoms,
+    measured: Mapping[int, Mapping[Site, OpCost]],
+) -> Options:
     rows: dict[Hashable, int] = {}
     menus: list[Menu] = []
     op_rows = []
-    for op in ops:
-        row = rows.setdefault(likeness(op), len(rows))
+    for number, op in enumerate(ops):
+        row = rows.setdefault(number if number in measured else likeness(op), len(rows))
         if row == len(menus):
-            menus.append(_menu(op, devices, freedoms))
+            menus.append(_menu(op, devices, freedoms, measured.get(number, {})))
         op_rows.append(row)
 
     stored = [Site(device) for device in range(len(devices))]
@@ -107,7 +114,9 @@ def _tensor_likeness(tensor: Tensor) -> Hashable:
     )
 
 
-def _menu(op: Op, devices: Sequence[Hardware], freedoms: Freedoms) -> Menu:
+def _menu(
+    op: Op, devices: Sequence[Hardware], freedoms: Freedoms, measured: Mapping[Site, OpCost]
+) -> Menu:
     offers: dict[Site, Offer] = {}
     refusals: dict[int, Refusal] = {}
     host_only = host_only_reason(op)
@@ -117,22 +126,29 @@ def _menu(op: Op, devices: Sequence[Hardware], freedoms: Freedoms) -> Menu:
             refusals[number] = Refusal(f"{host_only}, which only the host can do")
             continue
         forms = {STORED: op}
-        if widened is not None and device.widens(op):
+        if widened is not None and (device.widens(op) or Site(number, WIDENED) in measured):
             forms[WIDENED] = widened
         for form, candidate in forms.items():
-            refusal = None if (number, form) == (CPU, STORED) else device.refusal(candidate)
-            if refusal is None:
-                cost = _price(candidate, device)
-                offers[Site(number, form)] = Offer(cost, cost)
+            site = Site(number, form)
+            answer = _ask(device, site, candidate, measured.get(site))
+            if isinstance(answer, Offer):
+                offers[site] = answer
             else:
-                refusals[number] = refusal
+                refusals[number] = answer
     for site in offers:
         refusals.pop(site.device, None)
     return Menu(offers, refusals, op.inference_type)
 
 
-def _price(op: Op, device: Hardware) -> float:
-    cost = device.op_cost(op) * device.spec.op_cost_scale
+def _ask(device: Hardware, site: Site, op: Op, measured: OpCost | None) -> Offer | Refusal:
+    """What was measured, support included, overrides the profile."""
+    if site != Site(CPU):
+        if measured is None and (refusal := device.refusal(op)):
+            return refusal
+        if measured is not None and measured.refusal is not None:
+            return Refusal(measured.refusal, "change or remove the op, and measure again")
+    timed = None if measured is None else measured.us
+    cost = (device.op_cost(op) if timed is None else timed) * device.spec.op_cost_scale
     if not 0 <= cost < math.inf:
         raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
-    return round_price(cost)
+    return Offer(round_price(cost), round_price(cost), measured=timed is not None)

@@ -11,6 +11,7 @@ from tac_opt.attribution import boundary_costs_by_op
 from tac_opt.baselines import score_baselines
 from tac_opt.case import Case
 from tac_opt.conflicts import describe_conflict
+from tac_opt.costs import DeviceCosts
 from tac_opt.errors import InfeasibleError, TimeLimitError
 from tac_opt.lowering import Lowering
 from tac_opt.model import Model, Tensor
@@ -93,6 +94,7 @@ def _plan(
         unit=case.profile.unit,
         cost=cost,
         lower_bound=cost.total if solution.proved else min(solution.lower_bound, cost.total),
+        measured=tidy(_measured(case, placed)),
         partitions=_partitions(case, placed),
         baselines={
             name: schema.Baseline(*_cost_fields(s), s.feasible, _partitions(case, s), s.violations)
@@ -109,7 +111,7 @@ def _plan(
         constants=_constant_outputs(case),
         state=[],
         rules=_selections(case),
-        notes=plan_notes(case, functions),
+        notes=plan_notes(case, placed),
         warnings=list(case.warnings),
     )
 
@@ -122,6 +124,24 @@ def tidy(value: float) -> float:
 def _cost_fields(score: Score) -> tuple[float, float, float, float, float]:
     total, ops, transfers = tidy(score.total), tidy(score.ops), tidy(score.transfers)
     return total, ops, transfers, tidy(score.conversions), tidy(score.launches)
+
+
+def _measured(case: Case, placed: Score) -> float:
+    """The part of the total that rests on a cost file, rather than on the profile's estimates."""
+    if case.costs is None:
+        return 0.0
+    menus, sites = case.options.menus, placed.sites.tolist()
+    offers = [menu.offers[case.options.sites[s]] for menu, s in zip(menus, sites, strict=True)]
+    total = math.fsum(offer.cost for offer in offers if offer.measured)
+    used = [case.devices[device].name for device in placed.partitions]
+    fitted = [case.costs.devices.get(name, DeviceCosts("", [])) for name in used]
+    if all(device.launch_cost is not None for device in fitted):
+        total += placed.launches
+    if all(device.upload_per_byte is not None for device in fitted):
+        total += placed.transfers
+    if fitted and all(device.conversion_per_element is not None for device in fitted):
+        total += placed.conversions
+    return total
 
 
 def _partitions(case: Case, score: Score) -> dict[str, int]:

@@ -113,6 +113,7 @@ class Plan(Struct, kw_only=True):
     unit: str
     cost: Cost
     lower_bound: float
+    measured: float  # the part of the total that is not an estimate
     partitions: dict[str, int]
     baselines: dict[str, Baseline]
     ops: list[PlacedOp]

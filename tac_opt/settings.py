@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from tac_opt.files import PathLike
 
-DEFAULT_PROFILE = "tac"
+DEFAULT_PROFILE = "phone"
 
 
 class Settings(TypedDict, total=False):
@@ -16,6 +16,8 @@ class Settings(TypedDict, total=False):
     profile: PathLike
     devices: Sequence[str] | str | None
     overrides: Mapping[str, object]  # --set, as in {"GPU.launch_cost": 500}
+    costs: PathLike | None
+    input_shapes: Mapping[str, Sequence[int]]
     pins: Sequence[str]
     max_partitions: int | Mapping[str, int] | None  # the key "*" stands for every accelerator
     io_device: str
@@ -27,4 +29,9 @@ class Settings(TypedDict, total=False):
 
 def input_files(settings: Settings) -> list[PathLike | None]:
     """The files that these settings read, which no output may replace."""
-    return [settings.get("filters"), settings.get("descriptor_set"), settings.get("profile")]
+    return [
+        settings.get("filters"),
+        settings.get("descriptor_set"),
+        settings.get("profile"),
+        settings.get("costs"),
+    ]

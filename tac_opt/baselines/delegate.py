@@ -24,11 +24,17 @@ def delegate_sites(case: Case) -> Array:
             cap = case.devices[device].spec.delegate_partitions
         claimed, nodes = (claims != CPU).tolist(), node_of.tolist()
         for ops in problem.subgraphs:
+            if case.devices[device].spec.refuses_dynamic_graphs and _is_dynamic(case, ops):
+                continue
             groups = _claimed_groups(ops, claimed, nodes, problem.predecessors)
             for group in sorted(groups, key=len, reverse=True)[:cap]:
                 sites[group] = claims[group]
                 node_of[group] = group[0]
     return sites
+
+
+def _is_dynamic(case: Case, ops: range) -> bool:
+    return any(t.dynamic for op in case.flow.ops[ops.start : ops.stop] for t in op.outputs)
 
 
 def _claimed_groups(

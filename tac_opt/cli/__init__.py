@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tac_opt.cli import inspecting, running, solving, translating
+from tac_opt.cli import inspecting, measuring, running, solving, translating
 from tac_opt.errors import TacOptError
 from tac_opt.text import printable
 
@@ -33,6 +33,7 @@ def cli() -> None:
 
 for _command in (
     solving.solve,
+    measuring.measure,
     running.run,
     running.verify,
     inspecting.ops,

@@ -1,5 +1,6 @@
 """The flags that several commands share. Their values are the keys of `Settings`."""
 
+import re
 import tomllib
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,27 @@ def _caps(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict
     return caps
 
 
+def _shapes(
+    _: click.Context, __: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in texts:
+        if (
+            found := re.fullmatch(r"(.+)=\s*([0-9]{1,18}(\s*[,x]\s*[0-9]{1,18})*)\s*", text)
+        ) is None:
+            raise InputError(f"--input-shape {text}: expected NAME=SIZES, as in image=1,224,224,3")
+        shapes[found[1]] = tuple(map(int, re.split("[,x]", found[2])))
+    return shapes
+
+
+input_shapes = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    callback=_shapes,
+    metavar="NAME=1,224,224,3",
+    help="Size a dynamic input.",
+)
 devices = click.option(
     "--devices", metavar="GPU,CPU", help="Devices to use, in greedy's order of preference."
 )
@@ -92,6 +114,8 @@ solving = _together(
         metavar="DEVICE",
         help="Where inputs and outputs live; 'free' ignores them.  [default: CPU]",
     ),
+    click.option("--costs", metavar="FILE", help="Output of `measure`; overrides the estimates."),
+    input_shapes,
     click.option("--keep-types", is_flag=True, help="Every op keeps its stored inference type."),
     click.option(
         "--no-rewrites", "rewrites", flag_value=False, default=True, help="Every op keeps its form."

@@ -21,7 +21,8 @@ def ops(model: str, **settings: Unpack[Settings]) -> None:
 
     graph = read_model(model)
     flow = trace(graph)
-    devices = load_profile(settings["profile"]).select(device_names(settings))
+    names = device_names(settings)
+    devices = load_profile(settings["profile"], wanted=names or ()).select(names)
     rules = read_rules(graph, flow, [device.name for device in devices], settings)
     click.echo("\n".join(op_lines(graph, flow, rules)))
     terminal.warn(rule_warnings(rules, flow))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Refusal, Support
@@ -15,6 +18,8 @@ class Hardware:
     equal type, options and tensor types and shapes are asked about once, so answers must not
     depend on names or on weights' values.
     """
+
+    defaults: ClassVar[Mapping[str, object]] = {}  # profile keys, for a plug-in to set
 
     def __init__(self, name: str, spec: DeviceSpec, host: Hardware | None) -> None:
         self.name = name

@@ -2,22 +2,32 @@
 
 import math
 
-from tac_opt.hardwares.spec import DeviceSpec, PriceRow
-from tac_opt.model import INT8, UINT8, Op
+from tac_opt.hardwares.spec import DeviceSpec, PriceRow, Rates
+from tac_opt.hardwares.work import work_of
+from tac_opt.model import INT8, TYPE_NAMES, UINT8, Op
 
 
 class Pricing:
     def __init__(self, spec: DeviceSpec) -> None:
         self._rows = {name: row for row in spec.prices for name in row.ops or [""]}
+        self._spec = spec
+        self._speedups = {str(name): factor for name, factor in spec.type_speedup.items()}
 
     def cost(self, op: Op) -> float | None:
         """None if the device has no price of its own for the op."""
         rows = self._rows
         row = rows.get(f"CUSTOM:{op.custom_code}") or rows.get(op.type) or rows.get("")
         if row is None:
-            return None
+            return None if self._spec.rates is None else self._from_rates(op, self._spec.rates)
         cost = row.fixed + row.each * _count(row, op)
         return cost * row.quantized_factor if op.inference_type in (INT8, UINT8) else cost
+
+    def _from_rates(self, op: Op, rates: Rates) -> float:
+        work = work_of(op, rates.channel_multiple)
+        rate: float = getattr(rates, work.family)
+        rate *= self._speedups.get(TYPE_NAMES[op.inference_type], 1)
+        time = rates.op_overhead + work.operations / rate + work.traffic / rates.memory
+        return time / self._spec.speedup
 
 
 def _count(row: PriceRow, op: Op) -> int:

@@ -12,6 +12,7 @@ import msgspec
 from tac_opt.errors import InputError, suggest
 from tac_opt.files import MIB, PathLike, read_text
 from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.plugins import HARDWARES, installed, load_plugin
 from tac_opt.hardwares.rule import Rule, RuleSet, Table
 from tac_opt.hardwares.spec import (
     HOST,
@@ -71,14 +72,28 @@ def profile_text(name: PathLike) -> str:
     return read_text(profile_path(name), "profile", MAX_PROFILE_BYTES)
 
 
-def load_profile(name: PathLike, overrides: Mapping[str, object] | None = None) -> Profile:
+def load_profile(
+    name: PathLike, overrides: Mapping[str, object] | None = None, wanted: Sequence[str] = ()
+) -> Profile:
+    """A `wanted` device that the profile lacks is added if a plug-in of that name is installed."""
     spec = _read(name)
     tables = {device.upper(): table for device, table in spec.devices.items()}
     if HOST not in tables:
         raise InputError(f"{name}: the profile has no CPU; add a [devices.CPU] table")
+    if missing := sorted({device.strip().upper() for device in wanted} - tables.keys()):
+        plugins = {plugin.upper() for plugin in installed(HARDWARES)}
+        tables |= {device: {"plugin": device} for device in missing if device in plugins}
     if len(tables) > MAX_DEVICES:
         raise InputError(f"{name}: {len(tables)} devices; the limit is {MAX_DEVICES}")
-    specs = {d: _device_spec(d, table, f"{name}: [devices.{d}]") for d, table in tables.items()}
+
+    classes: dict[str, type[Hardware]] = dict.fromkeys(tables, Hardware)
+    specs = {}
+    for device, table in tables.items():
+        where = f"{name}: [devices.{device}]"
+        if "plugin" in table:
+            classes[device] = load_plugin(HARDWARES, str(table["plugin"]), Hardware, where)
+            tables[device] = _merged(classes[device].defaults, table)
+        specs[device] = _device_spec(device, tables[device], where)
     for setting, value in (overrides or {}).items():
         where = f"--set {setting}"
         device, dot, key = setting.partition(".")
@@ -88,8 +103,8 @@ def load_profile(name: PathLike, overrides: Mapping[str, object] | None = None) 
         tables[device] = _merged(tables[device], _nested(key.strip().lower().split("."), value))
         specs[device] = _device_spec(device, tables[device], where)
 
-    host = Hardware(HOST, specs.pop(HOST), None)
-    devices = {HOST: host} | {d: Hardware(d, own, host) for d, own in specs.items()}
+    host = classes[HOST](HOST, specs.pop(HOST), None)
+    devices = {HOST: host} | {d: classes[d](d, own, host) for d, own in specs.items()}
     defaults = [
         find_device(device, devices, f"{name}: default_devices")
         for device in spec.default_devices or devices
@@ -107,7 +122,19 @@ def _read(name: PathLike) -> ProfileSpec:
             f"{name}: profile format {document['format']!r} is not {PROFILE_FORMAT}; "
             "upgrade tac-opt"
         )
-    return _validate(document, ProfileSpec, str(name))
+    spec = _validate(document, ProfileSpec, str(name))
+    if spec.extends is None:
+        return spec
+    if spec.extends.lower() not in built_in_profiles():
+        remedy = suggest(spec.extends, built_in_profiles())
+        raise InputError(f"{name}: `extends` takes a built-in profile; {remedy}")
+    base = _read(spec.extends)
+    own = {device.upper(): table for device, table in spec.devices.items()}
+    added = [device for device in own if device not in base.devices]
+    spec.default_devices = spec.default_devices or added + (base.default_devices or [])
+    spec.devices = _merged(base.devices, own)
+    spec.unit = document.get("unit", base.unit)
+    return spec
 
 
 def _nested(keys: list[str], value: object) -> dict[str, Any]:
@@ -145,10 +172,14 @@ def _rule_set(name: str, where: str) -> RuleSet:
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
-    if spec.launch_cost or spec.max_partitions is not None or spec.unsupported:
-        raise InputError(f"{where}: the CPU runs every op, with no launch cost and no cap")
-    if not any(row.ops is None for row in spec.prices):
-        raise InputError(f"{where}: the CPU needs a price for every op; add a row without `ops`")
+    limited = spec.max_partitions is not None or spec.weight_memory is not None
+    if spec.launch_cost or limited or spec.unsupported or not spec.holds_floats:
+        raise InputError(f"{where}: the CPU runs every op, with no launch cost and no limit")
+    if spec.rates is None and not any(row.ops is None for row in spec.prices):
+        raise InputError(
+            f"{where}: the CPU needs a price for every op; give it `rates`, or a row of `prices` "
+            'without `ops`, or start the file with extends = "phone"'
+        )
 
 
 def op_name(name: str, where: str) -> str:

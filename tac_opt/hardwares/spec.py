@@ -23,15 +23,38 @@ class PriceRow(Table):
     quantized_factor: Price = 1
 
 
+class Rates(Table):
+    """Operations a microsecond, by family of op; see `work.py`."""
+
+    convolution: Ratio
+    depthwise: Ratio
+    matmul: Ratio
+    recurrent: Ratio
+    pooling: Ratio
+    resize: Ratio
+    reduction: Ratio
+    elementwise: Ratio
+    transcendental: Ratio
+    movement: Ratio
+    other: Ratio
+    memory: Ratio  # bytes a microsecond
+    op_overhead: Price = 0
+    channel_multiple: Annotated[int, Meta(ge=1, le=65536)] = 1
+
+
 class DeviceSpec(Table):
+    plugin: str | None = None  # an entry point whose class answers for this device
     # Support
     types: list[TypeName] | None = None  # None: every type
     widens: bool = False
+    holds_floats: bool = True
     unsupported: list[str] = []
     rule_set: str | None = None  # built-in rules, which come before `rules`
     rules: list[Rule] = []
     # Prices
     prices: list[PriceRow] = []
+    rates: Rates | None = None
+    type_speedup: dict[TypeName, Ratio] = {}
     speedup: Ratio = 1
     op_cost_scale: Price = 1
     launch_cost: Price = 0
@@ -43,11 +66,15 @@ class DeviceSpec(Table):
     direct_transfers: bool = False
     # Limits
     max_partitions: Count | None = None
+    weight_memory: Count | None = None
+    # The `delegate` baseline
     delegate_partitions: Count = 1
+    refuses_dynamic_graphs: bool = False
 
 
 class ProfileSpec(Table):
     format: int = PROFILE_FORMAT
+    extends: str | None = None  # a built-in profile
     description: str = ""
     unit: str = "us"
     default_devices: list[str] | None = None

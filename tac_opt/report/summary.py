@@ -41,6 +41,11 @@ def print_summary(outcome: Outcome, console: Console) -> None:
 
 def _verdict(plan: Plan) -> Text:
     total = f"{amount(plan.cost.total)} {unit_name(plan.unit)}"
+    if plan.measured:
+        share = plan.measured / plan.cost.total
+        total += f" ({share:.0%} measured, {1 - share:.0%} estimated)"
+    else:
+        total += " (estimated)"
     if plan.status == "optimal":
         return Text.assemble(("Optimal", "bold green"), plain(f" under these prices: {total}"))
     return Text.assemble(

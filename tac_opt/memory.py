@@ -1,0 +1,39 @@
+"""A device's limit on the weights that it holds."""
+
+from collections.abc import Hashable, Sequence
+
+from tac_opt.boundaries import STORED, WIDENED
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import Op, Tensor
+from tac_opt.options import Options
+from tac_opt.problem import Budget
+
+
+def memory_budgets(
+    ops: Sequence[Op], options: Options, devices: Sequence[Hardware]
+) -> list[Budget]:
+    budgets = []
+    for number, device in enumerate(devices):
+        if (limit := device.spec.weight_memory) is None:
+            continue
+        items: dict[Hashable, tuple[int, list[tuple[int, int]]]] = {}
+        for op, menu in enumerate(options.menus):
+            for site in (site for site in menu.offers if site.device == number):
+                for tensor in (t for t in ops[op].operands if t.is_constant):
+                    for key, size in _held(tensor, site.form):
+                        uses = items.setdefault(key, (size, []))[1]
+                        uses.append((op, options.sites.index(site)))
+        if sum(size for size, _ in items.values()) > limit:
+            name = f"the {device.name} weight memory of {limit:,} bytes"
+            budgets.append(Budget(name, limit, list(items.values())))
+    return budgets
+
+
+def _held(tensor: Tensor, form: str) -> list[tuple[Hashable, int]]:
+    """The buffers that a constant puts into an exported function, with their sizes."""
+    if form == WIDENED and tensor.is_quantized:
+        return [((tensor.data, form), 4 * tensor.elements)]
+    while tensor.weight_op is not None:
+        tensor = tensor.weight_op.operands[0]
+    parts = [tensor, *filter(None, tensor.companions)]
+    return [((t.data or t, STORED), t.data.size if t.data else t.nbytes) for t in parts]
