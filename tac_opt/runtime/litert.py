@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,11 @@ class CpuModel:
 
     def call(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._attempt(self._invoke_entry, entry, inputs)  # type: ignore[no-any-return]
+
+    def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """Runs once, and returns a call that runs again on the same inputs and copies nothing."""
+        self(inputs)
+        return self._interpreter.invoke  # type: ignore[no-any-return]
 
     def _attempt(self, invoke: Any, *arguments: Any) -> Any:
         try:

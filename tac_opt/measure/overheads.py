@@ -1,0 +1,102 @@
+"""Fits launch, transfer and conversion costs, from models that differ in one of them at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tac_opt.lowering import conversion
+from tac_opt.measure.stopwatch import Trial, time_on_cpu, time_on_gpu
+from tac_opt.measure.trials import trial_of
+from tac_opt.measure.worker import Worker
+from tac_opt.model import Model, Op, Quantization, Tensor
+
+_SMALL = (1, 1, 1, 16)
+_LARGE = (1, 128, 128, 16)
+_MORE_INPUTS = 8
+_CPU_SECONDS = 0.02
+_GPU_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class GpuOverheads:
+    launch_cost: float
+    transfer_fixed: float
+    upload_per_byte: float
+    download_per_byte: float
+    conversion_per_element: float
+
+    def of_call(self, uploads: list[int], downloads: list[int]) -> float:
+        """What a call with tensors of those sizes, in bytes, costs besides its ops."""
+        return (
+            self.launch_cost
+            + self.transfer_fixed * (len(uploads) + len(downloads))
+            + self.upload_per_byte * sum(uploads)
+            + self.download_per_byte * sum(downloads)
+        )
+
+
+def smallest_trial() -> Trial:
+    return _trial(_absolute(_floats(_SMALL)))
+
+
+def fit_cpu_conversion(worker: Worker, threads: int) -> float:
+    large = _floats(_LARGE)
+    trials = [_trial(conversion(_bytes(), large)), _trial(conversion(large, _bytes()))]
+    return _tidy(sum(worker.call(time_on_cpu, trials, threads, _CPU_SECONDS)) / 2 / large.elements)
+
+
+def fit_gpu(worker: Worker) -> GpuOverheads:
+    small, large = _floats(_SMALL), _floats(_LARGE)
+    corner = (_integers([0, 0, 0, 0]), _integers(_SMALL))
+    margins = _integers([[0, outer - inner] for outer, inner in zip(_LARGE, _SMALL, strict=True)])
+    absolute = _absolute(large)
+    trials = [
+        smallest_trial(),
+        _sum_trial([small] * (1 + _MORE_INPUTS)),
+        _sum_trial([_floats(_SMALL) for _ in range(1 + _MORE_INPUTS)]),
+        _trial(Op("SLICE", (large, *corner), (small,))),
+        _trial(Op("PAD", (small, margins), (large,))),
+        _trial(absolute),
+        _trial(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
+    ]
+    least, one_input, many_inputs, large_input, large_output, in_floats, in_bytes = worker.call(
+        time_on_gpu, trials, _GPU_SECONDS
+    )
+    fixed = min(_tidy((many_inputs - one_input) / _MORE_INPUTS), _tidy(least / 2))
+    upload = _tidy((large_input - least) / large.nbytes)
+    download = _tidy((large_output - least) / large.nbytes)
+    saved_by_bytes = (upload + download) * (large.nbytes - large.elements)
+    convert = _tidy((in_bytes - in_floats + saved_by_bytes) / 2 / large.elements)
+    return GpuOverheads(_tidy(least - 2 * fixed), fixed, upload, download, convert)
+
+
+def _tidy(price: float) -> float:
+    """Noise can make a difference negative, and leaves few digits meaningful."""
+    return float(f"{max(price, 0):.4g}")
+
+
+def _floats(shape: tuple[int, ...]) -> Tensor:
+    return Tensor("floats", "float32", shape)
+
+
+def _bytes() -> Tensor:
+    return Tensor("bytes", "int8", _LARGE, Quantization.of(1 / 128))
+
+
+def _integers(values: object) -> Tensor:
+    return Tensor.constant("integers", np.array(values, np.int32))
+
+
+def _absolute(tensor: Tensor) -> Op:
+    return Op("ABS", (tensor,), (_floats(tensor.shape),))
+
+
+def _sum_trial(terms: list[Tensor]) -> Trial:
+    ops = [_absolute(terms[0])]
+    for term in terms[1:]:
+        ops.append(Op("ADD", (*ops[-1].outputs, term), (_floats(term.shape),)))
+    return _trial(*ops)
+
+
+def _trial(*ops: Op) -> Trial:
+    return trial_of(Model([]), list(ops), ops[-1].outputs, {})
