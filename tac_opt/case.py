@@ -99,9 +99,10 @@ def prepare(model: Model, settings: Settings, costs: Costs | None = None) -> Cas
         prices=tariffs.prices,
         budgets=tuple(memory_budgets(flow.ops, options, devices)),
     )
-    return Case(
-        model, flow, profile, devices, rules, options, problem, rule_warnings(rules, flow), costs
-    )
+    warnings = rule_warnings(rules, flow)
+    if settings.get("filters") is not None and len(rules) == len(settings.get("pins", ())):
+        warnings.append(f"{settings['filters']} holds no filter")
+    return Case(model, flow, profile, devices, rules, options, problem, warnings, costs)
 
 
 def _profile(settings: Settings, costs: Costs | None) -> Profile:

@@ -1,5 +1,6 @@
 """Reading the user's files, and writing results without harming them."""
 
+import io
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -36,7 +37,7 @@ def read_bytes(path: PathLike, kind: str, limit: int) -> bytes:
 
 def decode(data: bytes, path: PathLike) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None

@@ -46,16 +46,29 @@ def _shape_operands(op: Op) -> list[Tensor]:
 
 
 def mark_dynamic(model: Model) -> None:
-    """An op with a computed shape operand has a dynamic result. Later tensors inherit that unless
-    the converter has recorded all their sizes."""
-    dynamic: set[Tensor | None] = set()
+    """An op with a computed shape operand has a dynamic result. If that operand depends on data,
+    and not only on the inputs' sizes, later tensors with an open size are dynamic too."""
+    from_sizes: set[Tensor] = set()
+    data_shaped: set[Tensor | None] = set()
     for _, op in model.all_ops():
-        computed = op.type in SHAPE_OPERANDS and not all(t.is_constant for t in _shape_operands(op))
-        if computed or (dynamic and not dynamic.isdisjoint(op.inputs)):
+        inherits = bool(data_shaped) and not data_shaped.isdisjoint(op.inputs)
+        if not inherits and _is_size_arithmetic(op, from_sizes):
+            from_sizes.update(op.outputs)
+        computed = op.type in SHAPE_OPERANDS and [
+            t for t in _shape_operands(op) if not t.is_constant
+        ]
+        if computed or inherits:
             for tensor in op.outputs:
-                tensor.dynamic = computed or -1 in tensor.shape_signature
-                if tensor.dynamic:
-                    dynamic.add(tensor)
+                tensor.dynamic = bool(computed) or -1 in tensor.shape_signature
+                if tensor.dynamic and (inherits or not from_sizes.issuperset(computed or ())):
+                    data_shaped.add(tensor)
+
+
+def _is_size_arithmetic(op: Op, from_sizes: set[Tensor]) -> bool:
+    """Whether the op's result follows from constants and other tensors' shapes."""
+    if op.type in ("SHAPE", "RANK"):
+        return True
+    return bool(from_sizes) and all(t.is_constant or t in from_sizes for t in op.operands)
 
 
 def open_inputs(model: Model) -> dict[str, Tensor]:
@@ -153,7 +166,7 @@ def _settle_signatures(ops: list[Op]) -> None:
     for op in ops:
         if op.called_subgraphs or any(-1 in t.shape_signature for t in op.operands):
             continue
-        if op.type in ("SHAPE", "RANK") or all(t.is_constant or t in known for t in op.operands):
+        if _is_size_arithmetic(op, known):
             known.update(op.outputs)
         if all(tensor.is_constant or tensor in known for tensor in _shape_operands(op)):
             for tensor in op.outputs:

@@ -59,7 +59,12 @@ def test_binary_bom_and_crlf_files_equal_clean_text(model):
     binary = text_format.Parse(text, tac_filter_pb2.TacFilters()).SerializeToString()
     assert binary == b"\n\x09\n\x07\n\x02b2\x22\x01t"  # upstream's field numbers
     messy = ("\ufeff\n# note\n" + text).replace("\n", "\r\n")
-    assert solve(model, binary) == solve(model, messy) == solve(model, text)
+    assert (
+        solve(model, binary)
+        == solve(model, messy)
+        == solve(model, messy.replace("\n", ""))
+        == solve(model, text)
+    )
 
 
 def test_other_overrides_the_prices(model):

@@ -117,7 +117,7 @@ def _read(name: PathLike) -> ProfileSpec:
         document = tomllib.loads(profile_text(name))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{name}: not valid TOML: {error}") from None
-    if document.get("format", PROFILE_FORMAT) != PROFILE_FORMAT:
+    if isinstance(document.get("format"), int) and document["format"] != PROFILE_FORMAT:
         raise InputError(
             f"{name}: profile format {document['format']!r} is not {PROFILE_FORMAT}; "
             "upgrade tac-opt"

@@ -21,6 +21,10 @@ class Clock:
     def expired(self) -> bool:
         return self.remaining == 0
 
+    @property
+    def is_watched(self) -> bool:
+        return self._progress is not None
+
     def interrupt(self) -> None:
         self.interrupted = True
 

@@ -1,13 +1,14 @@
 """The search for the cheapest placement, from known ones to a proof."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tac_opt.encode import Encoding
 from tac_opt.problem import Array, Device, Problem, Score, score
 from tac_opt.solver.clock import Clock
-from tac_opt.solver.scaling import scale
+from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.text import amount
 
 
@@ -26,9 +27,7 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock) -> Solution
     while True:
         ceiling = best.total if best else math.inf
         scaled = scale(problem, ceiling)
-        start = f"; best so far {amount(ceiling)}" if best else ""
-        clock.report(f"Searching {problem.op_count:,} ops{start}")
-        search = _Search(scaled.problem, clock)
+        search = _Search(scaled.problem, clock, partial(_report, clock, scaled, ceiling))
         try:
             search.run()
         except KeyboardInterrupt:
@@ -44,10 +43,16 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock) -> Solution
         return Solution(best, min(bound, best.total) if best else bound, proved=False)
 
 
+def _report(clock: Clock, scaled: Scaled, ceiling: float, bound: float) -> None:
+    best = f", best so far {amount(ceiling)}" if ceiling < math.inf else ""
+    clock.report(f"Searching: at least {amount(scaled.bound(bound))}{best}; Ctrl-C stops")
+
+
 class _Search:
     """Works on whole-number prices, and keeps its best placement and bound at every moment."""
 
-    def __init__(self, problem: Problem, clock: Clock) -> None:
+    def __init__(self, problem: Problem, clock: Clock, on_bound: Callable[[float], None]) -> None:
+        self.on_bound = on_bound
         self.problem = problem
         self.clock = clock
         self.best: Score | None = None
@@ -71,8 +76,9 @@ class _Search:
     def _solve(self, stage_limits: dict[int, int] | None) -> None:
         if self.clock.expired:
             return
+        self.on_bound(self.lower_bound)
         encoding = Encoding(self.problem, stage_limits)
-        answer = encoding.program.solve(self.clock)
+        answer = encoding.program.solve(self.clock, self.on_bound)
         if answer.values is not None:
             self._consider(encoding.sites(answer.values))
         self.lower_bound = max(self.lower_bound, min(answer.lower_bound, self.ceiling))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -89,12 +89,14 @@ class Program:
         if row and min(row.values()) < 0:
             self.rows.append(row)
 
-    def solve(self, clock: Clock) -> Answer:
+    def solve(self, clock: Clock, on_bound: Callable[[float], None] | None = None) -> Answer:
         # The helper holds CP-SAT's whole model and solver, without cp_model's import of pandas.
         from ortools.sat.python import cp_model_helper as sat
 
         solver = sat.SolveWrapper()
         solver.set_parameters(_tuned(sat.SatParameters(), clock))
+        if on_bound is not None and clock.is_watched:
+            solver.add_best_bound_callback(lambda bound: on_bound(bound + self.objective.offset))
         response = _run_interruptibly(solver, self._fill(sat.CpModelProto()), clock)
         status = sat.CpSolverStatus
         if response.status == status.MODEL_INVALID:
