@@ -84,16 +84,10 @@ def _axes(op: Op) -> tuple[set[int], int]:
 # Types and quantization
 
 
-@_check("its inputs and output differ in type", "give the op one type, and convert outside it")
-def same_dtype(op: Op) -> bool:
-    return len({tensor.dtype for tensor in activations(op)}) <= 1
-
-
-@_check("a tensor has no quantization parameters", "quantize the whole model, with calibration")
+@_check("a tensor of 8 or 16 bits has no scale", "quantize the whole model, with calibration")
 def quantized_tensors(op: Op) -> bool:
-    return all(
-        t.quantization is not None and t.quantization.scales[0] > 0 for t in activations(op)
-    )
+    narrow = [t.quantization for t in activations(op) if t.dtype in ("int8", "uint8", "int16")]
+    return all(each is not None and each.scales[0] > 0 for each in narrow)
 
 
 @_check("its inputs and output differ in scale or zero point", "requantize the inputs first")
@@ -118,17 +112,50 @@ def symmetric_int8(op: Op) -> bool:
     return not any(each is not None and each.zero_points.any() for each in signed)
 
 
+@_check("its weights are stored sparse", "export the model with dense weights")
+def dense_weights(op: Op) -> bool:
+    for tensor in op.operands:
+        while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
+            tensor = tensor.weight_op.operands[0]
+        if tensor.weight_op is not None:
+            return False
+    return True
+
+
 # Shapes
+
+
+@_check("a computed tensor is a scalar", "give the tensor the shape [1]")
+def no_computed_scalars(op: Op) -> bool:
+    return all(tensor.shape for tensor in activations(op))
+
+
+@_check("a size other than the first is left open", "fix the sizes with --input-shape")
+def fixed_inner_sizes(op: Op) -> bool:
+    return all(-1 not in tensor.shape_signature[1:] for tensor in activations(op))
+
+
+@_check("its stored input shape does not fit its weights", "give real sizes with --input-shape")
+def input_fits_weights(op: Op) -> bool:
+    return math.prod(_shape(op, 0)) % (math.prod(_shape(op, 1)[-1:]) or 1) == 0
+
+
+@_check("it cannot broadcast a computed scalar", "RESHAPE the scalar to [1]")
+def no_scalar_broadcast(op: Op) -> bool:
+    return len({bool(tensor.shape) for tensor in op.operands if not tensor.is_constant}) <= 1
+
+
+@_check("it cannot broadcast a batch of matrices", "TILE both inputs to the same batch")
+def equal_matmul_batches(op: Op) -> bool:
+    right = op.input(1)
+    if right is None or (right.is_constant and len(right.shape) == 2):
+        return True
+    return math.prod(_shape(op)[:-2]) == math.prod(right.shape[:-2])
 
 
 @_check("a tensor is empty", "remove the ops that handle tensors with an axis of 0")
 def no_empty_tensors(op: Op) -> bool:
     return all(0 not in tensor.shape for tensor in activations(op))
-
-
-@_check("every input is constant", "fold the constants before exporting")
-def some_runtime_input(op: Op) -> bool:
-    return any(not tensor.is_constant for tensor in op.operands)
 
 
 @_check("it cannot broadcast between these ranks", "reshape both inputs to the same rank")
@@ -173,6 +200,12 @@ def channel_alpha(op: Op) -> bool:
     return math.prod(_shape(op, 1)[:-1]) == 1
 
 
+@_check("its slope has neither one value for each channel nor the input's shape", "TILE alpha")
+def channel_or_whole_alpha(op: Op) -> bool:
+    data, alpha = _shape(op, 0), _shape(op, 1)
+    return alpha[-1:] == data[-1:] and (math.prod(alpha[:-1]) == 1 or alpha[-3:] == data[-3:])
+
+
 # Axes
 
 
@@ -194,23 +227,12 @@ def along_last_axis(op: Op) -> bool:
     return axes <= {rank - 1}
 
 
-@_check("it works along the last axis", "use RESHAPE with CONCATENATION or SPLIT instead")
-def not_along_last_axis(op: Op) -> bool:
-    axes, rank = _axes(op)
-    return rank - 1 not in axes
-
-
 # Options
 
 
 @_check("its dilation differs between height and width", "use one dilation for both")
 def equal_dilation(op: Op) -> bool:
     return len(set(_pair(op, "dilation_{}_factor"))) == 1
-
-
-@_check("it is a grouped convolution", "use one CONV_2D for each group")
-def no_groups(op: Op) -> bool:
-    return _shape(op, 0)[3:] == _shape(op, 1)[3:]
 
 
 @_check("align_corners and half_pixel_centers are both set", "clear one of them")
@@ -226,13 +248,15 @@ def small_quantized_window(op: Op) -> bool:
 # Ethos-U55
 
 
-@_check(
-    "a stride above 3 needs VALID padding and no dilation",
-    "pad in a PAD op, or use strides of at most 3",
-)
+@_check("a stride above 3 goes with dilation", "use strides of at most 3, or no dilation")
 def ethos_strides(op: Op) -> bool:
-    plain = op.options.get("padding") == _VALID and _pair(op, "dilation_{}_factor") == (1, 1)
-    return plain or max(_pair(op, "stride_{}")) <= 3
+    return max(_pair(op, "stride_{}")) <= 3 or _pair(op, "dilation_{}_factor") == (1, 1)
+
+
+@_check("it strides along an axis other than height and width", "transpose that axis first")
+def ethos_slice_strides(op: Op) -> bool:
+    strides = small_integers(op.input(3)) or []
+    return all(stride == 1 for stride in strides[:-3] + strides[-1:])
 
 
 @_check(
@@ -242,7 +266,8 @@ def ethos_strides(op: Op) -> bool:
 def ethos_window(op: Op) -> bool:
     height, width = _window(op)
     if op.type == "AVERAGE_POOL_2D" and op.options.get("padding") != _VALID:
-        return max(height, width) <= 8
+        unpadded = _pair(op, "stride_{}") == (height, width) == _shape(op)[1:3]
+        return unpadded or max(height, width) <= 8
     return height <= 256 and height * width <= 2**16
 
 
@@ -265,14 +290,14 @@ def ethos_resize(op: Op) -> bool:
 
 
 @_check(
-    "it averages too many elements, or over channels while no other axis is 1",
+    "it averages a batch, too many elements, or over channels while no other axis is 1",
     "average in several steps, over height and width",
 )
 def ethos_mean(op: Op) -> bool:
     shape = _shape(op)
     axes, rank = _axes(op)
     sizes = [size for axis, size in enumerate(shape) if axis in axes]
-    if rank >= 3 and rank - 1 in axes and 1 not in shape[-3:]:
+    if math.prod(shape[-4:-3]) > 1 or (rank >= 3 and rank - 1 in axes and 1 not in shape[-3:]):
         return False
     limit = {"int16": 2**16, "uint8": 2**23}.get(op.operands[0].dtype, 2**24) if sizes else 1
     return max(sizes, default=1) <= 4096 and math.prod(sizes) <= limit

@@ -53,6 +53,7 @@ class Operand(Table):
     dtypes: list[str] | None = None
     ranks: list[Limit] | None = None
     max_elements: Limit | None = None
+    max_channels: Limit | None = None  # the size of the last axis
     values: Range | None = None  # of a small integer constant, such as strides
 
     def __post_init__(self) -> None:

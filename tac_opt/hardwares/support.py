@@ -291,6 +291,8 @@ def _operand_fault(tensor: Tensor | None, key: str, value: Any) -> tuple[str, st
             return f"of rank {_either(value)}", str(len(tensor.shape))
         case "max_elements" if tensor.elements > value:
             return f"of at most {value} elements", str(tensor.elements)
+        case "max_channels" if tensor.shape and tensor.shape[-1] > value:
+            return f"of at most {value} channels", str(tensor.shape[-1])
         case "values":
             outside = [n for n in small_integers(tensor) or () if not _within(value, n)]
             return (f"{_describe(value)} throughout", str(outside[0])) if outside else None
