@@ -11,7 +11,7 @@ from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 import tac_opt
 from tac_opt.costs import load_costs
 from tac_opt.errors import InputError
-from tac_opt.measure import local, overheads, profile_rows
+from tac_opt.measure import local, overheads, profile_rows, vela
 from tac_opt.measure.findings import Verdict, op_costs
 from tac_opt.measure.imported import import_profile
 from tac_opt.measure.trials import Trials
@@ -122,12 +122,13 @@ def test_the_fit_recovers_known_overheads():
         def call(self, _, trials, __):
             inputs = [[value.nbytes for value in trial.inputs] for trial in trials]
             large = inputs[3][0]
-            outputs = [64, 64, 64, 64, large, large, large // 4]
+            outputs = [64, 64, 64, 64, large, large, large // 4, 64]
             totals = [truth.of_call(i, [o]) for i, o in zip(inputs, outputs, strict=True)]
-            totals[-1] += truth.conversion_per_element * 2 * large / 4
-            return totals
+            totals[6] += truth.conversion_per_element * 2 * large / 4
+            totals[7] += 8 * dispatch
+            return [total + dispatch for total in totals]
 
-    truth = overheads.GpuOverheads(500, 20, 0.001, 0.003, 0.002)
+    truth, dispatch = overheads.GpuOverheads(500, 20, 0.001, 0.003, 0.002), 30
     assert vars(overheads.fit_gpu(Ideal())) == pytest.approx(vars(truth), rel=0.01)
 
 
@@ -329,6 +330,21 @@ def test_vela_gives_refusals_and_cycles_whatever_the_names(measure, command, tmp
     assert slower.us == pytest.approx(2 * conv.us)
     result = command("measure", model, "-o", output, "--vela", "--accelerator-config", "u55-128")
     assert "did you mean ethos-u55-128" in result.stderr
+
+
+def test_an_op_that_stops_vela_unnamed_is_found(measure, tmp_path, monkeypatch):
+    require(find_spec("ethosu"), "the vela extra")
+    real = vela._compile
+
+    def crashing(model, *arguments):
+        crashes = any(op.type == "TANH" for _, op in model.all_ops())
+        return ("", {}) if crashes else real(model, *arguments)
+
+    monkeypatch.setattr(vela, "_compile", crashing)
+    model = chain(tmp_path, "ABS", "TANH", "ABS", shape=(1, 16), dtype="int8")
+    devices, stderr = measure(model, "--vela")
+    assert [op.refusal is not None for op in devices["NPU"].ops] == [False, True, False]
+    assert "in parts" in stderr
 
 
 @pytest.mark.parametrize(

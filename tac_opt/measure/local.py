@@ -124,7 +124,7 @@ class _Bench:
             trial = self._trials.widened(op) if widened else self._trials.stored(op)
             (us,) = self._worker.call(time_on_gpu, [trial])
         except DeviceUnavailable as error:
-            return Verdict(refusal=str(error), widened=widened)
+            return Verdict(refusal=" ".join(str(error).split()), widened=widened)
         except TacOptError as error:
             self._note(op, f"kept off the GPU ({error})")
             return Verdict(refusal=str(error), widened=widened)

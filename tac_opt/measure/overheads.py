@@ -13,6 +13,7 @@ from tac_opt.model import Model, Op, Quantization, Tensor
 _SMALL = (1, 1, 1, 16)
 _LARGE = (1, 128, 128, 16)
 _MORE_INPUTS = 8
+_MORE_KERNELS = 8
 _CPU_SECONDS = 0.02
 _GPU_SECONDS = 1.0
 
@@ -58,16 +59,18 @@ def fit_gpu(worker: Worker) -> GpuOverheads:
         _trial(Op("PAD", (small, margins), (large,))),
         _trial(absolute),
         _trial(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
+        _chain_trial(),
     ]
-    least, one_input, many_inputs, large_input, large_output, in_floats, in_bytes = worker.call(
-        time_on_gpu, trials, _GPU_SECONDS
-    )
+    *times, many_kernels = worker.call(time_on_gpu, trials, _GPU_SECONDS)
+    least, one_input, many_inputs, large_input, large_output, in_floats, in_bytes = times
+    # Starting a kernel is paid for each op, so it belongs in op times and not in the launch.
+    dispatch = _tidy((many_kernels - least) / _MORE_KERNELS)
     fixed = min(_tidy((many_inputs - one_input) / _MORE_INPUTS), _tidy(least / 2))
     upload = _tidy((large_input - least) / large.nbytes)
     download = _tidy((large_output - least) / large.nbytes)
     saved_by_bytes = (upload + download) * (large.nbytes - large.elements)
     convert = _tidy((in_bytes - in_floats + saved_by_bytes) / 2 / large.elements)
-    return GpuOverheads(_tidy(least - 2 * fixed), fixed, upload, download, convert)
+    return GpuOverheads(_tidy(least - 2 * fixed - dispatch), fixed, upload, download, convert)
 
 
 def _tidy(price: float) -> float:
@@ -95,6 +98,15 @@ def _sum_trial(terms: list[Tensor]) -> Trial:
     ops = [_absolute(terms[0])]
     for term in terms[1:]:
         ops.append(Op("ADD", (*ops[-1].outputs, term), (_floats(term.shape),)))
+    return _trial(*ops)
+
+
+def _chain_trial() -> Trial:
+    """The smallest trial, and then kernels with next to no work that cannot be fused."""
+    window = {"filter_height": 2, "filter_width": 2, "stride_h": 1, "stride_w": 1}
+    ops = [_absolute(_floats(_SMALL))]
+    for _ in range(_MORE_KERNELS):
+        ops.append(Op("MAX_POOL_2D", ops[-1].outputs, (_floats(_SMALL),), window))
     return _trial(*ops)
 
 

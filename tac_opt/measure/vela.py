@@ -33,14 +33,25 @@ def ask_vela(
     """`seconds` is the limit for each op, which the ops of a subgraph pool."""
     accelerator = _known_accelerator(accelerator)
     verdicts: dict[Op, Verdict] = {}
+    split: set[int] = set()
     for index, graph in enumerate(model.subgraphs):
         progress("Compiling with Vela", index, len(model.subgraphs))
         placed = [op for op in graph.ops if not op.is_weight_op]
         verdicts |= {op: Verdict(refusal=why) for op in placed if (why := host_only_reason(op))}
-        while ops := [op for op in placed if op not in verdicts]:
-            verdicts |= _judge(_alone(model, graph, ops), accelerator, megahertz, seconds)
+        pending = [placed]
+        while pending:
+            if not (ops := [op for op in pending.pop() if op not in verdicts]):
+                continue
+            found = _judge(_alone(model, graph, ops), accelerator, megahertz, seconds)
+            verdicts |= found
+            if found:
+                pending.append(ops)
+            else:  # halve until the op that stops the compiler is alone
+                pending += [ops[len(ops) // 2 :], ops[: len(ops) // 2]]
+                split.add(index)
     source = f"Vela {version('ethos-u-vela')} estimates for {accelerator} at {megahertz:g} MHz"
-    return Findings({DEVICE: DeviceCosts(source, op_costs(model, verdicts))})
+    warnings = [f"Vela fails on subgraph {i}, so it was compiled in parts" for i in sorted(split)]
+    return Findings({DEVICE: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
 
 
 def _known_accelerator(name: str) -> str:
@@ -63,15 +74,11 @@ def _alone(model: Model, graph: Subgraph, ops: list[Op]) -> Model:
 
 
 def _judge(model: Model, accelerator: str, megahertz: float, seconds: float) -> dict[Op, Verdict]:
-    """A verdict on every op, or only on the one that stops the compiler."""
+    """A verdict on every op; if the compiler stops, on the op at fault, where that is known."""
     ops = model.subgraphs[0].ops
     log, tables = _compile(_numbered(model), accelerator, seconds * len(ops))
     if not tables:
-        fatal = _FATAL.search(log)
-        if fatal and int(fatal[1]) < len(ops) and not ops[int(fatal[1])].is_weight_op:
-            return {ops[int(fatal[1])]: Verdict(refusal=f"Vela: {fatal[2]}")}
-        last = log.strip().rpartition("\n")[2]
-        raise NativeError(f"Vela cannot compile the model: {last or 'it crashed'}")
+        return _blame(ops, log)
 
     reasons = {int(number): _TENSOR_MENTION.sub("", why) for number, why in _REFUSAL.findall(log)}
     cycles: Counter[int] = Counter()
@@ -90,6 +97,17 @@ def _judge(model: Model, accelerator: str, megahertz: float, seconds: float) -> 
         else Verdict(cycles[position] / megahertz)
         for position, op in enumerate(ops)
     }
+
+
+def _blame(ops: list[Op], log: str) -> dict[Op, Verdict]:
+    placed = [op for op in ops if not op.is_weight_op]
+    fatal = _FATAL.search(log)
+    if fatal and int(fatal[1]) < len(ops) and (culprit := ops[int(fatal[1])]) in placed:
+        return {culprit: Verdict(refusal=f"Vela: {fatal[2]}")}
+    if len(placed) > 1:
+        return {}
+    errors = re.findall(r"Error: (.+)", log) or ["it crashes"]
+    return {placed[0]: Verdict(refusal=f"Vela cannot compile it: {errors[-1]}")}
 
 
 def _numbered(model: Model) -> Model:
