@@ -108,10 +108,16 @@ def _tensor_likeness(tensor: Tensor) -> Hashable:
         tensor.is_readable,
         tensor.is_quantized,
         data and small and bytes(data.load()),
-        tensor.weight_op and tensor.weight_op.operands[0].dtype,
+        tensor.sparse,
+        tensor.weight_op and _origin(tensor.weight_op),
         quantization and (len(quantization.scales), quantization.axis),
         quantization and (quantization.scales[0], quantization.zero_points.tobytes()),
     )
+
+
+def _origin(weight_op: Op) -> Hashable:
+    source = weight_op.operands[0]
+    return weight_op.type, source.dtype, source.is_readable, source.weight_op is None
 
 
 def _menu(

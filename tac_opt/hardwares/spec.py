@@ -46,7 +46,7 @@ class DeviceSpec(Table):
     plugin: str | None = None  # an entry point whose class answers for this device
     # Support
     types: list[TypeName] | None = None  # None: every type
-    widens: bool = False
+    widens: bool | None = None  # None: as its rules say
     holds_floats: bool = True
     unsupported: list[str] = []
     rule_set: str | None = None  # built-in rules, which come before `rules`

@@ -8,22 +8,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from tac_opt import model
 from tac_opt.hardwares.conditions import CHECKS, Check, Refusal, activations, small_integers
 from tac_opt.hardwares.rule import OPTION_ENUMS, Allowed, Range, Rule
 from tac_opt.hardwares.spec import DeviceSpec
-from tac_opt.model import Op, Tensor
+from tac_opt.model import TYPE_NAMES, Op, Tensor
 
-__all__ = ["TYPE_NAMES", "Refusal", "Support"]
+__all__ = ["Refusal", "Support"]
 
-TYPE_NAMES = {
-    model.FLOAT: "float32",
-    model.INT8: "int8",
-    model.UINT8: "uint8",
-    model.INT16: "int16",
-    model.HYBRID: "hybrid",
-    model.UNKNOWN: "mixed",
-}
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
 # One thing that a rule can set, such as ("max_rank",) or ("inputs", "1", "constant").
@@ -41,6 +32,7 @@ class _Kernel:
 class Support:
     def __init__(self, spec: DeviceSpec) -> None:
         self._spec = spec
+        self._widens_in_general = spec.widens or any(r.widen for r in spec.rules if r.ops is None)
         self._kernels: dict[tuple[str, str], _Kernel | None] = {}
 
     def refusal(self, op: Op) -> Refusal | None:
@@ -54,7 +46,10 @@ class Support:
 
     def widens(self, op: Op) -> bool:
         kernel = self._kernel(op)
-        return kernel.widens if kernel else self._spec.widens
+        if self._spec.widens is False:
+            return False
+        # An op that the device lacks may still be widened and then rewritten.
+        return kernel.widens if kernel else self._widens_in_general
 
     def _kernel(self, op: Op) -> _Kernel | None:
         """None if the device lacks the op."""
@@ -71,7 +66,7 @@ def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
         return None
     values: dict[Key, Any] = {}
     hints: dict[Key, str | None] = {}
-    for rule in [Rule(types=spec.types, widen=spec.widens), *spec.rules]:
+    for rule in [Rule(types=spec.types, widen=bool(spec.widens)), *spec.rules]:
         if rule.ops is None or names & set(rule.ops):
             for key, value in _settings(rule):
                 if value is not None:
