@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.common import print_table
-from tac_opt.case import prepare
+from tac_opt.case import Inputs, prepare
 from tac_opt.hardwares.work import work_of
 from tac_opt.problem import score
 
@@ -24,7 +24,7 @@ PUBLISHED_MS = {
 def predicted_ms(name: str, device: str, overrides: dict[str, float] | None = None) -> float:
     """With every op on the device, as in the published runs."""
     settings = {"profile": "phone", "devices": device, "overrides": overrides, "rewrites": False}
-    problem = prepare(PUBLISHED_MS[name][0], settings).problem
+    problem = prepare(Inputs(PUBLISHED_MS[name][0]), settings).problem
     return score(problem, np.full(problem.op_count, len(problem.devices) - 1)).total / 1000
 
 

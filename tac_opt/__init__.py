@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tac_opt.hardwares.support import Refusal
     from tac_opt.model import Op, Tensor
     from tac_opt.plan import Plan
+    from tac_opt.rewrites.rewrite import Rewrite
     from tac_opt.runtime.runner import Runner
     from tac_opt.upstream.translate import run_tac
 
@@ -23,6 +24,7 @@ __all__ = [
     "Op",
     "Plan",
     "Refusal",
+    "Rewrite",
     "Runner",
     "TacOptError",
     "Tensor",
@@ -40,6 +42,7 @@ _MODULES = {
     "hardwares.support": ["Refusal"],
     "model": ["Op", "Tensor"],
     "plan": ["Plan"],
+    "rewrites.rewrite": ["Rewrite"],
     "runtime.runner": ["Runner"],
     "upstream.translate": ["run_tac"],
 }

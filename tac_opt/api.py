@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.case import load_case
+from tac_opt.case import load_inputs, prepare
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.outcome import Outcome, decide
@@ -27,7 +27,7 @@ def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack
 def solve_outcome(model: PathLike, settings: Settings, output: PathLike | None = None) -> Outcome:
     clock = start_clock(settings)
     clock.report("Reading the model")
-    outcome = decide(load_case(model, settings), Path(model).name, clock)
+    outcome = decide(prepare(load_inputs(model, settings), settings), Path(model).name, clock)
     if output is not None:
         from tac_opt.export.folder import export
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tac_opt.forms.narrow import NARROW_FORMS
 from tac_opt.forms.widen import is_eight_bit
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import DTYPE_BITS, Array, Tensor
-from tac_opt.problem import Charge
+from tac_opt.problem import CPU, Charge
 from tac_opt.solver.scaling import round_price
 
 STORED = ""
@@ -36,24 +37,41 @@ class Convert(NamedTuple):
 
 def other_forms(tensor: Tensor) -> tuple[str, ...]:
     """The forms that a tensor can take besides its stored one."""
-    return (WIDENED,) if is_eight_bit(tensor) else ()
+    return NARROW_FORMS if tensor.dtype == "float32" else (WIDENED,) if is_eight_bit(tensor) else ()
 
 
 @cache
-def route(forms: tuple[str, ...], producer: Site, reader: Site) -> tuple[Move | Convert, ...]:
-    """The steps that bring a tensor with those other forms from one site to another."""
+def route(
+    forms: tuple[str, ...], producer: Site, reader: Site, floatless: frozenset[int]
+) -> tuple[Move | Convert, ...]:
+    """The steps that bring a tensor with those other forms from one site to another.
+
+    For the `floatless` devices the CPU converts, and the integer tensor is what moves.
+    """
     made = producer.form if producer.form in forms else STORED
     wanted = reader.form if reader.form in forms else STORED
-    if (producer.device, made) == (reader.device, wanted):
+    source, target = producer.device, reader.device
+    if (source, made) == (target, wanted):
         return ()
-    steps: list[Move | Convert] = []
-    if made != STORED:
-        steps.append(Convert(producer.device, made, STORED))
-    if producer.device != reader.device:
-        steps.append(Move(producer.device, reader.device, STORED))
-    if wanted != STORED:
-        steps.append(Convert(reader.device, STORED, wanted))
-    return tuple(steps)
+    if made in NARROW_FORMS and wanted in NARROW_FORMS and floatless & {source, target}:
+        if made == wanted:
+            return (Move(source, target, made),)
+        if source == target:
+            return (Convert(source, made, wanted),)
+    first = CPU if made in NARROW_FORMS and source in floatless else source
+    last = CPU if wanted in NARROW_FORMS and target in floatless else target
+    steps: list[tuple[Move | Convert, bool]] = [
+        (Move(source, first, made), source != first),
+        (Convert(first, made, STORED), made != STORED),
+        (Move(first, last, STORED), first != last),
+        (Convert(last, STORED, wanted), wanted != STORED),
+        (Move(last, target, wanted), last != target),
+    ]
+    return tuple(step for step, is_needed in steps if is_needed)
+
+
+def floatless_devices(devices: Sequence[Hardware]) -> frozenset[int]:
+    return frozenset(number for number, device in enumerate(devices) if not device.holds_floats)
 
 
 @dataclass(frozen=True)
@@ -74,11 +92,12 @@ def price_boundaries(
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}
     charges: list[Charge] = []
+    floatless = floatless_devices(devices)
     steps_by_forms: dict[tuple[str, ...], list[tuple[int, int, Move | Convert]]] = {}
     for forms in dict.fromkeys(key[0] for key in distinct):
         steps_by_forms[forms] = []
         for number, producer in enumerate(sites):
-            for step, readers in _readers_by_step(forms, producer, sites).items():
+            for step, readers in _readers_by_step(forms, producer, sites, floatless).items():
                 key = (type(step), step.device, step.form, readers)
                 if key not in columns:
                     columns[key] = len(charges)
@@ -99,10 +118,10 @@ def price_boundaries(
 
 
 def _readers_by_step(
-    forms: tuple[str, ...], producer: Site, sites: Sequence[Site]
+    forms: tuple[str, ...], producer: Site, sites: Sequence[Site], floatless: frozenset[int]
 ) -> dict[Move | Convert, int]:
     readers: dict[Move | Convert, int] = {}
     for number, reader in enumerate(sites):
-        for step in route(forms, producer, reader):
+        for step in route(forms, producer, reader, floatless):
             readers[step] = readers.get(step, 0) | 1 << number
     return readers

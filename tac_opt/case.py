@@ -1,28 +1,39 @@
 """Brings a model, a profile and the user's constraints together into one `Problem`."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tac_opt.boundaries import price_boundaries
+from tac_opt.boundaries import floatless_devices, price_boundaries
 from tac_opt.constraints.pins import pin_rule
 from tac_opt.constraints.rules import Rule, allowed_devices
 from tac_opt.costs import Costs, load_costs, measurements
 from tac_opt.dataflow import Dataflow, trace
 from tac_opt.errors import InputError, suggest
 from tac_opt.files import PathLike
+from tac_opt.forms.narrow import Narrower, Range
 from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.memory import memory_budgets
 from tac_opt.model import Model
 from tac_opt.options import Freedoms, Options, list_options
 from tac_opt.problem import CPU, Device, Problem
+from tac_opt.rewrites.folding import Folded, fold_static_shapes
 from tac_opt.settings import DEFAULT_PROFILE, Settings
 from tac_opt.shapes import read_sized_model
 from tac_opt.solver.scaling import round_price
 from tac_opt.text import plural
+
+if TYPE_CHECKING:
+    from tac_opt.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -36,14 +47,41 @@ class Case:
     problem: Problem
     warnings: list[str]
     costs: Costs | None
+    freedoms: Freedoms
+    calibration: Calibration | None
+    max_error: float | None
+    # If shape arithmetic was folded away, `model` is the folded one.
+    folded: Folded | None = None
+    unfolded: Case | None = None
+
+    @property
+    def stored(self) -> Case:
+        """The case of the model as the file has it, which is what baselines place."""
+        return self.unfolded or self
 
     @property
     def plain_problem(self) -> Problem:
         """The same problem with no op rewritten."""
         return replace(self.problem, costs=self.options.plain_costs)
 
+    @cached_property
+    def floatless_devices(self) -> frozenset[int]:
+        return floatless_devices(self.devices)
 
-def load_case(path: PathLike, settings: Settings) -> Case:
+
+@dataclass(frozen=True)
+class Inputs:
+    """What is read from files and calibrated once, however often a model is solved."""
+
+    model: Model
+    costs: Costs | None = None
+    calibration: Calibration | None = None
+    ranges: Mapping[tuple[int, int], Range] | None = None
+
+
+def load_inputs(path: PathLike, settings: Settings) -> Inputs:
+    for key in settings.keys() - Settings.__optional_keys__:
+        raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
     shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}
     costs = None
     if (costs_path := settings.get("costs")) is not None:
@@ -54,20 +92,43 @@ def load_case(path: PathLike, settings: Settings) -> Case:
                 f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
             )
         shapes = costs.input_shapes
-    return prepare(read_sized_model(path, shapes), settings, costs)
+    model, max_error = read_sized_model(path, shapes), settings.get("max_error")
+    if max_error is not None and not 0 <= max_error < math.inf:
+        raise InputError(
+            f"--max-error: {max_error} is not a relative error from 0 up, such as 0.05"
+        )
+    if (data := settings.get("calibration")) is None:
+        if max_error is not None:
+            raise InputError("--max-error needs --calibration FILE.npz, the data to measure it on")
+        return Inputs(model, costs)
+    from tac_opt.calibration import Calibration
+
+    calibration = Calibration(path, shapes, data)
+    return Inputs(model, costs, calibration, calibration.ranges())
 
 
-def prepare(model: Model, settings: Settings, costs: Costs | None = None) -> Case:
-    for key in settings.keys() - Settings.__optional_keys__:
-        raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
-    profile = _profile(settings, costs)
+def prepare(inputs: Inputs, settings: Settings) -> Case:
+    profile = _profile(settings, inputs.costs)
+    case = _formulate(inputs, profile, settings)
+    if settings.get("rewrites", True):
+        selected = {case.flow.ops[op] for rule in case.rules for op in rule.selected}
+        if (folded := fold_static_shapes(inputs.model, selected)) is not None:
+            simpler = _formulate(replace(inputs, model=folded.model), profile, settings, folded)
+            return replace(simpler, folded=folded, unfolded=case)
+    return case
+
+
+def _formulate(
+    inputs: Inputs, profile: Profile, settings: Settings, folded: Folded | None = None
+) -> Case:
+    model, costs = inputs.model, inputs.costs
     devices = profile.select(device_names(settings))
     names = [device.name for device in devices]
     flow = trace(model)
     rules = read_rules(model, flow, names, settings)
     caps = _caps(settings.get("max_partitions"), devices)
-    measured = {} if costs is None else measurements(costs, flow, names, settings["costs"])
-    freedoms = Freedoms(widen=not settings.get("keep_types"))
+    measured = {} if costs is None else measurements(costs, flow, names, settings["costs"], folded)
+    freedoms = _freedoms(inputs, flow, devices, settings)
     options = list_options(flow.ops, devices, freedoms, measured)
 
     io_device = settings.get("io_device", HOST)
@@ -102,7 +163,42 @@ def prepare(model: Model, settings: Settings, costs: Costs | None = None) -> Cas
     warnings = rule_warnings(rules, flow)
     if settings.get("filters") is not None and len(rules) == len(settings.get("pins", ())):
         warnings.append(f"{settings['filters']} holds no filter")
-    return Case(model, flow, profile, devices, rules, options, problem, warnings, costs)
+    return Case(
+        model,
+        flow,
+        profile,
+        devices,
+        rules,
+        options,
+        problem,
+        warnings,
+        costs,
+        freedoms,
+        inputs.calibration,
+        settings.get("max_error"),
+    )
+
+
+def _freedoms(
+    inputs: Inputs, flow: Dataflow, devices: list[Hardware], settings: Settings
+) -> Freedoms:
+    retypes, narrower = not settings.get("keep_types"), None
+    if retypes and inputs.ranges is not None:
+        graphs = inputs.model.subgraphs
+        ranges = {
+            graphs[graph].tensors[index]: span for (graph, index), span in inputs.ranges.items()
+        }
+        value_identity = {name for device in devices for name in device.value_identity}
+        measured = {name for device in devices for name in device.needs_statistics}
+        narrower = Narrower(flow.ops, ranges, value_identity, measured)
+    listed = [
+        map(find_rewrite, d.spec.rewrites) if settings.get("rewrites", True) else ()
+        for d in devices
+    ]
+    lossy = settings.get("lossy_rewrites", False)
+    return Freedoms(
+        retypes, narrower, [[r() for r in own if lossy or not r.lossy] for own in listed]
+    )
 
 
 def _profile(settings: Settings, costs: Costs | None) -> Profile:

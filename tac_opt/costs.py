@@ -12,6 +12,7 @@ from tac_opt.errors import InputError
 from tac_opt.files import MIB, PathLike, read_text, reporting
 from tac_opt.hardwares.spec import Count, Price
 from tac_opt.plan import check_format
+from tac_opt.rewrites.folding import Folded
 
 COSTS_FORMAT = 1
 MAX_COSTS_BYTES = 256 * MIB
@@ -75,18 +76,17 @@ def load_costs(path: PathLike, model: PathLike) -> Costs:
 
 
 def measurements(
-    costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None
+    costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None, folded: Folded | None
 ) -> dict[int, dict[Site, OpCost]]:
     """The file's entries by placed op and site."""
-    numbers = {
-        (subgraph, flow.ops[number].index): number
-        for subgraph, ops in enumerate(flow.subgraphs)
-        for number in ops
-    }
+    numbers = {place: number for number, place in enumerate(flow.places())}
     found: dict[int, dict[Site, OpCost]] = {}
     for device in costs.devices.keys() & set(devices):
         for entry in costs.devices[device].ops:
-            if (number := numbers.get((entry.subgraph, entry.index))) is None:
+            place = (entry.subgraph, entry.index)
+            if folded and (place in folded.removed or (entry.refusal and place in folded.changed)):
+                continue
+            if (number := numbers.get(place)) is None:
                 raise InputError(
                     f"{path}: {device} lists op {entry.subgraph}:{entry.index}, which is not a "
                     "placed op of the model; `tac-opt ops` lists them"

@@ -27,8 +27,9 @@ class Dataflow:
     def outside(self) -> int:
         return len(self.ops)
 
-    def subgraph_of_ops(self) -> list[int]:
-        return [index for index, ops in enumerate(self.subgraphs) for _ in ops]
+    def places(self) -> list[tuple[int, int]]:
+        """Each op's subgraph, and its index there in the input file."""
+        return [(n, self.ops[op].index) for n, ops in enumerate(self.subgraphs) for op in ops]
 
     def describe(self, op: int) -> str:
         subgraph = next(index for index, ops in enumerate(self.subgraphs) if op in ops)

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tac_opt.boundaries import STORED, WIDENED, Site
 from tac_opt.costs import OpCost
 from tac_opt.dataflow import host_only_reason
-from tac_opt.errors import InputError
+from tac_opt.forms.narrow import NARROW_FORMS, Narrower
 from tac_opt.forms.widen import can_widen, widen
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.support import Refusal
 from tac_opt.model import Array, Op, Tensor
 from tac_opt.problem import CPU
+from tac_opt.rewrites.rewrite import Rewrite
+from tac_opt.rewriting import best_rewritten, estimate
 from tac_opt.solver.scaling import round_price
 
 _SMALL_CONSTANT_BYTES = 256  # axes, paddings and shapes, which rules may read
@@ -52,7 +55,9 @@ class Options:
 class Freedoms:
     """What the optimizer may change about an op besides its device."""
 
-    widen: bool = True
+    widen: bool
+    narrower: Narrower | None
+    rewrites: list[list[Rewrite]]  # by device
 
 
 def list_options(
@@ -65,7 +70,8 @@ def list_options(
     menus: list[Menu] = []
     op_rows = []
     for number, op in enumerate(ops):
-        row = rows.setdefault(number if number in measured else likeness(op), len(rows))
+        is_unique = number in measured or freedoms.narrower is not None
+        row = rows.setdefault(number if is_unique else likeness(op), len(rows))
         if row == len(menus):
             menus.append(_menu(op, devices, freedoms, measured.get(number, {})))
         op_rows.append(row)
@@ -126,35 +132,61 @@ def _menu(
     offers: dict[Site, Offer] = {}
     refusals: dict[int, Refusal] = {}
     host_only = host_only_reason(op)
-    widened = widen(op) if freedoms.widen and not host_only and can_widen(op) else None
+    forms = {STORED: [op]} if host_only else _forms(op, freedoms)
     for number, device in enumerate(devices):
         if host_only and number != CPU:
             refusals[number] = Refusal(f"{host_only}, which only the host can do")
             continue
-        forms = {STORED: op}
-        if widened is not None and (device.widens(op) or Site(number, WIDENED) in measured):
-            forms[WIDENED] = widened
-        for form, candidate in forms.items():
+        for form, ops in forms.items():
             site = Site(number, form)
-            answer = _ask(device, site, candidate, measured.get(site))
-            if isinstance(answer, Offer):
-                offers[site] = answer
-            else:
-                refusals[number] = answer
+            takes_form = device.widens(op) if form == WIDENED else device.narrows(op, form)
+            if form == STORED or takes_form or site in measured:
+                answer = _ask(device, site, ops, freedoms.rewrites[number], measured.get(site))
+                if isinstance(answer, Offer):
+                    offers[site] = answer
+                elif form != "int16" or number not in refusals:
+                    refusals[number] = answer  # the latest form has the most telling reason
     for site in offers:
         refusals.pop(site.device, None)
     return Menu(offers, refusals, op.inference_type)
 
 
-def _ask(device: Hardware, site: Site, op: Op, measured: OpCost | None) -> Offer | Refusal:
+def _forms(op: Op, freedoms: Freedoms) -> dict[str, list[Op]]:
+    """The op in each number format that it can take, with any requantization that follows it."""
+    forms = {STORED: [op]}
+    if freedoms.widen and can_widen(op):
+        forms[WIDENED] = [widen(op)]
+    if (narrower := freedoms.narrower) is not None:
+        for form in NARROW_FORMS:
+            if narrower.can_narrow(op, form):
+                forms[form] = narrower.narrow(op, form, partial(narrower.twin, form=form))
+    return forms
+
+
+def _ask(
+    device: Hardware, site: Site, ops: list[Op], rewrites: list[Rewrite], measured: OpCost | None
+) -> Offer | Refusal:
     """What was measured, support included, overrides the profile."""
-    if site != Site(CPU):
-        if measured is None and (refusal := device.refusal(op)):
+    op, *requantizing = ops
+    for extra in requantizing:
+        if refusal := device.refusal(extra):
             return refusal
-        if measured is not None and measured.refusal is not None:
-            return Refusal(measured.refusal, "change or remove the op, and measure again")
-    timed = None if measured is None else measured.us
-    cost = (device.op_cost(op) if timed is None else timed) * device.spec.op_cost_scale
-    if not 0 <= cost < math.inf:
-        raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
-    return Offer(round_price(cost), round_price(cost), measured=timed is not None)
+    refusal = None
+    if measured is None and site != Site(CPU):
+        refusal = device.refusal(op)
+    elif measured is not None and measured.refusal is not None and site != Site(CPU):
+        refusal = Refusal(measured.refusal, "change or remove the op, and measure again")
+
+    def price(cost: float) -> float:
+        cost += sum(estimate(extra, device) for extra in requantizing)
+        return round_price(cost * device.spec.op_cost_scale)
+
+    if not refusal and measured is not None and measured.us is not None:
+        # An estimate for a rewritten form cannot fairly compete with a measurement.
+        return Offer(price(measured.us), price(measured.us), measured=True)
+    plain = math.inf if refusal else price(estimate(op, device))
+    # Nor do the rules speak for a real device that has refused the op.
+    form = best_rewritten(op, device, rewrites) if rewrites and measured is None else None
+    if form is not None and price(form.cost) < plain:
+        return Offer(price(form.cost), plain, form.rewrites)
+    return refusal or Offer(plain, plain)

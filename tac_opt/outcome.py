@@ -16,9 +16,11 @@ from tac_opt.errors import InfeasibleError, TimeLimitError
 from tac_opt.lowering import Lowering
 from tac_opt.model import Model, Tensor
 from tac_opt.notes import plan_notes
-from tac_opt.problem import CPU, Score
+from tac_opt.ports import signature_ports
+from tac_opt.problem import CPU, Score, score
 from tac_opt.raising import Function, raise_functions, running_types
 from tac_opt.reasons import op_reasons
+from tac_opt.rewrites import folding
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import Solution, optimize
 from tac_opt.state import Variable, make_state_explicit
@@ -37,6 +39,13 @@ class Outcome:
     ids: "ValueIds"
     plan: schema.Plan
 
+    def baseline_devices(self, name: str) -> list[int]:
+        """The device of each of the plan's ops under a baseline."""
+        devices: list[int] = self.case.stored.problem.site_devices[
+            self.baselines[name].sites
+        ].tolist()
+        return devices
+
 
 class ValueIds:
     """A tensor of the input file keeps its index; added values are numbered above all of those."""
@@ -54,8 +63,9 @@ class ValueIds:
 
 
 def decide(case: Case, model_name: str, clock: Clock) -> Outcome:
-    baselines = score_baselines(case)
-    solution = optimize(case.problem, baselines.values(), clock)
+    baselines = score_baselines(case.stored)
+    known = [_on_folded_model(case, baseline) for baseline in baselines.values()]
+    solution = optimize(case.problem, known, clock)
     if solution.best is None:
         if solution.proved:
             raise InfeasibleError(describe_conflict(case, clock))
@@ -63,15 +73,34 @@ def decide(case: Case, model_name: str, clock: Clock) -> Outcome:
             "the search stopped before it found a placement that meets the constraints; "
             "allow a longer --time-limit"
         )
+    accuracy = None
+    if case.calibration is not None:
+        from tac_opt.accuracy import within_budget
+
+        case, solution, accuracy = within_budget(case, solution, known, clock)
+        if accuracy.binding and case.folded is None:
+            baselines = score_baselines(case)
+    assert solution.best is not None
     lowering = Lowering(case, solution.best.sites)
     functions = raise_functions(case, solution.best, lowering)
     variables = make_state_explicit(case.model, functions)
     ids = ValueIds(case.model, variables)
     plan = _plan(case, model_name, solution, baselines, functions, ids)
+    _list_folded_ops(case, plan)
+    plan.accuracy = accuracy
     plan.state = [schema.StoredValue(ids(v.before), v.before.name, None) for v in variables]
     return Outcome(
         case, solution.best, baselines, functions, variables, lowering.origins, ids, plan
     )
+
+
+def _on_folded_model(case: Case, baseline: Score) -> Score:
+    if case.unfolded is None:
+        return baseline
+    stored = dict(zip(case.unfolded.flow.places(), baseline.sites.tolist(), strict=True))
+    numbers = {site: number for number, site in enumerate(case.options.sites)}
+    sites = (case.unfolded.options.sites[stored[place]] for place in case.flow.places())
+    return score(case.problem, np.array([numbers.get(site, CPU) for site in sites], np.int64))
 
 
 def _plan(
@@ -121,9 +150,9 @@ def tidy(value: float) -> float:
     return float(f"{value:.15g}")
 
 
-def _cost_fields(score: Score) -> tuple[float, float, float, float, float]:
-    total, ops, transfers = tidy(score.total), tidy(score.ops), tidy(score.transfers)
-    return total, ops, transfers, tidy(score.conversions), tidy(score.launches)
+def _cost_fields(placed: Score) -> tuple[float, float, float, float, float]:
+    total, ops, transfers = tidy(placed.total), tidy(placed.ops), tidy(placed.transfers)
+    return total, ops, transfers, tidy(placed.conversions), tidy(placed.launches)
 
 
 def _measured(case: Case, placed: Score) -> float:
@@ -144,8 +173,8 @@ def _measured(case: Case, placed: Score) -> float:
     return total
 
 
-def _partitions(case: Case, score: Score) -> dict[str, int]:
-    counts = score.partitions
+def _partitions(case: Case, placed: Score) -> dict[str, int]:
+    counts = placed.partitions
     return {device.name: counts[n] for n, device in enumerate(case.devices) if n != CPU}
 
 
@@ -173,6 +202,33 @@ def _placed_ops(
                 op.custom_code or None,
             )
     return [entries[number] for number in range(len(entries))]
+
+
+def _list_folded_ops(case: Case, plan: schema.Plan) -> None:
+    """An op that was folded into a constant goes, at no cost, with the function that it fed."""
+    if case.folded is None:
+        return
+    entries = {(op.subgraph, op.index): op for op in plan.ops}
+    functions = {function.name: function for function in plan.functions}
+    for place in case.folded.changed:
+        entries[place].rewrite = "+".join(filter(None, [folding.NAME, entries[place].rewrite]))
+    for (subgraph, index), reader in case.folded.removed.items():
+        op, fed = case.stored.model.subgraphs[subgraph].ops[index], entries[subgraph, reader]
+        reason = f"folded into a constant of op {reader}, so it never runs"
+        entries[subgraph, index] = schema.PlacedOp(
+            subgraph,
+            index,
+            op.type,
+            op.name,
+            fed.device,
+            fed.inference_type,
+            folding.NAME,
+            fed.function,
+            0.0,
+            reason,
+        )
+        functions[fed.function].ops.append(index)
+    plan.ops = [entries[place] for place in sorted(entries)]
 
 
 def _function(
@@ -211,20 +267,6 @@ def _overheads(case: Case, placed: Score, functions: list[Function]) -> list[flo
     ]
 
 
-def signature_ports(model: Model) -> list[schema.PlannedSignature]:
-    return [
-        schema.PlannedSignature(e.key, e.subgraph, _ports(e.inputs), _ports(e.outputs))
-        for e in model.entries()
-    ]
-
-
-def _ports(tensors: dict[str, Tensor]) -> list[schema.Port]:
-    return [
-        schema.Port(name, t.index, t.dtype, list(t.shape), list(t.shape_signature or t.shape))
-        for name, t in tensors.items()
-    ]
-
-
 def _constant_outputs(case: Case) -> list[schema.StoredValue]:
     activations = set(case.flow.activations)
     outputs = {t: entry.subgraph for entry in case.model.entries() for t in entry.outputs.values()}
@@ -236,12 +278,12 @@ def _constant_outputs(case: Case) -> list[schema.StoredValue]:
 
 
 def _selections(case: Case) -> list[schema.Selection]:
-    subgraphs, ops = case.flow.subgraph_of_ops(), case.flow.ops
+    places = case.flow.places() if case.rules else []
     return [
         schema.Selection(
             rule.label,
             rule.effect,
-            [(subgraphs[op], ops[op].index) for op in rule.selected],
+            [places[op] for op in rule.selected],
             len(rule.overruled),
         )
         for rule in case.rules

@@ -104,6 +104,21 @@ class Selection(Struct):
     overruled: int
 
 
+class Trial(Struct):
+    """A placement that was run on the calibration data."""
+
+    total: float
+    error: float
+    retyped_ops: int
+
+
+class Accuracy(Struct):
+    max_error: float | None
+    measured_error: float
+    binding: bool  # if so, the plan is optimal only relative to the ops' measured sensitivities
+    trials: list[Trial]
+
+
 class Plan(Struct, kw_only=True):
     format: int = PLAN_FORMAT
     model: str
@@ -124,6 +139,7 @@ class Plan(Struct, kw_only=True):
     rules: list[Selection]
     notes: list[str]
     warnings: list[str]
+    accuracy: Accuracy | None = None
     exported: bool = False
 
     @property

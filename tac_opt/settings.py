@@ -23,6 +23,9 @@ class Settings(TypedDict, total=False):
     io_device: str
     keep_types: bool
     rewrites: bool
+    lossy_rewrites: bool
+    calibration: PathLike | None
+    max_error: float | None
     time_limit: float | None
     progress: Callable[[str], None] | None
 
@@ -34,4 +37,5 @@ def input_files(settings: Settings) -> list[PathLike | None]:
         settings.get("descriptor_set"),
         settings.get("profile"),
         settings.get("costs"),
+        settings.get("calibration"),
     ]

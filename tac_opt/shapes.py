@@ -40,7 +40,7 @@ def read_sized_model(path: PathLike, input_shapes: Shapes | None = None) -> Mode
     return model
 
 
-def _shape_operands(op: Op) -> list[Tensor]:
+def shape_operands(op: Op) -> list[Tensor]:
     operands = (op.input(position) for position in SHAPE_OPERANDS.get(op.type, ()))
     return [tensor for tensor in operands if tensor is not None]
 
@@ -55,7 +55,7 @@ def mark_dynamic(model: Model) -> None:
         if not inherits and _is_size_arithmetic(op, from_sizes):
             from_sizes.update(op.outputs)
         computed = op.type in SHAPE_OPERANDS and [
-            t for t in _shape_operands(op) if not t.is_constant
+            t for t in shape_operands(op) if not t.is_constant
         ]
         if computed or inherits:
             for tensor in op.outputs:
@@ -168,6 +168,6 @@ def _settle_signatures(ops: list[Op]) -> None:
             continue
         if _is_size_arithmetic(op, known):
             known.update(op.outputs)
-        if all(tensor.is_constant or tensor in known for tensor in _shape_operands(op)):
+        if all(tensor.is_constant or tensor in known for tensor in shape_operands(op)):
             for tensor in op.outputs:
                 tensor.shape_signature = ()

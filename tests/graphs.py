@@ -104,3 +104,12 @@ def random_graph(random, op_count):
     graph.finish()
     graph.subgraph.outputs = list(dict.fromkeys([*graph.subgraph.outputs, random.choice(pool)]))
     return graph.subgraph
+
+
+def install_plugin(folder, monkeypatch, group, entries):
+    """Registers entry points as an installed package would."""
+    (folder / "plugin-1.dist-info").mkdir()
+    (folder / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
+    (folder / "plugin-1.dist-info/entry_points.txt").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(folder)

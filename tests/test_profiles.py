@@ -10,7 +10,7 @@ from tac_opt.costs import file_sha256
 from tac_opt.hardwares.profile import built_in_profiles, load_profile
 from tac_opt.hardwares.work import work_of
 from tac_opt.tflite.schema import OP_CODES
-from tests.graphs import Graph, chain
+from tests.graphs import Graph, chain, install_plugin
 from tests.resources import DETECTOR, EXAMPLES, real_model
 
 
@@ -57,11 +57,7 @@ def test_a_device_in_a_few_lines_of_toml():
 def test_a_device_from_an_entry_point(tmp_path, monkeypatch):
     project = tomllib.loads((EXAMPLES / "dsp_plugin/pyproject.toml").read_text())["project"]
     ((group, entries),) = project["entry-points"].items()
-    (tmp_path / "plugin-1.dist-info").mkdir()
-    (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
-    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
-    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("\n".join(lines))
-    monkeypatch.syspath_prepend(tmp_path)
+    install_plugin(tmp_path, monkeypatch, group, entries)
     monkeypatch.syspath_prepend(EXAMPLES / "dsp_plugin")
     plan = tac_opt.solve(DETECTOR, devices="engine")
     assert (plan.ops[0].device, plan.ops[0].cost) == ("ENGINE", 31.104)

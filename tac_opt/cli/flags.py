@@ -120,6 +120,11 @@ solving = _together(
     click.option(
         "--no-rewrites", "rewrites", flag_value=False, default=True, help="Every op keeps its form."
     ),
+    click.option("--lossy-rewrites", is_flag=True, help="Also allow rewrites that lose accuracy."),
+    click.option("--calibration", metavar="FILE.npz", help="Sample inputs; lets float ops narrow."),
+    click.option(
+        "--max-error", type=float, metavar="X", help="Bound the outputs' relative RMS error."
+    ),
     click.option(
         "--time-limit",
         type=float,

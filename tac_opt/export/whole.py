@@ -1,6 +1,5 @@
 """The whole model as the plan runs it: retyped, rewritten and ordered by function."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -8,29 +7,10 @@ from tac_opt.errors import InputError
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.outcome import Outcome
 from tac_opt.tflite.writer import number_tensors, write_model
+from tac_opt.weights import with_weight_ops
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
 _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
-
-
-def with_weight_ops(ops: Iterable[Op], also: Iterable[Tensor] = ()) -> list[Op]:
-    """The ops, each after the weight ops that it needs, and then those that yield `also`."""
-    ordered: dict[Op, None] = {}
-
-    def add_sources(tensor: Tensor) -> None:
-        chain = []
-        while (source := tensor.weight_op) is not None and source not in ordered:
-            chain.append(source)
-            tensor = source.operands[0]
-        ordered.update(dict.fromkeys(reversed(chain)))
-
-    for op in ops:
-        for tensor in op.operands:
-            add_sources(tensor)
-        ordered[op] = None
-    for tensor in also:
-        add_sources(tensor)
-    return list(ordered)
 
 
 def whole_model(outcome: Outcome) -> Model:
@@ -53,7 +33,7 @@ def _with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
 
 def write_whole_model(outcome: Outcome, file: BinaryIO) -> None:
     model = whole_model(outcome)
-    if model.subgraphs != outcome.case.model.subgraphs:
+    if model.subgraphs != outcome.case.stored.model.subgraphs:
         for name, _ in model.metadata:
             if name in _POSITIONAL_METADATA:
                 raise InputError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
+from tac_opt.forms.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
+from tac_opt.forms.widen import VALUE_IDENTITY_OPS
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Refusal, Support
@@ -25,16 +27,34 @@ class Hardware:
         self.name = name
         self.spec = spec
         self.host = host or self
+        allows_floats = spec.types is None or "float32" in spec.types
+        self.holds_floats = allows_floats if spec.holds_floats is None else spec.holds_floats
+        self.value_identity = (
+            VALUE_IDENTITY_OPS if spec.value_identity is None else frozenset(spec.value_identity)
+        )
+        self.needs_statistics = (
+            STATISTICS_OPS if spec.needs_statistics is None else frozenset(spec.needs_statistics)
+        )
+        self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
         self._support = Support(spec)
         self._pricing = Pricing(spec)
 
     def refusal(self, op: Op) -> Refusal | None:
         """Why the device cannot run the op, or None if it can."""
-        return self._support.refusal(op)
+        refusal = self._support.refusal(op)
+        if not (refusal or self.holds_floats) and any(t.dtype == "float32" for t in op.tensors):
+            return Refusal(
+                "it cannot hold float tensors", "pass --calibration, or quantize the model"
+            )
+        return refusal
 
     def widens(self, op: Op) -> bool:
         """Whether the device may run this 8-bit op in float."""
         return self._support.widens(op)
+
+    def narrows(self, op: Op, form: str) -> bool:
+        """Whether the device may run this float op in that integer type."""
+        return form in self.spec.narrows and op.type in self._narrowable
 
     def op_cost(self, op: Op) -> float:
         cost = self._pricing.cost(op)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from tac_opt.errors import InputError
+from tac_opt.errors import InputError, suggest
+from tac_opt.rewrites import BUILT_IN
+from tac_opt.rewrites.rewrite import Rewrite
 
 HARDWARES = "tac_opt.hardwares"
+REWRITES = "tac_opt.rewrites"
 
 
 def installed(group: str) -> dict[str, Any]:
@@ -26,3 +29,16 @@ def load_plugin(group: str, name: str, base: type, where: str) -> Any:
     if not (isinstance(loaded, type) and issubclass(loaded, base)):
         raise InputError(f"{where}: the plug-in {name!r} must subclass tac_opt.{base.__name__}")
     return loaded
+
+
+def find_rewrite(name: str, where: str = "rewrites") -> type[Rewrite]:
+    built_in = {key.upper(): rewrite for key, rewrite in BUILT_IN.items()}
+    if name.upper() in built_in:
+        return built_in[name.upper()]
+    plugins = installed(REWRITES)
+    if name.upper() not in map(str.upper, plugins):
+        raise InputError(
+            f"{where}: no rewrite is called {name!r}; {suggest(name, [*BUILT_IN, *plugins])}"
+        )
+    found: type[Rewrite] = load_plugin(REWRITES, name, Rewrite, where)
+    return found

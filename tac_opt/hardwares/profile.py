@@ -12,7 +12,7 @@ import msgspec
 from tac_opt.errors import InputError, suggest
 from tac_opt.files import MIB, PathLike, read_text
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.hardwares.plugins import HARDWARES, installed, load_plugin
+from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
 from tac_opt.hardwares.rule import Rule, RuleSet, Table
 from tac_opt.hardwares.spec import (
     HOST,
@@ -156,6 +156,12 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     if spec.rule_set is not None:
         spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
     spec.unsupported = [op_name(op, where) for op in spec.unsupported]
+    spec.needs_statistics = spec.needs_statistics and [
+        op_name(n, where) for n in spec.needs_statistics
+    ]
+    spec.value_identity = spec.value_identity and [op_name(n, where) for n in spec.value_identity]
+    for name in spec.rewrites:
+        find_rewrite(name, where)
     rows: list[Rule | PriceRow] = [*spec.rules, *spec.prices]
     for row in rows:
         row.ops = row.ops and [op_name(op, where) for op in row.ops]
@@ -173,8 +179,16 @@ def _rule_set(name: str, where: str) -> RuleSet:
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
     limited = spec.max_partitions is not None or spec.weight_memory is not None
-    if spec.launch_cost or limited or spec.unsupported or not spec.holds_floats:
-        raise InputError(f"{where}: the CPU runs every op, with no launch cost and no limit")
+    if (
+        spec.launch_cost
+        or limited
+        or spec.unsupported
+        or spec.holds_floats is False
+        or spec.rewrites
+    ):
+        raise InputError(
+            f"{where}: the CPU runs every op as it is, with no launch cost and no limit"
+        )
     if spec.rates is None and not any(row.ops is None for row in spec.prices):
         raise InputError(
             f"{where}: the CPU needs a price for every op; give it `rates`, or a row of `prices` "

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta
 
 from tac_opt.hardwares.rule import Rule, Table, TypeName
@@ -47,7 +48,13 @@ class DeviceSpec(Table):
     # Support
     types: list[TypeName] | None = None  # None: every type
     widens: bool | None = None  # None: as its rules say
-    holds_floats: bool = True
+    narrows: list[Literal["int8", "int16"]] = msgspec.field(
+        default_factory=lambda: ["int8", "int16"]
+    )
+    needs_statistics: list[str] | None = None  # None: the built-in list
+    value_identity: list[str] | None = None
+    holds_floats: bool | None = None  # None: whether `types` allows float32
+    rewrites: list[str] = []
     unsupported: list[str] = []
     rule_set: str | None = None  # built-in rules, which come before `rules`
     rules: list[Rule] = []

@@ -30,7 +30,7 @@ def op_lines(model: Model, flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
             yield printable(
                 f"{place:>7}  {op.kind:<{type_width}}  {op.name}  {inputs} -> {outputs}{held}"
             )
-    subgraphs = flow.subgraph_of_ops()
+    places = flow.places()
     for rule in rules:
-        ops = [(subgraphs[number], flow.ops[number].index) for number in rule.selected]
+        ops = [places[number] for number in rule.selected]
         yield printable(describe_selection(rule.label, rule.effect, ops, len(rule.overruled)))

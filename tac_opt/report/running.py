@@ -55,4 +55,4 @@ def _checks(header: str, checks: list[Check]) -> Table:
 
 
 def _size(value: float, check: Check) -> str:
-    return f"{value:.3g}" + (" steps" if check.unit == "steps" else "")
+    return f"{value:.3g}" + (f" {check.unit}" if check.unit.startswith("steps") else "")

@@ -1,5 +1,6 @@
 """The report of `tac-opt solve`, which fits one screen."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -8,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tac_opt.outcome import Outcome
-from tac_opt.plan import Cost, Plan
-from tac_opt.problem import Score
+from tac_opt.plan import Accuracy, Cost, Plan
 from tac_opt.report.style import device_colours, plain, table, unit_name
 from tac_opt.text import amount, plural, ranges
 
@@ -32,6 +32,8 @@ def print_summary(outcome: Outcome, console: Console) -> None:
             console.print(plain(f"! {name} breaks {broken}", "dim"))
     if plan.ops:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
+    if plan.accuracy is not None:
+        console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
     if plan.rules:
         console.print()
         print_selections(plan, console)
@@ -96,8 +98,7 @@ def _strips(outcome: Outcome, width: int) -> Text:
     def mark(device: int) -> tuple[str, str]:
         return marks[device], f"{'white' if device == 1 else 'black'} on {colours[names[device]]}"
 
-    def strip(label: str, placed: Score) -> Text:
-        devices = outcome.case.problem.site_devices[placed.sites].tolist()
+    def strip(label: str, devices: list[int]) -> Text:
         commonest = (Counter(devices[a:b]).most_common(1)[0][0] for a, b in pairwise(bounds))
         return Text.assemble(label.ljust(_LABEL_WIDTH), *map(mark, commonest))
 
@@ -107,8 +108,11 @@ def _strips(outcome: Outcome, width: int) -> Text:
     legend.append(
         "ops in file order" if cells == count else f"{count / cells:.3g} ops a cell", "dim"
     )
-    best = strip("optimal" if outcome.plan.status == "optimal" else "best", outcome.placed)
-    return Text("\n").join([best, strip("greedy", outcome.baselines["greedy"]), legend])
+    best = strip(
+        "optimal" if outcome.plan.status == "optimal" else "best",
+        [names.index(op.device) for op in outcome.plan.ops],
+    )
+    return Text("\n").join([best, strip("greedy", outcome.baseline_devices("greedy")), legend])
 
 
 def _functions(plan: Plan) -> Table:
@@ -129,6 +133,22 @@ def _functions(plan: Plan) -> Table:
         rows.caption = f"and {hidden:,} cheaper; --json lists all"
         rows.caption_justify = "left"
     return rows
+
+
+def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
+    text = f"Measured relative RMS error on the calibration data: {accuracy.measured_error:.3g}"
+    text += "" if accuracy.max_error is None else f" (budget {accuracy.max_error:g})"
+    if not accuracy.binding:
+        return [plain(text)]
+    rows = table(">a budget of", f">allows, {unit_name(plan.unit)}", ">retyped ops", "")
+    least = math.inf
+    for trial in accuracy.trials:
+        is_chosen = trial.error == accuracy.measured_error
+        if trial.error < least or is_chosen:
+            cells = (f"{trial.error:.3g}", amount(trial.total), f"{trial.retyped_ops:,}")
+            rows.add_row(*cells, "this plan" * is_chosen, style="bold" * is_chosen)
+        least = min(least, trial.error)
+    return [plain(f"{text}. Optimality is relative to the ops' measured sensitivities."), rows]
 
 
 def print_selections(plan: Plan, console: Console) -> None:

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.forms.widen import dequantized
+from tac_opt.forms.widen import dequantized, real_range
 from tac_opt.model import Array, Tensor
 
 FLOAT_TOLERANCE = 1e-5  # of the larger of 1 and the reference's peak
 REWRITTEN_FLOAT_TOLERANCE = 1e-4  # another form of an op rounds in another order
 STEP_TOLERANCE = 2.0  # one for rounding, and one for integer kernels' own approximations
+NARROWED_TOLERANCE = 2.0  # RMS, in 255ths of the range, as rounded weights add noise of their own
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ def real_values(tensor: Tensor, stored: Array) -> Array:
     )
 
 
+def is_narrowed(tensor: Tensor, origin: Tensor) -> bool:
+    return tensor.quantization is not None and origin.dtype == "float32"
+
+
 def difference(
     reference: Tensor, expected: Array, tensor: Tensor, actual: Array, changed: bool
 ) -> Difference:
@@ -42,6 +47,12 @@ def difference(
     if expected.dtype.kind in "SUO" or not expected.size:
         return Difference(float(not np.array_equal(expected, actual)), "absolute", 0)
     wanted, got = real_values(reference, expected), real_values(tensor, actual)
+    if is_narrowed(tensor, reference):
+        low, high = real_range(tensor)
+        gaps = (np.clip(np.nan_to_num(wanted), low, high) - got) / ((high - low) / 255)
+        return Difference(
+            round(float(np.sqrt(np.mean(gaps**2))), 3), "steps RMS", NARROWED_TOLERANCE
+        )
     same = (wanted == got) | ((wanted != wanted) & (got != got))
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.where(same, 0, np.abs(wanted.astype(complex) - got))

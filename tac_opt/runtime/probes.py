@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from tac_opt.errors import InputError
+from tac_opt.forms.narrow import quantized
 from tac_opt.forms.widen import dequantized
-from tac_opt.model import Array, Model, Signature, Subgraph, Tensor
+from tac_opt.model import Array, Model, Op, Signature, Subgraph, Tensor
 from tac_opt.plan import PlannedFunction
-from tac_opt.runtime.difference import Difference, difference
+from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
+from tac_opt.weights import with_weight_ops
 
 
 class Tapped:
@@ -46,11 +48,8 @@ class FunctionProbe:
     up from op to op, so a tight tolerance is fair, and a later op cannot hide an earlier fault.
     """
 
-    def __init__(
-        self, function: PlannedFunction, path: Path, original: Subgraph, changed: bool
-    ) -> None:
-        self.function, self._changed = function, changed
-        piece = read_model(path)
+    def __init__(self, function: PlannedFunction, path: Path, model: Model, changed: bool) -> None:
+        piece, original = read_model(path), model.subgraphs[function.subgraph]
         graph = piece.subgraphs[0]
         try:
             origins = {graph.tensors[own]: original.tensors[its] for own, its in function.origins}
@@ -58,24 +57,35 @@ class FunctionProbe:
             self._ids |= dict(zip(graph.outputs, function.outputs, strict=True))
         except (IndexError, ValueError):
             raise InputError(f"{path} does not match its plan; export again") from None
+        changed = changed or any(own.dtype != its.dtype for own, its in origins.items())
+        self.function, self._changed = function, changed
         made = [t for op in graph.ops for t in op.outputs if t in origins] if changed else []
         stand_ins = {tensor: replace(tensor) for tensor in made}
         self._origins = origins | {copy: origins[tensor] for tensor, copy in stand_ins.items()}
-        ops = [
-            replace(op, inputs=tuple(t and stand_ins.get(t, t) for t in op.inputs))
-            for op in graph.ops
-        ]
+        ops = _reading(stand_ins, graph.ops)
         read = {tensor for op in ops for tensor in op.operands}
         self._inputs = [*graph.inputs, *(copy for copy in stand_ins.values() if copy in read)]
         self._outputs = list(dict.fromkeys([*graph.outputs, *made]))
         probe = replace(graph, ops=ops, inputs=self._inputs, outputs=self._outputs)
         rebuilt = replace(piece, subgraphs=[probe, *piece.subgraphs[1:]], signatures=[])
         self._model = CpuModel(model_bytes(rebuilt) if changed else path)
+        # Conversions, by result: what they read stands for the same tensor as what they write.
+        self._sources = {
+            op.outputs[0]: op.operands[0]
+            for op in ops
+            if op.type in ("QUANTIZE", "DEQUANTIZE") and op.operands[0] in self._inputs
+            if self._origins.get(op.operands[0], op) is self._origins.get(op.outputs[0])
+        }
+        narrowed = {
+            origins[t] for t in made if is_narrowed(t, origins[t]) and t not in self._sources
+        }
+        self._float_ops = _FloatOps(model, [op for op in original.ops if narrowed & {*op.outputs}])
 
     @property
     def needs(self) -> list[Tensor]:
         """The original's tensors that `judge` reads."""
-        return [self._origins[t] for t in self._inputs + self._outputs if t in self._origins]
+        own = [self._origins[t] for t in self._inputs + self._outputs if t in self._origins]
+        return own + self._float_ops.needs
 
     def judge(
         self, reference: Mapping[Tensor, Array], state: dict[int, Array]
@@ -86,15 +96,58 @@ class FunctionProbe:
             else state[self._ids[tensor]]
             for tensor in self._inputs
         ]
+        fed = dict(zip(self._inputs, inputs, strict=True))
+        rounded = {
+            self._origins[tensor]: dequantized(tensor, value)
+            for tensor, value in fed.items()
+            if tensor in self._origins and is_narrowed(tensor, self._origins[tensor])
+        }
+        in_float = self._float_ops({**reference, **rounded})
         findings = []
         for tensor, actual in zip(self._outputs, self._model(inputs), strict=True):
             if (origin := self._origins.get(tensor)) is None:
                 state[self._ids[tensor]] = actual
-            else:
-                found = difference(origin, reference[origin], tensor, actual, self._changed)
-                findings.append((found, origin))
+                continue
+            expected = reference[origin]
+            if (source := self._sources.get(tensor)) is not None and not origin.is_quantized:
+                expected = real_values(source, fed[source])
+            elif is_narrowed(tensor, origin):
+                expected = in_float[origin]
+            findings.append((difference(origin, expected, tensor, actual, self._changed), origin))
         return findings
 
 
+class _FloatOps:
+    """Some of the original's ops, each on its own. A narrowed op is judged against its float self
+    on the same rounded and saturated inputs."""
+
+    def __init__(self, model: Model, ops: list[Op]) -> None:
+        self._stand_ins = {t: replace(t) for op in ops for t in op.operands if not t.is_constant}
+        self._outputs = [tensor for op in ops for tensor in op.outputs]
+        graph = Subgraph(
+            "main",
+            with_weight_ops(_reading(self._stand_ins, ops)),
+            list(self._stand_ins.values()),
+            self._outputs,
+        )
+        self._model = CpuModel(model_bytes(Model([graph], extras=model.extras))) if ops else None
+
+    @property
+    def needs(self) -> list[Tensor]:
+        return list(self._stand_ins)
+
+    def __call__(self, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        outputs = self._model([values[tensor] for tensor in self._stand_ins]) if self._model else []
+        return dict(zip(self._outputs, outputs, strict=True))
+
+
+def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:
+    return [replace(op, inputs=tuple(t and stand_ins.get(t, t) for t in op.inputs)) for op in ops]
+
+
 def _in_form_of(tensor: Tensor, origin: Tensor, value: Array) -> Array:
-    return value if tensor.dtype == origin.dtype else dequantized(origin, value)
+    if tensor.dtype == origin.dtype:
+        return value
+    if tensor.quantization is None:
+        return dequantized(origin, value)
+    return quantized(value, tensor.quantization, tensor.dtype)

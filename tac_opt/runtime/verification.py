@@ -8,8 +8,8 @@ import numpy as np
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.model import Array, Model, Signature
-from tac_opt.outcome import signature_ports
 from tac_opt.plan import MODEL_FILE, Plan, PlannedSignature
+from tac_opt.ports import signature_ports
 from tac_opt.runtime.difference import Difference, difference
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import FunctionProbe, Tapped
@@ -76,7 +76,7 @@ def compare(
     for device in plan.devices:
         runner.register(device, lambda _, path: CpuModel(path))
     probes = [
-        FunctionProbe(f, runner.path_of(f), model.subgraphs[f.subgraph], f.name in changed)
+        FunctionProbe(f, runner.path_of(f), model, f.name in changed)
         for f in plan.functions
         if f.file is not None
     ]

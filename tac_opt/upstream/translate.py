@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tac_opt.case import device_names, prepare
+from tac_opt.case import Inputs, device_names, prepare
 from tac_opt.errors import InputError, TacOptError
 from tac_opt.export.rtmeta import runtime_metadata
 from tac_opt.export.whole import write_whole_model
@@ -84,7 +84,7 @@ def translate(request: Translation) -> Outcome:
     model = _read(request)
     if request.output_mlir:
         check_expressible(model, request.label)
-    outcome = decide(prepare(model, settings), Path(request.label).name, Clock())
+    outcome = decide(prepare(Inputs(model), settings), Path(request.label).name, Clock())
 
     # Both are made before either is written, so that a failure leaves neither.
     result = _mlir(outcome, request) if request.output_mlir else _flatbuffer(outcome)

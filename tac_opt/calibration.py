@@ -1,0 +1,121 @@
+"""Runs models on the user's calibration data, for tensors' ranges and outputs' errors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tac_opt.errors import InputError
+from tac_opt.files import PathLike
+from tac_opt.forms.narrow import Range
+from tac_opt.model import Array, Model, Signature
+from tac_opt.plan import Port
+from tac_opt.ports import signature_ports
+from tac_opt.runtime.difference import real_values
+from tac_opt.runtime.isolation import run_isolated
+from tac_opt.runtime.litert import CpuModel
+from tac_opt.runtime.probes import Tapped
+from tac_opt.runtime.samples import by_port, describe_ports, load_arrays
+from tac_opt.shapes import Shapes, read_sized_model
+
+MAX_SAMPLES = 100_000
+_SECONDS = 3600
+Sample = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Holds only paths, so that a child process can do the running."""
+
+    model: PathLike
+    input_shapes: Shapes
+    data: PathLike
+
+    def ranges(self) -> dict[tuple[int, int], Range]:
+        """By (subgraph, tensor index), for each float activation that stayed finite."""
+        return run_isolated(_ranges, self, seconds=_SECONDS, what="calibrating")
+
+    def errors(self, variants: list[Path], sample_limit: int = MAX_SAMPLES) -> list[float]:
+        """For each variant of the model, the largest relative RMS error of any output."""
+        arguments = (self, variants, sample_limit)
+        return run_isolated(_errors, *arguments, seconds=_SECONDS, what="measuring errors")
+
+    def load(self) -> tuple[Model, Signature, list[Sample]]:
+        """The model, the entry point whose inputs the data names, and the samples."""
+        model, arrays = read_sized_model(self.model, self.input_shapes), load_arrays(self.data)
+        entries = list(zip(model.entries(), signature_ports(model), strict=True))
+        entry, ports = next((e for e in entries if set(e[0].inputs) == set(arrays)), entries[0])
+        named = by_port(arrays, ports.inputs, str(self.data))
+        columns = {p.name: _samples(named[p.name], p, str(self.data)) for p in ports.inputs}
+        if len(counts := {len(column) for column in columns.values()}) != 1:
+            raise InputError(
+                f"{self.data}: expected equally many samples of each input, not {counts}"
+            )
+        rows = zip(*columns.values(), strict=True)
+        return model, entry, [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def _samples(array: Array, port: Port, where: str) -> Array:
+    shape = tuple(port.shape)
+    stacked = ", ".join(map(str, ["N", *(shape[1:] if shape[:1] == (1,) else shape)]))
+    expected = f"expected N samples of {describe_ports([port])}, as {port.dtype}[{stacked}]"
+    if not array.size:
+        raise InputError(f"{where}: {port.name!r} is empty; {expected}")
+    fits = shape in (array.shape, array.shape[1:], (1, *array.shape[1:]))
+    if not fits or array.dtype.name != port.dtype:
+        raise InputError(f"{where}: got {array.dtype}{list(array.shape)}; {expected}")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InputError(f"{where}: {port.name!r} holds NaN or infinity; expected finite values")
+    samples = array.reshape(-1, *shape)
+    if len(samples) > MAX_SAMPLES:
+        raise InputError(f"{where}: {len(samples):,} samples; the limit is {MAX_SAMPLES:,}")
+    return samples
+
+
+def _ranges(calibration: Calibration) -> dict[tuple[int, int], Range]:
+    model, entry, samples = calibration.load()
+    graph = model.subgraphs[entry.subgraph]
+    results = (t for op in graph.ops if not op.is_weight_op for t in op.outputs)
+    tapped = Tapped(model, (tensor for tensor in results if tensor.dtype == "float32"))
+    extremes: dict[int, list[float]] = {}
+    for sample in samples:
+        for tensor, value in tapped(entry.key, sample).items():
+            if value.dtype == np.float32 and value.size:
+                extremes.setdefault(tensor.index, []).extend([value.min(), value.max()])
+    return {
+        (entry.subgraph, index): (float(min(seen)), float(max(seen)))
+        for index, seen in extremes.items()
+        if np.isfinite(seen).all()
+    }
+
+
+def _errors(calibration: Calibration, variants: list[Path], sample_limit: int) -> list[float]:
+    _, entry, samples = calibration.load()
+    samples = samples[:: math.ceil(len(samples) / sample_limit)]
+
+    def outputs(path: Path) -> Iterator[list[Array]]:
+        model = CpuModel(path)
+        for sample in samples:
+            found = model.call(entry, sample)
+            yield [
+                real_values(tensor, found[name]).astype(float)
+                for name, tensor in entry.outputs.items()
+                if found[name].dtype.kind in "fiub"
+            ]
+
+    expected = list(outputs(Path(calibration.model)))
+    power = np.sum([[np.sum(value**2) for value in row] for row in expected], axis=0)
+    errors = []
+    for path in variants:
+        rows = zip(expected, outputs(path), strict=True)
+        noise = np.sum([list(map(_squared_gap, *pair)) for pair in rows], axis=0)
+        with np.errstate(all="ignore"):
+            ratios = np.where(noise == 0, 0, noise / power)
+        errors.append(math.sqrt(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max(initial=0)))
+    return errors
+
+
+def _squared_gap(expected: Array, actual: Array) -> float:
+    return float(np.sum((expected - actual) ** 2)) if expected.shape == actual.shape else math.inf
