@@ -149,7 +149,8 @@ def test_later_rules_override_only_what_they_set():
 
 
 def test_a_device_extends_and_restricts_its_rule_set():
-    hardware = device({"ops": ["GELU"]}, rule_set="nnapi", types=["uint8"], unsupported=["TANH"])
+    keys = {"types": ["uint8"], "holds_floats": True, "unsupported": ["TANH"]}
+    hardware = device({"ops": ["GELU"]}, rule_set="nnapi", **keys)
     small = tensor(dtype="uint8")
     assert hardware.refusal(op("GELU", small)) is None
     assert hardware.refusal(op("QUANTIZE", tensor(), to=small)) is None
