@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tac_opt.api import solve, verify
+    from tac_opt.api import explain, solve, verify
     from tac_opt.errors import InfeasibleError, InputError, TacOptError, TimeLimitError
     from tac_opt.hardwares.hardware import Hardware
     from tac_opt.hardwares.support import Refusal
@@ -29,6 +29,7 @@ __all__ = [
     "TacOptError",
     "Tensor",
     "TimeLimitError",
+    "explain",
     "run_tac",
     "solve",
     "verify",
@@ -36,7 +37,7 @@ __all__ = [
 
 # Names load on first use, so that `tac-opt --help` does not wait for numpy or a solver.
 _MODULES = {
-    "api": ["solve", "verify"],
+    "api": ["explain", "solve", "verify"],
     "errors": ["InfeasibleError", "InputError", "TacOptError", "TimeLimitError"],
     "hardwares.hardware": ["Hardware"],
     "hardwares.support": ["Refusal"],

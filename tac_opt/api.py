@@ -1,5 +1,6 @@
 """The functions behind the commands."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -24,10 +25,32 @@ def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack
     return solve_outcome(model, settings, output).plan
 
 
-def solve_outcome(model: PathLike, settings: Settings, output: PathLike | None = None) -> Outcome:
+def explain(
+    model: PathLike, *, ops: Sequence[str | int] = (), **settings: Unpack[Settings]
+) -> Plan:
+    """Like `solve`, and fills in the plan's `explanation`, as `tac-opt explain` does."""
+    return solve_outcome(model, settings, None, [str(op) for op in ops]).plan
+
+
+def solve_outcome(
+    model: PathLike,
+    settings: Settings,
+    output: PathLike | None = None,
+    explained_ops: Sequence[str] | None = None,
+) -> Outcome:
     clock = start_clock(settings)
-    clock.report("Reading the model")
-    outcome = decide(prepare(load_inputs(model, settings), settings), Path(model).name, clock)
+    clock.report("Reading the model" if not settings.get("calibration") else "Calibrating")
+    inputs = load_inputs(model, settings)
+    case = prepare(inputs, settings)
+    if explained_ops is None:
+        outcome = decide(case, Path(model).name, clock)
+    else:
+        from tac_opt.explaining.findings import gather
+        from tac_opt.explaining.what_if import WhatIf, find_op
+
+        places = [find_op(case, text) for text in explained_ops]
+        outcome = decide(case, Path(model).name, clock)
+        outcome.plan.explanation = gather(WhatIf(inputs, settings, outcome, clock), places)
     if output is not None:
         from tac_opt.export.folder import export
 

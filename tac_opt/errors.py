@@ -26,6 +26,12 @@ class TimeLimitError(TacOptError):
     exit_code = 4
 
 
+class GateError(TacOptError):
+    """A plan was made, but passes a bound that the user set for their CI."""
+
+    exit_code = 5
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for a misspelt word: its nearest match, or else the choices."""
     by_folded = {name.casefold(): name for name in known}

@@ -13,6 +13,7 @@ _NAMED = 3
 def plan_notes(case: Case, placed: Score) -> list[str]:
     notes = [
         _all_on_the_cpu(case, placed),
+        _refused_everywhere(case, placed),
         _assumed_sizes(case),
         _dynamic_tensors(case),
         _called_subgraphs(case, placed),
@@ -43,6 +44,18 @@ def _all_on_the_cpu(case: Case, placed: Score) -> str | None:
     return (
         f"All ops stay on the CPU: accelerators could save at most {amount(gain)} on ops, and "
         f"{'within the limits, ' if limited else ''}launch and transfer costs outweigh that gain."
+    )
+
+
+def _refused_everywhere(case: Case, placed: Score) -> str | None:
+    accelerators = len(case.devices) - 1
+    refused = [n for n, menu in enumerate(case.options.menus) if len(menu.refusals) == accelerators]
+    if not (refused and placed.partitions):
+        return None
+    kinds = list(dict.fromkeys(case.flow.ops[number].kind for number in refused))
+    return (
+        f"No accelerator runs {plural(len(refused), 'op')} ({_first_few(kinds)}); "
+        "`tac-opt explain` says why, and what that costs."
     )
 
 

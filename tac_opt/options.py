@@ -40,6 +40,7 @@ class Menu:
     offers: dict[Site, Offer]
     refusals: dict[int, Refusal]  # by device, for those with no offer at all
     inference_type: str  # as stored
+    host_only: bool
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,22 @@ def _menu(
                     offers[site] = answer
                 elif form != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest form has the most telling reason
+        if device.spec.assume_supported and not any(site.device == number for site in offers):
+            offers |= _assumed(device, number, forms)
     for site in offers:
         refusals.pop(site.device, None)
-    return Menu(offers, refusals, op.inference_type)
+    return Menu(offers, refusals, op.inference_type, bool(host_only))
+
+
+def _assumed(device: Hardware, number: int, forms: dict[str, list[Op]]) -> dict[Site, Offer]:
+    """What the device would charge if it had a kernel, in the form in which it runs other ops."""
+    op = forms[STORED][0]
+    if {op.type, f"CUSTOM:{op.custom_code}"}.isdisjoint(device.spec.assume_supported):
+        return {}
+    form = WIDENED if WIDENED in forms and device.widens(op) else STORED
+    form = "int8" if "int8" in forms and not device.holds_floats else form
+    cost = round_price(estimate(forms[form][0], device) * device.spec.op_cost_scale)
+    return {Site(number, form): Offer(cost, cost)}
 
 
 def _forms(op: Op, freedoms: Freedoms) -> dict[str, list[Op]]:

@@ -8,21 +8,18 @@ import numpy as np
 
 from tac_opt import plan as schema
 from tac_opt.attribution import boundary_costs_by_op
-from tac_opt.baselines import score_baselines
 from tac_opt.case import Case
-from tac_opt.conflicts import describe_conflict
 from tac_opt.costs import DeviceCosts
-from tac_opt.errors import InfeasibleError, TimeLimitError
 from tac_opt.lowering import Lowering
 from tac_opt.model import Model, Tensor
 from tac_opt.notes import plan_notes
 from tac_opt.ports import signature_ports
-from tac_opt.problem import CPU, Score, score
+from tac_opt.problem import CPU, Score
 from tac_opt.raising import Function, raise_functions, running_types
 from tac_opt.reasons import op_reasons
 from tac_opt.rewrites import folding
+from tac_opt.search import Found, search
 from tac_opt.solver.clock import Clock
-from tac_opt.solver.optimize import Solution, optimize
 from tac_opt.state import Variable, make_state_explicit
 
 
@@ -63,56 +60,24 @@ class ValueIds:
 
 
 def decide(case: Case, model_name: str, clock: Clock) -> Outcome:
-    baselines = score_baselines(case.stored)
-    known = [_on_folded_model(case, baseline) for baseline in baselines.values()]
-    solution = optimize(case.problem, known, clock)
-    if solution.best is None:
-        if solution.proved:
-            raise InfeasibleError(describe_conflict(case, clock))
-        raise TimeLimitError(
-            "the search stopped before it found a placement that meets the constraints; "
-            "allow a longer --time-limit"
-        )
-    accuracy = None
-    if case.calibration is not None:
-        from tac_opt.accuracy import within_budget
-
-        case, solution, accuracy = within_budget(case, solution, known, clock)
-        if accuracy.binding and case.folded is None:
-            baselines = score_baselines(case)
-    assert solution.best is not None
-    lowering = Lowering(case, solution.best.sites)
-    functions = raise_functions(case, solution.best, lowering)
+    found = search(case, clock)
+    case, placed = found.case, found.best
+    reasons = op_reasons(case, placed, found.solution.proved, clock)
+    clock.report("Raising functions")
+    lowering = Lowering(case, placed.sites)
+    functions = raise_functions(case, placed, lowering)
     variables = make_state_explicit(case.model, functions)
     ids = ValueIds(case.model, variables)
-    plan = _plan(case, model_name, solution, baselines, functions, ids)
+    plan = _plan(found, model_name, functions, reasons, ids)
     _list_folded_ops(case, plan)
-    plan.accuracy = accuracy
     plan.state = [schema.StoredValue(ids(v.before), v.before.name, None) for v in variables]
-    return Outcome(
-        case, solution.best, baselines, functions, variables, lowering.origins, ids, plan
-    )
-
-
-def _on_folded_model(case: Case, baseline: Score) -> Score:
-    if case.unfolded is None:
-        return baseline
-    stored = dict(zip(case.unfolded.flow.places(), baseline.sites.tolist(), strict=True))
-    numbers = {site: number for number, site in enumerate(case.options.sites)}
-    sites = (case.unfolded.options.sites[stored[place]] for place in case.flow.places())
-    return score(case.problem, np.array([numbers.get(site, CPU) for site in sites], np.int64))
+    return Outcome(case, placed, found.baselines, functions, variables, lowering.origins, ids, plan)
 
 
 def _plan(
-    case: Case,
-    model_name: str,
-    solution: Solution,
-    baselines: dict[str, Score],
-    functions: list[Function],
-    ids: ValueIds,
+    found: Found, model_name: str, functions: list[Function], reasons: list[str], ids: ValueIds
 ) -> schema.Plan:
-    placed = solution.best
-    assert placed is not None
+    case, placed, solution, baselines = found.case, found.best, found.solution, found.baselines
     op_costs = case.problem.costs[np.arange(len(placed.sites)), placed.sites].tolist()
     cost = schema.Cost(*_cost_fields(placed))
     return schema.Plan(
@@ -129,7 +94,7 @@ def _plan(
             name: schema.Baseline(*_cost_fields(s), s.feasible, _partitions(case, s), s.violations)
             for name, s in baselines.items()
         },
-        ops=_placed_ops(case, placed, functions, op_costs),
+        ops=_placed_ops(case, placed, functions, op_costs, reasons),
         functions=[
             _function(case, function, op_costs, overhead, ids)
             for function, overhead in zip(
@@ -142,6 +107,7 @@ def _plan(
         rules=_selections(case),
         notes=plan_notes(case, placed),
         warnings=list(case.warnings),
+        accuracy=found.accuracy,
     )
 
 
@@ -179,9 +145,9 @@ def _partitions(case: Case, placed: Score) -> dict[str, int]:
 
 
 def _placed_ops(
-    case: Case, placed: Score, functions: list[Function], costs: list[float]
+    case: Case, placed: Score, functions: list[Function], costs: list[float], reasons: list[str]
 ) -> list[schema.PlacedOp]:
-    types, reasons = running_types(case, placed), op_reasons(case, placed)
+    types = running_types(case, placed)
     sites = [case.options.sites[site] for site in placed.sites.tolist()]
     entries: dict[int, schema.PlacedOp] = {}
     for function in functions:

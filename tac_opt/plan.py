@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tac_opt.errors import InputError
+from tac_opt.explanation import Explanation
 from tac_opt.files import MIB, PathLike, read_text, write_bytes
 
 PLAN_FORMAT = 1
@@ -140,6 +141,7 @@ class Plan(Struct, kw_only=True):
     notes: list[str]
     warnings: list[str]
     accuracy: Accuracy | None = None
+    explanation: Explanation | None = None
     exported: bool = False
 
     @property

@@ -1,6 +1,6 @@
 """Wording shared by messages and reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 
@@ -26,6 +26,16 @@ def ranges(numbers: Iterable[int], limit: int = 6) -> str:
     for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in run)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
+
+
+def describe_places(places: Sequence[tuple[int, int]], limit: int = 6) -> str:
+    """Ops by (subgraph, index), as pins write them: `3-5, 2:7`."""
+    spans = [
+        f"{subgraph}:{span}" if subgraph else span
+        for subgraph, own in groupby(sorted(places), lambda place: place[0])
+        for span in ranges((index for _, index in own), len(places)).split(", ")
+    ]
     return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
 
 

@@ -33,6 +33,7 @@ def cli() -> None:
 
 for _command in (
     solving.solve,
+    solving.explain,
     measuring.measure,
     running.run,
     running.verify,

@@ -135,3 +135,16 @@ solving = _together(
 json_output = click.option(
     "--json", "json_path", metavar="FILE", help="Write the result as JSON; - is standard output."
 )
+outputs = _together(
+    json_output,
+    click.option("--html", metavar="FILE", help="Write the report as one self-contained page."),
+    click.option("--model-explorer", metavar="PREFIX", help="Write node data for Model Explorer."),
+    click.option("-o", "--output", metavar="DIR", help="Export the plan as files that run."),
+    click.option("--fail-above-total", type=float, metavar="COST", help="Then exit with code 5."),
+    click.option(
+        "--fail-above-partitions",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Then exit with code 5.",
+    ),
+)

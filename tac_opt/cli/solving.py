@@ -1,35 +1,110 @@
-"""`tac-opt solve`."""
+"""`tac-opt solve` and `tac-opt explain`."""
 
-from typing import Unpack
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from tac_opt.cli import flags, terminal
-from tac_opt.files import check_outputs
+from tac_opt.errors import GateError, InputError
+from tac_opt.files import check_outputs, write_bytes
 from tac_opt.settings import Settings, input_files
 from tac_opt.text import printable
+
+if TYPE_CHECKING:
+    from tac_opt.outcome import Outcome
+    from tac_opt.plan import Plan
+
+_EXPLORER_VIEWS = ("device", "cost")
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """The values of `flags.outputs`."""
+
+    json_path: str | None
+    html: str | None
+    model_explorer: str | None
+    output: str | None
+    fail_above_total: float | None
+    fail_above_partitions: int | None
+
+    @property
+    def explorer_files(self) -> dict[str, str]:
+        views = _EXPLORER_VIEWS if self.model_explorer is not None else ()
+        return {view: f"{self.model_explorer}.{view}.json" for view in views}
 
 
 @click.command()
 @click.argument("model")
 @flags.solving
-@flags.json_output
-@click.option("-o", "--output", metavar="DIR", help="Export the plan as files that run.")
-def solve(
-    model: str, json_path: str | None, output: str | None, **settings: Unpack[Settings]
-) -> None:
+@flags.outputs
+def solve(model: str, **options: Any) -> None:
     """Place the ops, and compare with the baselines."""
+    _solve_and_report(model, options, None)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--op", "ops", multiple=True, metavar="NAME_OR_INDEX", help="Price moving this op.")
+@flags.solving
+@flags.outputs
+def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
+    """Say why ops are where they are, and what would help most."""
+    _solve_and_report(model, options, ops)
+
+
+def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str] | None) -> None:
     from tac_opt.api import solve_outcome
 
-    check_outputs([json_path, output], [model, *input_files(settings)])
+    outputs = _Outputs(*(options.pop(field.name) for field in fields(_Outputs)))
+    settings = cast(Settings, options)
+    if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
+        raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
+    paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
+    check_outputs(paths, [model, *input_files(settings)])
     with terminal.live_status() as settings["progress"]:
-        outcome = solve_outcome(model, settings, output)
+        outcome = solve_outcome(model, settings, outputs.output, explain)
     terminal.warn(outcome.plan.warnings)
-    if terminal.write_json(json_path, outcome.plan):
-        from tac_opt.report.summary import print_summary
+    _write_views(outcome, outputs)
+    if terminal.write_json(outputs.json_path, outcome.plan):
+        from tac_opt.report.findings import print_findings
+        from tac_opt.report.summary import print_headline, print_summary
 
-        print_summary(outcome, terminal.console())
-        if output is not None:
-            click.echo(
-                printable(f"Exported to {output}; check it with: tac-opt verify {model} {output}")
-            )
+        if outcome.plan.explanation is None:
+            print_summary(outcome, terminal.console())
+        else:
+            print_headline(outcome.plan, terminal.console())
+            print_findings(outcome.plan, outcome.plan.explanation, terminal.console())
+        if (folder := outputs.output) is not None:
+            click.echo(printable(f"Exported. Check it with: tac-opt verify {model} {folder}"))
+    _check_gates(outcome.plan, outputs)
+
+
+def _write_views(outcome: Outcome, outputs: _Outputs) -> None:
+    if outputs.html is not None:
+        from tac_opt.report.html import render_html
+
+        write_bytes(outputs.html, render_html(outcome).encode())
+    if outputs.explorer_files:
+        from tac_opt.report.explorer import node_data
+
+        for view, document in node_data(outcome).items():
+            terminal.write_json(outputs.explorer_files[view], document)
+
+
+def _check_gates(plan: Plan, outputs: _Outputs) -> None:
+    gates = [
+        ("the total", plan.cost.total, outputs.fail_above_total),
+        ("the partition count", sum(plan.partitions.values()), outputs.fail_above_partitions),
+    ]
+    passed = [
+        f"{what}, {value:.15g}, is above the bound of {bound:.15g}"
+        for what, value, bound in gates
+        if bound is not None and value > bound
+    ]
+    if passed:
+        raise GateError("; ".join(passed))

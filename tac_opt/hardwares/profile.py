@@ -155,6 +155,7 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     spec = _validate(table, DeviceSpec, where)
     if spec.rule_set is not None:
         spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
+    spec.assume_supported = [op_name(op, where) for op in spec.assume_supported]
     spec.unsupported = [op_name(op, where) for op in spec.unsupported]
     spec.needs_statistics = spec.needs_statistics and [
         op_name(n, where) for n in spec.needs_statistics

@@ -56,6 +56,7 @@ class DeviceSpec(Table):
     holds_floats: bool | None = None  # None: whether `types` allows float32
     rewrites: list[str] = []
     unsupported: list[str] = []
+    assume_supported: list[str] = []  # for asking what support would be worth
     rule_set: str | None = None  # built-in rules, which come before `rules`
     rules: list[Rule] = []
     # Prices

@@ -11,21 +11,22 @@ from rich.text import Text
 from tac_opt.outcome import Outcome
 from tac_opt.plan import Accuracy, Cost, Plan
 from tac_opt.report.style import device_colours, plain, table, unit_name
-from tac_opt.text import amount, plural, ranges
+from tac_opt.text import amount, describe_places, plural, ranges
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
 _LABEL_WIDTH = 9
 
 
+def print_headline(plan: Plan, console: Console) -> None:
+    scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
+    console.print(Text.assemble(plain(plan.model, "bold"), plain(scope)), _verdict(plan), sep="\n")
+
+
 def print_summary(outcome: Outcome, console: Console) -> None:
     plan = outcome.plan
-    devices = ", ".join(plan.devices)
-    console.print(
-        plain(plan.model, "bold")
-        + plain(f": {plural(len(plan.ops), 'op')} on {devices}, profile {plan.profile}")
-    )
-    console.print(_verdict(plan), "", _strategies(plan), sep="\n")
+    print_headline(plan, console)
+    console.print("", _strategies(plan), sep="\n")
     for name, baseline in plan.baselines.items():
         if not baseline.feasible:
             broken = " and ".join(baseline.violations)
@@ -161,11 +162,5 @@ def print_selections(plan: Plan, console: Console) -> None:
 def describe_selection(label: str, effect: str, ops: list[tuple[int, int]], overruled: int) -> str:
     if not ops:
         return f"{label}: selects nothing"
-    subgraphs = sorted({subgraph for subgraph, _ in ops})
-    if len(subgraphs) > 1:
-        which = f"in subgraphs {ranges(subgraphs)}"
-    else:
-        place = f"subgraph {subgraphs[0]}: " if subgraphs[0] else ""
-        which = place + ranges(index for _, index in ops)
-    text = f"{label}: {plural(len(ops), 'op')} {effect} ({which})"
+    text = f"{label}: {plural(len(ops), 'op')} {effect} ({describe_places(ops)})"
     return text + (f"; another filter wins for {overruled:,}" if overruled else "")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tac_opt.errors import InputError
-from tac_opt.forms.narrow import quantized
-from tac_opt.forms.widen import dequantized
+from tac_opt.forms.narrow import float_values, quantized
+from tac_opt.forms.widen import WEIGHTED_OPS, dequantized
 from tac_opt.model import Array, Model, Op, Signature, Subgraph, Tensor
 from tac_opt.plan import PlannedFunction
 from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
@@ -79,7 +79,20 @@ class FunctionProbe:
         narrowed = {
             origins[t] for t in made if is_narrowed(t, origins[t]) and t not in self._sources
         }
-        self._float_ops = _FloatOps(model, [op for op in original.ops if narrowed & {*op.outputs}])
+        makers = {
+            origins[t]: op
+            for op in graph.ops
+            for t in op.outputs
+            if t in origins and t not in self._sources
+        }
+        self._float_ops = _FloatOps(
+            model,
+            [
+                _with_rounded_weights(op, makers[op.outputs[0]])
+                for op in original.ops
+                if op.outputs and op.outputs[0] in narrowed
+            ],
+        )
 
     @property
     def needs(self) -> list[Tensor]:
@@ -139,6 +152,19 @@ class _FloatOps:
     def __call__(self, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         outputs = self._model([values[tensor] for tensor in self._stand_ins]) if self._model else []
         return dict(zip(self._outputs, outputs, strict=True))
+
+
+def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
+    """The float op with its own weights, rounded to the steps that the narrowed op claims."""
+    weights, stored = op.input(1), narrowed.input(1)
+    if op.type != narrowed.type or op.type not in WEIGHTED_OPS or not (weights and stored):
+        return op
+    if stored.quantization is None or stored.shape != weights.shape:
+        return op
+    rounded = dequantized(stored, quantized(float_values(weights), stored.quantization, "int32"))
+    return replace(
+        op, inputs=(op.inputs[0], Tensor.constant(weights.name, rounded), *op.inputs[2:])
+    )
 
 
 def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:

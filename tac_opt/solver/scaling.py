@@ -17,6 +17,11 @@ def round_price(price: float) -> float:
     return round(price, 3) if price >= 0.1 else float(f"{price:.3g}")
 
 
+def round_prices(prices: Array) -> Array:
+    distinct, positions = np.unique(prices, return_inverse=True)
+    return np.array(list(map(round_price, distinct.tolist())))[positions].reshape(prices.shape)
+
+
 @dataclass(frozen=True)
 class Scaled:
     problem: Problem
