@@ -1,0 +1,152 @@
+"""The JSON from which the page's scripts draw the graphs and the op table.
+
+Ops are numbered as in `plan.ops`, and devices as in `plan.devices`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tac_opt.case import Case
+from tac_opt.outcome import Outcome
+from tac_opt.problem import Array, Problem
+from tac_opt.report.html.comparison import plan_name
+from tac_opt.report.style import device_colours, unit_name
+from tac_opt.text import amount, printable
+
+Json = dict[str, Any]
+_CALLER = -1
+
+
+def page_data(outcome: Outcome) -> Json:
+    plan, stored = outcome.plan, outcome.case.stored
+    colours = device_colours(plan.devices)
+    stored_flow = _flow(stored, np.append(np.arange(len(plan.ops)), _CALLER))
+    flows = [stored_flow]
+    if outcome.case is not stored:
+        flows.append(_folded_flow(outcome, stored_flow))
+    return {
+        "unit": printable(unit_name(plan.unit)),
+        "devices": [{"name": printable(name), "colour": colours[name]} for name in plan.devices],
+        "subgraphs": [
+            {"name": printable(graph.name), "start": ops.start, "stop": ops.stop}
+            for graph, ops in zip(stored.model.subgraphs, stored.flow.subgraphs, strict=True)
+        ],
+        **_ops(outcome),
+        "flows": flows,
+        "plan": {**_plan_placement(outcome), "flow": len(flows) - 1},
+        "baselines": {
+            name: {**_baseline_placement(outcome, name), "flow": 0} for name in plan.baselines
+        },
+    }
+
+
+def _ops(outcome: Outcome) -> Json:
+    """Columns. Wording that repeats is listed once, in `phrases`."""
+    ops = outcome.plan.ops
+    phrases: dict[str, int] = {}
+
+    def numbered(texts: list[str]) -> list[int]:
+        return [phrases.setdefault(text, len(phrases)) for text in texts]
+
+    columns = {
+        "subgraph": [op.subgraph for op in ops],
+        "index": [op.index for op in ops],
+        "name": [printable(op.name) for op in ops],
+        "cost": [op.cost for op in ops],
+        "kind": numbered([op.custom_code or op.type for op in ops]),
+        "rewrite": numbered([op.rewrite or "" for op in ops]),
+        "reason": numbered([op.reason for op in ops]),
+    }
+    return {"ops": columns, "phrases": [printable(phrase) for phrase in phrases]}
+
+
+def _flow(case: Case, numbers: Array) -> Json:
+    """`numbers` gives the page's number for each of the case's ops, and then for the caller."""
+    flow = case.flow
+    tensors, readers = flow.reads.T
+    return {
+        "names": [printable(tensor.name) for tensor in flow.activations],
+        "types": [tensor.describe() for tensor in flow.activations],
+        "tensor": tensors.tolist(),
+        "producer": numbers[flow.producers[tensors]].tolist(),
+        "reader": numbers[readers].tolist(),
+    }
+
+
+def _folded_flow(outcome: Outcome, stored: Json) -> Json:
+    """Ops that were folded away keep their outgoing edges, to show what they fed."""
+    by_place = {(op.subgraph, op.index): number for number, op in enumerate(outcome.plan.ops)}
+    numbers = [*(by_place[place] for place in outcome.case.flow.places()), _CALLER]
+    flow, running = _flow(outcome.case, np.array(numbers)), set(numbers)
+    for read, producer in enumerate(stored["producer"]):
+        if producer not in running:
+            flow["tensor"].append(len(flow["names"]))
+            flow["names"].append(stored["names"][stored["tensor"][read]])
+            flow["types"].append(stored["types"][stored["tensor"][read]])
+            flow["producer"].append(producer)
+            flow["reader"].append(stored["reader"][read])
+    return flow
+
+
+def _plan_placement(outcome: Outcome) -> Json:
+    plan = outcome.plan
+    # A function that only converts shows as the conversions on its edges.
+    functions = [function for function in plan.functions if function.ops]
+    numbers = {function.name: number for number, function in enumerate(functions)}
+    return {
+        "name": plan_name(plan),
+        "total": amount(plan.cost.total),
+        "violations": [],
+        "groupNoun": "function",
+        "groups": [
+            {"name": printable(f.name), "device": plan.devices.index(f.device), "cost": f.cost}
+            for f in functions
+        ],
+        "groupOf": [numbers[op.function] for op in plan.ops],
+        **_charges(outcome.case, outcome.placed.sites),
+    }
+
+
+def _baseline_placement(outcome: Outcome, name: str) -> Json:
+    """A baseline is never raised to functions, so its groups are its schedule's stages."""
+    plan, stored, placed = outcome.plan, outcome.case.stored, outcome.baselines[name]
+    stages = [(n, stage) for n, own in enumerate(placed.schedules) for stage in own.stages]
+    devices = dict(zip(stages, outcome.baseline_devices(name), strict=True))
+    numbers = {stage: number for number, stage in enumerate(sorted(devices))}
+    names = [stored.devices[devices[stage]].name for stage in numbers]
+    return {
+        "name": name,
+        "total": amount(plan.baselines[name].total),
+        "violations": [printable(violation) for violation in placed.violations],
+        "groupNoun": "stage",
+        "groups": [
+            {"name": f"stage {number}", "device": plan.devices.index(device)}
+            for number, device in enumerate(names)
+        ],
+        "groupOf": [numbers[stage] for stage in stages],
+        **_charges(stored, placed.sites),
+    }
+
+
+def _charges(case: Case, sites: Array) -> dict[str, dict[int, float]]:
+    """By row of the flow's reads. A charge is paid once, so only its first reader shows it."""
+    problem, flow = case.problem, case.flow
+    paid = problem.paid(sites)
+    shares = np.zeros((2, len(flow.reads)))
+    # With free inputs and outputs, the problem lacks some of the flow's reads.
+    rows = np.searchsorted(_read_keys(problem, flow.reads), _read_keys(problem, problem.reads))
+    tensors, readers = problem.reads.T
+    reader_sites = np.append(sites, problem.outside_site).astype(np.int64)[readers]
+    for column, charge in enumerate(problem.charges):
+        needs = (paid[tensors, column] != 0) & ((charge.reader_sites >> reader_sites) & 1 == 1)
+        due, first = np.unique(tensors[needs], return_index=True)
+        shares[int(charge.is_conversion), rows[needs][first]] += paid[due, column]
+    return {
+        kind: {row: share for row, share in enumerate(own) if share}
+        for kind, own in zip(("transfers", "conversions"), shares.tolist(), strict=True)
+    }
+
+
+def _read_keys(problem: Problem, reads: Array) -> Array:
+    return np.asarray(reads[:, 0] * (problem.op_count + 1) + reads[:, 1])
