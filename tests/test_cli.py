@@ -162,3 +162,10 @@ def test_help_imports_no_solver():
     assert "--filters" in result.stdout
     assert "ortools" not in result.stderr
     assert "numpy" not in result.stderr
+
+
+def test_the_page_and_the_node_data_are_written(command, tmp_path):
+    command("solve", DETECTOR, "--html", tmp_path / "r.html", "--model-explorer", tmp_path / "n")
+    assert "decode/wrap" in (tmp_path / "r.html").read_text("utf-8")
+    for view in ("device", "cost"):
+        assert len(json.loads((tmp_path / f"n.{view}.json").read_text())["main"]["results"]) == 15
