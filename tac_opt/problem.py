@@ -68,6 +68,12 @@ class Problem:
         """[op, site]: the options that a feasible placement may take."""
         return np.asarray(self.allowed & np.isfinite(self.costs))
 
+    @property
+    def triggers(self) -> Array:
+        """[charge, site]: whether a reader there makes the charge due."""
+        masks = np.array([charge.reader_sites for charge in self.charges], np.int64)
+        return np.asarray(masks[:, None] >> np.arange(len(self.site_devices)) & 1 == 1)
+
     def paid(self, sites: Array) -> Array:
         """[tensor, charge]: what each tensor pays under a placement."""
         sites = np.append(sites, self.outside_site).astype(np.int64)
@@ -102,16 +108,17 @@ class Score:
         return Counter(device for own in self.schedules for device in own.launches)
 
 
-def score(problem: Problem, sites: Array) -> Score:
-    """Prices a placement and checks every constraint on it."""
+def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = None) -> Score:
+    """Prices a placement and checks every constraint on it. `schedules` may be known already."""
     chosen = (np.arange(problem.op_count), sites)
     paid = problem.paid(sites)
     is_conversion = np.array([charge.is_conversion for charge in problem.charges], bool)
-    op_devices = problem.site_devices[sites].tolist()
-    schedules = [
-        schedule(ops, op_devices, problem.predecessors, problem.devices)
-        for ops in problem.subgraphs
-    ]
+    if schedules is None:
+        op_devices = problem.site_devices[sites].tolist()
+        schedules = [
+            schedule(ops, op_devices, problem.predecessors, problem.devices)
+            for ops in problem.subgraphs
+        ]
 
     violations = []
     if not np.isfinite(problem.costs[chosen]).all():

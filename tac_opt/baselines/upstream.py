@@ -85,10 +85,12 @@ def _boundaries(problem: Problem, clusters: Array) -> tuple[Array, Array]:
     rows = np.unique(rows[crossing], axis=0)
     pairs, pair_of_row = np.unique(rows[:, :2], axis=0, return_inverse=True)
     site_count = len(problem.site_devices)
-    triggers = np.array([charge.reader_sites for charge in problem.charges], np.int64)
-    due = (triggers[None, :] >> np.arange(site_count)[:, None]) & 1
     costs = np.zeros((len(pairs), site_count, site_count))
-    np.add.at(costs, pair_of_row.ravel(), (due @ problem.prices)[problem.tariffs[rows[:, 2]]])
+    np.add.at(
+        costs,
+        pair_of_row.ravel(),
+        (problem.triggers.T @ problem.prices)[problem.tariffs[rows[:, 2]]],
+    )
     return pairs, costs
 
 

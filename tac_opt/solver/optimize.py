@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from tac_opt.encode import Encoding
 from tac_opt.problem import Array, Device, Problem, Score, score
 from tac_opt.solver.clock import Clock
+from tac_opt.solver.dominance import undominated
+from tac_opt.solver.elimination import UNSOLVED
+from tac_opt.solver.relaxation import solve_relaxed
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.text import amount
 
@@ -19,8 +24,13 @@ class Solution:
     proved: bool
 
 
-def optimize(problem: Problem, known: Iterable[Score], clock: Clock) -> Solution:
-    """Never returns a placement dearer than a feasible one of `known`."""
+def optimize(
+    problem: Problem, known: Iterable[Score], clock: Clock, reduce: bool = True
+) -> Solution:
+    """Never returns a placement dearer than a feasible one of `known`.
+
+    Without `reduce`, CP-SAT gets the whole problem; tests and benchmarks compare the two.
+    """
     if not problem.usable.any(axis=1).all():
         return Solution(None, math.inf, proved=True)
     best = min((s for s in known if s.feasible), key=lambda s: s.total, default=None)
@@ -29,11 +39,13 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock) -> Solution
         scaled = scale(problem, ceiling)
         search = _Search(scaled.problem, clock, partial(_report, clock, scaled, ceiling))
         try:
-            search.run()
+            search.run(reduce)
         except KeyboardInterrupt:
             clock.interrupt()
         bound = scaled.bound(search.lower_bound)
-        found = None if search.best is None else score(problem, search.best.sites)
+        found = search.best
+        if found is not None:
+            found = score(problem, found.sites, found.schedules if scaled.exact else None)
         if search.proved and (scaled.exact or found is None):
             return Solution(found, found.total if found else math.inf, proved=True)
         if found is not None and found.total < ceiling:
@@ -66,12 +78,31 @@ class _Search:
     def proved(self) -> bool:
         return self.lower_bound >= self.ceiling
 
-    def run(self) -> None:
-        self._solve(None)
+    def run(self, reduce: bool) -> None:
+        self.on_bound(self.lower_bound)
+        if reduce and not self.clock.expired:
+            self._reduce()
+        if not self.proved:
+            self._solve(None)
         if not self.proved and not self.clock.expired:
             # No single order reached every accelerator's own least count of partitions.
             self.clock.report("Ordering the partitions of several accelerators")
             self._solve(self._stage_limits())
+
+    def _reduce(self) -> None:
+        """Settles what exact reductions can, which is often everything."""
+        problem = self.problem = replace(self.problem, allowed=undominated(self.problem))
+        relaxed = solve_relaxed(problem, self.clock)
+        is_solved = relaxed.sites != UNSOLVED
+        if is_solved.all():
+            found = self._consider(relaxed.sites)
+            self.lower_bound = found.total - found.launches + relaxed.launches
+        elif not (problem.budgets or any(d.counts_partitions for d in problem.devices)):
+            # With nothing to couple them, the solved components are final.
+            settled = relaxed.sites[:, None] == np.arange(len(problem.site_devices))
+            self.problem = replace(
+                problem, allowed=np.where(is_solved[:, None], settled, problem.allowed)
+            )
 
     def _solve(self, stage_limits: dict[int, int] | None) -> None:
         if self.clock.expired:
@@ -83,16 +114,19 @@ class _Search:
             self._consider(encoding.sites(answer.values))
         self.lower_bound = max(self.lower_bound, min(answer.lower_bound, self.ceiling))
 
-    def _consider(self, sites: Array) -> None:
+    def _consider(self, sites: Array) -> Score:
         found = score(self.problem, sites)
         if found.feasible and found.total < self.ceiling:
             self.best = found
+        return found
 
     def _stage_limits(self) -> dict[int, int]:
         """By subgraph, the most launches that a placement as cheap as the best known can have."""
         problem = self.problem
         free = replace(problem, devices=tuple(Device(device.name) for device in problem.devices))
-        spare = self.ceiling - Encoding(free).program.solve(self.clock).lower_bound
+        unlimited = _Search(replace(free, budgets=()), self.clock, lambda _: None)
+        unlimited.run(reduce=True)
+        spare = self.ceiling - unlimited.lower_bound
         limits = {}
         for subgraph, ops in enumerate(problem.subgraphs):
             usable = problem.usable[ops.start : ops.stop]
