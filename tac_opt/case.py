@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,8 +23,8 @@ from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.memory import memory_budgets
-from tac_opt.model import Model
-from tac_opt.options import Freedoms, Options, list_options
+from tac_opt.model import Model, Op
+from tac_opt.options import Freedoms, Menu, Options, list_options
 from tac_opt.problem import CPU, Device, Problem
 from tac_opt.rewrites.folding import Folded, fold_static_shapes
 from tac_opt.settings import DEFAULT_PROFILE, Settings
@@ -77,6 +77,7 @@ class Inputs:
     costs: Costs | None = None
     calibration: Calibration | None = None
     ranges: Mapping[tuple[int, int], Range] | None = None
+    menus: Mapping[Op, Menu] = field(default_factory=dict)  # from an earlier case, and still valid
 
 
 def load_inputs(path: PathLike, settings: Settings) -> Inputs:
@@ -129,7 +130,7 @@ def _formulate(
     caps = _caps(settings.get("max_partitions"), devices)
     measured = {} if costs is None else measurements(costs, flow, names, settings["costs"], folded)
     freedoms = _freedoms(inputs, flow, devices, settings)
-    options = list_options(flow.ops, devices, freedoms, measured)
+    options = list_options(flow.ops, devices, freedoms, measured, inputs.menus)
 
     io_device = settings.get("io_device", HOST)
     reads, outside_site = flow.reads, CPU

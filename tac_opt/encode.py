@@ -11,6 +11,9 @@ import numpy as np
 from tac_opt.problem import Array, Problem
 from tac_opt.solver.program import ONE, ZERO, Linear, Program
 
+_INLINE_TERMS = 3
+_LOOKBACK = 512  # ops, when looking for implied edges
+
 
 class Encoding:
     """`stage_limits` gives, by subgraph, the most launches to lay out explicitly. Without it the
@@ -20,12 +23,14 @@ class Encoding:
         self.problem = problem
         self.program = Program()
         self._options: list[dict[int, Linear]] = []
+        self._sums: dict[tuple[int, int], Linear] = {}
         self._partitions: dict[tuple[int, int], Linear] = {}
         self._device_sites = [
             sum(1 << int(site) for site in np.flatnonzero(problem.site_devices == device))
             for device in range(len(problem.devices))
         ]
         self._counted = [n for n, device in enumerate(problem.devices) if device.counts_partitions]
+        self._precedences = _direct_edges(problem.predecessors) if self._counted else []
 
         self._choose_one_option_for_each_op()
         self._pay_at_boundaries()
@@ -43,7 +48,12 @@ class Encoding:
 
     def _at(self, op: int, sites: int) -> Linear:
         """1 if the op is at one of the sites in a bit mask, else 0."""
-        return Linear.sum(taken for site, taken in self._options[op].items() if sites >> site & 1)
+        if (op, sites) not in self._sums:
+            options = self._options[op].items()
+            self._sums[op, sites] = Linear.sum(
+                taken for site, taken in options if sites >> site & 1
+            )
+        return self._sums[op, sites]
 
     def _choose_one_option_for_each_op(self) -> None:
         program, problem = self.program, self.problem
@@ -110,17 +120,27 @@ class Encoding:
                         self.program.at_least(partitions, levels[op])
                 self.program.objective.accumulate(partitions, int(device.launch_cost))
 
-    def _levels(self, on: dict[int, Linear], most: int) -> dict[int, Linear]:
-        """For each op, at least the number of times that any path to it enters the `on` ops."""
+    def _levels(
+        self, on: dict[int, Linear], most: int, exactly_floor: bool = True
+    ) -> dict[int, Linear]:
+        """For each op, at least the number of times that any path to it enters the `on` ops.
+
+        With `exactly_floor`, a level that has one short lower bound is that bound, not a variable.
+        """
         levels: dict[int, Linear] = {}
         for op, is_on in on.items():
-            predecessors = self.problem.predecessors[op]
-            levels[op] = level = self.program.variable(most)
-            self.program.at_least(level, is_on)
-            for earlier in predecessors:
-                self.program.at_least(level, levels[earlier])
-                if is_on:
-                    self.program.at_least(level, levels[earlier] + is_on - on[earlier])
+            floors = [] if self._precedences[op] else [is_on]
+            for earlier in self._precedences[op]:
+                if on[earlier] != ONE and is_on:
+                    floors.append(levels[earlier] + is_on - on[earlier])
+                if on[earlier] == ONE or not is_on or (on[earlier] and is_on != ONE):
+                    floors.append(levels[earlier])
+            if exactly_floor and len(floors) == 1 and len(floors[0]) <= _INLINE_TERMS:
+                levels[op] = floors[0]
+                continue
+            levels[op] = self.program.variable(most)
+            for floor in floors:
+                self.program.at_least(levels[op], floor)
         return levels
 
     def _share_one_order(self, subgraph: int, limit: int) -> None:
@@ -136,7 +156,7 @@ class Encoding:
 
         counted_sites = sum(self._device_sites[device] for device in self._counted)
         counted = {op: self._at(op, counted_sites) for op in ops}
-        for op, stage in self._levels(counted, limit).items():
+        for op, stage in self._levels(counted, limit, exactly_floor=False).items():
             if not counted[op]:
                 continue
             inside = [program.variable() for _ in launches]
@@ -160,3 +180,20 @@ class Encoding:
                     self.program.at_least(used, is_taken)
                 total.accumulate(used, size)
             self.program.at_least(Linear.constant(budget.limit), total)
+
+
+def _direct_edges(predecessors: list[list[int]]) -> list[list[int]]:
+    """Leaves out the edges that a longer path implies; their rows would only slow the LP."""
+    ancestors: list[int] = []  # by op: bit k is set if the op k places before it precedes it
+    direct: list[list[int]] = []
+    for op, earlier in enumerate(predecessors):
+        reached, kept = 0, []
+        for other in reversed(earlier):
+            if not reached >> (op - other) & 1:
+                kept.append(other)
+                reached |= (ancestors[other] | 1) << min(op - other, _LOOKBACK) & (
+                    1 << _LOOKBACK
+                ) - 1
+        ancestors.append(reached)
+        direct.append(kept)
+    return direct

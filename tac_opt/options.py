@@ -66,6 +66,7 @@ def list_options(
     devices: Sequence[Hardware],
     freedoms: Freedoms,
     measured: Mapping[int, Mapping[Site, OpCost]],
+    known: Mapping[Op, Menu],
 ) -> Options:
     rows: dict[Hashable, int] = {}
     menus: list[Menu] = []
@@ -74,7 +75,7 @@ def list_options(
         is_unique = number in measured or freedoms.narrower is not None
         row = rows.setdefault(number if is_unique else likeness(op), len(rows))
         if row == len(menus):
-            menus.append(_menu(op, devices, freedoms, measured.get(number, {})))
+            menus.append(known.get(op) or _menu(op, devices, freedoms, measured.get(number, {})))
         op_rows.append(row)
 
     stored = [Site(device) for device in range(len(devices))]

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tac_opt.case import Case, Inputs, prepare
@@ -11,6 +11,7 @@ from tac_opt.constraints.pins import at_indices
 from tac_opt.errors import InfeasibleError, InputError, TimeLimitError
 from tac_opt.explanation import Blocker, Move, Place, Price
 from tac_opt.hardwares.support import Refusal
+from tac_opt.model import Op
 from tac_opt.outcome import Outcome, tidy
 from tac_opt.problem import Score
 from tac_opt.search import search
@@ -32,8 +33,7 @@ class WhatIf:
         for op, (place, menu) in enumerate(
             zip(case.flow.places(), case.options.menus, strict=True)
         ):
-            custom = case.flow.ops[op].custom_code
-            kind = f"CUSTOM:{custom}" if custom else case.flow.ops[op].type
+            kind = _kind(case.flow.ops[op])
             for device, refusal in menu.refusals.items():
                 if (
                     case.problem.allowed[op, device]
@@ -45,7 +45,7 @@ class WhatIf:
             name, spec = case.devices[device].name, case.devices[device].spec
             self.clock.report(f"If the {name} ran {kind}")
             key, assumed = f"{name}.assume_supported", [*spec.assume_supported, kind]
-            total = self._total(self._overriding({key: assumed}))
+            total = tidy(self._solve(self._overriding({key: assumed}), kind)[1].total)
             refusals = [refusal for _, refusal in refused]
             commonest = max(dict.fromkeys(refusals), key=refusals.count)
             places, flags = (
@@ -67,7 +67,7 @@ class WhatIf:
         with tempfile.TemporaryDirectory() as folder:
             for constraint, changes in self._relaxations(Path(folder)):
                 self.clock.report(f"Without {constraint}")
-                total = self._total(changes)
+                total = tidy(self._solve(changes)[1].total)
                 yield Price(constraint, total, self._below(total))
 
     def _relaxations(self, folder: Path) -> Iterator[tuple[str, Settings]]:
@@ -118,19 +118,25 @@ class WhatIf:
         kept = {k: v for k, v in (self.settings.get("overrides") or {}).items() if k not in changes}
         return {"overrides": {**kept, **changes}}
 
-    def _solve(self, changes: Settings) -> tuple[Case, Score]:
+    def _solve(self, changes: Settings, kind: str = "") -> tuple[Case, Score]:
+        """The changes may alter the support for one kind of op, and no other op's options."""
         if not self.clock.expired:
-            case = prepare(self.inputs, self.settings | changes)
+            base = self.outcome.case
+            pairs = (zip(c.flow.ops, c.options.menus, strict=True) for c in (base, base.stored))
+            menus = {op: menu for own in pairs for op, menu in own if _kind(op) != kind}
+            case = prepare(replace(self.inputs, menus=menus), self.settings | changes)
             found = search(case, self.clock, measure_error=case.max_error is not None)
             if found.solution.proved:
                 return found.case, found.best
         raise TimeLimitError
 
-    def _total(self, changes: Settings) -> float:
-        return tidy(self._solve(changes)[1].total)
-
     def _below(self, total: float) -> float:
         return round(self.outcome.plan.cost.total - total, 9)
+
+
+def _kind(op: Op) -> str:
+    """As a profile spells it."""
+    return f"CUSTOM:{op.custom_code}" if op.type == "CUSTOM" and op.custom_code else op.type
 
 
 def find_op(case: Case, text: str) -> Place:

@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -153,8 +154,6 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     if not re.fullmatch(r"[A-Z][A-Z0-9_-]{0,31}", device) or device == "FREE":
         raise InputError(f"{where}: name a device with up to 32 letters, digits, _ and -")
     spec = _validate(table, DeviceSpec, where)
-    if spec.rule_set is not None:
-        spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
     spec.assume_supported = [op_name(op, where) for op in spec.assume_supported]
     spec.unsupported = [op_name(op, where) for op in spec.unsupported]
     spec.needs_statistics = spec.needs_statistics and [
@@ -166,6 +165,8 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     rows: list[Rule | PriceRow] = [*spec.rules, *spec.prices]
     for row in rows:
         row.ops = row.ops and [op_name(op, where) for op in row.ops]
+    if spec.rule_set is not None:
+        spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
     if device == HOST:
         _check_host(spec, where)
     return spec
@@ -175,7 +176,12 @@ def _rule_set(name: str, where: str) -> RuleSet:
     known = {path.stem: path for path in sorted(RULE_SETS.glob("*.toml"))}
     if name.lower() not in known:
         raise InputError(f"{where}: no rule set is called {name!r}; {suggest(name, known)}")
-    return _validate(tomllib.loads(known[name.lower()].read_text("utf-8")), RuleSet, name)
+    return _read_rule_set(known[name.lower()])
+
+
+@cache
+def _read_rule_set(path: Path) -> RuleSet:
+    return _validate(tomllib.loads(path.read_text("utf-8")), RuleSet, path.stem)
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
