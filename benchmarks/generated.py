@@ -1,8 +1,11 @@
 """Large made-up models. Skip edges overlap, so that no single tensor cuts the graph in two."""
 
+import sys
+from pathlib import Path
 from random import Random
 
 from tac_opt.model import Model, Op, Subgraph, Tensor
+from tac_opt.tflite.writer import model_bytes
 
 # Sizes at which, under the tac profile, moving a tensor costs about what an op does.
 SIZES = (4_000, 12_000, 25_000, 60_000)
@@ -22,3 +25,7 @@ def generated_model(op_count: int, reach: int = 8, seed: int = 0) -> Model:
         kind = random.choice(BINARY if inputs[1:] else UNARY)
         ops.append(Op(kind, tuple(inputs), (tensors[-1],)))
     return Model([Subgraph("main", ops, tensors[:1], tensors[-1:])])
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_bytes(model_bytes(generated_model(int(sys.argv[1]))))

@@ -6,6 +6,7 @@ As a script, this reads a model and solves it with HiGHS: python -m benchmarks.p
 import gc
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,8 +21,6 @@ THREE_DEVICES = {"profile": "tac", "devices": "GPU,NNAPI,CPU", "rewrites": False
 
 def highs(problem: Problem) -> tuple[float, float]:
     """The rows of `encode.py` as a MIP. Building them is not timed."""
-    from dataclasses import replace
-
     from scipy import optimize as scipy_optimize
     from scipy import sparse
 

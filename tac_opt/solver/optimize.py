@@ -16,6 +16,8 @@ from tac_opt.solver.relaxation import solve_relaxed
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.text import amount
 
+MAX_STAGE_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -87,7 +89,10 @@ class _Search:
         if not self.proved and not self.clock.expired:
             # No single order reached every accelerator's own least count of partitions.
             self.clock.report("Ordering the partitions of several accelerators")
-            self._solve(self._stage_limits())
+            limits = self._stage_limits()
+            sizes = (len(self.problem.subgraphs[number]) * most for number, most in limits.items())
+            if sum(sizes) <= MAX_STAGE_VARIABLES:
+                self._solve(limits)
 
     def _reduce(self) -> None:
         """Settles what exact reductions can, which is often everything."""

@@ -131,6 +131,9 @@ def _tuned(parameters: Any, clock: Clock) -> Any:
     parameters.symmetry_level = 0
     parameters.add_lp_constraints_lazily = False
     parameters.root_lp_iterations = 10_000_000
+    parameters.search_branching = type(parameters).SearchBranching.LP_SEARCH
+    parameters.cut_level = 0
+    parameters.use_sat_inprocessing = False
     parameters.absolute_gap_limit = 0
     parameters.catch_sigint_signal = False
     parameters.max_time_in_seconds = clock.remaining

@@ -9,7 +9,7 @@ from tac_opt.problem import Array, Problem
 
 EXACT_TOTAL = 2.0**53  # doubles count exactly up to here
 COEFFICIENT_SUM = 2.0**61  # CP-SAT refuses an objective that could overflow
-FINEST_DECIMALS = 24
+COARSEST_DECIMALS, FINEST_DECIMALS = -12, 24
 
 
 def round_price(price: float) -> float:
@@ -87,8 +87,8 @@ def scale(problem: Problem, ceiling: float) -> Scaled:
 
 
 def _decimals(prices: Array) -> int:
-    """The fewest decimal places that write every price exactly."""
-    for decimals in range(FINEST_DECIMALS):
+    """The fewest decimal places that write every price exactly; negative if all end in zeros."""
+    for decimals in range(COARSEST_DECIMALS, FINEST_DECIMALS):
         shifted = prices * 10.0**decimals
         prices = prices[np.abs(shifted - np.rint(shifted)) > 4e-16 * shifted]
         if not len(prices):

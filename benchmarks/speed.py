@@ -1,0 +1,123 @@
+"""Time and memory beside HiGHS, plain CP-SAT and a minimum cut.
+
+python -m benchmarks.speed [MODELS [TRANSFORMER]], where benchmarks/transformer.py makes the latter.
+"""
+
+import csv
+import gc
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.common import print_table, real_models
+from benchmarks.generated import generated_model
+from tac_opt.baselines import score_baselines
+from tac_opt.case import Inputs, load_inputs, prepare
+from tac_opt.tflite.writer import model_bytes
+
+SIZES = (1_000, 5_000, 10_000, 30_000, 100_000)
+LARGEST_FOR_PEERS = 30_000
+TAC_FLAGS = ["--profile", "tac", "--devices", "GPU,NNAPI,CPU", "--no-rewrites"]
+# A slow CPU makes thousands of launches worth their price.
+LAUNCH_FLAGS = ["--set", "CPU.op_cost_scale=40"]
+
+
+def process(*arguments: object, repeat: int = 1) -> tuple[float, float]:
+    """The least seconds of some runs of Python, and their peak megabytes."""
+    runs = []
+    for _ in range(repeat):
+        start = time.perf_counter()
+        child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE)
+        with child.stdout:
+            assert b"Not proved" not in child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        runs.append((time.perf_counter() - start, usage.ru_maxrss / 1024))
+    return min(runs)
+
+
+def command(model: Path, *flags: str, repeat: int = 1) -> tuple[float, float]:
+    return process("-m", "tac_opt", "solve", model, *flags, repeat=repeat)
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def phases(label: str, model: Path) -> list[object]:
+    inputs, read = timed(load_inputs, model, peers.THREE_DEVICES)
+    case, formulate = timed(prepare, inputs, peers.THREE_DEVICES)
+    _, baselines = timed(score_baselines, case)
+    optimum, solve = peers.ours(case.problem)
+    row = [label, *(f"{seconds:.2f}" for seconds in (read, formulate, baselines, solve))]
+    if case.problem.op_count <= LARGEST_FOR_PEERS:
+        for total, seconds in (peers.highs(case.problem), peers.ours(case.problem, reduce=False)):
+            assert abs(total - optimum) <= 1e-9 * optimum
+            row.append(f"{seconds:.2f} ({seconds / solve:.1f}x)")
+    else:
+        row += ["not run"] * 2
+    two = prepare(inputs, peers.THREE_DEVICES | {"devices": "GPU", "keep_types": True}).problem
+    (ours, our_seconds), (cut, cut_seconds) = peers.ours(two), peers.min_cut(two)
+    assert abs(ours - cut) <= 1e-9 * ours
+    return [*row, f"{our_seconds:.3f} / {cut_seconds:.3f}"]
+
+
+def whole_commands(files: dict[int, Path]) -> None:
+    rows = []
+    for size, model in files.items():
+        runs = [command(model, *TAC_FLAGS, repeat=2), command(model, *LAUNCH_FLAGS, repeat=2)]
+        if size == LARGEST_FOR_PEERS:
+            runs.append(process("-m", "benchmarks.peers", model))
+        cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in runs]
+        rows.append([f"{size:,}", *cells, *[""] * (3 - len(cells))])
+    print_table(["Ops", "`tac`", "`phone`, with launches", "Script with HiGHS"], rows)
+
+
+def real_commands(models: list[Path]) -> None:
+    """Each real model under the default profile, and each row of a table of reference optima."""
+    reference, _ = process("-c", "from ortools.sat.python import cp_model", repeat=5)
+    cases = [(model, []) for model in models]
+    if (table := models[0].parent.with_name("optima.tsv")).exists():
+        rows = csv.DictReader(table.read_text().splitlines(), delimiter="\t")
+        cases += [(models[0].with_name(row["model"]), row["flags"].split()) for row in rows]
+    shares = []
+    for model, flags in cases:
+        op_count = sum(len(graph.ops) for graph in load_inputs(model, {}).model.subgraphs)
+        seconds, allowed = command(model, *flags)[0], 3 * reference + op_count / 2000
+        shares.append((seconds / allowed, seconds, f"{model.stem} {' '.join(flags)}"))
+    print(
+        f"{len(cases)} commands; importing cp_model takes {reference:.2f} s. Nearest to the target:"
+    )
+    nearest = [[name, f"{s:.2f}", f"{share:.0%}"] for share, s, name in sorted(shares)[:-4:-1]]
+    print_table(["Command", "Seconds", "Of 3 imports + 0.5 s for 1,000 ops"], nearest)
+
+
+def main() -> None:
+    gc.set_threshold(2_000_000)  # as the command does
+    models = real_models()
+    with tempfile.TemporaryDirectory() as folder:
+        files = {size: Path(folder, f"{size}.tflite") for size in SIZES}
+        # Whole commands go first: a child's peak memory includes this process's at the fork.
+        for size, path in files.items():
+            process("-m", "benchmarks.generated", size, path)
+        whole_commands(files)
+        real_commands(models)
+        cases = {f"{size:,} ops": path for size, path in files.items()}
+        for reach in (16, 40):
+            path = cases[f"5,000 ops, skips up to {reach}"] = Path(folder, f"reach{reach}.tflite")
+            path.write_bytes(model_bytes(generated_model(5_000, reach)))
+        largest = sorted(models, key=lambda m: len(prepare(load_inputs(m, {}), {}).flow.ops))[-3:]
+        cases |= {model.stem: model for model in [*largest, *map(Path, sys.argv[2:])]}
+        peers.ours(prepare(Inputs(generated_model(50)), {}).problem, reduce=False)  # imports
+        header = ["Read", "Options", "Baselines", "Solve", "HiGHS", "Plain CP-SAT"]
+        rows = [phases(label, path) for label, path in cases.items()]
+        print_table(["Model", *header, "Two devices: solve / min-cut"], rows)
+
+
+if __name__ == "__main__":
+    main()
