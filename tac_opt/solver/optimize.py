@@ -1,9 +1,10 @@
 """The search for the cheapest placement, from known ones to a proof."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tac_opt.solver.relaxation import solve_relaxed
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.text import amount
 
+_MAX_SPLIT_DEVICES = 2
 MAX_STAGE_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 
 
@@ -62,6 +64,10 @@ def _report(clock: Clock, scaled: Scaled, ceiling: float, bound: float) -> None:
     clock.report(f"Searching: at least {amount(scaled.bound(bound))}{best}; Ctrl-C stops")
 
 
+def _subsets(items: list[int]) -> Iterator[frozenset[int]]:
+    return (frozenset(some) for size in range(len(items) + 1) for some in combinations(items, size))
+
+
 class _Search:
     """Works on whole-number prices, and keeps its best placement and bound at every moment."""
 
@@ -102,12 +108,46 @@ class _Search:
         if is_solved.all():
             found = self._consider(relaxed.sites)
             self.lower_bound = found.total - found.launches + relaxed.launches
+            if not self.proved:
+                self._bound_by_devices_used()
         elif not (problem.budgets or any(d.counts_partitions for d in problem.devices)):
             # With nothing to couple them, the solved components are final.
             settled = relaxed.sites[:, None] == np.arange(len(problem.site_devices))
             self.problem = replace(
                 problem, allowed=np.where(is_solved[:, None], settled, problem.allowed)
             )
+
+    def _bound_by_devices_used(self) -> None:
+        """Ops off the spine launch for free in the relaxation. Splitting by the set of accelerators
+        in use repairs much of that, since each one in the set pays for a launch at least."""
+        problem = self.problem
+        paying = [number for number, device in enumerate(problem.devices) if device.launch_cost]
+        if not 0 < len(paying) <= _MAX_SPLIT_DEVICES:
+            return
+        bounds: dict[frozenset[int], float] = {}
+        for used in _subsets(paying):
+            is_kept = ~np.isin(problem.site_devices, list(set(paying) - used))
+            only = replace(problem, allowed=problem.allowed & is_kept)
+            bounds[used] = self.lower_bound if only.usable.any(axis=1).all() else math.inf
+            for once in _subsets(sorted(used)):
+                if bounds[used] < self.ceiling and (once or len(used) < len(paying)):
+                    bounds[used] = max(bounds[used], self._bound(only, once))
+        self.lower_bound = min(self.ceiling, *bounds.values())
+        hopeful = {d for used, bound in bounds.items() if bound < self.ceiling for d in used}
+        is_kept = ~np.isin(problem.site_devices, list(set(paying) - hopeful))
+        self.problem = replace(problem, allowed=problem.allowed & is_kept)
+
+    def _bound(self, problem: Problem, once: frozenset[int]) -> float:
+        """The relaxation in which some devices pay for one launch, rather than along the spine."""
+        devices = [
+            replace(d, launch_cost=0) if n in once else d for n, d in enumerate(problem.devices)
+        ]
+        relaxed = solve_relaxed(replace(problem, devices=tuple(devices)), self.clock)
+        if (relaxed.sites == UNSOLVED).any():
+            return 0
+        found = self._consider(relaxed.sites)
+        fixed = sum(problem.devices[number].launch_cost for number in once)
+        return found.total - found.launches + relaxed.launches + fixed
 
     def _solve(self, stage_limits: dict[int, int] | None) -> None:
         if self.clock.expired:
