@@ -120,6 +120,9 @@ def test_extreme_prices_neither_overflow_nor_fake_a_proof(least, most):
         if solution.proved and solution.best is not None:
             proofs += 1
             assert exact_total(problem, solution.best.sites.tolist()) == expected, seed
+            # A known optimum caps the other prices, and so changes the resolution.
+            again = optimize(problem, [solution.best], Clock())
+            assert exact_total(problem, again.best.sites.tolist()) == expected, seed
     assert proofs >= (20 if most - least <= 12 else 1)
 
 

@@ -74,7 +74,9 @@ def scale(problem: Problem, ceiling: float) -> Scaled:
     def whole(values: Array, base: Array | float = 0.0) -> Array:
         lowered = (values - base) * factor
         rounded = np.rint(values * factor) - np.rint(base * factor) if exact else np.floor(lowered)
-        return np.asarray(np.minimum(rounded, np.ceil(prohibitive * factor) + exact) * steps)
+        # A prohibitive price had no say in the resolution, and must not round down to nothing.
+        too_much = np.ceil(prohibitive * factor) + 1
+        return np.asarray(np.where(values - base < prohibitive, rounded, too_much) * steps)
 
     devices = zip(problem.devices, whole(launches).tolist(), strict=True)
     scaled = replace(
