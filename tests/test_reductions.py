@@ -132,3 +132,22 @@ def test_highs_and_a_minimum_cut_agree_on_a_generated_model():
     two = prepare(inputs, peers.THREE_DEVICES | {"devices": "GPU"}).problem
     assert peers.ours(three)[0] == peers.highs(three)[0]
     assert peers.ours(two)[0] == peers.min_cut(two)[0]
+
+
+def test_a_small_price_is_not_lost_beside_round_ones():
+    problem = Problem(
+        devices=(Device("CPU"), Device("GPU", launch_cost=0.004)),
+        site_devices=np.array([0, 1]),
+        costs=np.array([[1e6, 1e6]]),
+        allowed=np.array([[True, True]]),
+        changed=np.array([[True, False]]),  # so a tie would go to the GPU
+        subgraphs=[range(1)],
+        predecessors=[[]],
+        outside_site=0,
+        producers=np.zeros(0, int),
+        reads=np.zeros((0, 2), int),
+        charges=(),
+        tariffs=np.zeros(0, int),
+        prices=np.zeros((0, 0, 2)),
+    )
+    assert optimize(problem, [score(problem, np.array([0]))], Clock()).best.total == 1e6

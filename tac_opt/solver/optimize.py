@@ -61,7 +61,7 @@ def optimize(
 
 def _report(clock: Clock, scaled: Scaled, ceiling: float, bound: float) -> None:
     best = f", best so far {amount(ceiling)}" if ceiling < math.inf else ""
-    clock.report(f"Searching: at least {amount(scaled.bound(bound))}{best}; Ctrl-C stops")
+    clock.report(f"Searching: at least {amount(scaled.bound(bound))}{best}")
 
 
 def _subsets(items: list[int]) -> Iterator[frozenset[int]]:
