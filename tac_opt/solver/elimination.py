@@ -19,9 +19,8 @@ from tac_opt.solver.factors import FactorGraph
 UNSOLVED = -1
 _BATCH_CELLS = 250  # the largest table that is built for thousands of variables at once
 _WORTH_A_ROUND = 40  # variables; fewer go faster one by one
-_LARGEST_CELLS = 1 << 21
+_LARGEST_CELLS = 1 << 23
 _MEAN_CELLS = 60_000  # for each variable; beyond that CP-SAT is the faster
-_CHEAP_MEAN_CELLS = 3_000  # an order this good is not worth improving
 
 
 @dataclass(frozen=True)
@@ -153,67 +152,60 @@ def _eliminate_one_by_one(
             return
         later = sorted(neighbours, key=rank_of.__getitem__)
         total = graph.unary[variable, : sizes[variable]].reshape([-1] + [1] * len(later))
-        for scope, table in bucket:
+        for scope, table in sorted(bucket, key=lambda factor: factor[1].size):
             total = total + table.reshape([-1] + [sizes[v] if v in scope else 1 for v in later])
         bucket.clear()
-        steps.append((variable, later, total.argmin(axis=0).astype(np.int8)))
+        least, best = _least(total)
+        steps.append((variable, later, best))
         if later:
-            buckets[rank_of[later[0]]].append((later, total.min(axis=0)))
+            buckets[rank_of[later[0]]].append((later, least))
     found = values.tolist()
     for variable, later, best in reversed(steps):
         found[variable] = best[tuple([found[v] for v in later])]
     values[:] = found
 
 
+def _least(table: Array) -> tuple[Array, Array]:
+    """The minimum over the first axis, and where it is. numpy's argmin would copy the table."""
+    best = np.asarray(table[1] < table[0]).view(np.int8)
+    least = np.minimum(table[0], table[1])
+    for value in range(2, len(table)):
+        best = np.maximum(best, (table[value] < least) * np.int8(value))
+        least = np.minimum(least, table[value])
+    return least, best
+
+
 def _good_order(
     variables: list[int], batches: list[tuple[Array, Array]], sizes: list[int]
 ) -> _Order:
-    """An order for the components that can be afforded. Program order suits long narrow graphs,
-    and taking the fewest neighbours first suits graphs with parallel branches."""
-    adjacent: dict[int, set[int]] = {variable: set() for variable in variables}
+    """Eliminates on the graph alone, smallest table first, for the components that allow it."""
+    adjacent: dict[int, set[int]] = {variable: {variable} for variable in variables}
     for scopes, _ in batches:
         for scope in scopes.tolist():
             for variable in scope:
                 adjacent[variable].update(scope)
-    for variable, neighbours in adjacent.items():
-        neighbours.discard(variable)
 
-    def cells(order: _Order) -> float:
-        return sum(sizes[v] * math.prod([sizes[n] for n in neighbours]) for v, neighbours in order)
+    def cells(variable: int) -> int:
+        own = adjacent[variable]
+        return math.prod(map(sizes.__getitem__, own)) if len(own) < 32 else 1 << 32
 
-    orders = []
-    for by_degree in (False, True):
-        order = _simulate({v: set(own) for v, own in adjacent.items()}, sizes, by_degree)
-        work = cells(order)
-        if len(order) == len(variables) and work <= _CHEAP_MEAN_CELLS * len(order):
-            return order
-        if work <= _MEAN_CELLS * len(sizes) + _LARGEST_CELLS:
-            orders.append((-len(order), work, order))
-    return min(orders, key=lambda entry: entry[:2])[2] if orders else []
-
-
-def _simulate(adjacent: dict[int, set[int]], sizes: list[int], by_degree: bool) -> _Order:
-    """Eliminates on the graph alone, and keeps the components of which nothing was left."""
-    queue = [(len(own) * by_degree, variable) for variable, own in adjacent.items()]
-    heapq.heapify(queue)
+    latest = {variable: cells(variable) for variable in variables}
+    queue = sorted((size, variable) for variable, size in latest.items())
     order: _Order = []
-    while queue:
-        degree, variable = heapq.heappop(queue)
-        neighbours = adjacent.get(variable)
-        if neighbours is None or degree != len(neighbours) * by_degree:
+    allowance = _MEAN_CELLS * len(sizes) + _LARGEST_CELLS
+    while queue and queue[0][0] <= min(_LARGEST_CELLS, allowance):
+        size, variable = heapq.heappop(queue)
+        if variable not in adjacent or size != latest[variable]:
             continue
-        if (
-            len(neighbours) > 21
-            or sizes[variable] * math.prod([sizes[n] for n in neighbours]) > _LARGEST_CELLS
-        ):
-            continue
-        order.append((variable, adjacent.pop(variable)))
+        allowance -= size
+        neighbours = adjacent.pop(variable) - {variable}
+        order.append((variable, neighbours))
         for other in neighbours:
-            own = adjacent[other]
-            own |= neighbours
-            own -= {variable, other}
-            if by_degree or other < variable:
-                heapq.heappush(queue, (len(own) * by_degree, other))
+            adjacent[other] |= neighbours
+            adjacent[other].remove(variable)
+            latest[other] = cells(other)
+            heapq.heappush(queue, (latest[other], other))
+
     left = set(adjacent)
     for variable, neighbours in reversed(order) if left else ():
         if not left.isdisjoint(neighbours):
