@@ -2,7 +2,9 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from tac_opt.model import Model, Subgraph
+from tac_opt.model import HOST_DTYPES, Model, Subgraph
+from tac_opt.text import shorten
+from tac_opt.tflite.operands import operand_fault
 from tac_opt.tflite.tables import MalformedError
 
 MAX_NESTING = 64
@@ -10,8 +12,42 @@ MAX_NESTING = 64
 
 def check_model(model: Model) -> None:
     for index, graph in enumerate(model.subgraphs):
+        _check_constants(graph)
         _check_order(graph, index)
+        for op in graph.ops:
+            if fault := operand_fault(op):
+                raise MalformedError(f"{op.describe(index)} {fault}")
+    _check_signatures(model)
     _check_calls(model)
+
+
+def _check_constants(graph: Subgraph) -> None:
+    for tensor in graph.tensors:
+        data = tensor.data
+        if (
+            data
+            and data.size < tensor.nbytes
+            and not (tensor.sparse or tensor.dtype in HOST_DTYPES)
+        ):
+            raise MalformedError(
+                f"tensor {tensor.index} is {tensor.describe()}, which takes {tensor.nbytes:,} "
+                f"bytes, but its buffer has {data.size:,}"
+            )
+        if tensor.companions and any(other and other.companions for other in tensor.companions):
+            raise MalformedError(f"the block scales of tensor {tensor.index} have block scales")
+
+
+def _check_signatures(model: Model) -> None:
+    ends = [(set(graph.inputs), set(graph.outputs)) for graph in model.subgraphs]
+    for signature in model.signatures:
+        sides = ("input", "output"), (signature.inputs, signature.outputs), ends[signature.subgraph]
+        for side, named, ports in zip(*sides, strict=True):
+            for tensor in named.values():
+                if tensor not in ports:
+                    raise MalformedError(
+                        f"signature {shorten(signature.key)!r} lists tensor {tensor.index}, "
+                        f"which is not an {side} of its subgraph"
+                    )
 
 
 def _check_order(graph: Subgraph, subgraph: int) -> None:
@@ -21,6 +57,10 @@ def _check_order(graph: Subgraph, subgraph: int) -> None:
             if tensor in producers:
                 raise MalformedError(
                     f"{op.describe(subgraph)} writes tensor {tensor.index}, which has two producers"
+                )
+            if tensor.data is not None or tensor.external:
+                raise MalformedError(
+                    f"{op.describe(subgraph)} writes tensor {tensor.index}, which is a constant"
                 )
             producers[tensor] = op.index
     for op in graph.ops:

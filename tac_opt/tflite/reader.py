@@ -3,7 +3,6 @@
 import math
 import mmap
 import struct
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,9 +23,10 @@ from tac_opt.model import (
     Tensor,
 )
 from tac_opt.tflite import dispatch, schema
+from tac_opt.tflite.archive import find_archive
 from tac_opt.tflite.checks import check_model
 from tac_opt.tflite.schema import generated
-from tac_opt.tflite.tables import MalformedError, Tables
+from tac_opt.tflite.tables import MAX_VECTOR_ENTRIES, MalformedError, Tables
 
 MAX_OPS = 1_000_000
 MAX_TENSORS = 4_000_000
@@ -46,7 +46,7 @@ def read_model(path: PathLike) -> Model:
         with Path(path).open("rb") as file:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     model = parse_model(data, str(path))
-    model.archive = _appended_archive(path, data)
+    model.archive = find_archive(path, data)
     return model
 
 
@@ -66,15 +66,6 @@ def parse_model(data: memoryview, label: str) -> Model:
     return model
 
 
-def _appended_archive(path: PathLike, data: memoryview) -> Buffer | None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            start = min(member.header_offset for member in archive.infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
-        return None
-    return Buffer(len(data) - start, lambda: data[start:]) if 0 < start < len(data) else None
-
-
 def _pick(items: Sequence[Item], index: int, noun: str) -> Item:
     if not 0 <= index < len(items):
         raise MalformedError(f"it refers to {noun} {index}, but has {len(items)}")
@@ -83,6 +74,16 @@ def _pick(items: Sequence[Item], index: int, noun: str) -> Item:
 
 def _pick_tensors(tensors: list[Tensor], indices: tuple[int, ...]) -> list[Tensor]:
     return [_pick(tensors, index, "tensor") for index in indices]
+
+
+def _check_shapes(shapes: list[tuple[int, ...]], noun: str, least: int) -> None:
+    for shape in set(shapes):
+        if len(shape) > MAX_RANK:
+            raise MalformedError(f"a tensor has rank {len(shape):,}; the limit is {MAX_RANK}")
+        if min(shape, default=0) < least:
+            raise MalformedError(f"a tensor has the {noun} {list(shape)}")
+        if abs(math.prod(filter(None, shape))) > MAX_ELEMENTS:
+            raise MalformedError(f"a tensor of {noun} {list(shape)} has over 2^48 elements")
 
 
 class _Reader:
@@ -152,11 +153,9 @@ class _Reader:
         for code in set(codes):
             if schema.DTYPES.get(code) not in DTYPE_BITS:
                 raise MalformedError(f"tensor type {code} is unknown to this version of LiteRT")
-        for shape in set(shapes):
-            if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-                raise MalformedError(f"a tensor has the shape {list(shape[:MAX_RANK])}")
-            if math.prod(filter(None, shape)) > MAX_ELEMENTS:
-                raise MalformedError(f"a tensor of shape {list(shape)} has over 2^48 elements")
+        signatures = tables.int_tuples(7)
+        _check_shapes(shapes, "shape", least=0)
+        _check_shapes(signatures, "shape signature", least=-1)
         quantizations, unusual = self._quantizations(tables)
         tensors = list(
             map(
@@ -166,13 +165,16 @@ class _Reader:
                 shapes,
                 quantizations,
                 map(self._buffer, tables.scalars(2, "<u4").tolist()),
-                tables.int_tuples(7),
+                signatures,
                 (tables.scalars(5, "u1") != 0).tolist(),
                 (tables.scalars(8, "u1") != 0).tolist(),
                 (index for share in shares for index in range(share.stop - share.start)),
             )
         )
         unusual |= tables.has(6) | tables.has(9) | (tables.scalars(10, "<u4") != 0)
+        # The bindings unpack these vectors entry by entry, for each tensor that shares them.
+        tables.table_vectors(9, "variant type", MAX_SUBGRAPHS)
+        tables.children(6, "sparsity")[1].table_vectors(2, "sparse dimension", MAX_OPS)
         by_subgraph = [tensors[share] for share in shares]
         for share, own in zip(shares, by_subgraph, strict=True):
             for index in np.flatnonzero(unusual[share]).tolist():
@@ -257,6 +259,7 @@ class _Reader:
         """Each op's option table and values. Ops with equal scalar options share one mapping."""
         options: list[tuple[str, Any]] = [("", NO_OPTIONS)] * len(ops)
         known: dict[tuple[str, bytes], tuple[str, Any]] = {}
+        entries = 0
         for names, slot in zip(schema.OPTION_TABLES, (3, 11), strict=True):
             rows, tables = ops.children(slot + 1, "op option")
             codes = ops.scalars(slot, "u1")[rows].tolist()
@@ -271,8 +274,13 @@ class _Reader:
                 if found is None:
                     values = self._unpack(schema.unpack_options, position, table)
                     found = (table, values)
-                    if not any(isinstance(v, tuple | bytes) for v in values.values()):
+                    lengths = [len(v) for v in values.values() if isinstance(v, tuple | bytes)]
+                    if not lengths:
                         known[table, content] = found
+                    if (entries := entries + sum(lengths)) > MAX_VECTOR_ENTRIES:
+                        raise MalformedError(
+                            f"its op options hold over {MAX_VECTOR_ENTRIES:,} entries"
+                        )
                 options[row] = found
         return options
 
@@ -318,5 +326,5 @@ class _Reader:
 def _link_weight_op(op: Op) -> None:
     if op.type in ("DEQUANTIZE", "DENSIFY") and len(op.inputs) == len(op.outputs) == 1:
         source = op.inputs[0]
-        if source is not None and source.is_constant:
+        if source is not None and source.is_constant and not op.called_subgraphs:
             op.outputs[0].weight_op = op

@@ -86,6 +86,8 @@ class Tables:
     def contents(self) -> list[bytes]:
         """Each table's layout and inline bytes. Tables of scalars are equal if these are."""
         ends = self.positions + self._load("<u2", self._vtables + 2)
+        if (ends - self.positions + self._vtable_sizes).sum() > MAX_TEXT_BYTES:
+            raise MalformedError(f"its {self.kind} tables exceed {MAX_TEXT_BYTES:,} bytes")
         columns = (self._vtables, self._vtables + self._vtable_sizes, self.positions + 4, ends)
         data = self.data
         return [

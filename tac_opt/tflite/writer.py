@@ -2,7 +2,7 @@
 
 import copy
 import io
-import zipfile
+import mmap
 from collections.abc import Callable
 from functools import partial
 from typing import Any, BinaryIO
@@ -12,11 +12,14 @@ import numpy as np
 
 from tac_opt.model import Buffer, Model, Op, Signature, Subgraph, Tensor
 from tac_opt.tflite import dispatch, schema
+from tac_opt.tflite.archive import append_archive
 from tac_opt.tflite.schema import generated
 
 ALIGNMENT = 16  # kernels read weights in place, with vector loads
 MAX_INLINE_BYTES = 1_900_000_000  # a flatbuffer cannot reach 2 GiB
 LAST_SHORT_OPCODE = 127
+_SMALL_BYTES = 1024
+_CHUNK_BYTES = 1 << 24
 
 
 def model_bytes(model: Model) -> bytes:
@@ -26,7 +29,10 @@ def model_bytes(model: Model) -> bytes:
 
 
 def write_model(model: Model, file: BinaryIO) -> None:
-    packer = _Packer(model)
+    packer = _Packer(model, largest_inline=MAX_INLINE_BYTES)
+    if packer.overflowed:
+        # The flatbuffer is built in memory, while what follows it is streamed.
+        packer = _Packer(model, largest_inline=_SMALL_BYTES)
     flatbuffer = packer.flatbuffer()
     # Offsets have a fixed width, so filling them in does not change the flatbuffer's size.
     starts, end = [], len(flatbuffer)
@@ -35,17 +41,19 @@ def write_model(model: Model, file: BinaryIO) -> None:
         end = starts[-1] + buffer.size
     position = file.write(packer.flatbuffer() if packer.outside else flatbuffer)
     for start, (buffer, _) in zip(starts, packer.outside, strict=True):
-        position += file.write(bytes(start - position))
-        position += file.write(buffer.load())
+        file.write(bytes(start - position))
+        _stream(buffer.load(), file)
+        position = start + buffer.size
     if model.archive is not None:
-        _append_archive(model.archive, file)
+        append_archive(model.archive, file)
 
 
-def _append_archive(archive: Buffer, file: BinaryIO) -> None:
-    """Writes the members again, because a zip records their offsets in the whole file."""
-    with zipfile.ZipFile(io.BytesIO(archive.load())) as old, zipfile.ZipFile(file, "w") as new:
-        for member in old.infolist():
-            new.writestr(copy.copy(member), old.read(member))
+def _stream(data: memoryview, file: BinaryIO) -> None:
+    """Drops mapped pages once they are copied, or all the weights would end up resident."""
+    for start in range(0, len(data), _CHUNK_BYTES):
+        file.write(data[start : start + _CHUNK_BYTES])
+        if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            data.obj.madvise(mmap.MADV_DONTNEED)
 
 
 class _AlignedBuffer:
@@ -63,7 +71,9 @@ class _AlignedBuffer:
 
 
 class _Packer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, largest_inline: int) -> None:
+        self.overflowed = False
+        self._largest_inline = largest_inline
         # What follows the flatbuffer, each with a function that picks and records its offset.
         self.outside: list[tuple[Buffer, Callable[[int], int]]] = []
         self._inline_bytes = 0
@@ -91,7 +101,10 @@ class _Packer:
         return memoryview(builder.Bytes)[builder.Head() :]
 
     def _fits_inline(self, buffer: Buffer) -> bool:
-        if buffer.outside or self._inline_bytes + buffer.size > MAX_INLINE_BYTES:
+        if buffer.outside:
+            return False
+        if buffer.size > min(self._largest_inline, MAX_INLINE_BYTES - self._inline_bytes):
+            self.overflowed = True
             return False
         self._inline_bytes += buffer.size
         return True
@@ -154,7 +167,7 @@ class _Packer:
             else:
                 table.builtinOptions2Type, table.builtinOptions2 = second[name], options
         if (custom := op.custom_options) is not None:
-            if self._fits_inline(custom):
+            if op.bytecode is not None or self._fits_inline(custom):
                 table.customOptions = np.frombuffer(custom.load(), np.uint8)
             else:
                 table.largeCustomOptionsOffset, table.largeCustomOptionsSize = 1, custom.size

@@ -1,0 +1,60 @@
+"""The zip of associated files, such as labels, that may follow a model."""
+
+import copy
+import io
+import lzma
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from tac_opt.errors import InputError
+from tac_opt.files import MIB, PathLike
+from tac_opt.model import Buffer
+
+MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked
+# What zipfile and its codecs raise for a damaged, encrypted or exotic file.
+ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    EOFError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
+
+
+def find_archive(path: PathLike, data: memoryview) -> Buffer | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            start = min(member.header_offset for member in archive.infolist())
+    except ZIP_ERRORS:
+        return None
+    return Buffer(len(data) - start, lambda: data[start:]) if 0 < start < len(data) else None
+
+
+def append_archive(archive: Buffer, file: BinaryIO) -> None:
+    """Writes the members again, because a zip records their offsets in the whole file."""
+    with zipfile.ZipFile(file, "w") as new:
+        for member, content in _members(archive):
+            new.writestr(copy.copy(member), content)
+
+
+def _members(archive: Buffer) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive.load())) as old:
+            members = {member.filename: member for member in old.infolist()}.values()
+            if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
+                raise ValueError(f"they unpack to over {MAX_ARCHIVE_BYTES // MIB} MiB")
+            for member in members:
+                with old.open(member) as content:
+                    yield member, content.read(member.file_size + 1)
+    except ZIP_ERRORS as error:
+        raise InputError(
+            f"cannot copy the files zipped to the model's end: {error}; "
+            "export or download the model again"
+        ) from None
