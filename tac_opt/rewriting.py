@@ -8,6 +8,7 @@ from tac_opt.errors import InputError
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.rewrites.rewrite import Rewrite
+from tac_opt.tflite.schema import OP_CODES
 
 MAX_DEPTH = 4  # bounds plug-ins whose rewrites undo each other
 
@@ -50,6 +51,8 @@ def best_rewritten(
 
 def is_well_formed(op: Op) -> bool:
     """What every rewrite may assume: an output, a first input, and no gap before the bias."""
+    if op.type == "CUSTOM" and op.kind in OP_CODES:
+        return False  # it only shares its name with a builtin
     return bool(op.outputs and op.inputs) and None not in op.inputs[:2]
 
 

@@ -4,11 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.errors import InputError
 from tac_opt.export.pieces import new_handle, standalone
+from tac_opt.files import MIB
 from tac_opt.model import Array, Model, Op, Tensor
 from tac_opt.runtime.isolation import run_isolated
 from tac_opt.runtime.litert import evaluate
+from tac_opt.runtime.samples import MAX_ARRAY_BYTES
 from tac_opt.state import Variable, called_by, variable_key
+from tac_opt.text import shorten
 from tac_opt.tflite.writer import model_bytes
 
 _SECONDS = 120
@@ -18,7 +22,7 @@ def constant_value(model: Model, tensor: Tensor) -> Array:
     if tensor.is_readable:
         return tensor.values()
     if not tensor.is_constant:
-        return np.zeros(tensor.shape, tensor.dtype if tensor.dtype in np.sctypeDict else bytes)
+        return _zeros(tensor)
     return _computed(model, [], [tensor])[0]
 
 
@@ -34,7 +38,18 @@ def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
     values = dict(
         zip(reads, _computed(model, ops, [*reads.values()]) if reads else [], strict=True)
     )
-    return [values.get(v, np.zeros(v.after.shape, v.after.dtype)) for v in variables]
+    return [values[v] if v in values else _zeros(v.after) for v in variables]
+
+
+def _zeros(tensor: Tensor) -> Array:
+    """Only a shape vouches for their number, so they take no memory and have a limit."""
+    if tensor.nbytes > MAX_ARRAY_BYTES:
+        raise InputError(
+            f"cannot export: the value of {shorten(tensor.name)!r}, {tensor.describe()}, "
+            f"is over {MAX_ARRAY_BYTES // MIB} MiB; give the tensor its real shape"
+        )
+    zero = np.zeros((), tensor.dtype if tensor.dtype in np.sctypeDict else bytes)
+    return np.broadcast_to(zero, tensor.shape)
 
 
 def _computed(model: Model, ops: list[Op], tensors: list[Tensor]) -> list[Array]:

@@ -1,5 +1,6 @@
 """Runs an 8-bit op in float."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -48,9 +49,12 @@ def can_widen(op: Op) -> bool:
 
 
 def _has_float_form(tensor: Tensor) -> bool:
-    if not tensor.is_constant:
-        return tensor.quantization is not None and tensor.dtype in (*EIGHT_BIT, "int16")
-    return tensor.is_readable and _channel_shape(tensor) is not None
+    quantization = tensor.quantization
+    if quantization is None or _channel_shape(tensor) is None:
+        return False
+    if tensor.is_constant:
+        return tensor.is_readable and "int" in tensor.dtype
+    return tensor.dtype in (*EIGHT_BIT, "int16") and math.isfinite(quantization.scales[0])
 
 
 def _channel_shape(tensor: Tensor) -> list[int] | None:
@@ -62,11 +66,12 @@ def _channel_shape(tensor: Tensor) -> list[int] | None:
     axis = quantization.axis if len(tensor.shape) > 1 else 0
     if len(quantization.zero_points) not in (0, 1, count):
         return None
-    if count > 1 and tensor.shape[axis : axis + 1] != (count,):
+    if count > 1 and (axis < 0 or tensor.shape[axis : axis + 1] != (count,)):
         return None
     return [-1 if index == axis else 1 for index in range(len(tensor.shape))]
 
 
+@np.errstate(all="ignore")  # a file may hold any scale
 def dequantized(tensor: Tensor, stored: Array) -> Array:
     quantization, shape = tensor.quantization, _channel_shape(tensor)
     assert quantization is not None
@@ -82,7 +87,9 @@ def float_twin(tensor: Tensor) -> Tensor:
     data = None
     if tensor.data is not None:
         data = Buffer(
-            4 * tensor.elements, lambda: memoryview(dequantized(tensor, tensor.values()).tobytes())
+            4 * tensor.elements,
+            lambda: memoryview(dequantized(tensor, tensor.values()).tobytes()),
+            tensor.data.outside,
         )
     return Tensor(
         f"{tensor.name}_float32",
@@ -111,10 +118,16 @@ def _with_scaled_bias(op: Op) -> list[Tensor | None]:
         return inputs
     data, weights, bias = map(op.input, WEIGHTED_OPS[op.type])
     if data and data.quantization and weights and weights.quantization and bias:
-        scales = data.quantization.scales[0] * weights.quantization.scales
-        if bias.is_readable and len(scales) in (1, bias.elements):
-            inputs[WEIGHTED_OPS[op.type][2]] = replace(bias, quantization=Quantization.of(scales))
+        derived = bias_quantization(data.quantization, weights.quantization)
+        scaled = replace(bias, quantization=replace(derived, axis=max(len(bias.shape) - 1, 0)))
+        if bias.is_constant and _has_float_form(scaled):
+            inputs[WEIGHTED_OPS[op.type][2]] = scaled
     return inputs
+
+
+@np.errstate(all="ignore")
+def bias_quantization(data: Quantization, weights: Quantization) -> Quantization:
+    return Quantization.of(data.scales[0] * weights.scales)
 
 
 def real_range(tensor: Tensor) -> tuple[float, float]:

@@ -103,7 +103,7 @@ def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array
         is_small = (
             tensor.is_readable and tensor.elements <= _MAX_ELEMENTS and not tensor.is_quantized
         )
-        if tensor not in values and not is_small:
+        if tensor not in values and not (is_small and "int" in tensor.dtype):
             return None
         operands.append(values[tensor] if tensor in values else tensor.values().astype(float))
     try:

@@ -94,7 +94,7 @@ class UnrollSplit(Rewrite):
     def build(self, op: Op) -> list[Op]:
         axis, data = self._axis(op), op.operands[self.data_position]
         assert axis is not None
-        starts = accumulate((output.shape[axis] for output in op.outputs), initial=0)
+        starts = accumulate((sizes(output)[axis] for output in op.outputs), initial=0)
         return [
             _slice_along(data, axis, s, out) for s, out in zip(starts, op.outputs, strict=False)
         ]

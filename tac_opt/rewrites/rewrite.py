@@ -1,5 +1,6 @@
 """The interface of a rewrite, and the pieces from which rewrites build."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tac_opt.forms.versions import needed_version
 from tac_opt.model import Op, Tensor
 
 OPEN = -1  # a size that the caller may change
+_INT32 = range(-(2**31), 2**31)
 
 
 class Rewrite(ABC):
@@ -46,7 +48,10 @@ def integers(owner: Tensor, role: str, values: Sequence[int]) -> Tensor:
 def constant_integers(tensor: Tensor | None) -> list[int] | None:
     if tensor is None or not tensor.is_readable or tensor.dtype not in ("int32", "int64"):
         return None
-    return [int(value) for value in tensor.values().ravel()] if tensor.elements <= 32 else None
+    if tensor.elements > 32:
+        return None
+    values = [int(value) for value in tensor.values().ravel()]
+    return values if all(value in _INT32 for value in values) else None
 
 
 def like(
@@ -91,6 +96,8 @@ def unreshapable(*tensors: Tensor) -> str | None:
             return "its sizes are not fixed"
         if not tensor.elements or len(sizes(tensor)) != len(tensor.shape):
             return "a tensor is empty or has no recorded shape"
+        if tensor.elements not in _INT32 or math.prod(sizes(tensor)) not in _INT32:
+            return "a tensor has more elements than one axis can hold"
         if tensor.quantization is not None and len(tensor.quantization.scales) > 1:
             return "a tensor is quantized per channel"
     return None

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.model import FLOAT, INT8, UINT8, Op, Quantization, Tensor
+from tac_opt.forms.widen import bias_quantization
+from tac_opt.model import FLOAT, INT8, UINT8, Op, Tensor
 from tac_opt.rewrites.rewrite import (
     OPEN,
     Rewrite,
@@ -21,8 +22,8 @@ def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
     name, channels = f"{weights.name}/zero_bias", weights.shape[0]
     if data.quantization is None or weights.quantization is None:
         return Tensor.constant(name, np.zeros(channels, np.float32))
-    scales = data.quantization.scales[0] * weights.quantization.scales
-    return Tensor.constant(name, np.zeros(channels, np.int32), Quantization.of(scales))
+    quantization = bias_quantization(data.quantization, weights.quantization)
+    return Tensor.constant(name, np.zeros(channels, np.int32), quantization)
 
 
 def _rows(shape: tuple[int, ...], depth: int) -> int:
@@ -34,6 +35,8 @@ def _unflattenable(op: Op) -> str | None:
     data, weights = op.operands[0], op.input(1)
     if weights is None or len(weights.shape) != 2 or not weights.elements:
         return "its weights are not a matrix"
+    if len(op.outputs) > 1:
+        return "it also writes a workspace"
     if data.elements % weights.shape[1]:
         return "its input does not divide into rows of the weights' depth"
     return unreshapable(data, op.outputs[0])
