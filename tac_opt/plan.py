@@ -76,7 +76,7 @@ class Port(Struct):
     name: str
     id: int
     dtype: str
-    shape: list[int]
+    shape: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=64)]
     shape_signature: list[int]
 
 

@@ -30,7 +30,7 @@ def _overrides(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) ->
             raise InputError(f"--set {text}: expected DEVICE.KEY=VALUE, as in GPU.launch_cost=500")
         try:
             overrides[key] = tomllib.loads(f"value = {value}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
+        except (ValueError, RecursionError):
             overrides[key] = value  # a bare word, which the shell has stripped of its quotes
     return overrides
 

@@ -64,6 +64,8 @@ def _parse_text(text: str, path: PathLike, pool: Any) -> proto.TacFilters:
         place = ":".join(str(part) for part in (path, line, error.GetColumn()) if part)
         cause = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error), flags=re.DOTALL)
         raise InputError(f"{place}: {_with_remedy(cause)}") from None
+    except ValueError as error:  # a number too wide for its field, for which there is no place
+        raise InputError(f"{path}: {str(error)[:200]}") from None
 
 
 def _line_of_type(text: str, cause: str) -> int | None:

@@ -114,9 +114,10 @@ def load_profile(
 
 
 def _read(name: PathLike) -> ProfileSpec:
+    text = profile_text(name)
     try:
-        document = tomllib.loads(profile_text(name))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: not valid TOML: {error}") from None
     if isinstance(document.get("format"), int) and document["format"] != PROFILE_FORMAT:
         raise InputError(

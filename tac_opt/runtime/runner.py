@@ -5,14 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
-
 from tac_opt.errors import InputError, suggest
-from tac_opt.files import PathLike, reporting
+from tac_opt.files import PathLike
 from tac_opt.model import Array
 from tac_opt.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
 from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
-from tac_opt.runtime.samples import check_inputs
+from tac_opt.runtime.samples import check_inputs, load_array
 
 Implementation: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 Loader: TypeAlias = Callable[[PlannedFunction, Path], Implementation]
@@ -34,8 +32,10 @@ class Runner:
         self._stock_cpu: Loader = lambda _, path: CpuModel(path, threads)
         self._loaders: dict[str, Loader] = {"CPU": self._stock_cpu, "GPU": lambda _, p: GpuModel(p)}
         self._loaded: dict[str, Implementation] = {}
-        self._constants = {(v.subgraph, v.id): self._load(v) for v in self.plan.constants}
-        self._state = {stored.id: self._load(stored) for stored in self.plan.state}
+        self._constants = {
+            (v.subgraph, v.id): load_array(self.path_of(v)) for v in self.plan.constants
+        }
+        self._state = {v.id: load_array(self.path_of(v)) for v in self.plan.state}
 
     def register(self, name: str, loader: Loader) -> None:
         """Supplies the implementation of one interface (`func_0`), or of a device's functions.
@@ -119,11 +119,3 @@ class Runner:
                 "export again with tac-opt solve -o"
             )
         return self._folder / entry.file
-
-    def _load(self, stored: StoredValue) -> Array:
-        path = self.path_of(stored)
-        try:
-            with reporting(path, "read"):
-                return np.asarray(np.load(path, allow_pickle=False))
-        except (ValueError, EOFError, MemoryError) as error:
-            raise InputError(f"{path}: not a saved array ({error}); export again") from None

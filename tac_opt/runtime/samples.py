@@ -1,7 +1,8 @@
 """Inputs for a model: from an `.npz` file, or random."""
 
+import math
+import tokenize
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +13,11 @@ from tac_opt.errors import InputError
 from tac_opt.files import MIB, PathLike, reporting
 from tac_opt.model import Array
 from tac_opt.plan import Port
+from tac_opt.tflite.archive import ZIP_ERRORS
 
 MAX_ARRAY_BYTES = 4096 * MIB
+# NumPy reads an array's header as Python source.
+_ARRAY_ERRORS = (*ZIP_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError)
 
 
 def random_inputs(ports: Sequence[Port], random: np.random.Generator) -> dict[str, Array]:
@@ -21,12 +25,12 @@ def random_inputs(ports: Sequence[Port], random: np.random.Generator) -> dict[st
 
 
 def random_array(dtype: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    if math.prod(filter(None, shape)) * 8 > 4 * MAX_ARRAY_BYTES:
+        raise InputError(f"an input of shape {list(shape)} is too large to make up")
     if dtype == "string":
         return np.full(shape, b"text")
     if dtype not in np.sctypeDict:
         raise InputError(f"cannot make an input of type {dtype}")
-    if np.prod(shape, dtype=float) * 8 > 4 * MAX_ARRAY_BYTES:
-        raise InputError(f"an input of shape {list(shape)} is too large to make up")
     if dtype in ("int8", "uint8", "int16"):
         limits = np.iinfo(dtype)
         return np.asarray(random.integers(limits.min, limits.max, shape, endpoint=True), dtype)
@@ -45,17 +49,19 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
             return {name: np.asarray(arrays[name]) for name in arrays.files}
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        EOFError,
-        MemoryError,
-        RuntimeError,
-    ) as error:
+    except _ARRAY_ERRORS as error:
         raise InputError(
             f"{path}: not an .npz file of arrays ({error}); write one with numpy.savez"
         ) from None
+
+
+def load_array(path: Path) -> Array:
+    """One of an export's stored values."""
+    with reporting(path, "read"), path.open("rb") as file:
+        try:
+            return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
+        except _ARRAY_ERRORS as error:
+            raise InputError(f"{path}: not a saved array ({error}); export again") from None
 
 
 def describe_ports(ports: Sequence[Port]) -> str:

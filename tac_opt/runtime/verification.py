@@ -14,7 +14,7 @@ from tac_opt.runtime.difference import Difference, difference
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import FunctionProbe, Tapped
 from tac_opt.runtime.runner import Runner
-from tac_opt.runtime.samples import check_inputs, load_arrays, random_inputs
+from tac_opt.runtime.samples import check_inputs, load_array, load_arrays, random_inputs
 from tac_opt.state import called_by
 from tac_opt.tflite.reader import read_model
 
@@ -82,7 +82,7 @@ def compare(
     ]
     original, whole = CpuModel(Path(model_path)), CpuModel(Path(folder, MODEL_FILE))
     tapped = Tapped(model, (tensor for probe in probes for tensor in probe.needs))
-    state = {stored.id: np.load(runner.path_of(stored)) for stored in plan.state}
+    state = {stored.id: load_array(runner.path_of(stored)) for stored in plan.state}
     keys = [runner.signature(signature).key] if signature or inputs else None
     entries = [entry for entry in model.entries() if keys is None or entry.key in keys]
     random = np.random.default_rng(seed)
@@ -129,6 +129,8 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
     planned = {(op.subgraph, op.index): op.type for op in plan.ops}
     if planned != {place: op.type for place, op in ops.items()}:
         raise InputError(f"{mismatch}: the ops differ")
+    if not all(0 <= function.subgraph < len(model.subgraphs) for function in plan.functions):
+        raise InputError(f"{mismatch}: the subgraphs differ")
     if interface(plan.signatures) != interface(signature_ports(model)):
         raise InputError(f"{mismatch}: the inputs or outputs differ")
     altered = [
