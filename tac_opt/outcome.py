@@ -81,7 +81,7 @@ def _plan(
     op_costs = case.problem.costs[np.arange(len(placed.sites)), placed.sites].tolist()
     cost = schema.Cost(*_cost_fields(placed))
     return schema.Plan(
-        model=model_name,
+        model=model_name.encode(errors="replace").decode(),
         profile=case.profile.name,
         devices=[device.name for device in [*case.devices[1:], case.devices[CPU]]],
         status="optimal" if solution.proved else "feasible",

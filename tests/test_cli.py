@@ -169,3 +169,21 @@ def test_the_page_and_the_node_data_are_written(command, tmp_path):
     assert "decode/wrap" in (tmp_path / "r.html").read_text("utf-8")
     for view in ("device", "cost"):
         assert len(json.loads((tmp_path / f"n.{view}.json").read_text())["main"]["results"]) == 15
+
+
+def test_an_ascii_terminal_and_an_undecodable_file_name(tmp_path):
+    model = tmp_path / os.fsdecode(b"caf\xe9.tflite")
+    model.write_bytes(DETECTOR.read_bytes())
+    arguments = [sys.executable, "-m", "tac_opt", "solve", model, "--json", tmp_path / "p.json"]
+    result = subprocess.run(
+        arguments, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert result.stdout.startswith(b"caf?.tflite: 15 ops")
+
+
+def test_a_count_may_be_written_with_an_exponent(command):
+    plan = command(
+        "solve", DETECTOR, "--devices", "GPU", "--set", "gpu.weight_memory=1e3", "--json", "-"
+    )
+    assert json.loads(plan.stdout)["partitions"] == {"GPU": 0}

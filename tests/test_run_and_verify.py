@@ -126,6 +126,12 @@ def wrong_scale(ops):
     weights.data = Buffer.of(weights.values() * np.float32(1.1))
 
 
+def wrong_output_scale(ops):
+    (output,) = ops[-1].outputs
+    stored = output.quantization
+    output.quantization = Quantization.of(stored.scales * 1.1, stored.zero_points)
+
+
 def lost_fused_clamp(ops):
     position = next(n for n, op in enumerate(ops) if op.type == "CONV_2D")
     ops[position] = replace(
@@ -138,7 +144,9 @@ def lost_explicit_clamp(ops):
     limit.data = Buffer.of(np.float32([1e9]))
 
 
-@pytest.mark.parametrize("change", [wrong_scale, lost_fused_clamp, lost_explicit_clamp])
+@pytest.mark.parametrize(
+    "change", [wrong_scale, wrong_output_scale, lost_fused_clamp, lost_explicit_clamp]
+)
 def test_verify_names_a_faulty_function(command, tmp_path, change):
     result = command("verify", *tampered(tmp_path, change))
     assert result.exit_code == 1

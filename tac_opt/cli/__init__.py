@@ -1,6 +1,7 @@
 """The command line. Commands import their work only when they run, to keep `--help` instant."""
 
 import gc
+import io
 import signal
 import sys
 from typing import Any
@@ -49,4 +50,6 @@ def main() -> None:
     gc.set_threshold(2_000_000)
     # Unwind on SIGTERM as on Ctrl-C, so that no scratch file or child process outlives us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for terminals that lack µ, or a name's script
     cli(prog_name="tac-opt")

@@ -216,7 +216,7 @@ def op_name(name: str, where: str) -> str:
 
 def _validate(table: object, schema: type[Spec], where: str) -> Spec:
     try:
-        return msgspec.convert(table, schema)
+        return msgspec.convert(table, schema, strict=False)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         place = f"{where}: {path.rstrip('`')}" if path else where

@@ -56,7 +56,7 @@ def ask_vela(
 
 def _known_accelerator(name: str) -> str:
     if importlib.util.find_spec("ethosu") is None:
-        raise InputError("--vela needs Arm's compiler; pip install 'tac-opt[vela]'")
+        raise InputError("--vela needs Arm's compiler; in a clone, pip install '.[vela]'")
     features = importlib.import_module("ethosu.vela.architecture_features")
     known = features.Accelerator.member_list()
     if name.lower() not in known:

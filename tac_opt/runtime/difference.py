@@ -46,7 +46,9 @@ def difference(
         return Difference(np.inf, "absolute", 0)
     if expected.dtype.kind in "SUO" or not expected.size:
         return Difference(float(not np.array_equal(expected, actual)), "absolute", 0)
-    wanted, got = real_values(reference, expected), real_values(tensor, actual)
+    # Later ops read stored integers at the original's scale, whatever this file says of it.
+    as_read = reference if tensor.dtype == reference.dtype else tensor
+    wanted, got = real_values(reference, expected), real_values(as_read, actual)
     if is_narrowed(tensor, reference):
         low, high = real_range(tensor)
         gaps = (np.clip(np.nan_to_num(wanted), low, high) - got) / ((high - low) / 255)
