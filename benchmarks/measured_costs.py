@@ -14,8 +14,8 @@ import numpy as np
 
 import tac_opt
 from benchmarks.common import print_table, real_models
-from tac_opt.costs import load_costs
 from tac_opt.errors import TacOptError
+from tac_opt.formulation.costs import load_costs
 from tac_opt.measure.stopwatch import Trial, time_on_cpu
 from tac_opt.measure.trials import trial_of
 from tac_opt.measure.worker import Worker

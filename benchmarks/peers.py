@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.case import load_inputs, prepare
 from tac_opt.encode import Encoding
+from tac_opt.formulation.case import load_inputs, prepare
 from tac_opt.problem import Problem, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import optimize

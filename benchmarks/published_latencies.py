@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.common import print_table
-from tac_opt.case import Inputs, prepare
+from tac_opt.formulation.case import Inputs, prepare
 from tac_opt.hardwares.work import work_of
 from tac_opt.problem import score
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.case import load_inputs, prepare
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
-from tac_opt.outcome import Outcome, decide
+from tac_opt.formulation.case import load_inputs, prepare
 from tac_opt.plan import Plan
+from tac_opt.planning.outcome import Outcome, decide
 from tac_opt.settings import Settings, input_files
 from tac_opt.solver.clock import Clock
 

@@ -9,8 +9,8 @@ import pytest
 from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 
 import tac_opt
-from tac_opt.costs import load_costs
 from tac_opt.errors import InputError
+from tac_opt.formulation.costs import load_costs
 from tac_opt.measure import local, overheads, profile_rows, vela
 from tac_opt.measure.findings import Verdict, op_costs
 from tac_opt.measure.imported import import_profile

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import peers
 from benchmarks.generated import generated_model
-from tac_opt.case import Inputs, prepare
+from tac_opt.formulation.case import Inputs, prepare
 from tac_opt.problem import Budget, Charge, Device, Problem, score
 from tac_opt.solver import elimination
 from tac_opt.solver.clock import Clock

@@ -8,12 +8,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.rewrites import BUILT_IN
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.writer import model_bytes
-from tac_opt.weights import with_weight_ops
 from tests.graphs import Graph
 
 DTYPES = st.sampled_from(["float32", "int8", "uint8", "int32"])

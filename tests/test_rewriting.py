@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.case import Inputs, load_inputs, prepare
+from tac_opt.formulation.case import Inputs, load_inputs, prepare
 from tac_opt.model import Model, Quantization, Tensor
 from tac_opt.problem import score
 from tac_opt.runtime.litert import CpuModel

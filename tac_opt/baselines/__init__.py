@@ -4,7 +4,7 @@ import numpy as np
 
 from tac_opt.baselines.delegate import delegate_sites
 from tac_opt.baselines.upstream import greedy_sites, pipeline_sites
-from tac_opt.case import Case
+from tac_opt.formulation.case import Case
 from tac_opt.problem import CPU, Score, score
 
 

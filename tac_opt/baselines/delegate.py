@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tac_opt.boundaries import WIDENED, Site
-from tac_opt.case import Case
+from tac_opt.formulation.boundaries import WIDENED, Site
+from tac_opt.formulation.case import Case
 from tac_opt.problem import CPU, Array
 
 

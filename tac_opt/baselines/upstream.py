@@ -4,8 +4,8 @@ from collections import deque
 
 import numpy as np
 
-from tac_opt.boundaries import STORED, WIDENED
-from tac_opt.case import Case
+from tac_opt.formulation.boundaries import STORED, WIDENED
+from tac_opt.formulation.case import Case
 from tac_opt.problem import CPU, Array, Problem
 
 

@@ -13,8 +13,8 @@ from tac_opt.settings import Settings
 @flags.selection
 def ops(model: str, **settings: Unpack[Settings]) -> None:
     """List the ops, to write filters and pins from, and what each rule selects."""
-    from tac_opt.case import device_names, read_rules, rule_warnings
-    from tac_opt.dataflow import trace
+    from tac_opt.formulation.case import device_names, read_rules, rule_warnings
+    from tac_opt.graph.dataflow import trace
     from tac_opt.hardwares.profile import load_profile
     from tac_opt.report.listing import op_lines
     from tac_opt.tflite.reader import read_model

@@ -17,7 +17,7 @@ from tac_opt.files import check_outputs, reporting, write_bytes
 from tac_opt.text import amount, plural, printable
 
 if TYPE_CHECKING:
-    from tac_opt.costs import Costs, DeviceCosts
+    from tac_opt.formulation.costs import Costs, DeviceCosts
     from tac_opt.measure.findings import Progress
 
 
@@ -93,8 +93,8 @@ def measure(
     clock_mhz: float,
 ) -> None:
     """Time each op on this machine, or import a phone's or Vela's figures, for solve --costs."""
+    from tac_opt.graph.shapes import read_sized_model
     from tac_opt.plan import to_json
-    from tac_opt.shapes import read_sized_model
 
     _check_flags(devices, profile is not None, vela)
     _check_output(output, [model, profile])
@@ -151,7 +151,7 @@ def _check_output(output: str, inputs: list[str | None]) -> None:
 def _starting_costs(
     model: str, input_shapes: dict[str, tuple[int, ...]], existing: str | None
 ) -> Costs:
-    from tac_opt.costs import Costs, file_sha256, load_costs
+    from tac_opt.formulation.costs import Costs, file_sha256, load_costs
 
     shapes = {name: list(shape) for name, shape in input_shapes.items()}
     if existing is None:

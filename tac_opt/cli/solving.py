@@ -15,8 +15,8 @@ from tac_opt.settings import Settings, input_files
 from tac_opt.text import printable
 
 if TYPE_CHECKING:
-    from tac_opt.outcome import Outcome
     from tac_opt.plan import Plan
+    from tac_opt.planning.outcome import Outcome
 
 _EXPLORER_VIEWS = ("device", "cost")
 

@@ -2,9 +2,9 @@
 
 from tac_opt.constraints import tac_filter_pb2 as proto
 from tac_opt.constraints.rules import CustomOptions, Rule, match_names, matcher
-from tac_opt.dataflow import Dataflow
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
+from tac_opt.graph.dataflow import Dataflow
 from tac_opt.model import Model
 from tac_opt.problem import CPU
 

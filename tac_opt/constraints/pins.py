@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from tac_opt.constraints.rules import Rule, match_names, matcher
-from tac_opt.dataflow import Dataflow
 from tac_opt.errors import InputError, suggest
+from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.profile import find_device
 from tac_opt.model import Model
 from tac_opt.tflite.schema import OP_CODES

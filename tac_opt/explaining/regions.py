@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from tac_opt.explanation import Region
-from tac_opt.outcome import Outcome
-from tac_opt.search import on_folded_model
+from tac_opt.planning.outcome import Outcome
+from tac_opt.planning.search import on_folded_model
 
 
 def regions(outcome: Outcome) -> list[Region]:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tac_opt.case import Case
 from tac_opt.errors import TimeLimitError
 from tac_opt.explanation import Margin, Sensitivity
-from tac_opt.outcome import tidy
+from tac_opt.formulation.case import Case
+from tac_opt.planning.outcome import tidy
 from tac_opt.problem import CPU, Array, Problem, Score, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import optimize

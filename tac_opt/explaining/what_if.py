@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tac_opt.case import Case, Inputs, prepare
 from tac_opt.constraints.pins import at_indices
 from tac_opt.errors import InfeasibleError, InputError, TimeLimitError
 from tac_opt.explanation import Blocker, Move, Place, Price
+from tac_opt.formulation.case import Case, Inputs, prepare
 from tac_opt.hardwares.support import Refusal
 from tac_opt.model import Op
-from tac_opt.outcome import Outcome, tidy
+from tac_opt.planning.outcome import Outcome, tidy
+from tac_opt.planning.search import search
 from tac_opt.problem import Score
-from tac_opt.search import search
 from tac_opt.settings import Settings
 from tac_opt.solver.clock import Clock
 from tac_opt.text import plural, shorten

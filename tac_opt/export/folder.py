@@ -12,8 +12,8 @@ from tac_opt.export.values import constant_value, initial_values
 from tac_opt.export.whole import whole_model, write_whole_model
 from tac_opt.files import PathLike
 from tac_opt.model import Model
-from tac_opt.outcome import Outcome
 from tac_opt.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE
+from tac_opt.planning.outcome import Outcome
 from tac_opt.tflite.writer import number_tensors, write_model
 
 

@@ -3,7 +3,7 @@
 import json
 
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.outcome import Outcome
+from tac_opt.planning.outcome import Outcome
 
 HANDOFF_FORMAT = 1
 

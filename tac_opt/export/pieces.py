@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tac_opt.errors import InputError
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import SUBGRAPH_OPTIONS, Model, Op, Signature, Subgraph, Tensor
-from tac_opt.outcome import Outcome
-from tac_opt.raising import Function
-from tac_opt.state import Variable, called_by, handle_makers
-from tac_opt.weights import with_weight_ops
+from tac_opt.planning.outcome import Outcome
+from tac_opt.planning.raising import Function
+from tac_opt.planning.state import Variable, called_by, handle_makers
 
 
 def function_model(outcome: Outcome, whole: Model, function: Function) -> Model:

@@ -3,11 +3,11 @@
 import flatbuffers
 import numpy as np
 
-from tac_opt.case import Case
-from tac_opt.dataflow import host_only_reason
 from tac_opt.export.whole import whole_model
+from tac_opt.formulation.case import Case
+from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.model import Op
-from tac_opt.outcome import Outcome
+from tac_opt.planning.outcome import Outcome
 from tac_opt.problem import CPU
 
 UNSUPPORTED = -1.0

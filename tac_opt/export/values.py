@@ -8,10 +8,10 @@ from tac_opt.errors import InputError
 from tac_opt.export.pieces import new_handle, standalone
 from tac_opt.files import MIB
 from tac_opt.model import Array, Model, Op, Tensor
+from tac_opt.planning.state import Variable, called_by, variable_key
 from tac_opt.runtime.isolation import run_isolated
 from tac_opt.runtime.litert import evaluate
 from tac_opt.runtime.samples import MAX_ARRAY_BYTES
-from tac_opt.state import Variable, called_by, variable_key
 from tac_opt.text import shorten
 from tac_opt.tflite.writer import model_bytes
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from tac_opt.errors import InputError
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.outcome import Outcome
+from tac_opt.planning.outcome import Outcome
 from tac_opt.tflite.writer import number_tensors, write_model
-from tac_opt.weights import with_weight_ops
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
 _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tac_opt.costs import DeviceCosts, OpCost
+from tac_opt.formulation.costs import DeviceCosts, OpCost
 from tac_opt.model import Model, Op
-from tac_opt.state import called_by
+from tac_opt.planning.state import called_by
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # what is being done, steps done, steps
 _LISTED = 5

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tac_opt.costs import DeviceCosts
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.forms.widen import can_widen
+from tac_opt.formulation.costs import DeviceCosts
 from tac_opt.measure.delegate_kernels import WEIGHTED, family, is_kernel, kernel_name, tie_kernels
 from tac_opt.measure.findings import Findings, Verdict, op_costs, some
 from tac_opt.measure.profile_rows import Row, read_rows

@@ -6,17 +6,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 
-from tac_opt.costs import DeviceCosts
-from tac_opt.dataflow import host_only_reason
 from tac_opt.errors import InputError, TacOptError, suggest
 from tac_opt.forms.widen import can_widen
+from tac_opt.formulation.costs import DeviceCosts
+from tac_opt.formulation.options import likeness
+from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.measure.findings import Findings, Progress, Verdict, op_costs, some
 from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_trial
 from tac_opt.measure.stopwatch import time_on_cpu, time_on_gpu
 from tac_opt.measure.trials import Trials
 from tac_opt.measure.worker import Worker
 from tac_opt.model import Model, Op
-from tac_opt.options import likeness
 from tac_opt.runtime.isolation import NativeError
 from tac_opt.runtime.litert import DeviceUnavailable
 from tac_opt.text import plural

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.lowering import conversion
 from tac_opt.measure.stopwatch import Trial, time_on_cpu, time_on_gpu
 from tac_opt.measure.trials import trial_of
 from tac_opt.measure.worker import Worker
 from tac_opt.model import Model, Op, Quantization, Tensor
+from tac_opt.planning.lowering import conversion
 
 _SMALL = (1, 1, 1, 16)
 _LARGE = (1, 128, 128, 16)

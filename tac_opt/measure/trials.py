@@ -12,8 +12,8 @@ from tac_opt.forms.widen import dequantized, float_twin, widen
 from tac_opt.measure.stopwatch import Trial, cpu_outputs
 from tac_opt.measure.worker import Worker
 from tac_opt.model import Array, Model, Op, Tensor
+from tac_opt.planning.state import called_by, handle_makers
 from tac_opt.runtime.samples import random_array
-from tac_opt.state import called_by, handle_makers
 from tac_opt.tflite.writer import model_bytes
 
 

@@ -12,9 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tac_opt.costs import DeviceCosts
-from tac_opt.dataflow import host_only_reason
 from tac_opt.errors import InputError, suggest
+from tac_opt.formulation.costs import DeviceCosts
+from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.measure.findings import Findings, Progress, Verdict, op_costs
 from tac_opt.measure.trials import piece
 from tac_opt.model import Model, Op, Subgraph, Tensor

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tac_opt.model import Model
-from tac_opt.outcome import Outcome
 from tac_opt.plan import PlacedOp
+from tac_opt.planning.outcome import Outcome
 from tac_opt.report.style import device_colours, unit_name
 
 Json = dict[str, Any]

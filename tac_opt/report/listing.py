@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tac_opt.constraints.rules import Rule
-from tac_opt.dataflow import Dataflow
+from tac_opt.graph.dataflow import Dataflow
 from tac_opt.model import Model
 from tac_opt.report.summary import describe_selection
 from tac_opt.text import plural, printable

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.outcome import Outcome
 from tac_opt.plan import Accuracy, Cost, Plan
+from tac_opt.planning.outcome import Outcome
 from tac_opt.report.style import device_colours, plain, table, unit_name
 from tac_opt.text import amount, describe_places, plural, ranges
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tac_opt.graph.shapes import mark_dynamic, shape_operands
 from tac_opt.model import Array, Model, Op, Subgraph, Tensor
 from tac_opt.rewrites.rewrite import OPEN, sizes
-from tac_opt.shapes import mark_dynamic, shape_operands
 
 NAME = "FoldStaticShapes"
 _MAX_ELEMENTS = 64

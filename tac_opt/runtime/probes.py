@@ -7,13 +7,13 @@ from pathlib import Path
 from tac_opt.errors import InputError
 from tac_opt.forms.narrow import float_values, quantized
 from tac_opt.forms.widen import WEIGHTED_OPS, dequantized
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Array, Model, Op, Signature, Subgraph, Tensor
 from tac_opt.plan import PlannedFunction
 from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
-from tac_opt.weights import with_weight_ops
 
 
 class Tapped:

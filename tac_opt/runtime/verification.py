@@ -9,13 +9,13 @@ from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.model import Array, Model, Signature
 from tac_opt.plan import MODEL_FILE, Plan, PlannedSignature
-from tac_opt.ports import signature_ports
+from tac_opt.planning.ports import signature_ports
+from tac_opt.planning.state import called_by
 from tac_opt.runtime.difference import Difference, difference
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import FunctionProbe, Tapped
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import check_inputs, load_array, load_arrays, random_inputs
-from tac_opt.state import called_by
 from tac_opt.tflite.reader import read_model
 
 

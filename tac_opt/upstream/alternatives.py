@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.boundaries import STORED, WIDENED, Site
-from tac_opt.case import Case
-from tac_opt.lowering import Lowering, conversion
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.case import Case
 from tac_opt.model import FLOAT, Op, Tensor
+from tac_opt.planning.lowering import Lowering, conversion
+from tac_opt.planning.raising import Function
 from tac_opt.problem import CPU
-from tac_opt.raising import Function
 
 
 def alternatives(case: Case, chosen: Function, origins: dict[Tensor, Tensor]) -> Iterator[Function]:

@@ -4,18 +4,18 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from tac_opt.case import Case
 from tac_opt.export.rtmeta import device_costs
 from tac_opt.export.whole import whole_model
-from tac_opt.lowering import Lowering
+from tac_opt.formulation.case import Case
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.outcome import Outcome
-from tac_opt.raising import Function, raise_functions
+from tac_opt.planning.lowering import Lowering
+from tac_opt.planning.outcome import Outcome
+from tac_opt.planning.raising import Function, raise_functions
 from tac_opt.upstream import dialect
 from tac_opt.upstream.alternatives import alternatives
 from tac_opt.upstream.marks import Attributes, Marks
 from tac_opt.upstream.quirks import importable
-from tac_opt.weights import with_weight_ops
 
 
 def stage_inlined(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tac_opt.case import Inputs, device_names, prepare
 from tac_opt.errors import InputError, TacOptError
 from tac_opt.export.rtmeta import runtime_metadata
 from tac_opt.export.whole import write_whole_model
 from tac_opt.files import PathLike, check_outputs, read_bytes, write_bytes
+from tac_opt.formulation.case import Inputs, device_names, prepare
 from tac_opt.hardwares.profile import find_device, load_profile
 from tac_opt.model import Model
-from tac_opt.outcome import Outcome, decide
+from tac_opt.planning.outcome import Outcome, decide
 from tac_opt.runtime.isolation import run_isolated
 from tac_opt.settings import Settings
 from tac_opt.solver.clock import Clock

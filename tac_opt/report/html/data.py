@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.case import Case
-from tac_opt.outcome import Outcome
+from tac_opt.formulation.case import Case
+from tac_opt.planning.outcome import Outcome
 from tac_opt.problem import Array, Problem
 from tac_opt.report.html.comparison import plan_name
 from tac_opt.report.style import device_colours, unit_name

@@ -5,7 +5,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tac_opt.outcome import Outcome
+from tac_opt.planning.outcome import Outcome
 from tac_opt.report.html.comparison import COST_PARTS, strategies
 from tac_opt.report.html.data import page_data
 from tac_opt.report.style import device_colours, unit_name

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt.case import Case
 from tac_opt.constraints.rules import rules_by_op
-from tac_opt.options import Menu
+from tac_opt.formulation.case import Case
+from tac_opt.formulation.options import Menu
 from tac_opt.problem import Array, Device, Problem, Score, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import optimize

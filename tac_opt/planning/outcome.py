@@ -7,20 +7,20 @@ from itertools import count
 import numpy as np
 
 from tac_opt import plan as schema
-from tac_opt.attribution import boundary_costs_by_op
-from tac_opt.case import Case
-from tac_opt.costs import DeviceCosts
-from tac_opt.lowering import Lowering
+from tac_opt.formulation.case import Case
+from tac_opt.formulation.costs import DeviceCosts
 from tac_opt.model import Model, Tensor
-from tac_opt.notes import plan_notes
-from tac_opt.ports import signature_ports
+from tac_opt.planning.attribution import boundary_costs_by_op
+from tac_opt.planning.lowering import Lowering
+from tac_opt.planning.notes import plan_notes
+from tac_opt.planning.ports import signature_ports
+from tac_opt.planning.raising import Function, raise_functions, running_types
+from tac_opt.planning.reasons import op_reasons
+from tac_opt.planning.search import Found, search
+from tac_opt.planning.state import Variable, make_state_explicit
 from tac_opt.problem import CPU, Score
-from tac_opt.raising import Function, raise_functions, running_types
-from tac_opt.reasons import op_reasons
 from tac_opt.rewrites import folding
-from tac_opt.search import Found, search
 from tac_opt.solver.clock import Clock
-from tac_opt.state import Variable, make_state_explicit
 
 
 @dataclass(frozen=True)

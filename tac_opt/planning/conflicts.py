@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from tac_opt.case import Case
 from tac_opt.constraints.rules import Rule, rules_by_op
+from tac_opt.formulation.case import Case
 from tac_opt.problem import CPU, Budget, Device, Problem
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import optimize

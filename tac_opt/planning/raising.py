@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from tac_opt.boundaries import STORED
-from tac_opt.case import Case
 from tac_opt.constraints.rules import CustomOptions
-from tac_opt.lowering import Lowering
+from tac_opt.formulation.boundaries import STORED
+from tac_opt.formulation.case import Case
 from tac_opt.model import FLOAT, INT8, INT16, Op, Subgraph, Tensor
+from tac_opt.planning.lowering import Lowering
 from tac_opt.problem import CPU, Score
 
 _FORM_TYPES = {"float32": FLOAT, "int8": INT8, "int16": INT16}

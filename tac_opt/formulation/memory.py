@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 
-from tac_opt.boundaries import STORED, WIDENED
 from tac_opt.forms.narrow import NARROW_FORMS
 from tac_opt.forms.widen import WEIGHTED_OPS
+from tac_opt.formulation.boundaries import STORED, WIDENED
+from tac_opt.formulation.options import Options
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import DTYPE_BITS, Op, Tensor
-from tac_opt.options import Options
 from tac_opt.problem import Budget
 
 

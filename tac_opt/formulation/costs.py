@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from tac_opt.boundaries import STORED, WIDENED, Site
-from tac_opt.dataflow import Dataflow
 from tac_opt.errors import InputError
 from tac_opt.files import MIB, PathLike, read_text, reporting
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.spec import Count, Price
 from tac_opt.plan import check_format
 from tac_opt.rewrites.folding import Folded

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tac_opt.case import Case
+from tac_opt.formulation.case import Case
+from tac_opt.graph.shapes import open_inputs
 from tac_opt.problem import CPU, Score
-from tac_opt.shapes import open_inputs
 from tac_opt.text import amount, plural, ranges, shorten
 
 _NAMED = 3

@@ -10,30 +10,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tac_opt.boundaries import floatless_devices, price_boundaries
 from tac_opt.constraints.pins import pin_rule
 from tac_opt.constraints.rules import Rule, allowed_devices
-from tac_opt.costs import Costs, load_costs, measurements
-from tac_opt.dataflow import Dataflow, trace
 from tac_opt.errors import InputError, suggest
 from tac_opt.files import PathLike
 from tac_opt.forms.narrow import Narrower, Range
+from tac_opt.formulation.boundaries import floatless_devices, price_boundaries
+from tac_opt.formulation.costs import Costs, load_costs, measurements
+from tac_opt.formulation.memory import memory_budgets
+from tac_opt.formulation.options import Freedoms, Menu, Options, list_options
+from tac_opt.graph.dataflow import Dataflow, trace
+from tac_opt.graph.shapes import read_sized_model
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
-from tac_opt.memory import memory_budgets
 from tac_opt.model import Model, Op
-from tac_opt.options import Freedoms, Menu, Options, list_options
 from tac_opt.problem import CPU, Device, Problem
 from tac_opt.rewrites.folding import Folded, fold_static_shapes
 from tac_opt.settings import DEFAULT_PROFILE, Settings
-from tac_opt.shapes import read_sized_model
 from tac_opt.solver.scaling import round_price
 from tac_opt.text import plural
 
 if TYPE_CHECKING:
-    from tac_opt.calibration import Calibration
+    from tac_opt.formulation.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def load_inputs(path: PathLike, settings: Settings) -> Inputs:
         if max_error is not None:
             raise InputError("--max-error needs --calibration FILE.npz, the data to measure it on")
         return Inputs(model, costs)
-    from tac_opt.calibration import Calibration
+    from tac_opt.formulation.calibration import Calibration
 
     calibration = Calibration(path, shapes, data)
     return Inputs(model, costs, calibration, calibration.ranges())

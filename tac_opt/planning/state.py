@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.raising import Function
+from tac_opt.planning.raising import Function
 
 Key: TypeAlias = tuple[object, ...]  # a variable's container and name
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tac_opt.baselines import score_baselines
-from tac_opt.case import Case
-from tac_opt.conflicts import describe_conflict
 from tac_opt.errors import InfeasibleError, TimeLimitError
+from tac_opt.formulation.case import Case
 from tac_opt.plan import Accuracy
+from tac_opt.planning.conflicts import describe_conflict
 from tac_opt.problem import CPU, Score, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import Solution, optimize
@@ -40,7 +40,7 @@ def search(case: Case, clock: Clock, measure_error: bool = True) -> Found:
         )
     if case.calibration is None or not measure_error:
         return Found(case, solution, baselines)
-    from tac_opt.accuracy import within_budget
+    from tac_opt.planning.accuracy import within_budget
 
     case, solution, accuracy = within_budget(case, solution, known, clock)
     if accuracy.binding and case.folded is None:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.boundaries import STORED
-from tac_opt.case import Case
 from tac_opt.errors import InfeasibleError
-from tac_opt.lowering import lowered_model
+from tac_opt.formulation.boundaries import STORED
+from tac_opt.formulation.case import Case
 from tac_opt.model import Array
 from tac_opt.plan import Accuracy, Trial
+from tac_opt.planning.lowering import lowered_model
 from tac_opt.problem import CPU, Budget, Score, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import Solution, optimize

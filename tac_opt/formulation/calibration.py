@@ -10,15 +10,15 @@ import numpy as np
 from tac_opt.errors import InputError
 from tac_opt.files import PathLike
 from tac_opt.forms.narrow import Range
+from tac_opt.graph.shapes import Shapes, read_sized_model
 from tac_opt.model import Array, Model, Signature
 from tac_opt.plan import Port
-from tac_opt.ports import signature_ports
+from tac_opt.planning.ports import signature_ports
 from tac_opt.runtime.difference import real_values
 from tac_opt.runtime.isolation import run_isolated
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import Tapped
 from tac_opt.runtime.samples import by_port, describe_ports, load_arrays
-from tac_opt.shapes import Shapes, read_sized_model
 
 MAX_SAMPLES = 100_000
 _SECONDS = 3600

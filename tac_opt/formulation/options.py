@@ -7,17 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.boundaries import STORED, WIDENED, Site
-from tac_opt.costs import OpCost
-from tac_opt.dataflow import host_only_reason
 from tac_opt.forms.narrow import NARROW_FORMS, Narrower
 from tac_opt.forms.widen import can_widen, widen
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.costs import OpCost
+from tac_opt.formulation.rewriting import best_rewritten, estimate
+from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.support import Refusal
 from tac_opt.model import Array, Op, Tensor
 from tac_opt.problem import CPU
 from tac_opt.rewrites.rewrite import Rewrite
-from tac_opt.rewriting import best_rewritten, estimate
 from tac_opt.solver.scaling import round_price
 
 _SMALL_CONSTANT_BYTES = 256  # axes, paddings and shapes, which rules may read

@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from tac_opt.boundaries import STORED, WIDENED, Convert, Site, other_forms, route
-from tac_opt.case import Case
 from tac_opt.forms.versions import needed_version
 from tac_opt.forms.widen import float_twin, saturate, stays_in_range, widen
+from tac_opt.formulation.boundaries import STORED, WIDENED, Convert, Site, other_forms, route
+from tac_opt.formulation.case import Case
+from tac_opt.formulation.rewriting import best_rewritten
+from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Array, Model, Op, Tensor
-from tac_opt.rewriting import best_rewritten
-from tac_opt.weights import with_weight_ops
 
 
 @dataclass(slots=True)

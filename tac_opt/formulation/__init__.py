@@ -1,0 +1,1 @@
+"""From a model, a profile and the user's settings to a `Problem`."""

@@ -1,0 +1,1 @@
+"""What follows from the graph alone: dataflow, sizes and weights."""
