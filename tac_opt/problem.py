@@ -99,6 +99,10 @@ class Score:
         return math.fsum((self.ops, self.transfers, self.conversions, self.launches))
 
     @property
+    def without_launches(self) -> float:
+        return self.ops + self.transfers + self.conversions
+
+    @property
     def feasible(self) -> bool:
         return not self.violations
 

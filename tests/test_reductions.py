@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.generated import generated_model
 from tac_opt.formulation.case import Inputs, prepare
 from tac_opt.problem import Budget, Charge, Device, Problem, score
-from tac_opt.solver import elimination
+from tac_opt.solver import elimination, persistency
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.scaling import round_prices
@@ -61,6 +61,20 @@ def random_problem(random, op_count, price, limits=True):
     )
 
 
+def with_even_moves(problem, random):
+    """No limits, and most tensors cost one price between any two sites, as minimum cuts need."""
+    count = len(problem.site_devices)
+    prices = random.integers(0, 30, (3, 1, 1)) * (1.0 - np.eye(count))
+    prices[2, 0, 1] += random.integers(0, 2) * 9
+    return replace(
+        problem,
+        devices=tuple(Device(device.name) for device in problem.devices),
+        budgets=(),
+        charges=tuple(Charge(False, 1 << site) for site in range(count)),
+        prices=prices,
+    )
+
+
 def summary(problem, solution):
     """The cost, and the number of changed ops, which breaks ties."""
     assert solution.proved
@@ -75,6 +89,7 @@ def test_reductions_keep_the_optimum(batch, monkeypatch):
     # Small limits make small problems take the paths of large and of wide ones.
     monkeypatch.setattr(elimination, "_WORTH_A_ROUND", [1, 3, 40][batch % 3])
     monkeypatch.setattr(elimination, "_LARGEST_CELLS", [2**21, 30][batch % 2])
+    monkeypatch.setattr(persistency, "WORTH_A_CUT", 0)
     for seed in range(100 * batch, 100 * batch + 100):
         random = np.random.default_rng(seed)
 
@@ -82,6 +97,8 @@ def test_reductions_keep_the_optimum(batch, monkeypatch):
             return random.integers(0, 12, shape).astype(float)
 
         problem = random_problem(random, int(random.integers(1, 13)), price)
+        if seed % 4 == 0:
+            problem = with_even_moves(problem, random)
         reduced, plain = (optimize(problem, [], Clock(), reduce) for reduce in (True, False))
         assert summary(problem, reduced) == summary(problem, plain), seed
 

@@ -37,7 +37,7 @@ def within_budget(
     assert free.best is not None
     budget = None if case.max_error is None else float(case.max_error)
     trials = [_trial(case, free.best, clock)]
-    if budget is None or trials[0].error <= budget + _ROUNDING_NOISE:
+    if budget is None or trials[0].error <= max(budget, _ROUNDING_NOISE):
         return case, free, Accuracy(budget, trials[0].error, False, trials)
 
     noise = _sensitivities(case, budget, clock)
@@ -55,7 +55,7 @@ def within_budget(
             passing = limit  # too tight for the other constraints
         else:
             trials.append(_trial(case, solution.best, clock))
-            if trials[-1].error > budget + _ROUNDING_NOISE:
+            if trials[-1].error > max(budget, _ROUNDING_NOISE):
                 failing = noise.used(solution.best.sites)
             else:
                 chosen, passing = (replace(case, problem=problem), solution, trials[-1]), limit

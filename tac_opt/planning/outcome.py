@@ -38,10 +38,8 @@ class Outcome:
 
     def baseline_devices(self, name: str) -> list[int]:
         """The device of each of the plan's ops under a baseline."""
-        devices: list[int] = self.case.stored.problem.site_devices[
-            self.baselines[name].sites
-        ].tolist()
-        return devices
+        problem = self.case.stored.problem
+        return [int(device) for device in problem.site_devices[self.baselines[name].sites]]
 
 
 class ValueIds:

@@ -13,12 +13,13 @@ from tac_opt.problem import Array, Device, Problem, Score, score
 from tac_opt.solver.clock import Clock
 from tac_opt.solver.dominance import undominated
 from tac_opt.solver.elimination import UNSOLVED
+from tac_opt.solver.persistency import persistent
 from tac_opt.solver.relaxation import solve_relaxed
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.text import amount
 
 _MAX_SPLIT_DEVICES = 2
-MAX_STAGE_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
+_MAX_STAGE_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,9 @@ class _Search:
     """Works on whole-number prices, and keeps its best placement and bound at every moment."""
 
     def __init__(self, problem: Problem, clock: Clock, on_bound: Callable[[float], None]) -> None:
-        self.on_bound = on_bound
         self.problem = problem
         self.clock = clock
+        self.on_bound = on_bound
         self.best: Score | None = None
         self.lower_bound = 0.0
 
@@ -97,20 +98,23 @@ class _Search:
             self.clock.report("Ordering the partitions of several accelerators")
             limits = self._stage_limits()
             sizes = (len(self.problem.subgraphs[number]) * most for number, most in limits.items())
-            if sum(sizes) <= MAX_STAGE_VARIABLES:
+            if sum(sizes) <= _MAX_STAGE_VARIABLES:
                 self._solve(limits)
 
     def _reduce(self) -> None:
         """Settles what exact reductions can, which is often everything."""
         problem = self.problem = replace(self.problem, allowed=undominated(self.problem))
+        is_coupled = problem.budgets or any(d.counts_partitions for d in problem.devices)
+        if not is_coupled:
+            problem = self.problem = replace(problem, allowed=persistent(problem))
         relaxed = solve_relaxed(problem, self.clock)
         is_solved = relaxed.sites != UNSOLVED
         if is_solved.all():
             found = self._consider(relaxed.sites)
-            self.lower_bound = found.total - found.launches + relaxed.launches
+            self.lower_bound = found.without_launches + relaxed.launches
             if not self.proved:
                 self._bound_by_devices_used()
-        elif not (problem.budgets or any(d.counts_partitions for d in problem.devices)):
+        elif not is_coupled:
             # With nothing to couple them, the solved components are final.
             settled = relaxed.sites[:, None] == np.arange(len(problem.site_devices))
             self.problem = replace(
@@ -147,7 +151,7 @@ class _Search:
             return 0
         found = self._consider(relaxed.sites)
         fixed = sum(problem.devices[number].launch_cost for number in once)
-        return found.total - found.launches + relaxed.launches + fixed
+        return found.without_launches + relaxed.launches + fixed
 
     def _solve(self, stage_limits: dict[int, int] | None) -> None:
         if self.clock.expired:
