@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
-from tac_opt.runtime.isolation import run_isolated
+from tac_opt.base.isolation import run_isolated
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import write_model
 

@@ -14,11 +14,11 @@ import numpy as np
 
 import tac_opt
 from benchmarks.common import print_table, real_models
-from tac_opt.errors import TacOptError
-from tac_opt.formulation.costs import load_costs
-from tac_opt.measure.stopwatch import Trial, time_on_cpu
-from tac_opt.measure.trials import trial_of
-from tac_opt.measure.worker import Worker
+from tac_opt.base.errors import TacOptError
+from tac_opt.schemas.costs import load_costs
+from tac_opt.measure.stopwatch import Workload, time_on_cpu
+from tac_opt.measure.workloads import workload_of
+from tac_opt.base.isolation import Worker
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.reader import read_model
 
@@ -48,10 +48,10 @@ def whole_model_us(path: Path, worker: Worker) -> float:
         graph = model.subgraphs[index]
         if index == 0:
             inputs = [random_array(t.dtype, t.shape, random) for t in graph.inputs]
-            trial = Trial(path.read_bytes(), inputs)
+            workload = Workload(path.read_bytes(), inputs)
         else:  # the interpreter's bare call reaches only a file's first subgraph
-            trial = trial_of(model, graph.ops, graph.outputs, {})
-        total += worker.call(time_on_cpu, [trial], 1, WHOLE_MODEL_SECONDS)[0]
+            workload = workload_of(model, graph.ops, graph.outputs, {})
+        total += worker.call(time_on_cpu, [workload], 1, WHOLE_MODEL_SECONDS)[0]
     return total
 
 

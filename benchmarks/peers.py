@@ -11,9 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.encode import Encoding
-from tac_opt.formulation.case import load_inputs, prepare
-from tac_opt.problem import Problem, score
-from tac_opt.solver.clock import Clock
+from tac_opt.formulation.instance import load_inputs, prepare
+from tac_opt.placement.problem import Problem
+from tac_opt.placement.scoring import score
+from tac_opt.base.clock import Clock
 from tac_opt.solver.optimize import optimize
 
 THREE_DEVICES = {"profile": "tac", "devices": "GPU,NNAPI,CPU", "rewrites": False}

@@ -6,9 +6,9 @@ import numpy as np
 
 from benchmarks import networks
 from benchmarks.common import print_table
-from tac_opt.formulation.case import Inputs, prepare
+from tac_opt.formulation.instance import Inputs, prepare
 from tac_opt.hardwares.work import work_of
-from tac_opt.problem import score
+from tac_opt.placement.scoring import score
 
 DEVICES = ("CPU", "GPU", "NNAPI")
 QUANTIZED, LEFT_OUT = "MobileNetV1, uint8", "Inception-ResNet V2 (left out of the fit)"

@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.common import print_table, real_models
 from benchmarks.generated import generated_model
-from tac_opt.baselines import score_baselines
-from tac_opt.formulation.case import Inputs, load_inputs, prepare
+from tac_opt.planner.baselines import score_baselines
+from tac_opt.formulation.instance import Inputs, load_inputs, prepare
 from tac_opt.tflite.writer import model_bytes
 
 SIZES = (1_000, 5_000, 10_000, 30_000, 100_000)

@@ -16,16 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.common import print_table, real_models
-from tac_opt.errors import InputError
+from tac_opt.base.errors import InputError
 from tac_opt.export.pieces import standalone
-from tac_opt.forms.widen import can_widen, widen
-from tac_opt.formulation.options import likeness
+from tac_opt.transforms.precision.widen import can_widen, widen
+from tac_opt.formulation.candidates import likeness
 from tac_opt.graph.dataflow import host_only_reason
-from tac_opt.graph.shapes import read_sized_model
+from tac_opt.runtime.resizing import read_sized_model
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.model import Model, Op
-from tac_opt.runtime.isolation import NativeError, native_log, run_isolated
+from tac_opt.base.isolation import NativeError, native_log, run_isolated
 from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable, GpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes

@@ -7,15 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tac_opt.api import explain, solve, verify
-    from tac_opt.errors import InfeasibleError, InputError, TacOptError, TimeLimitError
+    from tac_opt.api import explain, solve, solve_outcome, verify
+    from tac_opt.base.errors import InfeasibleError, InputError, TacOptError, TimeLimitError
+    from tac_opt.hardwares.conditions import Refusal
     from tac_opt.hardwares.hardware import Hardware
-    from tac_opt.hardwares.support import Refusal
     from tac_opt.model import Op, Tensor
-    from tac_opt.plan import Plan
-    from tac_opt.rewrites.rewrite import Rewrite
+    from tac_opt.report.explorer import node_data
+    from tac_opt.report.html import render_html
     from tac_opt.runtime.runner import Runner
-    from tac_opt.upstream.translate import run_tac
+    from tac_opt.schemas.plan import Plan
+    from tac_opt.transforms.rewrites.rewrite import Rewrite
+    from tac_opt.translate.translation import run_tac
 
 __all__ = [
     "Hardware",
@@ -30,22 +32,27 @@ __all__ = [
     "Tensor",
     "TimeLimitError",
     "explain",
+    "node_data",
+    "render_html",
     "run_tac",
     "solve",
+    "solve_outcome",
     "verify",
 ]
 
 # Names load on first use, so that `tac-opt --help` does not wait for numpy or a solver.
 _MODULES = {
-    "api": ["explain", "solve", "verify"],
-    "errors": ["InfeasibleError", "InputError", "TacOptError", "TimeLimitError"],
+    "api": ["explain", "solve", "solve_outcome", "verify"],
+    "base.errors": ["InfeasibleError", "InputError", "TacOptError", "TimeLimitError"],
     "hardwares.hardware": ["Hardware"],
-    "hardwares.support": ["Refusal"],
+    "hardwares.conditions": ["Refusal"],
     "model": ["Op", "Tensor"],
-    "plan": ["Plan"],
-    "rewrites.rewrite": ["Rewrite"],
+    "report.explorer": ["node_data"],
+    "report.html": ["render_html"],
     "runtime.runner": ["Runner"],
-    "upstream.translate": ["run_tac"],
+    "schemas.plan": ["Plan"],
+    "transforms.rewrites.rewrite": ["Rewrite"],
+    "translate.translation": ["run_tac"],
 }
 
 

@@ -1,16 +1,17 @@
 """The functions behind the commands."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike
-from tac_opt.formulation.case import load_inputs, prepare
-from tac_opt.plan import Plan
-from tac_opt.planning.outcome import Outcome, decide
-from tac_opt.settings import Settings, input_files
-from tac_opt.solver.clock import Clock
+from tac_opt.base.clock import Clock
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike
+from tac_opt.constraints.pins import find_op
+from tac_opt.formulation.request import load_request
+from tac_opt.planner.outcome import Outcome
+from tac_opt.planner.pipeline import make_plan
+from tac_opt.schemas.plan import Plan
+from tac_opt.schemas.settings import Settings, input_files
 
 if TYPE_CHECKING:
     from tac_opt.runtime.verification import Verification
@@ -38,19 +39,18 @@ def solve_outcome(
     output: PathLike | None = None,
     explained_ops: Sequence[str] | None = None,
 ) -> Outcome:
-    clock = start_clock(settings)
+    """Like `solve`, but returns what `render_html` and `node_data` take. Its `plan` is the plan."""
+    if (seconds := settings.get("time_limit")) is not None and not seconds >= 0:
+        raise InputError(f"--time-limit: {seconds} is not a number of seconds from 0 up")
+    clock = Clock(seconds, settings.get("progress"))
     clock.report("Reading the model" if not settings.get("calibration") else "Calibrating")
-    inputs = load_inputs(model, settings)
-    case = prepare(inputs, settings)
-    if explained_ops is None:
-        outcome = decide(case, Path(model).name, clock)
-    else:
-        from tac_opt.explaining.findings import gather
-        from tac_opt.explaining.what_if import WhatIf, find_op
+    request = load_request(model, settings)
+    asked_about = [find_op(request.flow, text) for text in explained_ops or ()]
+    outcome = make_plan(request, clock)
+    if explained_ops is not None:
+        from tac_opt.whatif.findings import gather
 
-        places = [find_op(case, text) for text in explained_ops]
-        outcome = decide(case, Path(model).name, clock)
-        outcome.plan.explanation = gather(WhatIf(inputs, settings, outcome, clock), places)
+        outcome.plan.explanation = gather(outcome.found, asked_about, clock)
     if output is not None:
         from tac_opt.export.folder import export
 
@@ -70,15 +70,8 @@ def verify(
     time_limit: float | None = 60,
 ) -> "Verification":
     """Runs a model and the plan exported from it on the same inputs, as `tac-opt verify` does."""
-    from tac_opt.runtime.isolation import run_isolated
+    from tac_opt.base.isolation import run_isolated
     from tac_opt.runtime.verification import compare
 
     arguments = (model, folder, inputs, signature, seed, calls)
     return run_isolated(compare, *arguments, seconds=time_limit, what=f"running {model}")
-
-
-def start_clock(settings: Settings) -> Clock:
-    seconds = settings.get("time_limit")
-    if seconds is not None and not seconds >= 0:
-        raise InputError(f"--time-limit: {seconds} is not a number of seconds from 0 up")
-    return Clock(seconds, settings.get("progress"))

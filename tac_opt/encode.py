@@ -1,199 +1,278 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
-Each step adds one part of the formulation in docs/formulation.md.
+Each numbered step is the row of the same number in docs/formulation.md.
 """
 
-from collections.abc import Mapping
-from itertools import groupby, pairwise
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, singledispatch
+from itertools import accumulate, groupby, pairwise
+from typing import TypeAlias
 
 import numpy as np
+from ortools.sat.python import cp_model
 
-from tac_opt.problem import Array, Problem
-from tac_opt.solver.program import ONE, ZERO, Linear, Program
+from tac_opt.base.arrays import Array
+from tac_opt.placement.problem import OpCosts, Placement, Problem, Term
+from tac_opt.placement.schedule import direct_predecessors
+from tac_opt.placement.terms import Boundaries, Budget, Launches, PartitionCap, partition_caps
 
-_INLINE_TERMS = 3
-_LOOKBACK = 512  # ops, when looking for implied edges
+Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
+
+
+def encode(
+    problem: Problem, hint: Placement, most_launches: Mapping[int, int] | None = None
+) -> "Encoding":
+    """Partition counts are exact for one accelerator, and a lower bound for several. To make
+    them exact, `most_launches` says how many launches to lay out in each subgraph."""
+    encoding = Encoding(problem, hint)
+    for term in problem.terms:
+        encode_term(term, encoding)
+    for subgraph, most in (most_launches or {}).items():
+        encoding.share_one_order(subgraph, most)
+    return encoding
 
 
 class Encoding:
-    """`stage_limits` gives, by subgraph, the most launches to lay out explicitly. Without it the
-    partition counts are exact for one accelerator, and a lower bound for several."""
+    """The variables that terms share. Every variable is given its value under `hint`, because
+    CP-SAT starts from a hint only if it is complete."""
 
-    def __init__(self, problem: Problem, stage_limits: Mapping[int, int] | None = None) -> None:
-        self.problem = problem
-        self.program = Program()
-        self._options: list[dict[int, Linear]] = []
-        self._sums: dict[tuple[int, int], Linear] = {}
-        self._partitions: dict[tuple[int, int], Linear] = {}
-        self._device_sites = [
-            sum(1 << int(site) for site in np.flatnonzero(problem.site_devices == device))
-            for device in range(len(problem.devices))
-        ]
-        self._counted = [n for n, device in enumerate(problem.devices) if device.counts_partitions]
-        self._precedences = _direct_edges(problem.predecessors) if self._counted else []
+    def __init__(self, problem: Problem, hint: Placement) -> None:
+        self.problem, self.hint = problem, hint
+        self.model = cp_model.CpModel()
+        self.hinted_values: list[int] = []  # by variable
+        self._payments: list[Expression] = []
+        self._prices: list[int] = []
+        self._partitions: dict[tuple[int, int], cp_model.IntVar] = {}
+        self._at: dict[tuple[int, int], Expression] = {}
+        usable, hinted = problem.usable.tolist(), hint.sites.tolist()
+        self.takes = list(map(self._take_one_candidate, range(len(usable)), usable, hinted))
 
-        self._choose_one_option_for_each_op()
-        self._pay_at_boundaries()
-        self._count_partitions()
-        for subgraph, limit in (stage_limits or {}).items():
-            self._share_one_order(subgraph, limit)
-        self._stay_within_budgets()
+    def variable(self, name: str, hinted: int, most: int = 1) -> cp_model.IntVar:
+        self.hinted_values.append(int(hinted))
+        return self.model.new_int_var(0, most, name)
 
-    def sites(self, values: list[int]) -> Array:
-        chosen = [
-            next(site for site, taken in options.items() if taken.value(values))
-            for options in self._options[:-1]
-        ]
-        return np.array(chosen, np.int64)
+    def pay(self, price: float, times: Expression) -> None:
+        self._prices.append(int(price))
+        self._payments.append(times)
 
-    def _at(self, op: int, sites: int) -> Linear:
+    @property
+    def objective(self) -> cp_model.LinearExpr:
+        return cp_model.LinearExpr.weighted_sum(self._payments, self._prices)
+
+    def sites(self, solver: cp_model.CpSolver) -> Array:
+        """The placement that the solver found."""
+        found = (next(s for s, taken in own.items() if solver.value(taken)) for own in self.takes)
+        return np.fromiter(found, np.int64)
+
+    def _take_one_candidate(self, op: int, usable: list[bool], hint: int) -> dict[int, Expression]:
+        """1. A Boolean for each candidate but the first, which is taken when no other is."""
+        first, *others = (site for site, is_usable in enumerate(usable) if is_usable)
+        takes = {site: self.variable(f"op{op}_at{site}", site == hint) for site in others}
+        if len(takes) > 1:
+            self.model.add_at_most_one(takes.values())
+        return {first: 1 - _sum(takes.values()), **takes}
+
+    def at(self, op: int, sites: int) -> Expression:
         """1 if the op is at one of the sites in a bit mask, else 0."""
-        if (op, sites) not in self._sums:
-            options = self._options[op].items()
-            self._sums[op, sites] = Linear.sum(
-                taken for site, taken in options if sites >> site & 1
-            )
-        return self._sums[op, sites]
+        if (op, sites) not in self._at:
+            inside = [taken for site, taken in self.takes[op].items() if sites >> site & 1]
+            self._at[op, sites] = 1 if len(inside) == len(self.takes[op]) else _sum(inside)
+        return self._at[op, sites]
 
-    def _choose_one_option_for_each_op(self) -> None:
-        program, problem = self.program, self.problem
-        for usable, costs in zip(problem.usable.tolist(), problem.costs.tolist(), strict=True):
-            first, *others = (site for site, ok in enumerate(usable) if ok)
-            options = {site: program.variable() for site in others}
-            # The first option is taken when no other is, which saves a variable for each op.
-            options[first] = ONE - Linear.sum(options.values())
-            if len(others) > 1:
-                program.at_least(options[first], ZERO)
-            for site, taken in options.items():
-                program.objective.accumulate(taken, int(costs[site]))
-            self._options.append(options)
-        self._options.append({problem.outside_site: ONE})
-
-    def _pay_at_boundaries(self) -> None:
-        problem = self.problem
-        prices = problem.prices.astype(np.int64).tolist()
-        producers, tariffs = problem.producers.tolist(), problem.tariffs.tolist()
-        for tensor, reads in groupby(problem.reads.tolist(), lambda read: read[0]):
-            readers = [reader for _, reader in reads]
-            for charge, by_site in zip(problem.charges, prices[tariffs[tensor]], strict=True):
-                sites_by_price: dict[int, int] = {}
-                for site in self._options[producers[tensor]]:
-                    if price := by_site[site]:
-                        sites_by_price[price] = sites_by_price.get(price, 0) | 1 << site
-                if sites_by_price:
-                    sources = {p: self._at(producers[tensor], s) for p, s in sites_by_price.items()}
-                    triggers = [self._at(reader, charge.reader_sites) for reader in readers]
-                    self._pay_once(sources, [trigger for trigger in triggers if trigger])
-
-    def _pay_once(self, sources: dict[int, Linear], triggers: list[Linear]) -> None:
-        """Pays the price of the producer's source, if any reader triggers the charge."""
-        program = self.program
-        if not triggers:
-            return
-        if ONE in triggers:
-            paid = sources
-        elif len(triggers) == 1 and list(sources.values()) == [ONE]:
-            paid = dict.fromkeys(sources, triggers[0])
-        else:
-            paid = {price: program.variable() for price in sources}
-            covered = Linear.sum(paid.values()) + ONE - Linear.sum(sources.values())
-            for trigger in triggers:
-                program.at_least(covered, trigger)
-            for price in sources if len(sources) > 1 else ():
-                program.at_least(sources[price], paid[price])
-        for price, is_paid in paid.items():
-            program.objective.accumulate(is_paid, price)
-
-    def _count_partitions(self) -> None:
-        for subgraph, ops in enumerate(self.problem.subgraphs):
-            for number in self._counted:
-                device = self.problem.devices[number]
-                on = {op: self._at(op, self._device_sites[number]) for op in ops}
-                most = sum(map(bool, on.values()))
-                if device.max_partitions is not None:
-                    most = min(most, device.max_partitions)
-                partitions = self._partitions[subgraph, number] = self.program.variable(most)
-                levels = self._levels(on, most)
-                followed = {earlier for op in ops for earlier in self.problem.predecessors[op]}
-                for op in ops:
-                    if op not in followed:
-                        self.program.at_least(partitions, levels[op])
-                self.program.objective.accumulate(partitions, int(device.launch_cost))
+    def partitions(self, subgraph: int, device: int) -> cp_model.IntVar:
+        """2. A device has as many partitions as the most times that any path enters it."""
+        if (subgraph, device) not in self._partitions:
+            ops = self.problem.subgraphs[subgraph]
+            hinted = self.hint.schedules[subgraph].launches.count(device)
+            most = partition_caps(self.problem).get(device, len(ops))  # small domains search faster
+            count = self.variable(f"partitions{subgraph}_on{device}", hinted, most)
+            levels = self._levels(subgraph, [device], most)
+            followed = {earlier for op in ops for earlier in self.problem.predecessors[op]}
+            for op in ops:
+                if op not in followed:
+                    self.model.add(count >= levels[op])
+            self._partitions[subgraph, device] = count
+        return self._partitions[subgraph, device]
 
     def _levels(
-        self, on: dict[int, Linear], most: int, exactly_floor: bool = True
-    ) -> dict[int, Linear]:
-        """For each op, at least the number of times that any path to it enters the `on` ops.
+        self, subgraph: int, devices: Collection[int], most: int, may_rise: bool = False
+    ) -> dict[int, Expression]:
+        """By op: at least the number of times that any path to it enters the devices.
 
-        With `exactly_floor`, a level that has one short lower bound is that bound, not a variable.
+        Unless it `may_rise` further, a level with one short lower bound is that bound.
         """
-        levels: dict[int, Linear] = {}
-        for op, is_on in on.items():
-            floors = [] if self._precedences[op] else [is_on]
-            for earlier in self._precedences[op]:
-                if on[earlier] != ONE and is_on:
+        on, schedule = self._on(subgraph, devices), self.hint.schedules[subgraph]
+        hinted = [0, *accumulate(device in devices for device in schedule.launches)]
+        levels: dict[int, Expression] = {}
+        for (op, is_on), stage in zip(on.items(), schedule.stages, strict=True):
+            floors = [] if self._predecessors[op] else [is_on]
+            for earlier in self._predecessors[op]:
+                may_enter = not (_is(on[earlier], 1) or _is(is_on, 0))
+                if may_enter:
                     floors.append(levels[earlier] + is_on - on[earlier])
-                if on[earlier] == ONE or not is_on or (on[earlier] and is_on != ONE):
+                if not may_enter or not (_is(on[earlier], 0) or _is(is_on, 1)):
                     floors.append(levels[earlier])
-            if exactly_floor and len(floors) == 1 and len(floors[0]) <= _INLINE_TERMS:
+            if len(floors) == 1 and not may_rise and _is_short(floors[0]):
                 levels[op] = floors[0]
                 continue
-            levels[op] = self.program.variable(most)
+            levels[op] = self.variable(f"op{op}_level", hinted[(stage + 1) // 2], most)
             for floor in floors:
-                self.program.at_least(levels[op], floor)
+                self.model.add(levels[op] >= floor)
         return levels
 
-    def _share_one_order(self, subgraph: int, limit: int) -> None:
-        """Lays out `limit` launches of one device each, and puts every counted op into one."""
-        program, ops = self.program, self.problem.subgraphs[subgraph]
-        launches = [{d: program.variable() for d in self._counted} for _ in range(limit)]
-        used = [Linear.sum(launch.values()) for launch in launches]
-        for earlier, later in pairwise([ONE, *used]):
-            program.at_least(earlier, later)
-        for device in self._counted:
-            total = Linear.sum(launch[device] for launch in launches)
-            program.at_least(self._partitions[subgraph, device], total)
+    def share_one_order(self, subgraph: int, most: int) -> None:
+        """8. Lays out launches of one device each, and puts every op of those devices into one."""
+        model, schedule = self.model, self.hint.schedules[subgraph]
+        devices = sorted(device for own, device in self._partitions if own == subgraph)
+        hinted = [(2 * k + 1, d) for k, d in enumerate(schedule.launches) if d in devices]
+        hinted += [(-1, -1)] * (most - len(hinted))  # the stage and the device of each launch
+        launches = [
+            {d: self.variable(f"launch{subgraph}_{k}_on{d}", d == device) for d in devices}
+            for k, (_, device) in enumerate(hinted[:most])
+        ]
+        for earlier, later in pairwise([1, *(_sum(launch.values()) for launch in launches)]):
+            model.add(earlier >= later)
+        for device in devices:
+            model.add(self.partitions(subgraph, device) >= _sum(own[device] for own in launches))
 
-        counted_sites = sum(self._device_sites[device] for device in self._counted)
-        counted = {op: self._at(op, counted_sites) for op in ops}
-        for op, stage in self._levels(counted, limit, exactly_floor=False).items():
-            if not counted[op]:
+        levels = self._levels(subgraph, devices, most, may_rise=True)
+        for (op, is_on), stage in zip(
+            self._on(subgraph, devices).items(), schedule.stages, strict=True
+        ):
+            if _is(is_on, 0):
                 continue
-            inside = [program.variable() for _ in launches]
-            program.at_least(Linear.sum(inside), counted[op])
-            program.at_least(counted[op], Linear.sum(inside))
-            position = Linear.sum(is_in * number for number, is_in in enumerate(inside, 1))
-            program.at_least(stage, position)
-            program.at_least(position + (ONE - counted[op]) * limit, stage)
-            for device in self._counted:
-                if on := self._at(op, self._device_sites[device]):
+            inside = [self.variable(f"op{op}_in{k}", hinted[k][0] == stage) for k in range(most)]
+            model.add(_sum(inside) == is_on)
+            position = cp_model.LinearExpr.weighted_sum(inside, range(1, most + 1))
+            model.add(levels[op] >= position)
+            model.add(levels[op] <= position + most * (1 - is_on))
+            for device in devices:
+                if not _is(on := self.at(op, self._sites_of([device])), 0):
                     for is_in, launch in zip(inside, launches, strict=True):
-                        program.at_least(launch[device], is_in + on - ONE)
+                        model.add(launch[device] >= is_in + on - 1)
 
-    def _stay_within_budgets(self) -> None:
-        for budget in self.problem.budgets:
-            total = Linear()
-            for size, uses in budget.items:
-                taken = [self._at(op, 1 << site) for op, site in uses]
-                used = taken[0] if len(taken) == 1 else self.program.variable()
-                for is_taken in taken:
-                    self.program.at_least(used, is_taken)
-                total.accumulate(used, size)
-            self.program.at_least(Linear.constant(budget.limit), total)
+    def _on(self, subgraph: int, devices: Collection[int]) -> dict[int, Expression]:
+        sites = self._sites_of(devices)
+        return {op: self.at(op, sites) for op in self.problem.subgraphs[subgraph]}
+
+    def _sites_of(self, devices: Collection[int]) -> int:
+        return sum(1 << s for s, d in enumerate(self.problem.site_devices.tolist()) if d in devices)
+
+    @cached_property
+    def _predecessors(self) -> list[list[int]]:
+        return direct_predecessors(self.problem.predecessors)  # other rows only slow the LP
 
 
-def _direct_edges(predecessors: list[list[int]]) -> list[list[int]]:
-    """Leaves out the edges that a longer path implies; their rows would only slow the LP."""
-    ancestors: list[int] = []  # by op: bit k is set if the op k places before it precedes it
-    direct: list[list[int]] = []
-    for op, earlier in enumerate(predecessors):
-        reached, kept = 0, []
-        for other in reversed(earlier):
-            if not reached >> (op - other) & 1:
-                kept.append(other)
-                reached |= (ancestors[other] | 1) << min(op - other, _LOOKBACK) & (
-                    1 << _LOOKBACK
-                ) - 1
-        ancestors.append(reached)
-        direct.append(kept)
-    return direct
+@singledispatch
+def encode_term(term: Term, encoding: Encoding) -> None:
+    """Adds a term to the model. Each type of term registers its own step."""
+    raise NotImplementedError(f"{type(term).__name__} has no CP-SAT encoding")
+
+
+@encode_term.register
+def _pay_for_ops(term: OpCosts, encoding: Encoding) -> None:
+    """3. Each op pays for the candidate that it takes."""
+    for takes, prices in zip(encoding.takes, term.prices.tolist(), strict=True):
+        for site, taken in takes.items():
+            encoding.pay(prices[site], taken)
+
+
+@encode_term.register
+def _pay_at_boundaries(term: Boundaries, encoding: Encoding) -> None:
+    """4. A tensor pays a charge once if any reader needs it, at the price of its source."""
+    caller = encoding.problem.op_count
+
+    def at(op: int, sites: int) -> Expression:
+        return sites >> term.caller_site & 1 if op == caller else encoding.at(op, sites)
+
+    prices, rows, producers = (
+        term.prices.tolist(),
+        term.price_rows.tolist(),
+        term.producers.tolist(),
+    )
+    hinted = term.paid(encoding.hint.sites).tolist()
+    sites_by_price = [list(map(_sites_by_price, row)) for row in prices]
+    for tensor, reads in groupby(term.reads.tolist(), lambda read: read[0]):
+        readers = [reader for _, reader in reads]
+        for column, by_price in enumerate(sites_by_price[rows[tensor]]):
+            sources = {price: at(producers[tensor], sites) for price, sites in by_price.items()}
+            if sources := {price: made for price, made in sources.items() if not _is(made, 0)}:
+                needs = [at(reader, term.charges[column].reader_sites) for reader in readers]
+                name = f"tensor{tensor}_pays{column}"
+                _pay_once(encoding, name, sources, needs, hinted[tensor][column])
+
+
+def _pay_once(
+    encoding: Encoding,
+    name: str,
+    sources: dict[float, Expression],
+    needs: list[Expression],
+    hinted_price: float,
+) -> None:
+    needs = [need for need in needs if not _is(need, 0)]
+    if not needs:
+        return
+    if any(_is(need, 1) for need in needs):
+        paid = sources
+    elif len(needs) == 1 and all(_is(made, 1) for made in sources.values()):
+        paid = dict.fromkeys(sources, needs[0])
+    else:
+        paid = {price: encoding.variable(name, price == hinted_price) for price in sources}
+        paid_or_free = _sum([*paid.values(), 1]) - _sum(sources.values())
+        for need in needs:
+            encoding.model.add(paid_or_free >= need)
+        for price in sources if len(sources) > 1 else ():
+            encoding.model.add(paid[price] <= sources[price])
+    for price, is_paid in paid.items():
+        encoding.pay(price, is_paid)
+
+
+@encode_term.register
+def _pay_for_launches(term: Launches, encoding: Encoding) -> None:
+    """5. A device pays its launch cost for each partition."""
+    for subgraph in range(len(encoding.problem.subgraphs)):
+        for device in np.flatnonzero(term.prices).tolist():
+            encoding.pay(term.prices[device], encoding.partitions(subgraph, device))
+
+
+@encode_term.register
+def _cap_partitions(term: PartitionCap, encoding: Encoding) -> None:
+    """6. A device has at most its cap of partitions in each subgraph."""
+    for subgraph in range(len(encoding.problem.subgraphs)):
+        encoding.model.add(encoding.partitions(subgraph, term.device) <= term.most)
+
+
+@encode_term.register
+def _stay_within_budget(term: Budget, encoding: Encoding) -> None:
+    """7. An item is used if any of its candidates is taken, and the used ones must fit."""
+    total: list[Expression] = []
+    for size, uses in term.items:
+        taken = [encoding.at(op, 1 << site) for op, site in uses]
+        used = taken[0]
+        if len(taken) > 1:
+            hinted = any(encoding.hint.sites[op] == site for op, site in uses)
+            used = encoding.variable(f"item{len(total)}_used", hinted)
+            for is_taken in taken:
+                encoding.model.add(used >= is_taken)
+        total.append(size * used)
+    encoding.model.add(_sum(total) <= term.most)
+
+
+def _sites_by_price(prices: list[float]) -> dict[float, int]:
+    """A bit mask of sites for each price above zero."""
+    return {p: sum(1 << s for s, own in enumerate(prices) if own == p) for p in prices if p}
+
+
+def _sum(parts: Iterable[Expression]) -> Expression:
+    """Stays an int where it can, which lets the steps leave out rows that always hold."""
+    parts = list(parts)
+    return cp_model.LinearExpr.sum(parts) if len(parts) > 1 else parts[0] if parts else 0
+
+
+def _is_short(expression: Expression) -> bool:
+    return isinstance(expression, int) or len(cp_model.FlatIntExpr(expression).vars) <= 3
+
+
+def _is(expression: Expression, value: int) -> bool:
+    """`==` would build a constraint."""
+    return isinstance(expression, int) and expression == value

@@ -6,17 +6,16 @@ Ops refer to tensors by identity, so a transformation makes new objects and neve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from tac_opt.text import shorten
-
-Array: TypeAlias = NDArray[Any]
+from tac_opt.base.arrays import Array
+from tac_opt.base.text import shorten
 
 FLOAT = "FLOAT"
 HYBRID = "HYBRID"
@@ -45,6 +44,7 @@ DTYPE_BITS = {
     **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 64),
     "complex128": 128,
 }
+_SMALL_CONSTANT_BYTES = 256
 NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 SUBGRAPH_OPTIONS = frozenset(
     {
@@ -100,6 +100,8 @@ class Quantization:
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """An activation, a constant or a variable. Only the same object is the same tensor."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -155,6 +157,13 @@ class Tensor:
         nibbles = np.stack([(packed << 4) >> 4, packed >> 4], axis=1)
         return nibbles.ravel()[: self.elements].reshape(self.shape)
 
+    def small_integers(self) -> list[int] | None:
+        """The values of axes, paddings or strides, if the file holds them."""
+        is_small = self.data is not None and self.data.size <= _SMALL_CONSTANT_BYTES
+        if not (is_small and self.dtype in ("int32", "int64") and self.is_readable):
+            return None
+        return [int(value) for value in self.values().flat]
+
     def describe(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
@@ -184,7 +193,13 @@ class Op:
         return self.custom_code if self.type == "CUSTOM" and self.custom_code else self.type
 
     @property
+    def profile_name(self) -> str:
+        """The type as profiles spell it."""
+        return f"CUSTOM:{self.kind}" if self.type == "CUSTOM" and self.custom_code else self.type
+
+    @property
     def operands(self) -> list[Tensor]:
+        """The inputs that are present."""
         return [tensor for tensor in self.inputs if tensor is not None]
 
     @property
@@ -193,6 +208,11 @@ class Op:
 
     def input(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
+
+    def integers(self, position: int) -> list[int]:
+        """An input's `small_integers`; empty if it is absent or has none."""
+        tensor = self.input(position)
+        return (tensor and tensor.small_integers()) or []
 
     @property
     def called_subgraphs(self) -> list[int]:
@@ -203,6 +223,7 @@ class Op:
 
     @property
     def is_weight_op(self) -> bool:
+        """Whether it only unpacks a constant, and so is not placed."""
         return bool(self.outputs) and self.outputs[0].weight_op is self
 
     @property
@@ -243,6 +264,8 @@ class Subgraph:
 
 @dataclass(slots=True, eq=False)
 class Signature:
+    """An entry point: a subgraph, with names for its inputs and outputs."""
+
     key: str
     subgraph: int
     inputs: dict[str, Tensor]
@@ -260,6 +283,17 @@ class Model:
 
     def all_ops(self) -> Iterator[tuple[int, Op]]:
         return ((index, op) for index, graph in enumerate(self.subgraphs) for op in graph.ops)
+
+    def called_by(self, ops: Iterable[Op]) -> list[int]:
+        """Every subgraph that the ops call, directly or not."""
+        called = dict.fromkeys(index for op in ops for index in op.called_subgraphs)
+        pending = list(called)
+        for index in pending:
+            for callee in (c for op in self.subgraphs[index].ops for c in op.called_subgraphs):
+                if callee not in called:
+                    called[callee] = None
+                    pending.append(callee)
+        return pending
 
     def subgraph_names(self, index: int) -> list[str]:
         """Every name by which a function filter may select a subgraph."""

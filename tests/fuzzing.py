@@ -8,7 +8,7 @@ import zipfile
 import flatbuffers
 import numpy as np
 
-from tac_opt.errors import InputError
+from tac_opt.base.errors import InputError
 from tac_opt.tflite import schema
 from tac_opt.tflite.reader import parse_model
 from tac_opt.tflite.schema import generated

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.errors import InputError
+from tac_opt.base.errors import InputError
 from tac_opt.model import Op, Quantization, Tensor
-from tac_opt.runtime.isolation import NativeError, run_isolated
+from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.tflite import archive, reader, schema
 from tac_opt.tflite.operands import operand_fault
 from tac_opt.tflite.schema import generated

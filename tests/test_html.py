@@ -7,10 +7,10 @@ from playwright.sync_api import sync_playwright
 
 from tac_opt.api import solve_outcome
 from tac_opt.model import Model
-from tac_opt.plan import Accuracy, Trial
+from tac_opt.schemas.plan import Accuracy, Trial
 from tac_opt.report.html import render_html
 from tac_opt.report.html.data import page_data
-from tac_opt.text import amount, printable
+from tac_opt.base.text import amount, printable
 from tests.graphs import Graph, chain, save
 from tests.resources import DETECTOR, EXAMPLES, real_model, require
 

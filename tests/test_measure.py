@@ -9,15 +9,15 @@ import pytest
 from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 
 import tac_opt
-from tac_opt.errors import InputError
-from tac_opt.formulation.costs import load_costs
+from tac_opt.base.errors import InputError
+from tac_opt.schemas.costs import load_costs
 from tac_opt.measure import local, overheads, profile_rows, vela
-from tac_opt.measure.findings import Verdict, op_costs
+from tac_opt.measure.verdicts import Verdict, op_costs
 from tac_opt.measure.imported import import_profile
-from tac_opt.measure.trials import Trials
-from tac_opt.measure.worker import Worker
+from tac_opt.measure.workloads import OpWorkloads
+from tac_opt.base.isolation import Worker
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.runtime.isolation import NativeError, NativeTimeoutError
+from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable
 from tac_opt.tflite.reader import read_model
 from tests.graphs import Graph, chain
@@ -119,8 +119,8 @@ def test_gpu_support_is_the_accelerators_own(measure, tmp_path):
 
 def test_the_fit_recovers_known_overheads():
     class Ideal:
-        def call(self, _, trials, __):
-            inputs = [[value.nbytes for value in trial.inputs] for trial in trials]
+        def call(self, _, workloads, __):
+            inputs = [[value.nbytes for value in workload.inputs] for workload in workloads]
             large = inputs[3][0]
             outputs = [64, 64, 64, 64, large, large, large // 4, 64]
             totals = [truth.of_call(i, [o]) for i, o in zip(inputs, outputs, strict=True)]
@@ -173,10 +173,10 @@ def test_ops_are_tried_on_the_models_own_values():
     shape = graph.op("SHAPE", x, shape=[2], dtype="int32", out_type=2)
     graph.op("RESHAPE", graph.input([15]), shape, shape=[3, 5])
     model = Model([graph.finish()])
-    reshape, trials = graph.subgraph.ops[1], Trials(model)
+    reshape, workloads = graph.subgraph.ops[1], OpWorkloads(model)
     with Worker(60) as worker:
-        trials.record([reshape], worker)
-    assert np.array_equal(trials.stored(reshape).inputs[1], [3, 5])
+        workloads.record([reshape], worker)
+    assert np.array_equal(workloads.stored(reshape).inputs[1], [3, 5])
 
 
 def test_a_caller_does_not_count_its_callees_again():
@@ -258,7 +258,7 @@ def test_a_wrong_profile_names_its_fault(command, model, output, saved, content,
 
 
 def test_a_profile_has_a_size_limit(model, saved, monkeypatch):
-    monkeypatch.setattr(profile_rows, "MAX_PROFILE_BYTES", 100)
+    monkeypatch.setattr(profile_rows, "MAX_IMPORT_BYTES", 100)
     with pytest.raises(InputError, match="too large"):
         import_profile(read_model(model), saved(as_text()), "CPU")
 

@@ -6,7 +6,7 @@ import pytest
 
 import tac_opt
 from benchmarks import published_latencies
-from tac_opt.formulation.costs import file_sha256
+from tac_opt.schemas.costs import file_sha256
 from tac_opt.hardwares.profile import built_in_profiles, load_profile
 from tac_opt.hardwares.work import work_of
 from tac_opt.tflite.schema import OP_CODES

@@ -10,10 +10,13 @@ import pytest
 
 from benchmarks import peers
 from benchmarks.generated import generated_model
-from tac_opt.formulation.case import Inputs, prepare
-from tac_opt.problem import Budget, Charge, Device, Problem, score
+from tac_opt.formulation.instance import Inputs, prepare
+from tac_opt.placement.terms import Budget
+from tac_opt.placement.terms import Charge
+from tac_opt.placement.problem import Problem
+from tac_opt.placement.scoring import score
 from tac_opt.solver import elimination, persistency
-from tac_opt.solver.clock import Clock
+from tac_opt.base.clock import Clock
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.scaling import round_prices
 

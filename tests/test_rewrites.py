@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
-from tac_opt.rewrites import BUILT_IN
+from tac_opt.transforms.rewrites import BUILT_IN
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.writer import model_bytes

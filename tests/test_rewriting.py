@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.formulation.case import Inputs, load_inputs, prepare
+from tac_opt.formulation.instance import Inputs, load_inputs, prepare
 from tac_opt.model import Model, Quantization, Tensor
-from tac_opt.problem import score
+from tac_opt.placement.scoring import score
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.verification import compare
 from tac_opt.tflite.reader import read_model

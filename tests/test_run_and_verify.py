@@ -7,7 +7,7 @@ import pytest
 
 import tac_opt
 from tac_opt.model import Buffer, Quantization
-from tac_opt.runtime.isolation import NativeError, run_isolated
+from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.tflite.reader import parse_model
 from tests.graphs import Graph, chain, save
 from tests.resources import DETECTOR, real_model, require_gpu

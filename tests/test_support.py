@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from benchmarks import support_agreement as agreement
-from tac_opt.errors import InputError
-from tac_opt.forms.widen import widen
+from tac_opt.base.errors import InputError
+from tac_opt.transforms.precision.widen import widen
 from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.hardwares.profile import RULE_SETS, load_profile
-from tac_opt.hardwares.rule import Operand, Rule
+from tac_opt.hardwares.support_rule import Operand, Rule
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.tflite.schema import OP_CODES
 from tests.graphs import quantization_for

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from tac_opt.base.errors import TacOptError
+from tac_opt.base.text import printable
 from tac_opt.cli import inspecting, measuring, running, solving, translating
-from tac_opt.errors import TacOptError
-from tac_opt.text import printable
 
 
 class _Commands(click.Group):

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from tac_opt.errors import InputError
-from tac_opt.settings import DEFAULT_PROFILE
+from tac_opt.base.errors import InputError
+from tac_opt.schemas.settings import DEFAULT_PROFILE, SOLVERS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -124,6 +124,12 @@ solving = _together(
     click.option("--calibration", metavar="FILE.npz", help="Sample inputs; lets float ops narrow."),
     click.option(
         "--max-error", type=float, metavar="X", help="Bound the outputs' relative RMS error."
+    ),
+    click.option(
+        "--solver",
+        type=click.Choice(SOLVERS, case_sensitive=False),
+        default="auto",
+        help="CP-SAT after the exact presolve, or alone.  [default: auto]",
     ),
     click.option(
         "--time-limit",

@@ -5,7 +5,7 @@ from typing import Unpack
 import click
 
 from tac_opt.cli import flags, terminal
-from tac_opt.settings import Settings
+from tac_opt.schemas.settings import Settings, device_names
 
 
 @click.command()
@@ -13,18 +13,17 @@ from tac_opt.settings import Settings
 @flags.selection
 def ops(model: str, **settings: Unpack[Settings]) -> None:
     """List the ops, to write filters and pins from, and what each rule selects."""
-    from tac_opt.formulation.case import device_names, read_rules, rule_warnings
+    from tac_opt.constraints.loading import read_rules, rule_warnings
     from tac_opt.graph.dataflow import trace
     from tac_opt.hardwares.profile import load_profile
     from tac_opt.report.listing import op_lines
     from tac_opt.tflite.reader import read_model
 
-    graph = read_model(model)
-    flow = trace(graph)
+    flow = trace(read_model(model))
     names = device_names(settings)
     devices = load_profile(settings["profile"], wanted=names or ()).select(names)
-    rules = read_rules(graph, flow, [device.name for device in devices], settings)
-    click.echo("\n".join(op_lines(graph, flow, rules)))
+    rules = read_rules(flow, [device.name for device in devices], settings)
+    click.echo("\n".join(op_lines(flow, rules)))
     terminal.warn(rule_warnings(rules, flow))
 
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import check_outputs, reporting, write_bytes
+from tac_opt.base.text import amount, plural, printable
 from tac_opt.cli import flags, terminal
-from tac_opt.errors import InputError
-from tac_opt.files import check_outputs, reporting, write_bytes
-from tac_opt.text import amount, plural, printable
 
 if TYPE_CHECKING:
-    from tac_opt.formulation.costs import Costs, DeviceCosts
-    from tac_opt.measure.findings import Progress
+    from tac_opt.measure.verdicts import Progress
+    from tac_opt.schemas.costs import Costs, DeviceCosts
 
 
 def _device_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
@@ -93,8 +93,8 @@ def measure(
     clock_mhz: float,
 ) -> None:
     """Time each op on this machine, or import a phone's or Vela's figures, for solve --costs."""
-    from tac_opt.graph.shapes import read_sized_model
-    from tac_opt.plan import to_json
+    from tac_opt.runtime.resizing import read_sized_model
+    from tac_opt.schemas.json_files import to_json
 
     _check_flags(devices, profile is not None, vela)
     _check_output(output, [model, profile])
@@ -104,17 +104,17 @@ def measure(
         if profile is not None:
             from tac_opt.measure.imported import import_profile
 
-            findings = import_profile(graph, profile, devices[0] if devices else "CPU")
+            measurement = import_profile(graph, profile, devices[0] if devices else "CPU")
         elif vela:
             from tac_opt.measure.vela import ask_vela
 
-            findings = ask_vela(graph, accelerator_config, clock_mhz, op_time_limit, progress)
+            measurement = ask_vela(graph, accelerator_config, clock_mhz, op_time_limit, progress)
         else:
             from tac_opt.measure.local import measure_here
 
-            findings = measure_here(graph, devices, threads, op_time_limit, progress)
-    terminal.warn(findings.warnings)
-    costs.devices |= findings.devices
+            measurement = measure_here(graph, devices, threads, op_time_limit, progress)
+    terminal.warn(measurement.warnings)
+    costs.devices |= measurement.devices
     if output == "-":
         terminal.write_json(output, costs)
         return
@@ -151,7 +151,7 @@ def _check_output(output: str, inputs: list[str | None]) -> None:
 def _starting_costs(
     model: str, input_shapes: dict[str, tuple[int, ...]], existing: str | None
 ) -> Costs:
-    from tac_opt.formulation.costs import Costs, file_sha256, load_costs
+    from tac_opt.schemas.costs import Costs, file_sha256, load_costs
 
     shapes = {name: list(shape) for name, shape in input_shapes.items()}
     if existing is None:

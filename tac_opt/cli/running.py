@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from tac_opt.base.files import atomic_file, check_outputs
 from tac_opt.cli import flags, terminal
-from tac_opt.files import atomic_file, check_outputs
 
 _inputs = click.option("--inputs", metavar="FILE.npz", help="Arrays by input name; else random.")
 _seed = click.option("--seed", type=click.IntRange(0), default=0, help="For random inputs.")
@@ -47,8 +47,8 @@ def run(
     """Execute an exported plan on this machine's devices, and time each function."""
     from functools import partial
 
+    from tac_opt.base.isolation import run_isolated
     from tac_opt.report.running import print_run
-    from tac_opt.runtime.isolation import run_isolated
     from tac_opt.runtime.samples import save_arrays
     from tac_opt.runtime.timing import time_plan
 
@@ -91,6 +91,6 @@ def verify(model: str, folder: str, json_path: str | None, **options: Any) -> No
 
 
 def _plan_files(folder: str) -> list[Path]:
-    from tac_opt.plan import PLAN_FILE, Plan
+    from tac_opt.schemas.plan import PLAN_FILE, Plan
 
     return [Path(folder, name) for name in Plan.load(Path(folder, PLAN_FILE)).exported_files()]

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
+from tac_opt.base.errors import GateError, InputError
+from tac_opt.base.files import check_outputs, write_bytes
+from tac_opt.base.text import printable
 from tac_opt.cli import flags, terminal
-from tac_opt.errors import GateError, InputError
-from tac_opt.files import check_outputs, write_bytes
-from tac_opt.settings import Settings, input_files
-from tac_opt.text import printable
+from tac_opt.schemas.settings import Settings, input_files
 
 if TYPE_CHECKING:
-    from tac_opt.plan import Plan
-    from tac_opt.planning.outcome import Outcome
+    from tac_opt.planner.outcome import Outcome
+    from tac_opt.schemas.plan import Plan
 
 _EXPLORER_VIEWS = ("device", "cost")
 

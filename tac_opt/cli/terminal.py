@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tac_opt.files import write_bytes
-from tac_opt.text import printable
+from tac_opt.base.files import write_bytes
+from tac_opt.base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -51,7 +51,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 def write_json(path: str | None, document: object) -> bool:
     """Writes the result where `--json` asks. Returns whether standard output is still free."""
-    from tac_opt.plan import to_json
+    from tac_opt.schemas.json_files import to_json
 
     if path == "-":
         click.echo(to_json(document).encode(), nl=False)

@@ -57,6 +57,6 @@ def translate(**flags: Any) -> None:
 
     Flags take one dash or two, and = or a space. INPUT defaults to standard input.
     """
-    from tac_opt.upstream import translate as upstream
+    from tac_opt.translate import translation
 
-    terminal.warn(upstream.translate(upstream.Translation(**flags)).plan.warnings)
+    terminal.warn(translation.translate(translation.Translation(**flags)).plan.warnings)

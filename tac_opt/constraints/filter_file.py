@@ -18,9 +18,9 @@ from google.protobuf import (
     wrappers_pb2,
 )
 
+from tac_opt.base.errors import InputError, suggest
+from tac_opt.base.files import MIB, PathLike, decode, read_bytes
 from tac_opt.constraints import tac_filter_pb2 as proto
-from tac_opt.errors import InputError, suggest
-from tac_opt.files import MIB, PathLike, decode, read_bytes
 
 MAX_FILTER_BYTES = 4 * MIB
 MAX_FILTERS = 10_000

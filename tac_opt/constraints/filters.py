@@ -1,23 +1,21 @@
 """Applies TAC filters to a model."""
 
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike
 from tac_opt.constraints import tac_filter_pb2 as proto
 from tac_opt.constraints.rules import CustomOptions, Rule, match_names, matcher
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.model import Model
-from tac_opt.problem import CPU
+from tac_opt.placement.schedule import CPU
 
 _ONLY_CPU = frozenset({CPU})
 
 
 def filter_rules(
-    filters: proto.TacFilters, path: PathLike, model: Model, flow: Dataflow, device_count: int
+    filters: proto.TacFilters, path: PathLike, flow: Dataflow, device_count: int
 ) -> list[Rule]:
+    """One rule for each filter, as if it were the only one."""
     everywhere = frozenset(range(device_count))
     rules: list[Rule] = []
-    skips: list[Rule] = []
-    included: set[int] = set()
     for number, entry in enumerate(filters.tac_filters, 1):
         label = f"filter {number}"
         where = f"{path}: {label}"
@@ -32,23 +30,14 @@ def filter_rules(
         selected = [
             op
             for index, ops in enumerate(flow.subgraphs)
-            if any(map(matches, model.subgraph_names(index)))
+            if any(map(matches, flow.model.subgraph_names(index)))
             for op in ops
         ]
         label += f" (function {function.function_name_pattern!r})"
         if function.filter_type == function.INCLUDE_TARGET_ANNOTATION:
-            rules.append(Rule(label, "free of any SKIP", everywhere, selected))
-            included.update(selected)
+            rules.append(Rule("include", label, "free of any SKIP", everywhere, selected))
         else:
-            rules.append(Rule(label, "on the CPU", _ONLY_CPU, selected))
-            skips.append(rules[-1])
-
-    for rule in skips:
-        rule.overruled = [op for op in rule.selected if op in included]
-    on_cpu = {op for rule in rules if rule.devices == _ONLY_CPU for op in rule.held}
-    for rule in rules:
-        if CPU not in rule.devices:
-            rule.overruled = [op for op in rule.selected if op in on_cpu]
+            rules.append(Rule("skip", label, "on the CPU", _ONLY_CPU, selected))
     return rules
 
 
@@ -68,7 +57,9 @@ def _op_rule(
     on_cpu = entry.device_type == entry.CPU
     effect = "on the CPU" if on_cpu else "on an accelerator"
     devices = _ONLY_CPU if on_cpu else everywhere - _ONLY_CPU
-    return Rule(label, effect, devices, selected, joined=joined, custom_options=options)
+    return Rule(
+        "op filter", label, effect, devices, selected, joined=joined, custom_options=options
+    )
 
 
 def _check_enums(entry: proto.OpFilter | proto.FunctionFilter, where: str) -> None:

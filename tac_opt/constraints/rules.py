@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import re2
 
-from tac_opt.errors import InputError
-from tac_opt.model import Array, Op
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
+from tac_opt.model import Op
+from tac_opt.placement.schedule import CPU
 
 
 @dataclass(frozen=True)
 class CustomOptions:
+    """What a filter attaches to its ops, for whoever implements their function."""
+
     type_url: str
     value: bytes
 
@@ -23,8 +28,11 @@ class CustomOptions:
         return hashlib.sha256(self.type_url.encode() + b"\0" + self.value).hexdigest()[:16]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rule:
+    """One filter or pin, with the ops that it selects."""
+
+    kind: Literal["op filter", "skip", "include", "pin"]
     label: str
     effect: str  # in words, such as "on the CPU"
     devices: frozenset[int]  # where its ops may run
@@ -35,8 +43,21 @@ class Rule:
 
     @property
     def held(self) -> list[int]:
+        """The ops that it binds."""
         overruled = set(self.overruled)
         return [op for op in self.selected if op not in overruled]
+
+
+def settle(rules: Sequence[Rule]) -> list[Rule]:
+    """Works out which filter wins: INCLUDE undoes SKIP, and the CPU beats an accelerator."""
+
+    def overruled(rule: Rule, ops: Collection[int]) -> Rule:
+        return replace(rule, overruled=[op for op in rule.selected if op in ops])
+
+    included = {op for rule in rules if rule.kind == "include" for op in rule.selected}
+    rules = [overruled(rule, included if rule.kind == "skip" else ()) for rule in rules]
+    on_cpu = {op for r in rules if r.kind != "pin" and r.devices == {CPU} for op in r.held}
+    return [overruled(r, on_cpu) if r.kind != "pin" and CPU not in r.devices else r for r in rules]
 
 
 def allowed_devices(rules: Sequence[Rule], op_count: int, device_count: int) -> Array:
@@ -48,6 +69,7 @@ def allowed_devices(rules: Sequence[Rule], op_count: int, device_count: int) -> 
 
 
 def rules_by_op(rules: Sequence[Rule]) -> dict[int, list[Rule]]:
+    """The rules that bind each op, for the ops that have any."""
     holding: dict[int, list[Rule]] = {}
     for rule in rules:
         for op in rule.held:

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from tac_opt.base.files import PathLike
 from tac_opt.export.handoff import handoff_json
 from tac_opt.export.pieces import check_separable, function_model
 from tac_opt.export.rtmeta import runtime_metadata
 from tac_opt.export.staging import staged_folder
 from tac_opt.export.values import constant_value, initial_values
 from tac_opt.export.whole import whole_model, write_whole_model
-from tac_opt.files import PathLike
 from tac_opt.model import Model
-from tac_opt.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE
-from tac_opt.planning.outcome import Outcome
+from tac_opt.planner.outcome import Outcome
+from tac_opt.schemas.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE
 from tac_opt.tflite.writer import number_tensors, write_model
 
 
@@ -36,7 +36,7 @@ def _write_functions(outcome: Outcome, whole: Model, folder: Path) -> None:
     functions = [function for function in outcome.functions if function.subgraph in entries]
     check_separable(outcome, functions)
     origins = {
-        t: t for t in outcome.case.flow.activations if t.dtype != "resource"
+        t: t for t in outcome.instance.flow.activations if t.dtype != "resource"
     } | outcome.origins
     for function in functions:
         planned = outcome.plan.functions[function.number]
@@ -52,7 +52,7 @@ def _write_functions(outcome: Outcome, whole: Model, folder: Path) -> None:
 
 
 def _write_values(outcome: Outcome, folder: Path) -> None:
-    model, plan = outcome.case.model, outcome.plan
+    model, plan = outcome.instance.model, outcome.plan
     for stored in plan.constants:
         assert stored.subgraph is not None
         stored.file = f"constant_{stored.subgraph}_{stored.id}.npy"

@@ -2,8 +2,9 @@
 
 import json
 
+from tac_opt.graph.extraction import interfaces
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.planning.outcome import Outcome
+from tac_opt.planner.outcome import Outcome
 
 HANDOFF_FORMAT = 1
 
@@ -13,7 +14,7 @@ def handoff_json(outcome: Outcome, whole: Model) -> bytes:
         device.name: [
             _for_device(outcome, whole, device.name, n) for n in range(len(whole.subgraphs))
         ]
-        for device in outcome.case.devices[1:]
+        for device in outcome.instance.devices[1:]
     }
     document = {"format": HANDOFF_FORMAT, "model": "model.tflite", "devices": devices}
     return json.dumps(document, indent=1).encode() + b"\n"
@@ -33,11 +34,9 @@ def _for_device(outcome: Outcome, whole: Model, device: str, subgraph: int) -> d
         if op in own or (op.is_weight_op and op.outputs[0] in needed):
             own.add(op)
             needed.update(op.operands)
-    outside = {tensor for op in graph.ops if op not in own for tensor in op.operands}
-    outside.update(graph.outputs)
-    leaving = [t for op in graph.ops if op in own for t in op.outputs if t in outside]
+    (interface,) = interfaces(graph, [[op for op in graph.ops if op in own]])
     return {
         "subgraph": subgraph,
         "skip_node_ids": [index for index, op in enumerate(graph.ops) if op not in own],
-        "cut_tensors": [tensor.name for tensor in leaving if not tensor.is_constant],
+        "cut_tensors": [tensor.name for tensor in interface.outputs],
     }

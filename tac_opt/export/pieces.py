@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from tac_opt.errors import InputError
-from tac_opt.graph.weights import with_weight_ops
-from tac_opt.model import SUBGRAPH_OPTIONS, Model, Op, Signature, Subgraph, Tensor
-from tac_opt.planning.outcome import Outcome
-from tac_opt.planning.raising import Function
-from tac_opt.planning.state import Variable, called_by, handle_makers
+from tac_opt.base.errors import InputError
+from tac_opt.graph.extraction import extract, handle_makers
+from tac_opt.lowering.raising import Function
+from tac_opt.lowering.state import Variable
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.planner.outcome import Outcome
 
 
 def function_model(outcome: Outcome, whole: Model, function: Function) -> Model:
@@ -15,40 +15,11 @@ def function_model(outcome: Outcome, whole: Model, function: Function) -> Model:
     ops = function.ops
     if any(op.called_subgraphs or _uses_handle(op) for op in ops):
         ops = _with_resources(outcome, whole, function)
-    return standalone(
-        whole,
-        function.interface_name,
-        ops,
-        {f"value_{outcome.ids(tensor)}": tensor for tensor in function.inputs},
-        {f"value_{outcome.ids(tensor)}": tensor for tensor in function.outputs},
+    inputs, outputs = (
+        {f"value_{outcome.ids(tensor)}": tensor for tensor in side}
+        for side in (function.inputs, function.outputs)
     )
-
-
-def standalone(
-    source: Model, key: str, ops: list[Op], inputs: dict[str, Tensor], outputs: dict[str, Tensor]
-) -> Model:
-    """A model of some ops, with the weights and subgraphs of `source` that they need."""
-    called = called_by(source, ops)
-    numbers = {old: new for new, old in enumerate(called, 1)}
-    ops = with_weight_ops(ops, also=outputs.values())
-    graphs = [Subgraph(key, ops, list(inputs.values()), list(outputs.values()))]
-    graphs += [source.subgraphs[index] for index in called]
-    return Model(
-        [replace(graph, ops=[_renumbered(op, numbers) for op in graph.ops]) for graph in graphs],
-        [Signature(key, 0, inputs, outputs)],
-        extras={**(source.extras or {}), "metadataBuffer": []},
-    )
-
-
-def _renumbered(op: Op, numbers: dict[int, int]) -> Op:
-    if not op.called_subgraphs:
-        return op
-    calls = {
-        key: tuple(map(numbers.get, value)) if isinstance(value, tuple) else numbers[value]
-        for key, value in op.options.items()
-        if key in SUBGRAPH_OPTIONS and value is not None
-    }
-    return replace(op, options={**op.options, **calls})
+    return extract(whole, ops, outputs, inputs, function.interface_name)
 
 
 def _uses_handle(op: Op) -> bool:
@@ -75,12 +46,13 @@ def _with_resources(outcome: Outcome, whole: Model, function: Function) -> list[
 
 
 def new_handle(variable: Variable) -> Op:
+    """A VAR_HANDLE for the variable, with a tensor of its own."""
     return replace(variable.handle, outputs=(Tensor(variable.before.name, "resource", ()),))
 
 
 def check_separable(outcome: Outcome, functions: list[Function]) -> None:
     """Refuses a plan whose functions share state that no file boundary can carry."""
-    returned = {t for entry in outcome.case.model.entries() for t in entry.outputs.values()}
+    returned = {t for entry in outcome.instance.model.entries() for t in entry.outputs.values()}
     holders: dict[Tensor, Function] = {}
     for function in functions:
         stuck = [tensor for tensor in function.inputs if tensor.dtype == "resource"]

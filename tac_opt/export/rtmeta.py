@@ -4,29 +4,29 @@ import flatbuffers
 import numpy as np
 
 from tac_opt.export.whole import whole_model
-from tac_opt.formulation.case import Case
+from tac_opt.formulation.instance import Instance
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.model import Op
-from tac_opt.planning.outcome import Outcome
-from tac_opt.problem import CPU
+from tac_opt.placement.schedule import CPU
+from tac_opt.planner.outcome import Outcome
 
 UNSUPPORTED = -1.0
 
 
-def device_costs(case: Case, op: Op) -> list[float]:
-    """The estimate for an op, exactly as it stands, on each of the case's devices."""
+def device_costs(instance: Instance, op: Op) -> list[float]:
+    """The estimate for an op, exactly as it stands, on each of the instance's devices."""
     return [
         device.op_cost(op) * device.spec.op_cost_scale
         if number == CPU or not (host_only_reason(op) or device.refusal(op))
         else UNSUPPORTED
-        for number, device in enumerate(case.devices)
+        for number, device in enumerate(instance.devices)
     ]
 
 
 def runtime_metadata(outcome: Outcome) -> bytes:
-    case, builder = outcome.case, flatbuffers.Builder()
-    order = sorted(range(len(case.devices)), key=lambda number: case.devices[number].name)
-    names = [case.devices[number].name for number in order]
+    instance, builder = outcome.instance, flatbuffers.Builder()
+    order = sorted(range(len(instance.devices)), key=lambda number: instance.devices[number].name)
+    names = [instance.devices[number].name for number in order]
     devices = {op: function.device for function in outcome.functions for op in function.ops}
 
     def table(*offsets: int) -> int:
@@ -36,7 +36,7 @@ def runtime_metadata(outcome: Outcome) -> bytes:
         return int(builder.EndObject())
 
     def op_metadata(index: int, op: Op) -> int:
-        costs = builder.CreateNumpyVector(np.array(device_costs(case, op), np.float32)[order])
+        costs = builder.CreateNumpyVector(np.array(device_costs(instance, op), np.float32)[order])
         builder.StartObject(3)
         builder.PrependInt32Slot(0, index, 0)
         builder.PrependUint8Slot(1, names.index(devices[op]), 0)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike, check_outputs, reporting, scratch_beside
-from tac_opt.plan import PLAN_FILE, Plan
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike, check_outputs, reporting, scratch_beside
+from tac_opt.schemas.plan import PLAN_FILE, Plan
 
 
 @contextmanager

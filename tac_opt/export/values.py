@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.errors import InputError
-from tac_opt.export.pieces import new_handle, standalone
-from tac_opt.files import MIB
-from tac_opt.model import Array, Model, Op, Tensor
-from tac_opt.planning.state import Variable, called_by, variable_key
-from tac_opt.runtime.isolation import run_isolated
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import MIB
+from tac_opt.base.isolation import run_isolated
+from tac_opt.base.text import shorten
+from tac_opt.export.pieces import new_handle
+from tac_opt.graph.extraction import extract
+from tac_opt.lowering.state import Variable, variable_key
+from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.litert import evaluate
 from tac_opt.runtime.samples import MAX_ARRAY_BYTES
-from tac_opt.text import shorten
 from tac_opt.tflite.writer import model_bytes
 
 _SECONDS = 120
@@ -29,7 +31,7 @@ def constant_value(model: Model, tensor: Tensor) -> Array:
 def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
     """What the model's CALL_ONCE ops leave in each variable; zeros where they leave nothing."""
     ops = [op for _, op in model.all_ops() if op.type == "CALL_ONCE"]
-    initializers = [op for index in called_by(model, ops) for op in model.subgraphs[index].ops]
+    initializers = [op for index in model.called_by(ops) for op in model.subgraphs[index].ops]
     named = {variable_key(op) for op in initializers if op.type == "VAR_HANDLE"}
     reads = {v: replace(v.after) for v in variables if variable_key(v.handle) in named}
     for variable, tensor in reads.items():
@@ -53,6 +55,5 @@ def _zeros(tensor: Tensor) -> Array:
 
 
 def _computed(model: Model, ops: list[Op], tensors: list[Tensor]) -> list[Array]:
-    outputs = {str(position): tensor for position, tensor in enumerate(tensors)}
-    content = model_bytes(standalone(model, "values", ops, {}, outputs))
+    content = model_bytes(extract(model, ops, tensors, inputs={}))
     return run_isolated(evaluate, content, seconds=_SECONDS, what="computing initial values")

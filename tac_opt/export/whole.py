@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import BinaryIO
 
-from tac_opt.errors import InputError
+from tac_opt.base.errors import InputError
 from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planning.outcome import Outcome
+from tac_opt.planner.outcome import Outcome
 from tac_opt.tflite.writer import number_tensors, write_model
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
@@ -14,7 +14,7 @@ _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
 
 
 def whole_model(outcome: Outcome) -> Model:
-    model = outcome.case.model
+    model = outcome.instance.model
     lowered: list[list[Op]] = [[] for _ in model.subgraphs]
     for function in outcome.functions:
         lowered[function.subgraph] += function.ops
@@ -33,7 +33,7 @@ def _with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
 
 def write_whole_model(outcome: Outcome, file: BinaryIO) -> None:
     model = whole_model(outcome)
-    if model.subgraphs != outcome.case.stored.model.subgraphs:
+    if model.subgraphs != outcome.instance.request.flow.model.subgraphs:
         for name, _ in model.metadata:
             if name in _POSITIONAL_METADATA:
                 raise InputError(

@@ -1,1 +1,1 @@
-"""From a model, a profile and the user's settings to a `Problem`."""
+"""From the user's request to a priced `Problem`."""

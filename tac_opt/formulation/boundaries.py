@@ -1,127 +1,134 @@
 """What happens to an activation between its producer and a reader, and what that costs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt.forms.narrow import NARROW_FORMS
-from tac_opt.forms.widen import is_eight_bit
+from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import DTYPE_BITS, Array, Tensor
-from tac_opt.problem import CPU, Charge
-from tac_opt.solver.scaling import round_price
+from tac_opt.model import DTYPE_BITS, Tensor
+from tac_opt.placement.problem import round_price
+from tac_opt.placement.schedule import CPU
+from tac_opt.placement.terms import Boundaries, Charge
+from tac_opt.transforms.precision.narrow import NARROW_DTYPES
+from tac_opt.transforms.precision.widen import is_eight_bit
 
 STORED = ""
 WIDENED = "float32"
 
 
 class Site(NamedTuple):
+    """A device, and the dtype to which ops there convert their tensors."""
+
     device: int
-    form: str = STORED  # the dtype to which ops there convert their tensors
+    dtype: str = STORED
 
 
-class Move(NamedTuple):
+class Transfer(NamedTuple):
+    """A tensor of some dtype moves from `source` to `device`."""
+
     source: int
     device: int
-    form: str
+    dtype: str
 
 
-class Convert(NamedTuple):
+class Conversion(NamedTuple):
+    """A device quantizes or dequantizes a tensor."""
+
     device: int
-    source_form: str
-    form: str
+    source_dtype: str
+    dtype: str
 
 
-def other_forms(tensor: Tensor) -> tuple[str, ...]:
-    """The forms that a tensor can take besides its stored one."""
-    return NARROW_FORMS if tensor.dtype == "float32" else (WIDENED,) if is_eight_bit(tensor) else ()
+def other_dtypes(tensor: Tensor) -> tuple[str, ...]:
+    """The dtypes that a tensor can take besides its stored one."""
+    return (
+        NARROW_DTYPES if tensor.dtype == "float32" else (WIDENED,) if is_eight_bit(tensor) else ()
+    )
 
 
 @cache
 def route(
-    forms: tuple[str, ...], producer: Site, reader: Site, floatless: frozenset[int]
-) -> tuple[Move | Convert, ...]:
-    """The steps that bring a tensor with those other forms from one site to another.
+    dtypes: tuple[str, ...], producer: Site, reader: Site, integer_only: frozenset[int]
+) -> tuple[Transfer | Conversion, ...]:
+    """The steps that bring a tensor with those other dtypes from one site to another.
 
-    For the `floatless` devices the CPU converts, and the integer tensor is what moves.
+    For the `integer_only` devices the CPU converts, and the integer tensor is what moves.
     """
-    made = producer.form if producer.form in forms else STORED
-    wanted = reader.form if reader.form in forms else STORED
+    made = producer.dtype if producer.dtype in dtypes else STORED
+    wanted = reader.dtype if reader.dtype in dtypes else STORED
     source, target = producer.device, reader.device
     if (source, made) == (target, wanted):
         return ()
-    if made in NARROW_FORMS and wanted in NARROW_FORMS and floatless & {source, target}:
+    if made in NARROW_DTYPES and wanted in NARROW_DTYPES and integer_only & {source, target}:
         if made == wanted:
-            return (Move(source, target, made),)
+            return (Transfer(source, target, made),)
         if source == target:
-            return (Convert(source, made, wanted),)
-    first = CPU if made in NARROW_FORMS and source in floatless else source
-    last = CPU if wanted in NARROW_FORMS and target in floatless else target
-    steps: list[tuple[Move | Convert, bool]] = [
-        (Move(source, first, made), source != first),
-        (Convert(first, made, STORED), made != STORED),
-        (Move(first, last, STORED), first != last),
-        (Convert(last, STORED, wanted), wanted != STORED),
-        (Move(last, target, wanted), last != target),
+            return (Conversion(source, made, wanted),)
+    first = CPU if made in NARROW_DTYPES and source in integer_only else source
+    last = CPU if wanted in NARROW_DTYPES and target in integer_only else target
+    steps: list[tuple[Transfer | Conversion, bool]] = [
+        (Transfer(source, first, made), source != first),
+        (Conversion(first, made, STORED), made != STORED),
+        (Transfer(first, last, STORED), first != last),
+        (Conversion(last, STORED, wanted), wanted != STORED),
+        (Transfer(last, target, wanted), last != target),
     ]
     return tuple(step for step, is_needed in steps if is_needed)
 
 
-def floatless_devices(devices: Sequence[Hardware]) -> frozenset[int]:
+def integer_only_devices(devices: Sequence[Hardware]) -> frozenset[int]:
     return frozenset(number for number, device in enumerate(devices) if not device.holds_floats)
 
 
-@dataclass(frozen=True)
-class Tariffs:
-    charges: tuple[Charge, ...]
-    rows: Array  # by tensor
-    prices: Array  # [row, charge, producer's site]
-
-
 def price_boundaries(
-    tensors: Sequence[Tensor], sites: Sequence[Site], devices: Sequence[Hardware]
-) -> Tariffs:
-    """Tensors of one size and kind share a row of prices."""
+    flow: Dataflow, sites: Sequence[Site], devices: Sequence[Hardware], io_device: int | None
+) -> Boundaries:
+    """Tensors of one size and kind share a row of prices. With no `io_device`, the model's own
+    inputs and outputs are free."""
+    tensors, reads = flow.activations, flow.reads
+    if io_device is None:
+        reads = reads[(reads[:, 1] != flow.caller) & (flow.producers[reads[:, 0]] != flow.caller)]
     distinct: dict[tuple[tuple[str, ...], str, int], int] = {}
     rows = [
-        distinct.setdefault((other_forms(t), t.dtype, t.elements), len(distinct)) for t in tensors
+        distinct.setdefault((other_dtypes(t), t.dtype, t.elements), len(distinct)) for t in tensors
     ]
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}
     charges: list[Charge] = []
-    floatless = floatless_devices(devices)
-    steps_by_forms: dict[tuple[str, ...], list[tuple[int, int, Move | Convert]]] = {}
-    for forms in dict.fromkeys(key[0] for key in distinct):
-        steps_by_forms[forms] = []
+    integer_only = integer_only_devices(devices)
+    steps_by_dtypes: dict[tuple[str, ...], list[tuple[int, int, Transfer | Conversion]]] = {}
+    for dtypes in dict.fromkeys(key[0] for key in distinct):
+        steps_by_dtypes[dtypes] = []
         for number, producer in enumerate(sites):
-            for step, readers in _readers_by_step(forms, producer, sites, floatless).items():
-                key = (type(step), step.device, step.form, readers)
+            for step, readers in _readers_by_step(dtypes, producer, sites, integer_only).items():
+                key = (type(step), step.device, step.dtype, readers)
                 if key not in columns:
                     columns[key] = len(charges)
-                    charges.append(Charge(isinstance(step, Convert), readers))
-                steps_by_forms[forms].append((columns[key], number, step))
+                    charges.append(Charge(isinstance(step, Conversion), readers))
+                steps_by_dtypes[dtypes].append((columns[key], number, step))
 
     prices = np.zeros((len(distinct), len(charges), len(sites)))
-    for (forms, dtype, elements), row in distinct.items():
-        for column, number, step in steps_by_forms[forms]:
+    for (dtypes, stored, elements), row in distinct.items():
+        for column, number, step in steps_by_dtypes[dtypes]:
             device = devices[step.device]
-            if isinstance(step, Convert):
+            if isinstance(step, Conversion):
                 price = device.conversion_cost(elements)
             else:
-                nbytes = (elements * DTYPE_BITS[step.form or dtype] + 7) // 8
+                nbytes = (elements * DTYPE_BITS[step.dtype or stored] + 7) // 8
                 price = device.transfer_cost(devices[step.source], nbytes)
             prices[row, column, number] = round_price(price)
-    return Tariffs(tuple(charges), np.array(rows, np.int64), prices)
+    price_rows = np.array(rows, np.int64)
+    return Boundaries(prices, price_rows, tuple(charges), flow.producers, reads, io_device or CPU)
 
 
 def _readers_by_step(
-    forms: tuple[str, ...], producer: Site, sites: Sequence[Site], floatless: frozenset[int]
-) -> dict[Move | Convert, int]:
-    readers: dict[Move | Convert, int] = {}
+    dtypes: tuple[str, ...], producer: Site, sites: Sequence[Site], integer_only: frozenset[int]
+) -> dict[Transfer | Conversion, int]:
+    readers: dict[Transfer | Conversion, int] = {}
     for number, reader in enumerate(sites):
-        for step in route(forms, producer, reader, floatless):
+        for step in route(dtypes, producer, reader, integer_only):
             readers[step] = readers.get(step, 0) | 1 << number
     return readers

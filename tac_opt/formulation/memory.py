@@ -2,33 +2,37 @@
 
 from collections.abc import Hashable, Sequence
 
-from tac_opt.forms.narrow import NARROW_FORMS
-from tac_opt.forms.widen import WEIGHTED_OPS
 from tac_opt.formulation.boundaries import STORED, WIDENED
-from tac_opt.formulation.options import Options
+from tac_opt.formulation.candidates import CandidateTable
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import DTYPE_BITS, Op, Tensor
-from tac_opt.problem import Budget
+from tac_opt.placement.terms import Budget
+from tac_opt.transforms.precision.narrow import NARROW_DTYPES
+from tac_opt.transforms.precision.widen import WEIGHTED_OPS
 
 
 def memory_budgets(
-    ops: Sequence[Op], options: Options, devices: Sequence[Hardware]
+    ops: Sequence[Op], table: CandidateTable, devices: Sequence[Hardware]
 ) -> list[Budget]:
+    """One for each device whose limit some placement could pass."""
     budgets = []
     for number, device in enumerate(devices):
         if (limit := device.spec.weight_memory) is None:
             continue
         items: dict[Hashable, tuple[int, list[tuple[int, int]]]] = {}
-        for op, menu in enumerate(options.menus):
-            for site in (site for site in menu.offers if site.device == number):
+        for op, candidates in enumerate(table.by_op):
+            for site in (site for site in candidates.by_site if site.device == number):
                 for tensor in (t for t in ops[op].operands if t.is_constant):
-                    for key, size in _held(tensor, site.form, _role(ops[op], tensor)):
+                    for key, size in _held(tensor, site.dtype, _role(ops[op], tensor)):
                         uses = items.setdefault(key, (size, []))[1]
-                        uses.append((op, options.sites.index(site)))
+                        uses.append((op, table.sites.index(site)))
         if sum(size for size, _ in items.values()) > limit:
-            name = f"the {device.name} weight memory of {limit:,} bytes"
-            budgets.append(Budget(name, limit, list(items.values())))
+            budgets.append(Budget(memory_name(device), number, limit, list(items.values())))
     return budgets
+
+
+def memory_name(device: Hardware) -> str:
+    return f"the {device.name} weight memory of {device.spec.weight_memory:,} bytes"
 
 
 def _role(op: Op, tensor: Tensor) -> str:
@@ -36,14 +40,14 @@ def _role(op: Op, tensor: Tensor) -> str:
     return next((role for role, position in roles if op.input(position) is tensor), "data")
 
 
-def _held(tensor: Tensor, form: str, role: str) -> list[tuple[Hashable, int]]:
+def _held(tensor: Tensor, dtype: str, role: str) -> list[tuple[Hashable, int]]:
     """The buffers that a constant puts into an exported function, with their sizes."""
-    if form == WIDENED and tensor.is_quantized:
-        return [((tensor.data, form), 4 * tensor.elements)]
-    if form in NARROW_FORMS and tensor.dtype == "float32":
-        # Weights take 8 bits in either form, and a bias four times the activations' width.
-        width = {"data": DTYPE_BITS[form], "weights": 8, "bias": 4 * DTYPE_BITS[form]}[role] // 8
-        return [((tensor.data or tensor, form, role), width * tensor.elements)]
+    if dtype == WIDENED and tensor.is_quantized:
+        return [((tensor.data, dtype), 4 * tensor.elements)]
+    if dtype in NARROW_DTYPES and tensor.dtype == "float32":
+        # Weights take 8 bits in either dtype, and a bias four times the activations' width.
+        width = {"data": DTYPE_BITS[dtype], "weights": 8, "bias": 4 * DTYPE_BITS[dtype]}[role] // 8
+        return [((tensor.data or tensor, dtype, role), width * tensor.elements)]
     while tensor.weight_op is not None:
         tensor = tensor.weight_op.operands[0]
     parts = [tensor, *filter(None, tensor.companions)]

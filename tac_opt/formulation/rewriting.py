@@ -4,59 +4,70 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tac_opt.errors import InputError
+from tac_opt.base.errors import InputError
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
-from tac_opt.rewrites.rewrite import Rewrite
 from tac_opt.tflite.schema import OP_CODES
+from tac_opt.transforms.rewrites.rewrite import Rewrite
 
 MAX_DEPTH = 4  # bounds plug-ins whose rewrites undo each other
 
 
 @dataclass(frozen=True)
-class Form:
+class Recipe:
+    """A rewrite, and the recipes of the ops that it builds. It replays without a search."""
+
+    rewrite: Rewrite
+    parts: tuple["Recipe | None", ...]  # None for an op that runs as built
     cost: float
-    ops: tuple[Op, ...]
-    rewrites: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        inner = (name for part in self.parts if part for name in part.names)
+        return list(dict.fromkeys([type(self.rewrite).__name__, *inner]))
+
+    def apply(self, op: Op) -> list[Op]:
+        """`op` has the signature of the op that was priced."""
+        if self.rewrite.mismatch(op) or len(built := self.rewrite.build(op)) != len(self.parts):
+            raise InputError(
+                f"the rewrite {self.names[0]} treats {op.describe()} unlike ops that differ only "
+                "in names and weights; make it independent of those, or pass --no-rewrites"
+            )
+        pairs = zip(built, self.parts, strict=True)
+        return [new for own, part in pairs for new in (part.apply(own) if part else [own])]
 
 
 def estimate(op: Op, device: Hardware) -> float:
+    """The device's price for the op, checked, since it may come from a plug-in."""
     cost = device.op_cost(op)
     if not 0 <= cost < math.inf:
         raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
     return cost
 
 
-def best_rewritten(
+def best_recipe(
     op: Op, device: Hardware, rewrites: Sequence[Rewrite], depth: int = MAX_DEPTH
-) -> Form | None:
+) -> Recipe | None:
     """The cheapest form with at least one rewrite, priced as the ops that it produces."""
     best = None
     for rewrite in rewrites if depth else ():
-        if op.kind not in rewrite.op_types or not is_well_formed(op) or rewrite.mismatch(op):
+        if op.kind not in rewrite.op_types or not _is_well_formed(op) or rewrite.mismatch(op):
             continue
-        parts = []
+        parts, costs = [], []
         for part in rewrite.build(op):
-            if (form := _best(part, device, rewrites, depth - 1)) is None:
+            plain = math.inf if device.refusal(part) else estimate(part, device)
+            inner = best_recipe(part, device, rewrites, depth - 1)
+            parts.append(inner if inner and inner.cost < plain else None)
+            costs.append(min(plain, inner.cost) if inner else plain)
+            if costs[-1] == math.inf:
                 break
-            parts.append(form)
-        else:
-            cost = math.fsum(form.cost for form in parts)
-            if best is None or cost < best.cost:
-                names = [type(rewrite).__name__, *(name for f in parts for name in f.rewrites)]
-                ops = tuple(inner for form in parts for inner in form.ops)
-                best = Form(cost, ops, tuple(dict.fromkeys(names)))
+        if (cost := math.fsum(costs)) < (best.cost if best else math.inf):
+            best = Recipe(rewrite, tuple(parts), cost)
     return best
 
 
-def is_well_formed(op: Op) -> bool:
+def _is_well_formed(op: Op) -> bool:
     """What every rewrite may assume: an output, a first input, and no gap before the bias."""
     if op.type == "CUSTOM" and op.kind in OP_CODES:
         return False  # it only shares its name with a builtin
     return bool(op.outputs and op.inputs) and None not in op.inputs[:2]
-
-
-def _best(op: Op, device: Hardware, rewrites: Sequence[Rewrite], depth: int) -> Form | None:
-    plain = None if device.refusal(op) else Form(estimate(op, device), (op,))
-    rewritten = best_rewritten(op, device, rewrites, depth)
-    return rewritten if plain is None or (rewritten and rewritten.cost < plain.cost) else plain

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.model import HOST_DTYPES, Array, Model, Op, Tensor
+from tac_opt.base.arrays import Array
+from tac_opt.model import HOST_DTYPES, Model, Op, Tensor
 
 _RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
 _STATEFUL_CALLS = frozenset(
@@ -16,6 +17,7 @@ _STATEFUL_CALLS = frozenset(
 class Dataflow:
     """Placed ops are numbered across subgraphs. One more number stands for the model's caller."""
 
+    model: Model
     ops: list[Op]
     subgraphs: list[range]  # each subgraph's ops
     predecessors: list[list[int]]  # by data and by side effects
@@ -24,12 +26,16 @@ class Dataflow:
     reads: Array  # rows of (activation, reader), sorted and distinct
 
     @property
-    def outside(self) -> int:
+    def caller(self) -> int:
         return len(self.ops)
 
     def places(self) -> list[tuple[int, int]]:
         """Each op's subgraph, and its index there in the input file."""
         return [(n, self.ops[op].index) for n, ops in enumerate(self.subgraphs) for op in ops]
+
+    def numbers(self) -> dict[tuple[int, int], int]:
+        """The inverse of `places`."""
+        return {place: number for number, place in enumerate(self.places())}
 
     def describe(self, op: int) -> str:
         subgraph = next(index for index, ops in enumerate(self.subgraphs) if op in ops)
@@ -49,9 +55,10 @@ def host_only_reason(op: Op) -> str | None:
 
 
 def trace(model: Model) -> Dataflow:
+    """Ops that share state keep their order in the file."""
     placed = [[op for op in graph.ops if not op.is_weight_op] for graph in model.subgraphs]
     ops = [op for own in placed for op in own]
-    outside = len(ops)
+    caller = len(ops)
     subgraphs: list[range] = []
     predecessors: list[list[int]] = []
     numbers: dict[Tensor, int] = {}
@@ -62,7 +69,7 @@ def trace(model: Model) -> Dataflow:
         subgraphs.append(range(len(predecessors), len(predecessors) + len(own)))
         for tensor in dict.fromkeys(graph.inputs):
             numbers[tensor] = len(producers)
-            producers.append(outside)
+            producers.append(caller)
         # State is a variable tensor, or None for everything behind resources, calls and dice.
         last_to_touch: dict[Tensor | None, int] = {}
         for number, op in zip(subgraphs[-1], own, strict=True):
@@ -86,15 +93,17 @@ def trace(model: Model) -> Dataflow:
                 if tensor.dtype == "resource":
                     states.append(None)
             for state in dict.fromkeys(states) if states else ():
-                before.add(last_to_touch.get(state, outside))
+                before.add(last_to_touch.get(state, caller))
                 last_to_touch[state] = number
-            before.discard(outside)
+            before.discard(caller)
             predecessors.append(sorted(before))
         for tensor in graph.outputs:
             if tensor in numbers:
-                reads += (numbers[tensor], outside)
+                reads += (numbers[tensor], caller)
 
     pairs = np.array(reads, np.int64).reshape(-1, 2)
-    distinct = np.unique(pairs[:, 0] * (outside + 1) + pairs[:, 1])
-    pairs = np.stack(np.divmod(distinct, outside + 1), axis=1)
-    return Dataflow(ops, subgraphs, predecessors, [*numbers], np.array(producers, np.int64), pairs)
+    distinct = np.unique(pairs[:, 0] * (caller + 1) + pairs[:, 1])
+    pairs = np.stack(np.divmod(distinct, caller + 1), axis=1)
+    return Dataflow(
+        model, ops, subgraphs, predecessors, [*numbers], np.array(producers, np.int64), pairs
+    )

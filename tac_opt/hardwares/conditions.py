@@ -7,7 +7,6 @@ from itertools import combinations
 
 from tac_opt.model import Op, Tensor
 
-_SMALL_CONSTANT_BYTES = 256  # answers are cached without regard to larger constants' values
 _VALID = 1  # the schema's code for no padding
 _REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY"})
 
@@ -20,8 +19,8 @@ class Refusal:
     hint: str = ""
 
 
-Check = Callable[[Op], Refusal | None]
-CHECKS: dict[str, Check] = {}
+Condition = Callable[[Op], Refusal | None]
+CHECKS: dict[str, Condition] = {}
 
 
 def _check(reason: str, hint: str) -> Callable[[Callable[[Op], bool]], None]:
@@ -36,15 +35,6 @@ def _check(reason: str, hint: str) -> Callable[[Callable[[Op], bool]], None]:
 
 def activations(op: Op) -> list[Tensor]:
     return [t for t in (*op.inputs, *op.outputs) if t is not None and not t.is_constant]
-
-
-def small_integers(tensor: Tensor | None) -> list[int] | None:
-    """The values of axes, paddings or strides, if the file holds them."""
-    if tensor is None or tensor.dtype not in ("int32", "int64") or not tensor.is_readable:
-        return None
-    if tensor.data is None or tensor.data.size > _SMALL_CONSTANT_BYTES:
-        return None
-    return [int(value) for value in tensor.values().flat]
 
 
 def _shape(op: Op, position: int = 0) -> tuple[int, ...]:
@@ -69,16 +59,16 @@ def _axes(op: Op) -> tuple[set[int], int]:
     """The axes that the op works along, and the rank in which they count."""
     rank = len(_shape(op))
     if op.type in _REDUCTIONS or op.type in ("ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"):
-        axes = small_integers(op.input(1))
+        axes = op.integers(1)
     elif op.type in ("PAD", "PADV2", "MIRROR_PAD"):
-        axes = [i // 2 for i, size in enumerate(small_integers(op.input(1)) or ()) if size]
+        axes = [i // 2 for i, size in enumerate(op.integers(1)) if size]
     elif op.type == "SPLIT":
-        axes, rank = small_integers(op.input(0)), len(_shape(op, 1))
+        axes, rank = op.integers(0), len(_shape(op, 1))
     elif op.type == "SPLIT_V":
-        axes = small_integers(op.input(2))
+        axes = op.integers(2)
     else:
         axes, rank = [op.options.get("axis", 0)], rank + (op.type == "PACK")
-    return {axis + rank * (axis < 0) for axis in axes or ()}, rank
+    return {axis + rank * (axis < 0) for axis in axes}, rank
 
 
 # Types and quantization
@@ -255,7 +245,7 @@ def ethos_strides(op: Op) -> bool:
 
 @_check("it strides along an axis other than height and width", "transpose that axis first")
 def ethos_slice_strides(op: Op) -> bool:
-    strides = small_integers(op.input(3)) or []
+    strides = op.integers(3)
     return all(stride == 1 for stride in strides[:-3] + strides[-1:])
 
 
@@ -313,7 +303,7 @@ def ethos_softmax(op: Op) -> bool:
     "transpose a smaller tensor of 8 or 16 bits",
 )
 def ethos_transpose(op: Op) -> bool:
-    shape, order = _shape(op), small_integers(op.input(1))
+    shape, order = _shape(op), op.integers(1)
     if not order or order == sorted(order) or len(order) != len(shape):
         return True
     if op.operands[0].dtype == "int32":

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from tac_opt.forms.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
-from tac_opt.forms.widen import VALUE_IDENTITY_OPS
+from msgspec.structs import replace
+
+from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
-from tac_opt.hardwares.support import Refusal, Support
+from tac_opt.hardwares.support import Support
 from tac_opt.model import Op
+from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
+from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS
 
 
 class Hardware:
     """A device, as its table in a profile describes it. Subclass it for rules that need code.
 
-    Methods get an op in the form in which it would run: widened, narrowed or rewritten. Ops of
+    Methods get an op as it would run: widened, narrowed or rewritten. Ops of
     equal type, options and tensor types and shapes are asked about once, so answers must not
     depend on names or on weights' values.
     """
@@ -38,6 +41,10 @@ class Hardware:
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
         self._support = Support(spec)
         self._pricing = Pricing(spec)
+
+    def with_spec(self, **changes: object) -> Self:
+        """The same accelerator, with some profile keys changed."""
+        return type(self)(self.name, replace(self.spec, **changes), self.host)
 
     def refusal(self, op: Op) -> Refusal | None:
         """Why the device cannot run the op, or None if it can."""

@@ -16,7 +16,7 @@ class Pricing:
     def cost(self, op: Op) -> float | None:
         """None if the device has no price of its own for the op."""
         rows = self._rows
-        row = rows.get(f"CUSTOM:{op.custom_code}") or rows.get(op.type) or rows.get("")
+        row = rows.get(op.profile_name) or rows.get(op.type) or rows.get("")
         if row is None:
             return None if self._spec.rates is None else self._from_rates(op, self._spec.rates)
         cost = row.fixed + row.each * _count(row, op)

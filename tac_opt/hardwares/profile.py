@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tac_opt.errors import InputError, suggest
-from tac_opt.files import MIB, PathLike, read_text
+from tac_opt.base.errors import InputError, suggest
+from tac_opt.base.files import MIB, PathLike, read_text
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
-from tac_opt.hardwares.rule import Rule, RuleSet, Table
 from tac_opt.hardwares.spec import (
     HOST,
     PROFILE_FORMAT,
@@ -22,9 +21,10 @@ from tac_opt.hardwares.spec import (
     PriceRow,
     ProfileSpec,
 )
+from tac_opt.hardwares.support_rule import RuleSet, SupportRule, Table
 from tac_opt.tflite.schema import OP_CODES
 
-BUILT_IN = Path(__file__).parent / "profiles"
+PROFILES = Path(__file__).parent / "profiles"
 RULE_SETS = Path(__file__).parent / "rule_sets"
 MAX_PROFILE_BYTES = 1 * MIB
 MAX_DEVICES = 12
@@ -55,7 +55,7 @@ def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str)
 
 
 def built_in_profiles() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    return {path.stem: path for path in sorted(PROFILES.glob("*.toml"))}
 
 
 def profile_path(name: PathLike) -> Path:
@@ -74,9 +74,15 @@ def profile_text(name: PathLike) -> str:
 
 
 def load_profile(
-    name: PathLike, overrides: Mapping[str, object] | None = None, wanted: Sequence[str] = ()
+    name: PathLike,
+    overrides: Mapping[str, object] | None = None,
+    wanted: Sequence[str] = (),
+    measured: Mapping[str, Mapping[str, float]] | None = None,
 ) -> Profile:
-    """A `wanted` device that the profile lacks is added if a plug-in of that name is installed."""
+    """The user's `overrides` win over a device's `measured` values, which win over the file's.
+
+    A `wanted` device that the profile lacks is added if a plug-in of that name is installed.
+    """
     spec = _read(name)
     tables = {device.upper(): table for device, table in spec.devices.items()}
     if HOST not in tables:
@@ -93,7 +99,8 @@ def load_profile(
         where = f"{name}: [devices.{device}]"
         if "plugin" in table:
             classes[device] = load_plugin(HARDWARES, str(table["plugin"]), Hardware, where)
-            tables[device] = _merged(classes[device].defaults, table)
+            table = _merged(classes[device].defaults, table)
+        tables[device] = _merged(table, (measured or {}).get(device, {}))
         specs[device] = _device_spec(device, tables[device], where)
     for setting, value in (overrides or {}).items():
         where = f"--set {setting}"
@@ -163,7 +170,7 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     spec.value_identity = spec.value_identity and [op_name(n, where) for n in spec.value_identity]
     for name in spec.rewrites:
         find_rewrite(name, where)
-    rows: list[Rule | PriceRow] = [*spec.rules, *spec.prices]
+    rows: list[SupportRule | PriceRow] = [*spec.rules, *spec.prices]
     for row in rows:
         row.ops = row.ops and [op_name(op, where) for op in row.ops]
     if spec.rule_set is not None:

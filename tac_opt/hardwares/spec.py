@@ -5,15 +5,11 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from tac_opt.hardwares.rule import Rule, Table, TypeName
+from tac_opt.hardwares.support_rule import SupportRule, Table, TypeName
+from tac_opt.schemas.numbers import Count, Price, Ratio
 
 PROFILE_FORMAT = 1
 HOST = "CPU"
-MAX_PRICE = 1e18
-
-Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
-Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
-Count = Annotated[int, Meta(ge=0, le=2**60)]
 
 
 class PriceRow(Table):
@@ -58,7 +54,7 @@ class DeviceSpec(Table):
     unsupported: list[str] = []
     assume_supported: list[str] = []  # for asking what support would be worth
     rule_set: str | None = None  # built-in rules, which come before `rules`
-    rules: list[Rule] = []
+    rules: list[SupportRule] = []
     # Prices
     prices: list[PriceRow] = []
     rates: Rates | None = None

@@ -8,12 +8,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from tac_opt.hardwares.conditions import CHECKS, Check, Refusal, activations, small_integers
-from tac_opt.hardwares.rule import OPTION_ENUMS, Allowed, Range, Rule
+from tac_opt.hardwares.conditions import CHECKS, Condition, Refusal, activations
 from tac_opt.hardwares.spec import DeviceSpec
+from tac_opt.hardwares.support_rule import OPTION_ENUMS, Allowed, Range, SupportRule
 from tac_opt.model import TYPE_NAMES, Op, Tensor
-
-__all__ = ["Refusal", "Support"]
 
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
@@ -26,14 +24,14 @@ class _Kernel:
     """Every rule that covers one kind of op, compiled."""
 
     widens: bool
-    checks: list[tuple[Check, str | None]]  # each with the hint of the rule that set it
+    checks: list[tuple[Condition, str | None]]  # each with the hint of the rule that set it
 
 
 class Support:
     def __init__(self, spec: DeviceSpec) -> None:
         self._spec = spec
         self._widens_in_general = spec.widens or any(r.widen for r in spec.rules if r.ops is None)
-        self._kernels: dict[tuple[str, str], _Kernel | None] = {}
+        self._kernels: dict[str, _Kernel | None] = {}
 
     def refusal(self, op: Op) -> Refusal | None:
         kernel = self._kernel(op)
@@ -53,11 +51,9 @@ class Support:
 
     def _kernel(self, op: Op) -> _Kernel | None:
         """None if the device lacks the op."""
-        key = (op.type, op.kind)
-        if key not in self._kernels:
-            custom = {f"CUSTOM:{op.kind}"} if op.type == "CUSTOM" else set()
-            self._kernels[key] = _compile(self._spec, {op.type, *custom})
-        return self._kernels[key]
+        if (name := op.profile_name) not in self._kernels:
+            self._kernels[name] = _compile(self._spec, {op.type, name})
+        return self._kernels[name]
 
 
 def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
@@ -66,7 +62,7 @@ def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
         return None
     values: dict[Key, Any] = {}
     hints: dict[Key, str | None] = {}
-    for rule in [Rule(types=spec.types, widen=bool(spec.widens)), *spec.rules]:
+    for rule in [SupportRule(types=spec.types, widen=bool(spec.widens)), *spec.rules]:
         if rule.ops is None or names & set(rule.ops):
             for key, value in _settings(rule):
                 if value is not None:
@@ -81,7 +77,7 @@ def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
     return _Kernel(widens, [(check, hint) for check, hint in checks if check])
 
 
-def _settings(rule: Rule) -> Iterator[tuple[Key, Any]]:
+def _settings(rule: SupportRule) -> Iterator[tuple[Key, Any]]:
     for name in (*_WHOLE_OP, "widen", "max_version"):
         yield (name,), getattr(rule, name)
     for side, operands in (("inputs", rule.inputs), ("outputs", rule.outputs)):
@@ -92,7 +88,7 @@ def _settings(rule: Rule) -> Iterator[tuple[Key, Any]]:
     yield from ((("checks", name), False) for name in rule.skip_checks)
 
 
-def _check_for(key: Key, values: dict[Key, Any]) -> Check | None:
+def _check_for(key: Key, values: dict[Key, Any]) -> Condition | None:
     value = values[key]
     match key:
         case ("dynamic_shapes",) if value:
@@ -289,6 +285,6 @@ def _operand_fault(tensor: Tensor | None, key: str, value: Any) -> tuple[str, st
         case "max_channels" if tensor.shape and tensor.shape[-1] > value:
             return f"of at most {value} channels", str(tensor.shape[-1])
         case "values":
-            outside = [n for n in small_integers(tensor) or () if not _within(value, n)]
+            outside = [n for n in tensor.small_integers() or () if not _within(value, n)]
             return (f"{_describe(value)} throughout", str(outside[0])) if outside else None
     return None

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike
-from tac_opt.forms.widen import can_widen
-from tac_opt.formulation.costs import DeviceCosts
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike
+from tac_opt.base.text import first_few, plural, shorten
 from tac_opt.measure.delegate_kernels import WEIGHTED, family, is_kernel, kernel_name, tie_kernels
-from tac_opt.measure.findings import Findings, Verdict, op_costs, some
 from tac_opt.measure.profile_rows import Row, read_rows
+from tac_opt.measure.verdicts import Measurement, Verdict, op_costs
 from tac_opt.model import Model, Op
-from tac_opt.text import plural, shorten
+from tac_opt.schemas.costs import DeviceCosts
+from tac_opt.transforms.precision.widen import can_widen
 
 _XNNPACK_LAYOUTS = ("(nc", "(nd", "(nhwc", "(nwc")
 _INLINED = "STABLEHLO_COMPOSITE"
@@ -20,7 +20,7 @@ class _OtherModelError(Exception):
     """The profile contradicts the model."""
 
 
-def import_profile(model: Model, path: PathLike, device: str) -> Findings:
+def import_profile(model: Model, path: PathLike, device: str) -> Measurement:
     rows = read_rows(path)
     try:
         by_index = _tie_by_index(model, rows, path)
@@ -43,8 +43,9 @@ def import_profile(model: Model, path: PathLike, device: str) -> Findings:
             continue
         used.add(row)
     if not verdicts and (device == "CPU" or not accelerated):
+        found = first_few(list(map(_describe, rows)))
         raise InputError(
-            f"{path}: no row gives an op's CPU time ({some(list(map(_describe, rows)))}); profile "
+            f"{path}: no row gives an op's CPU time ({found}); profile "
             "with --use_xnnpack=false, or name the delegate's device with --devices"
         )
 
@@ -62,9 +63,11 @@ def import_profile(model: Model, path: PathLike, device: str) -> Findings:
         )
     warnings += _untied([row for row in rows if row not in used], rows)
     if missing:
-        warnings.append(f"no {device} figure for {plural(len(missing), 'op')}: {some(missing)}")
+        warnings.append(
+            f"no {device} figure for {plural(len(missing), 'op')}: {first_few(missing)}"
+        )
     source = f"benchmark_model profile {Path(path).name}"
-    return Findings({device: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
+    return Measurement({device: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
 
 
 def _untied(unused: list[Row], rows: list[Row]) -> list[str]:
@@ -162,7 +165,9 @@ def _tie_by_order(model: Model, rows: list[Row], timed: set[Op]) -> dict[Row, Op
     }
     indexed = all(row.name[-1:].isdecimal() for row in rows if row.name.startswith("["))
     if rest and not delegated and indexed:
-        raise _OtherModelError(f"no row for {some([op.describe(i) for op, i in rest.items()])}")
+        raise _OtherModelError(
+            f"no row for {first_few([op.describe(i) for op, i in rest.items()])}"
+        )
     if len(ran) > 1:
         return {}  # kernels of all subgraphs share one numbering
     tied = tie_kernels(kernels, rest)

@@ -6,31 +6,31 @@ from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 
-from tac_opt.errors import InputError, TacOptError, suggest
-from tac_opt.forms.widen import can_widen
-from tac_opt.formulation.costs import DeviceCosts
-from tac_opt.formulation.options import likeness
+from tac_opt.base.errors import InputError, TacOptError, suggest
+from tac_opt.base.isolation import NativeError, Worker
+from tac_opt.base.text import first_few, plural
 from tac_opt.graph.dataflow import host_only_reason
-from tac_opt.measure.findings import Findings, Progress, Verdict, op_costs, some
-from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_trial
+from tac_opt.graph.op_signature import op_signature
+from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_workload
 from tac_opt.measure.stopwatch import time_on_cpu, time_on_gpu
-from tac_opt.measure.trials import Trials
-from tac_opt.measure.worker import Worker
+from tac_opt.measure.verdicts import Measurement, Progress, Verdict, op_costs
+from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Model, Op
-from tac_opt.runtime.isolation import NativeError
 from tac_opt.runtime.litert import DeviceUnavailable
-from tac_opt.text import plural
+from tac_opt.schemas.costs import DeviceCosts
+from tac_opt.transforms.precision.widen import can_widen
 
 LOCAL_DEVICES = ("CPU", "GPU")
 _CPU_ROUNDS = 3  # far apart in time, so that a busy spell spoils only one
 _SHORT_US = 10.0
 _MAX_COPIES = 16
 _FIT_SECONDS = 120
+_BUSY = "measure when the machine is idle"
 
 
 def measure_here(
     model: Model, devices: Sequence[str] | None, threads: int, seconds: float, progress: Progress
-) -> Findings:
+) -> Measurement:
     """With `devices` None, measures those that this machine has."""
     for name in devices or ():
         if name not in LOCAL_DEVICES:
@@ -38,33 +38,35 @@ def measure_here(
                 f"--devices: cannot time {name} on this machine; {suggest(name, LOCAL_DEVICES)} "
                 "(--import and --vela supply other devices)"
             )
-    findings = Findings()
+    measurement = Measurement()
     overheads = None
     if devices is None or "GPU" in devices:
         progress("Fitting the GPU's overheads", 0, 1)
         try:
-            with Worker(_FIT_SECONDS) as worker:
+            with Worker(_FIT_SECONDS, remedy=_BUSY) as worker:
                 overheads = fit_gpu(worker)
         except (DeviceUnavailable, NativeError) as error:
             if devices is not None:
                 raise InputError(f"--devices GPU: {error}; leave it out, or use --import") from None
-            findings.warnings.append(f"the GPU is not measured: {error}")
+            measurement.warnings.append(f"the GPU is not measured: {error}")
     source = f"timed on {platform.machine()} with LiteRT {version('ai-edge-litert')}"
-    with Worker(seconds) as worker:
+    with Worker(seconds, remedy="see --op-time-limit") as worker:
         bench = _Bench(model, worker, progress)
         if devices is None or "CPU" in devices:
-            with Worker(_FIT_SECONDS) as fitter:
+            with Worker(_FIT_SECONDS, remedy=_BUSY) as fitter:
                 conversion = fit_cpu_conversion(fitter, threads)
-            findings.devices["CPU"] = DeviceCosts(
+            measurement.devices["CPU"] = DeviceCosts(
                 f"{source}, {plural(threads, 'thread')}",
                 op_costs(model, bench.on_cpu(threads)),
                 conversion_per_element=conversion,
             )
         if overheads is not None:
             costs = op_costs(model, bench.on_gpu(overheads))
-            findings.devices["GPU"] = DeviceCosts(f"{source}, float32", costs, **asdict(overheads))
-    findings.warnings += [f"{cause}: {some(ops)}" for cause, ops in bench.failures.items()]
-    return findings
+            measurement.devices["GPU"] = DeviceCosts(
+                f"{source}, float32", costs, **asdict(overheads)
+            )
+    measurement.warnings += [f"{cause}: {first_few(ops)}" for cause, ops in bench.failures.items()]
+    return measurement
 
 
 class _Bench:
@@ -73,12 +75,12 @@ class _Bench:
         self._subgraphs = {op: index for index, op in model.all_ops() if not op.is_weight_op}
         groups: dict[Hashable, list[Op]] = {}
         for op in self._subgraphs:
-            groups.setdefault(likeness(op), []).append(op)
+            groups.setdefault(op_signature(op), []).append(op)
         self._alike = {group[0]: group for group in groups.values()}
-        self._idle = smallest_trial()
-        self._trials = Trials(model)
+        self._idle = smallest_workload()
+        self._workloads = OpWorkloads(model)
         progress("Running the model", 0, 1)
-        self._trials.record(self._alike, worker)
+        self._workloads.record(self._alike, worker)
         self.failures: dict[str, list[str]] = {}  # ops by what became of them
 
     def on_cpu(self, threads: int) -> dict[Op, Verdict]:
@@ -93,19 +95,19 @@ class _Bench:
                     del times[op]
                     self._note(op, f"no CPU figure ({error})")
         return {
-            twin: Verdict(min(times[op]) if op in times else None)
+            alike: Verdict(min(times[op]) if op in times else None)
             for op, group in self._alike.items()
-            for twin in group
+            for alike in group
         }
 
     def _cpu_us(self, op: Op, threads: int) -> float:
-        one = self._trials.stored(op)
+        one = self._workloads.stored(op)
         idle, alone = self._worker.call(time_on_cpu, [self._idle, one], threads)
         if alone >= _SHORT_US:
             return alone - idle
         # The call costs as much as the op here, so see what further copies add to one call.
         more = min(_MAX_COPIES, math.ceil(2 * _SHORT_US / alone))
-        many = self._trials.stored(op, 1 + more)
+        many = self._workloads.stored(op, 1 + more)
         alone, together = self._worker.call(time_on_cpu, [one, many], threads)
         return min((together - alone) / more, alone)  # copies of large weights crowd the cache
 
@@ -121,17 +123,17 @@ class _Bench:
             return Verdict(refusal=reason)
         widened = can_widen(op)
         try:
-            trial = self._trials.widened(op) if widened else self._trials.stored(op)
-            (us,) = self._worker.call(time_on_gpu, [trial])
+            workload = self._workloads.widened(op) if widened else self._workloads.stored(op)
+            (us,) = self._worker.call(time_on_gpu, [workload])
         except DeviceUnavailable as error:
             return Verdict(refusal=" ".join(str(error).split()), widened=widened)
         except TacOptError as error:
             self._note(op, f"kept off the GPU ({error})")
             return Verdict(refusal=str(error), widened=widened)
-        uploads = [value.nbytes for value in trial.inputs]
+        uploads = [value.nbytes for value in workload.inputs]
         downloads = [4 * t.elements if widened and t.is_quantized else t.nbytes for t in op.outputs]
         return Verdict(us - overheads.of_call(uploads, downloads), widened=widened)
 
     def _note(self, op: Op, outcome: str) -> None:
-        described = [twin.describe(self._subgraphs[twin]) for twin in self._alike[op]]
+        described = [alike.describe(self._subgraphs[alike]) for alike in self._alike[op]]
         self.failures.setdefault(outcome, []).extend(described)

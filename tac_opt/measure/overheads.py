@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.measure.stopwatch import Trial, time_on_cpu, time_on_gpu
-from tac_opt.measure.trials import trial_of
-from tac_opt.measure.worker import Worker
+from tac_opt.base.isolation import Worker
+from tac_opt.measure.stopwatch import Workload, time_on_cpu, time_on_gpu
+from tac_opt.measure.workloads import workload_of
 from tac_opt.model import Model, Op, Quantization, Tensor
-from tac_opt.planning.lowering import conversion
+from tac_opt.transforms.precision.widen import conversion
 
 _SMALL = (1, 1, 1, 16)
 _LARGE = (1, 128, 128, 16)
@@ -36,14 +36,16 @@ class GpuOverheads:
         )
 
 
-def smallest_trial() -> Trial:
-    return _trial(_absolute(_floats(_SMALL)))
+def smallest_workload() -> Workload:
+    return _workload(_absolute(_floats(_SMALL)))
 
 
 def fit_cpu_conversion(worker: Worker, threads: int) -> float:
     large = _floats(_LARGE)
-    trials = [_trial(conversion(_bytes(), large)), _trial(conversion(large, _bytes()))]
-    return _tidy(sum(worker.call(time_on_cpu, trials, threads, _CPU_SECONDS)) / 2 / large.elements)
+    workloads = [_workload(conversion(_bytes(), large)), _workload(conversion(large, _bytes()))]
+    return _tidy(
+        sum(worker.call(time_on_cpu, workloads, threads, _CPU_SECONDS)) / 2 / large.elements
+    )
 
 
 def fit_gpu(worker: Worker) -> GpuOverheads:
@@ -51,17 +53,17 @@ def fit_gpu(worker: Worker) -> GpuOverheads:
     corner = (_integers([0, 0, 0, 0]), _integers(_SMALL))
     margins = _integers([[0, outer - inner] for outer, inner in zip(_LARGE, _SMALL, strict=True)])
     absolute = _absolute(large)
-    trials = [
-        smallest_trial(),
-        _sum_trial([small] * (1 + _MORE_INPUTS)),
-        _sum_trial([_floats(_SMALL) for _ in range(1 + _MORE_INPUTS)]),
-        _trial(Op("SLICE", (large, *corner), (small,))),
-        _trial(Op("PAD", (small, margins), (large,))),
-        _trial(absolute),
-        _trial(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
-        _chain_trial(),
+    workloads = [
+        smallest_workload(),
+        _sum_workload([small] * (1 + _MORE_INPUTS)),
+        _sum_workload([_floats(_SMALL) for _ in range(1 + _MORE_INPUTS)]),
+        _workload(Op("SLICE", (large, *corner), (small,))),
+        _workload(Op("PAD", (small, margins), (large,))),
+        _workload(absolute),
+        _workload(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
+        _chain_workload(),
     ]
-    *times, many_kernels = worker.call(time_on_gpu, trials, _GPU_SECONDS)
+    *times, many_kernels = worker.call(time_on_gpu, workloads, _GPU_SECONDS)
     least, one_input, many_inputs, large_input, large_output, in_floats, in_bytes = times
     # Starting a kernel is paid for each op, so it belongs in op times and not in the launch.
     dispatch = _tidy((many_kernels - least) / _MORE_KERNELS)
@@ -94,21 +96,21 @@ def _absolute(tensor: Tensor) -> Op:
     return Op("ABS", (tensor,), (_floats(tensor.shape),))
 
 
-def _sum_trial(terms: list[Tensor]) -> Trial:
+def _sum_workload(terms: list[Tensor]) -> Workload:
     ops = [_absolute(terms[0])]
     for term in terms[1:]:
         ops.append(Op("ADD", (*ops[-1].outputs, term), (_floats(term.shape),)))
-    return _trial(*ops)
+    return _workload(*ops)
 
 
-def _chain_trial() -> Trial:
-    """The smallest trial, and then kernels with next to no work that cannot be fused."""
+def _chain_workload() -> Workload:
+    """The smallest workload, and then kernels with next to no work that cannot be fused."""
     window = {"filter_height": 2, "filter_width": 2, "stride_h": 1, "stride_w": 1}
     ops = [_absolute(_floats(_SMALL))]
     for _ in range(_MORE_KERNELS):
         ops.append(Op("MAX_POOL_2D", ops[-1].outputs, (_floats(_SMALL),), window))
-    return _trial(*ops)
+    return _workload(*ops)
 
 
-def _trial(*ops: Op) -> Trial:
-    return trial_of(Model([]), list(ops), ops[-1].outputs, {})
+def _workload(*ops: Op) -> Workload:
+    return workload_of(Model([]), list(ops), ops[-1].outputs, {})

@@ -7,10 +7,10 @@ import re2
 from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 from google.protobuf.message import DecodeError
 
-from tac_opt.errors import InputError
-from tac_opt.files import MIB, PathLike, decode, read_bytes
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import MIB, PathLike, decode, read_bytes
 
-MAX_PROFILE_BYTES = 32 * MIB
+MAX_IMPORT_BYTES = 32 * MIB
 _MAX_US = 1e12
 _REMEDY = "make one with benchmark_model --enable_op_profiling=true"
 
@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 def read_rows(path: PathLike) -> list[Row]:
     """The rows of the regular runs, in run order."""
-    data = read_bytes(path, "profile", MAX_PROFILE_BYTES)
+    data = read_bytes(path, "profile", MAX_IMPORT_BYTES)
     if b"run order" in data.lower() or data.startswith((b"\xff\xfe", b"\xfe\xff")):
         rows = list(_text_rows(decode(data, path), path))
     else:

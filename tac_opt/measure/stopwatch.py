@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tac_opt.model import Array
+from tac_opt.base.arrays import Array
 from tac_opt.runtime.litert import CpuModel, GpuModel
 
 _BATCH_SECONDS = 50e-6  # long enough for the clock, and too short for most interruptions
@@ -15,7 +15,7 @@ _CPU_SECONDS = 0.004
 _GPU_SECONDS = 0.03
 
 
-class Trial(NamedTuple):
+class Workload(NamedTuple):
     """A model and its inputs."""
 
     content: bytes
@@ -43,19 +43,23 @@ def _batch(call: Callable[[], object], size: int) -> float:
     return (time.perf_counter() - start) / size
 
 
-def cpu_outputs(trial: Trial) -> list[Array]:
-    return CpuModel(trial.content)(trial.inputs)
+def cpu_outputs(workload: Workload) -> list[Array]:
+    return CpuModel(workload.content)(workload.inputs)
 
 
-def time_on_cpu(trials: list[Trial], threads: int, seconds: float = _CPU_SECONDS) -> list[float]:
+def time_on_cpu(
+    workloads: list[Workload], threads: int, seconds: float = _CPU_SECONDS
+) -> list[float]:
     """Without copying inputs and outputs, which ops inside a model do not do either."""
-    calls = [CpuModel(trial.content, threads).repeater(trial.inputs) for trial in trials]
+    calls = [
+        CpuModel(workload.content, threads).repeater(workload.inputs) for workload in workloads
+    ]
     return least_us(calls, seconds)
 
 
-def time_on_gpu(trials: list[Trial], seconds: float = _GPU_SECONDS) -> list[float]:
+def time_on_gpu(workloads: list[Workload], seconds: float = _GPU_SECONDS) -> list[float]:
     """With uploads and downloads: only reading a result proves that the GPU has finished."""
-    calls = [partial(GpuModel(trial.content), trial.inputs) for trial in trials]
+    calls = [partial(GpuModel(workload.content), workload.inputs) for workload in workloads]
     for call in calls:
         call()
     return least_us(calls, seconds)

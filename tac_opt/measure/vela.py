@@ -12,13 +12,13 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tac_opt.errors import InputError, suggest
-from tac_opt.formulation.costs import DeviceCosts
+from tac_opt.base.errors import InputError, suggest
+from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.graph.dataflow import host_only_reason
-from tac_opt.measure.findings import Findings, Progress, Verdict, op_costs
-from tac_opt.measure.trials import piece
+from tac_opt.graph.extraction import extract, interfaces
+from tac_opt.measure.verdicts import Measurement, Progress, Verdict, op_costs
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.runtime.isolation import NativeError, NativeTimeoutError
+from tac_opt.schemas.costs import DeviceCosts
 from tac_opt.tflite.writer import model_bytes
 
 DEVICE = "NPU"
@@ -29,7 +29,7 @@ _TENSOR_MENTION = re.compile(r" ?\(t\d+[^)]*\)")
 
 def ask_vela(
     model: Model, accelerator: str, megahertz: float, seconds: float, progress: Progress
-) -> Findings:
+) -> Measurement:
     """`seconds` is the limit for each op, which the ops of a subgraph pool."""
     accelerator = _known_accelerator(accelerator)
     verdicts: dict[Op, Verdict] = {}
@@ -51,7 +51,7 @@ def ask_vela(
                 split.add(index)
     source = f"Vela {version('ethos-u-vela')} estimates for {accelerator} at {megahertz:g} MHz"
     warnings = [f"Vela fails on subgraph {i}, so it was compiled in parts" for i in sorted(split)]
-    return Findings({DEVICE: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
+    return Measurement({DEVICE: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
 
 
 def _known_accelerator(name: str) -> str:
@@ -66,11 +66,10 @@ def _known_accelerator(name: str) -> str:
 
 def _alone(model: Model, graph: Subgraph, ops: list[Op]) -> Model:
     """Vela's tables do not tell subgraphs apart, so each is compiled alone, without host ops."""
-    read_inside = {tensor for op in ops for tensor in op.operands}
-    inside = set(ops)
-    needed = {*graph.outputs, *(t for op in graph.ops if op not in inside for t in op.operands)}
-    outputs = [t for op in ops for t in op.outputs if t in needed or t not in read_inside]
-    return piece(model, ops, outputs)
+    (interface,) = interfaces(graph, [ops])
+    read = {tensor for op in ops for tensor in op.operands}.difference(interface.outputs)
+    # Unread results are outputs too, or Vela would drop their ops.
+    return extract(model, ops, [t for op in ops for t in op.outputs if t not in read])
 
 
 def _judge(model: Model, accelerator: str, megahertz: float, seconds: float) -> dict[Op, Verdict]:

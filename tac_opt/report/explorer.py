@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tac_opt.model import Model
-from tac_opt.plan import PlacedOp
-from tac_opt.planning.outcome import Outcome
+from tac_opt.planner.outcome import Outcome
 from tac_opt.report.style import device_colours, unit_name
+from tac_opt.schemas.plan import PlacedOp
 
 Json = dict[str, Any]
 
@@ -18,7 +18,7 @@ def node_data(outcome: Outcome) -> dict[str, Json]:
     """Two documents, `device` and `cost`, for the viewer's flatbuffer adapter."""
     plan = outcome.plan
     colours = device_colours(plan.devices)
-    ids = _graph_ids(outcome.case.stored.model)
+    ids = _graph_ids(outcome.found.stored.model)
 
     def document(result: Callable[[PlacedOp], Json], **settings: object) -> Json:
         graphs: dict[int, Json] = {number: {} for number in ids}

@@ -7,10 +7,10 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from tac_opt.explanation import Explanation, Margin, Place
-from tac_opt.plan import PlacedOp, Plan
+from tac_opt.base.text import amount, describe_places, plural, shorten
 from tac_opt.report.style import plain, table
-from tac_opt.text import amount, describe_places, plural, shorten
+from tac_opt.schemas.explanation import Explanation, Margin, Place
+from tac_opt.schemas.plan import PlacedOp, Plan
 
 _SHOWN = 6
 

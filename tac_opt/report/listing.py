@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
+from tac_opt.base.text import plural, printable
 from tac_opt.constraints.rules import Rule
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.model import Model
 from tac_opt.report.summary import describe_selection
-from tac_opt.text import plural, printable
 
 
-def op_lines(model: Model, flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
+def op_lines(flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
     """One unbroken line for each op, with its whole name, so that grep works on it."""
     selecting: dict[int, list[str]] = {}
     for rule in rules:
@@ -17,8 +16,8 @@ def op_lines(model: Model, flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
             selecting.setdefault(number, []).append(rule.label)
     type_width = max((len(op.kind) for op in flow.ops), default=0)
     for subgraph, numbers in enumerate(flow.subgraphs):
-        names = ", ".join(model.subgraph_names(subgraph))
-        weight_ops = len(model.subgraphs[subgraph].ops) - len(numbers)
+        names = ", ".join(flow.model.subgraph_names(subgraph))
+        weight_ops = len(flow.model.subgraphs[subgraph].ops) - len(numbers)
         unplaced = f", and {plural(weight_ops, 'weight op')} not placed" if weight_ops else ""
         yield printable(f"subgraph {subgraph} ({names}): {plural(len(numbers), 'op')}{unplaced}")
         for number in numbers:

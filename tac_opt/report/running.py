@@ -4,10 +4,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tac_opt.base.text import amount, plural, shorten
 from tac_opt.report.style import plain, table, unit_name
 from tac_opt.runtime.timing import TimedRun
 from tac_opt.runtime.verification import Check, Verification
-from tac_opt.text import amount, plural, shorten
 
 _SHOWN_CHECKS = 12
 

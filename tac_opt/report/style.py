@@ -6,7 +6,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.text import printable
+from tac_opt.base.text import printable
+from tac_opt.schemas.plan import Plan
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. The CPU takes the grey.
 _CPU_COLOUR = "#999999"
@@ -44,6 +45,10 @@ def table(*columns: str, title: str = "") -> Table:
             no_wrap=is_number,
         )
     return made
+
+
+def prover_name(plan: Plan) -> str:
+    return "CP-SAT" if plan.proved_by == "cp-sat" else "the presolve"
 
 
 def unit_name(unit: str) -> str:

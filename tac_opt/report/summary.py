@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.plan import Accuracy, Cost, Plan
-from tac_opt.planning.outcome import Outcome
-from tac_opt.report.style import device_colours, plain, table, unit_name
-from tac_opt.text import amount, describe_places, plural, ranges
+from tac_opt.base.text import amount, describe_places, plural, ranges
+from tac_opt.planner.outcome import Outcome
+from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
+from tac_opt.schemas.plan import Accuracy, Cost, Plan
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
@@ -50,7 +50,10 @@ def _verdict(plan: Plan) -> Text:
     else:
         total += " (estimated)"
     if plan.status == "optimal":
-        return Text.assemble(("Optimal", "bold green"), plain(f" under these prices: {total}"))
+        proof = (f", proved by {prover_name(plan)}", "dim")
+        return Text.assemble(
+            ("Optimal", "bold green"), plain(f" under these prices: {total}"), proof
+        )
     return Text.assemble(
         ("Not proved optimal", "bold yellow"),
         plain(f": {total}; lower bound {amount(plan.lower_bound)}, gap {plan.gap:.2%}"),
@@ -88,7 +91,7 @@ def _compact(value: float) -> str:
 
 def _strips(outcome: Outcome, width: int) -> Text:
     """One cell for each op in file order, or for each few, lettered for readers without colour."""
-    names = [device.name for device in outcome.case.devices]
+    names = [device.name for device in outcome.instance.devices]
     colours = device_colours(outcome.plan.devices)
     initials = [name[0] for name in names[1:]]
     marks = [".", *(c if initials.count(c) == 1 else f"{n:x}" for n, c in enumerate(initials, 1))]

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.forms.widen import dequantized, real_range
-from tac_opt.model import Array, Tensor
+from tac_opt.base.arrays import Array
+from tac_opt.model import Tensor
+from tac_opt.transforms.precision.widen import dequantized, real_range
 
 FLOAT_TOLERANCE = 1e-5  # of the larger of 1 and the reference's peak
 REWRITTEN_FLOAT_TOLERANCE = 1e-4  # another form of an op rounds in another order
@@ -41,7 +42,7 @@ def is_narrowed(tensor: Tensor, origin: Tensor) -> bool:
 def difference(
     reference: Tensor, expected: Array, tensor: Tensor, actual: Array, changed: bool
 ) -> Difference:
-    """Compares two forms of a value. `changed` says that types or forms differ on the way to it."""
+    """Compares a value in two dtypes. `changed` says that types or forms differ before it."""
     if expected.shape != actual.shape:
         return Difference(np.inf, "absolute", 0)
     if expected.dtype.kind in "SUO" or not expected.size:

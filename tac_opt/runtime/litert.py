@@ -1,17 +1,21 @@
 """One model file on LiteRT's CPU interpreter or GPU accelerator."""
 
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tac_opt.errors import TacOptError
-from tac_opt.model import Array, Signature
-from tac_opt.runtime.isolation import native_log
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import TacOptError
+from tac_opt.model import Signature
 
 
 class RuntimeFailure(TacOptError):  # noqa: N818
@@ -20,6 +24,25 @@ class RuntimeFailure(TacOptError):  # noqa: N818
 
 class DeviceUnavailable(RuntimeFailure):
     """A device is absent, or refuses a function."""
+
+
+@contextmanager
+def native_log() -> Iterator[Callable[[], str]]:
+    """Collects what native code writes to standard error, where LiteRT gives its reasons."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as log:
+
+        def text() -> str:
+            log.seek(0)
+            return log.read().decode(errors="replace")
+
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield text
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
 class CpuModel:

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tac_opt.errors import InputError
-from tac_opt.forms.narrow import float_values, quantized
-from tac_opt.forms.widen import WEIGHTED_OPS, dequantized
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
 from tac_opt.graph.weights import with_weight_ops
-from tac_opt.model import Array, Model, Op, Signature, Subgraph, Tensor
-from tac_opt.plan import PlannedFunction
+from tac_opt.model import Model, Op, Signature, Subgraph, Tensor
 from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
 from tac_opt.runtime.litert import CpuModel
+from tac_opt.schemas.plan import PlannedFunction
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
+from tac_opt.transforms.precision.narrow import float_values, quantized
+from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized
 
 
 class Tapped:
@@ -104,7 +105,7 @@ class FunctionProbe:
         self, reference: Mapping[Tensor, Array], state: dict[int, Array]
     ) -> list[tuple[Difference, Tensor]]:
         inputs = [
-            _in_form_of(tensor, self._origins[tensor], reference[self._origins[tensor]])
+            _in_dtype_of(tensor, self._origins[tensor], reference[self._origins[tensor]])
             if tensor in self._origins
             else state[self._ids[tensor]]
             for tensor in self._inputs
@@ -171,7 +172,7 @@ def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:
     return [replace(op, inputs=tuple(t and stand_ins.get(t, t) for t in op.inputs)) for op in ops]
 
 
-def _in_form_of(tensor: Tensor, origin: Tensor, value: Array) -> Array:
+def _in_dtype_of(tensor: Tensor, origin: Tensor, value: Array) -> Array:
     if tensor.dtype == origin.dtype:
         return value
     if tensor.quantization is None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from tac_opt.errors import InputError, suggest
-from tac_opt.files import PathLike
-from tac_opt.model import Array
-from tac_opt.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError, suggest
+from tac_opt.base.files import PathLike
 from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
 from tac_opt.runtime.samples import check_inputs, load_array
+from tac_opt.schemas.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
 
 Implementation: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 Loader: TypeAlias = Callable[[PlannedFunction, Path], Implementation]

@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tac_opt.errors import InputError
-from tac_opt.files import MIB, PathLike, reporting
-from tac_opt.model import Array
-from tac_opt.plan import Port
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import MIB, PathLike, reporting
+from tac_opt.schemas.plan import Port
 from tac_opt.tflite.archive import ZIP_ERRORS
 
 MAX_ARRAY_BYTES = 4096 * MIB

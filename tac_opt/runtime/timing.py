@@ -5,8 +5,8 @@ from statistics import median
 
 import numpy as np
 
-from tac_opt.files import PathLike
-from tac_opt.model import Array
+from tac_opt.base.arrays import Array
+from tac_opt.base.files import PathLike
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import check_inputs, load_arrays, random_inputs
 

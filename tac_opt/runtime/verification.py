@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike
-from tac_opt.model import Array, Model, Signature
-from tac_opt.plan import MODEL_FILE, Plan, PlannedSignature
-from tac_opt.planning.ports import signature_ports
-from tac_opt.planning.state import called_by
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike
+from tac_opt.graph.ports import signature_ports
+from tac_opt.model import Model, Signature
 from tac_opt.runtime.difference import Difference, difference
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import FunctionProbe, Tapped
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import check_inputs, load_array, load_arrays, random_inputs
+from tac_opt.schemas.plan import MODEL_FILE, Plan, PlannedSignature
 from tac_opt.tflite.reader import read_model
 
 
@@ -142,5 +142,5 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
     return {op.function for op in altered} | {
         op.function
         for op in plan.ops
-        if subgraphs.intersection(called_by(model, [ops[op.subgraph, op.index]]))
+        if subgraphs.intersection(model.called_by([ops[op.subgraph, op.index]]))
     }

@@ -1,29 +1,22 @@
 """Turns prices into whole numbers that cannot overflow, without losing the proof."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.problem import Array, Problem
+from tac_opt.base.arrays import Array
+from tac_opt.placement.problem import CostTerm, Problem
 
 EXACT_TOTAL = 2.0**53  # doubles count exactly up to here
 COEFFICIENT_SUM = 2.0**61  # CP-SAT refuses an objective that could overflow
 COARSEST_DECIMALS, FINEST_DECIMALS = -12, 24
 
 
-def round_price(price: float) -> float:
-    """Every price is rounded once: to 0.001, or to three significant digits below 0.1."""
-    return round(price, 3) if price >= 0.1 else float(f"{price:.3g}")
-
-
-def round_prices(prices: Array) -> Array:
-    distinct, positions = np.unique(prices, return_inverse=True)
-    return np.array(list(map(round_price, distinct.tolist())))[positions].reshape(prices.shape)
-
-
 @dataclass(frozen=True)
 class Scaled:
+    """A problem in whole numbers, and the way back to the prices that it came from."""
+
     problem: Problem
     resolution: float  # the price of one step
     steps: int  # whole numbers in one step; the remainder counts changed ops, to break ties
@@ -38,30 +31,26 @@ class Scaled:
 
 def scale(problem: Problem, ceiling: float) -> Scaled:
     """`ceiling` is the total of some feasible placement, or infinity."""
-    usable = problem.usable
-    least = np.where(usable, problem.costs, np.inf).min(axis=1)
+    usable, ops = problem.usable, problem.op_costs
+    others = [term for term in problem.terms if isinstance(term, CostTerm) and term is not ops]
+    if any((term.prices < 0).any() for term in others):
+        raise ValueError("a term has a negative price, which no bound allows for")
+    least = np.where(usable, ops.prices, np.inf).min(axis=1)
     offset = math.fsum(least.tolist())
-    costs = np.where(usable, problem.costs, least[:, None])
-    launches = np.array([device.launch_cost for device in problem.devices])
+    costs = np.where(usable, ops.prices, least[:, None])
     # A price above what a known placement pays is never paid, so its size does not matter.
     prohibitive = 2 * (ceiling - offset) + 1e-9 * ceiling + 1e-30
 
     def capped(values: Array, base: Array | float = 0.0) -> Array:
         return np.asarray(np.minimum(values - base, prohibitive))
 
-    everything = (
-        capped(costs, least[:, None]).sum()
-        + capped(problem.prices).sum(axis=(1, 2))[problem.tariffs].sum()
-        + capped(launches).sum() * problem.op_count
-    )
+    everything = capped(costs, least[:, None]).sum()
+    everything += sum((capped(t.prices) * t.most_payments(problem)).sum() for t in others)
     largest = min(everything, prohibitive)
     room = min(EXACT_TOTAL / (largest + 1e-30), COEFFICIENT_SUM / (everything + 1e-30))
 
-    payable = [
-        costs[costs - least[:, None] < prohibitive],
-        problem.prices[problem.prices < prohibitive],
-        launches[launches < prohibitive],
-    ]
+    payable = [costs[costs - least[:, None] < prohibitive]]
+    payable += [term.prices[term.prices < prohibitive] for term in others]
     needed = _decimals(np.unique(np.concatenate(payable)))
     decimals = min(needed, math.floor(math.log10(room)))
     exact = decimals == needed
@@ -78,14 +67,9 @@ def scale(problem: Problem, ceiling: float) -> Scaled:
         too_much = np.ceil(prohibitive * factor) + 1
         return np.asarray(np.where(values - base < prohibitive, rounded, too_much) * steps)
 
-    devices = zip(problem.devices, whole(launches).tolist(), strict=True)
-    scaled = replace(
-        problem,
-        devices=tuple(replace(device, launch_cost=cost) for device, cost in devices),
-        costs=np.where(usable, whole(costs, least[:, None]) + changed, np.inf),
-        prices=whole(problem.prices),
-    )
-    return Scaled(scaled, 1 / factor, steps, offset, exact)
+    prices = {term: whole(term.prices) for term in others}
+    prices[ops] = np.where(usable, whole(costs, least[:, None]) + changed, np.inf)
+    return Scaled(problem.repriced(prices), 1 / factor, steps, offset, exact)
 
 
 def _decimals(prices: Array) -> int:

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tac_opt.errors import InputError
-from tac_opt.files import MIB, PathLike
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import MIB, PathLike
 from tac_opt.model import Buffer
 
 MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked

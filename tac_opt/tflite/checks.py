@@ -2,8 +2,8 @@
 
 from graphlib import CycleError, TopologicalSorter
 
+from tac_opt.base.text import shorten
 from tac_opt.model import HOST_DTYPES, Model, Subgraph
-from tac_opt.text import shorten
 from tac_opt.tflite.operands import operand_fault
 from tac_opt.tflite.tables import MalformedError
 

@@ -5,8 +5,8 @@ Other types are only priced and copied, so any operands will do for them.
 
 from typing import NamedTuple
 
+from tac_opt.base.text import plural
 from tac_opt.model import Op
-from tac_opt.text import plural
 from tac_opt.tflite import schema
 
 _ANY = 1 << 31

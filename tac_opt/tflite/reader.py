@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tac_opt.errors import InputError
-from tac_opt.files import PathLike, reporting
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike, reporting
 from tac_opt.model import (
     DTYPE_BITS,
     NO_OPTIONS,

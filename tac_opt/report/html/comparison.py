@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tac_opt.plan import Cost, Plan
+from tac_opt.schemas.plan import Cost, Plan
 
 COST_PARTS = ("ops", "transfers", "conversions", "launches")
 _RULES = {

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.formulation.case import Case
-from tac_opt.planning.outcome import Outcome
-from tac_opt.problem import Array, Problem
+from tac_opt.base.arrays import Array
+from tac_opt.base.text import amount, printable
+from tac_opt.formulation.instance import Instance
+from tac_opt.placement.terms import Boundaries
+from tac_opt.planner.outcome import Outcome
 from tac_opt.report.html.comparison import plan_name
 from tac_opt.report.style import device_colours, unit_name
-from tac_opt.text import amount, printable
 
 Json = dict[str, Any]
 _CALLER = -1
 
 
 def page_data(outcome: Outcome) -> Json:
-    plan, stored = outcome.plan, outcome.case.stored
+    plan, stored = outcome.plan, outcome.found.stored
     colours = device_colours(plan.devices)
     stored_flow = _flow(stored, np.append(np.arange(len(plan.ops)), _CALLER))
     flows = [stored_flow]
-    if outcome.case is not stored:
+    if outcome.instance.op_map.changes:
         flows.append(_folded_flow(outcome, stored_flow))
     return {
         "unit": printable(unit_name(plan.unit)),
@@ -61,9 +62,9 @@ def _ops(outcome: Outcome) -> Json:
     return {"ops": columns, "phrases": [printable(phrase) for phrase in phrases]}
 
 
-def _flow(case: Case, numbers: Array) -> Json:
-    """`numbers` gives the page's number for each of the case's ops, and then for the caller."""
-    flow = case.flow
+def _flow(instance: Instance, numbers: Array) -> Json:
+    """`numbers` gives the page's number for each of the instance's ops, and then for the caller."""
+    flow = instance.flow
     tensors, readers = flow.reads.T
     return {
         "names": [printable(tensor.name) for tensor in flow.activations],
@@ -76,9 +77,8 @@ def _flow(case: Case, numbers: Array) -> Json:
 
 def _folded_flow(outcome: Outcome, stored: Json) -> Json:
     """Ops that were folded away keep their outgoing edges, to show what they fed."""
-    by_place = {(op.subgraph, op.index): number for number, op in enumerate(outcome.plan.ops)}
-    numbers = [*(by_place[place] for place in outcome.case.flow.places()), _CALLER]
-    flow, running = _flow(outcome.case, np.array(numbers)), set(numbers)
+    numbers = [*outcome.instance.op_map.origins, _CALLER]
+    flow, running = _flow(outcome.instance, np.array(numbers)), set(numbers)
     for read, producer in enumerate(stored["producer"]):
         if producer not in running:
             flow["tensor"].append(len(flow["names"]))
@@ -104,13 +104,13 @@ def _plan_placement(outcome: Outcome) -> Json:
             for f in functions
         ],
         "groupOf": [numbers[op.function] for op in plan.ops],
-        **_charges(outcome.case, outcome.placed.sites),
+        **_charges(outcome.instance, outcome.found.best.sites),
     }
 
 
 def _baseline_placement(outcome: Outcome, name: str) -> Json:
     """A baseline is never raised to functions, so its groups are its schedule's stages."""
-    plan, stored, placed = outcome.plan, outcome.case.stored, outcome.baselines[name]
+    plan, stored, placed = outcome.plan, outcome.found.stored, outcome.found.baselines[name]
     stages = [(n, stage) for n, own in enumerate(placed.schedules) for stage in own.stages]
     devices = dict(zip(stages, outcome.baseline_devices(name), strict=True))
     numbers = {stage: number for number, stage in enumerate(sorted(devices))}
@@ -118,7 +118,7 @@ def _baseline_placement(outcome: Outcome, name: str) -> Json:
     return {
         "name": name,
         "total": amount(plan.baselines[name].total),
-        "violations": [printable(violation) for violation in placed.violations],
+        "violations": [printable(violation) for violation in plan.baselines[name].violations],
         "groupNoun": "stage",
         "groups": [
             {"name": f"stage {number}", "device": plan.devices.index(device)}
@@ -129,24 +129,16 @@ def _baseline_placement(outcome: Outcome, name: str) -> Json:
     }
 
 
-def _charges(case: Case, sites: Array) -> dict[str, dict[int, float]]:
+def _charges(instance: Instance, sites: Array) -> dict[str, dict[int, float]]:
     """By row of the flow's reads. A charge is paid once, so only its first reader shows it."""
-    problem, flow = case.problem, case.flow
-    paid = problem.paid(sites)
+    term, flow = Boundaries.of(instance.problem), instance.flow
     shares = np.zeros((2, len(flow.reads)))
-    # With free inputs and outputs, the problem lacks some of the flow's reads.
-    rows = np.searchsorted(_read_keys(problem, flow.reads), _read_keys(problem, problem.reads))
-    tensors, readers = problem.reads.T
-    reader_sites = np.append(sites, problem.outside_site).astype(np.int64)[readers]
-    for column, charge in enumerate(problem.charges):
-        needs = (paid[tensors, column] != 0) & ((charge.reader_sites >> reader_sites) & 1 == 1)
-        due, first = np.unique(tensors[needs], return_index=True)
-        shares[int(charge.is_conversion), rows[needs][first]] += paid[due, column]
+    # With free inputs and outputs, the term lacks some of the flow's reads.
+    as_number = [flow.caller + 1, 1]
+    rows = np.searchsorted(flow.reads @ as_number, term.reads @ as_number)
+    for charge, first, prices in term.first_reads(sites):
+        shares[int(charge.is_conversion), rows[first]] += prices
     return {
         kind: {row: share for row, share in enumerate(own) if share}
         for kind, own in zip(("transfers", "conversions"), shares.tolist(), strict=True)
     }
-
-
-def _read_keys(problem: Problem, reads: Array) -> Array:
-    return np.asarray(reads[:, 0] * (problem.op_count + 1) + reads[:, 1])

@@ -5,12 +5,12 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tac_opt.planning.outcome import Outcome
+from tac_opt.base.text import amount, plural, printable
+from tac_opt.planner.outcome import Outcome
 from tac_opt.report.html.comparison import COST_PARTS, strategies
 from tac_opt.report.html.data import page_data
-from tac_opt.report.style import device_colours, unit_name
+from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
-from tac_opt.text import amount, plural, printable
 
 # They share one module scope, so each may use what those before it define.
 _SCRIPTS = ("common.js", "folding.js", "layout.js", "viewport.js", "pane.js", "table.js", "main.js")
@@ -30,6 +30,7 @@ def render_html(outcome: Outcome) -> str:
     plan = outcome.plan
     return environment.get_template("page.html.j2").render(
         plan=plan,
+        prover=prover_name(plan),
         unit=unit_name(plan.unit),
         colours=device_colours(plan.devices),
         strategies=strategies(plan),

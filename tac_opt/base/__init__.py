@@ -1,0 +1,1 @@
+"""What every layer needs: errors, wording, files, the clock and child processes."""

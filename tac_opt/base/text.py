@@ -1,0 +1,54 @@
+"""Wording shared by messages and reports."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name from a model cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, width: int = 60) -> str:
+    """Drops the start of a long name: converters put the distinctive part last."""
+    return text if len(text) <= width else "…" + text[1 - width :]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int], limit: int = 6) -> str:
+    """Writes 1, 2, 3, 7 as `1-3, 7`."""
+    spans = []
+    for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
+
+
+def describe_places(places: Sequence[tuple[int, int]], limit: int = 6) -> str:
+    """Ops by (subgraph, index), as pins write them: `3-5, 2:7`."""
+    spans = [
+        f"{subgraph}:{span}" if subgraph else span
+        for subgraph, own in groupby(sorted(places), lambda place: place[0])
+        for span in ranges((index for _, index in own), len(places)).split(", ")
+    ]
+    return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
+
+
+def amount(value: float) -> str:
+    """A cost, with decimals only where they matter."""
+    if value == 0 or abs(value) >= 1e15:
+        return f"{value:.4g}"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def first_few(items: Sequence[str], limit: int = 5) -> str:
+    """The start of a list that may be long."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,39 @@
+"""From the user's filter file and pins to rules, and to warnings about them."""
+
+from tac_opt.base.text import plural
+from tac_opt.constraints.pins import pin_rule
+from tac_opt.constraints.rules import Rule, settle
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.placement.schedule import CPU
+from tac_opt.schemas.settings import Settings
+
+
+def read_rules(flow: Dataflow, devices: list[str], settings: Settings) -> list[Rule]:
+    """The filters in the file's order, and then the pins."""
+    rules = []
+    if (path := settings.get("filters")) is not None:
+        # Protobuf is slow to import, and most runs have no filters.
+        from tac_opt.constraints.filter_file import load_filters
+        from tac_opt.constraints.filters import filter_rules
+
+        filters = load_filters(path, settings.get("descriptor_set"))
+        rules = filter_rules(filters, path, flow, len(devices))
+    return settle(rules + [pin_rule(pin, flow, devices) for pin in settings.get("pins", ())])
+
+
+def rule_warnings(rules: list[Rule], flow: Dataflow) -> list[str]:
+    warnings = []
+    for rule in rules:
+        if not rule.selected:
+            warnings.append(f"{rule.label} selects nothing; `tac-opt ops` lists what there is")
+        if rule.joined:
+            warnings.append(
+                f"{rule.label} matched inside a joined name (a;b) for "
+                f"{plural(len(rule.joined), 'op')}, such as {flow.describe(rule.joined[0])}"
+            )
+        if rule.overruled and CPU not in rule.devices:
+            warnings.append(
+                f"{rule.label} asks for an accelerator, but a CPU filter wins for "
+                f"{plural(len(rule.overruled), 'op')}, such as {flow.describe(rule.overruled[0])}"
+            )
+    return warnings

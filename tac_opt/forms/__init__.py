@@ -1,1 +1,0 @@
-"""An op in another number format: widened to float, or narrowed to integers."""

@@ -1,0 +1,182 @@
+"""Asks every device about every op: the ways to run it, their prices, and the refusals."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.request import Request
+from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
+from tac_opt.graph.dataflow import host_only_reason
+from tac_opt.graph.op_signature import op_signature
+from tac_opt.hardwares.conditions import Refusal
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import FLOAT, INT8, INT16, Op
+from tac_opt.placement.problem import round_price
+from tac_opt.placement.schedule import CPU
+from tac_opt.schemas.costs import OpCost
+from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower
+from tac_opt.transforms.precision.widen import can_widen, widen
+from tac_opt.transforms.rewrites.rewrite import Rewrite
+
+_INFERENCE_TYPES = {"float32": FLOAT, "int8": INT8, "int16": INT16}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The cheapest way to run an op at one site."""
+
+    site: Site
+    inference_type: str
+    cost: float
+    plain_cost: float  # with no rewrite; infinite if the device needs one
+    recipe: Recipe | None = None
+    measured: bool = False
+
+
+@dataclass(frozen=True)
+class OpCandidates:
+    """Everything that the devices say of an op. Ops of one signature share it."""
+
+    by_site: dict[Site, Candidate]
+    refusals: dict[int, Refusal]  # by device, for those with no candidate at all
+    inference_type: str  # as stored
+    host_only: bool
+
+
+@dataclass(frozen=True)
+class CandidateTable:
+    """Every op's candidates, and their prices as [op, site]."""
+
+    sites: list[Site]  # site d is device d with stored types
+    by_op: list[OpCandidates]
+    costs: Array
+    plain_costs: Array
+    changed: Array
+
+    def chosen(self, sites: Array) -> list[Candidate]:
+        """The candidate that each op takes in a placement."""
+        pairs = zip(self.by_op, sites.tolist(), strict=True)
+        return [own.by_site[self.sites[site]] for own, site in pairs]
+
+
+def list_candidates(
+    ops: Sequence[Op],
+    request: Request,
+    narrower: Narrower | None,
+    measured: Mapping[int, Mapping[Site, OpCost]],
+    known: Mapping[Op, OpCandidates],
+) -> CandidateTable:
+    """The devices are not asked again about the `known` ops."""
+    rows: dict[Hashable, int] = {}
+    distinct: list[OpCandidates] = []
+    op_rows = []
+    for number, op in enumerate(ops):
+        is_unique = number in measured or narrower is not None
+        op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
+        if op_rows[-1] == len(distinct):
+            own = measured.get(number, {})
+            distinct.append(known.get(op) or _ask_devices(op, request, narrower, own))
+
+    stored = [Site(device) for device in range(len(request.devices))]
+    sites = stored + sorted({site for own in distinct for site in own.by_site} - set(stored))
+    costs, plain_costs = np.full((2, len(distinct), len(sites)), np.inf)
+    changed = np.zeros(costs.shape, bool)
+    for row, candidates in enumerate(distinct):
+        for site, candidate in candidates.by_site.items():
+            cell = (row, sites.index(site))
+            costs[cell], plain_costs[cell] = candidate.cost, candidate.plain_cost
+            changed[cell] = site.dtype != STORED or candidate.recipe is not None
+    by_op = [distinct[row] for row in op_rows]
+    return CandidateTable(sites, by_op, costs[op_rows], plain_costs[op_rows], changed[op_rows])
+
+
+def _ask_devices(
+    op: Op, request: Request, narrower: Narrower | None, measured: Mapping[Site, OpCost]
+) -> OpCandidates:
+    by_site: dict[Site, Candidate] = {}
+    refusals: dict[int, Refusal] = {}
+    host_only, stored_type = host_only_reason(op), op.inference_type
+    retyped = {STORED: [op]} if host_only or request.keep_types else _retyped(op, narrower)
+    for number, device in enumerate(request.devices):
+        if host_only and number != CPU:
+            refusals[number] = Refusal(f"{host_only}, which only the host can do")
+            continue
+        rewrites = (request.rewrites or {}).get(number, [])
+        for dtype, ops in retyped.items():
+            site, running = Site(number, dtype), _INFERENCE_TYPES.get(dtype, stored_type)
+            takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
+            if dtype == STORED or takes_dtype or site in measured:
+                answer = _ask(device, site, running, ops, rewrites, measured.get(site))
+                if isinstance(answer, Candidate):
+                    by_site[site] = answer
+                elif dtype != "int16" or number not in refusals:
+                    refusals[number] = answer  # the latest dtype has the most telling reason
+        is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
+        if is_assumed and not any(site.device == number for site in by_site):
+            assumed = _assumed(device, number, retyped)
+            by_site[assumed.site] = assumed
+    for site in by_site:
+        refusals.pop(site.device, None)
+    return OpCandidates(by_site, refusals, stored_type, bool(host_only))
+
+
+def _assumed(device: Hardware, number: int, retyped: dict[str, list[Op]]) -> Candidate:
+    """What the device would charge if it had a kernel, in the dtype in which it runs other ops."""
+    op = retyped[STORED][0]
+    dtype = WIDENED if WIDENED in retyped and device.widens(op) else STORED
+    dtype = "int8" if "int8" in retyped and not device.holds_floats else dtype
+    cost = round_price(estimate(retyped[dtype][0], device) * device.spec.op_cost_scale)
+    return Candidate(
+        Site(number, dtype), _INFERENCE_TYPES.get(dtype, op.inference_type), cost, cost
+    )
+
+
+def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:
+    """The op in each dtype that it can take, with any requantization that follows it."""
+    retyped = {STORED: [op]}
+    if can_widen(op):
+        retyped[WIDENED] = [widen(op)]
+    for dtype in NARROW_DTYPES:
+        if narrower is not None and narrower.can_narrow(op, dtype):
+            retyped[dtype] = narrower.narrow(op, dtype, partial(narrower.as_integer, dtype=dtype))
+    return retyped
+
+
+def _ask(
+    device: Hardware,
+    site: Site,
+    inference_type: str,
+    ops: list[Op],
+    rewrites: list[Rewrite],
+    measured: OpCost | None,
+) -> Candidate | Refusal:
+    """What was measured, support included, overrides the profile."""
+    op, *requantizing = ops
+    for extra in requantizing:
+        if refusal := device.refusal(extra):
+            return refusal
+    refusal = None
+    if measured is None and site != Site(CPU):
+        refusal = device.refusal(op)
+    elif measured is not None and measured.refusal is not None and site != Site(CPU):
+        refusal = Refusal(measured.refusal, "change or remove the op, and measure again")
+
+    def price(cost: float) -> float:
+        cost += sum(estimate(extra, device) for extra in requantizing)
+        return round_price(cost * device.spec.op_cost_scale)
+
+    if not refusal and measured is not None and measured.us is not None:
+        # An estimate for a rewritten form cannot fairly compete with a measurement.
+        cost = price(measured.us)
+        return Candidate(site, inference_type, cost, cost, measured=True)
+    plain = math.inf if refusal else price(estimate(op, device))
+    # Nor do the rules speak for a real device that has refused the op.
+    recipe = best_recipe(op, device, rewrites) if rewrites and measured is None else None
+    if recipe is not None and price(recipe.cost) < plain:
+        return Candidate(site, inference_type, price(recipe.cost), plain, recipe)
+    return refusal or Candidate(site, inference_type, plain, plain)

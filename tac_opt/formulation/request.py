@@ -1,0 +1,181 @@
+"""Everything that a solve is asked, read and checked once. No later stage opens an input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tac_opt.base.errors import InputError, suggest
+from tac_opt.base.files import PathLike
+from tac_opt.constraints.loading import read_rules, rule_warnings
+from tac_opt.constraints.rules import Rule
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.graph.dataflow import Dataflow, trace
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.plugins import find_rewrite
+from tac_opt.hardwares.profile import Profile, find_device, load_profile
+from tac_opt.hardwares.spec import HOST
+from tac_opt.model import Model
+from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.schemas.costs import Costs, OpCost, load_costs
+from tac_opt.schemas.settings import DEFAULT_PROFILE, SOLVERS, Settings, device_names
+from tac_opt.transforms.precision.narrow import Span
+from tac_opt.transforms.rewrites.rewrite import Rewrite
+
+if TYPE_CHECKING:
+    from tac_opt.runtime.calibration import Calibration
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A cost file, tied to the request's ops and devices."""
+
+    file: Costs
+    by_op: dict[int, dict[Site, OpCost]]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The calibration data, what it showed, and the error that the user accepts on it."""
+
+    calibration: Calibration
+    spans: Mapping[tuple[int, int], Span]  # by (subgraph, tensor index)
+    max_error: float | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """Ops are numbered as in `flow`. A variation of a solve is a `replace` of its request."""
+
+    name: str
+    flow: Dataflow  # of the model as stored
+    profile: Profile
+    devices: list[Hardware]  # the CPU, then the accelerators in order of preference
+    rules: list[Rule]
+    io_device: int | None  # None if inputs and outputs are free
+    keep_types: bool
+    rewrites: dict[int, list[Rewrite]] | None  # by device; None also forbids the clean-up
+    measured: Measured | None
+    precision: Precision | None
+    presolve: bool
+    warnings: list[str]
+
+
+def load_request(path: PathLike, settings: Settings) -> Request:
+    for key in settings.keys() - Settings.__optional_keys__:
+        raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
+    shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}
+    costs = None
+    if (costs_path := settings.get("costs")) is not None:
+        costs = load_costs(costs_path, path)
+        if shapes and shapes != costs.input_shapes:
+            raise InputError(
+                f"{costs_path}: measured with other input shapes "
+                f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
+            )
+        shapes = costs.input_shapes
+    return make_request(read_sized_model(path, shapes), Path(path).name, settings, costs)
+
+
+def make_request(
+    model: Model, name: str, settings: Settings, costs: Costs | None = None
+) -> Request:
+    """For a model that is in memory already, at the shapes at which `costs` were measured."""
+    if (solver := settings.get("solver", "auto").lower()) not in SOLVERS:
+        raise InputError(f"--solver: there is no {solver!r}; {suggest(solver, SOLVERS)}")
+    profile, flow = _profile(settings, costs), trace(model)
+    devices = _capped(profile.select(device_names(settings)), settings.get("max_partitions"))
+    names = [device.name for device in devices]
+    rules = read_rules(flow, names, settings)
+    warnings = rule_warnings(rules, flow)
+    if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
+        warnings.append(f"{settings['filters']} holds no filter")
+    return Request(
+        name=name.encode(errors="replace").decode(),
+        flow=flow,
+        profile=profile,
+        devices=devices,
+        rules=rules,
+        io_device=_io_device(settings.get("io_device", HOST), names),
+        keep_types=bool(settings.get("keep_types")),
+        rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
+        measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
+        precision=_precision(model, settings),  # last, because it runs the model
+        presolve=solver == "auto",
+        warnings=warnings,
+    )
+
+
+def _profile(settings: Settings, costs: Costs | None) -> Profile:
+    name, wanted = settings.get("profile", DEFAULT_PROFILE), device_names(settings) or ()
+    fitted = {device: own.overrides() for device, own in costs.devices.items()} if costs else {}
+    profile = load_profile(name, settings.get("overrides"), wanted, fitted)
+    if costs and profile.unit != "us":
+        raise InputError(f"--costs holds microseconds, but profile {name} counts in {profile.unit}")
+    if absent := [device for device in fitted if device not in profile.devices]:
+        raise InputError(
+            f"{settings['costs']}: has costs for {absent[0]}, which profile {name} lacks; "
+            "choose its profile with --profile"
+        )
+    return profile
+
+
+def _capped(devices: list[Hardware], asked: int | Mapping[str, int] | None) -> list[Hardware]:
+    """The devices, with `--max-partitions` in place of their own caps."""
+    names, caps = [device.name for device in devices], {}
+    by_name = {} if asked is None else dict(asked) if isinstance(asked, Mapping) else {"*": asked}
+    for name, cap in sorted(by_name.items(), key=lambda item: item[0] != "*"):
+        if not isinstance(cap, int) or cap < 0:
+            raise InputError(f"--max-partitions: {cap!r} is not a whole number from 0 up")
+        if name.upper() == HOST:
+            raise InputError("--max-partitions: the CPU has no cap; name an accelerator")
+        chosen = names[1:] if name == "*" else [find_device(name, names, "--max-partitions")]
+        caps.update(dict.fromkeys(chosen, cap))
+    return [d.with_spec(max_partitions=caps[d.name]) if d.name in caps else d for d in devices]
+
+
+def _io_device(name: str, devices: list[str]) -> int | None:
+    is_free = name.lower() == "free"
+    return None if is_free else devices.index(find_device(name, devices, "--io-device"))
+
+
+def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rewrite]]:
+    lossy = settings.get("lossy_rewrites")
+    return {
+        number: [own() for own in map(find_rewrite, device.spec.rewrites) if lossy or not own.lossy]
+        for number, device in enumerate(devices)
+    }
+
+
+def _measured(costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None) -> Measured:
+    numbers = flow.numbers()
+    by_op: dict[int, dict[Site, OpCost]] = {}
+    for device in costs.devices.keys() & set(devices):
+        for entry in costs.devices[device].ops:
+            if (number := numbers.get((entry.subgraph, entry.index))) is None:
+                raise InputError(
+                    f"{path}: {device} lists op {entry.subgraph}:{entry.index}, which is not a "
+                    "placed op of the model; `tac-opt ops` lists them"
+                )
+            site = Site(devices.index(device), WIDENED if entry.widened else STORED)
+            by_op.setdefault(number, {})[site] = entry
+    return Measured(costs, by_op)
+
+
+def _precision(model: Model, settings: Settings) -> Precision | None:
+    max_error = settings.get("max_error")
+    if max_error is not None and not 0 <= max_error < math.inf:
+        raise InputError(
+            f"--max-error: {max_error} is not a relative error from 0 up, such as 0.05"
+        )
+    if (data := settings.get("calibration")) is None:
+        if max_error is not None:
+            raise InputError("--max-error needs --calibration FILE.npz, the data to measure it on")
+        return None
+    from tac_opt.runtime.calibration import Calibration
+
+    calibration = Calibration.load(model, data)
+    return Precision(calibration, calibration.spans(), max_error)

@@ -1,0 +1,135 @@
+"""Turns each placed op into the ops that really run, with the conversions that it was charged."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from tac_opt.base.arrays import Array
+from tac_opt.formulation.boundaries import (
+    STORED,
+    WIDENED,
+    Conversion,
+    Site,
+    integer_only_devices,
+    other_dtypes,
+    route,
+)
+from tac_opt.formulation.instance import Instance
+from tac_opt.graph.weights import with_weight_ops
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.placement.terms import Boundaries
+from tac_opt.transforms.precision.widen import as_float, conversion, saturate, stays_in_range, widen
+
+
+@dataclass(slots=True)
+class Lowered:
+    """What runs for one placed op."""
+
+    ops: list[Op]
+    # Conversions that the CPU does for a device that cannot hold floats.
+    host_before: list[Op] = field(default_factory=list)
+    host_after: list[Op] = field(default_factory=list)
+
+
+class Lowering:
+    """Ops must be lowered in execution order: the first reader gets a shared conversion."""
+
+    def __init__(self, instance: Instance, sites: Array) -> None:
+        self.origins: dict[Tensor, Tensor] = {}  # by retyped copy of an activation
+        self._instance = instance
+        self.chosen = instance.candidates.chosen(sites)
+        self._integer_only = integer_only_devices(instance.devices)
+        self._producers: dict[Tensor, Site] = {}
+        self._readers: dict[Tensor, list[Site]] = {}
+        self._copies: dict[Hashable, Tensor] = {}
+        if any(candidate.site.dtype != STORED for candidate in self.chosen):
+            flow = instance.flow
+            everywhere = [candidate.site for candidate in self.chosen]
+            everywhere.append(Site(Boundaries.of(instance.problem).caller_site))
+            producers = (everywhere[op] for op in flow.producers.tolist())
+            self._producers = dict(zip(flow.activations, producers, strict=True))
+            for tensor, reader in flow.reads.tolist():
+                self._readers.setdefault(flow.activations[tensor], []).append(everywhere[reader])
+
+    def lower(self, number: int) -> Lowered:
+        op, candidate, lowered = self._instance.flow.ops[number], self.chosen[number], Lowered([])
+        body = [op] if candidate.site.dtype == STORED else self._retype(op, candidate.site, lowered)
+        if candidate.recipe is not None:
+            body[:1] = candidate.recipe.apply(body[0])
+        lowered.ops += body
+        return lowered
+
+    def lower_all(self, numbers: Iterable[int]) -> list[Op]:
+        """One list of ops, whichever devices run them."""
+        lowered = map(self.lower, numbers)
+        return [op for each in lowered for op in (*each.host_before, *each.ops, *each.host_after)]
+
+    def _retype(self, op: Op, site: Site, lowered: Lowered) -> list[Op]:
+        copies = {t: self._read(t, site, lowered) for t in op.operands if t in self._producers}
+        converted = [t for t in op.outputs if t.is_quantized or site.dtype != WIDENED]
+        copies |= {tensor: self._copy_at(tensor, site) for tensor in converted}
+        if site.dtype == WIDENED:
+            body = [widen(op, lambda tensor: copies.get(tensor) or self._float_constant(tensor))]
+        else:
+            assert self._instance.narrower is not None
+            body = self._instance.narrower.narrow(op, site.dtype, copies.__getitem__)
+        for tensor in converted:
+            self._write(op, tensor, site, body, lowered)
+        return body
+
+    def _conversions(self, tensor: Tensor, producer: Site, reader: Site) -> list[Conversion]:
+        steps = route(other_dtypes(tensor), producer, reader, self._integer_only)
+        return [step for step in steps if isinstance(step, Conversion)]
+
+    def _read(self, tensor: Tensor, site: Site, lowered: Lowered) -> Tensor:
+        if site.dtype not in other_dtypes(tensor):
+            return tensor
+        holder = producer = self._producers[tensor]
+        for step in self._conversions(tensor, producer, site)[-1:]:
+            holder = Site(step.device, step.dtype)
+            if (tensor, holder) not in self._copies:
+                source = tensor if step.source_dtype == STORED else self._copy_at(tensor, producer)
+                ops = lowered.ops if step.device == site.device else lowered.host_before
+                ops.append(conversion(source, self._copy_at(tensor, holder)))
+        self.origins[self._copy_at(tensor, holder)] = tensor
+        return self._copy_at(tensor, holder)
+
+    def _write(self, op: Op, tensor: Tensor, site: Site, body: list[Op], lowered: Lowered) -> None:
+        copy, readers = self._copy_at(tensor, site), self._readers.get(tensor, [])
+        if site.dtype not in other_dtypes(tensor):
+            body.append(conversion(copy, tensor))  # a 16-bit result of an 8-bit op
+            return
+        if site.dtype != WIDENED:
+            self.origins[copy] = tensor
+        elif site in readers and not stays_in_range(op, tensor):
+            body[:1] = saturate(body[0], tensor, copy)
+        steps = (step for reader in readers for step in self._conversions(tensor, site, reader))
+        if back := next((step for step in steps if step.dtype == STORED), None):
+            ops = body if back.device == site.device else lowered.host_after
+            ops.append(conversion(copy, tensor))
+
+    def _copy_at(self, tensor: Tensor, site: Site) -> Tensor:
+        if (tensor, site) not in self._copies:
+            narrower = self._instance.narrower
+            if narrower is None or site.dtype == WIDENED:
+                self._copies[tensor, site] = as_float(tensor)
+            else:
+                self._copies[tensor, site] = narrower.as_integer(tensor, site.dtype)
+        return self._copies[tensor, site]
+
+    def _float_constant(self, tensor: Tensor) -> Tensor:
+        """Weights that several ops or subgraphs share stay shared."""
+        assert tensor.quantization is not None
+        scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
+        key = (tensor.data, tensor.dtype, tensor.shape, scales.tobytes(), zero_points.tobytes())
+        copy = as_float(tensor)
+        copy.data = self._copies.setdefault(key, copy).data
+        return copy
+
+
+def lowered_model(instance: Instance, sites: Array) -> Model:
+    """A model that computes what a placement does, in file order, without raising it."""
+    lowering, graphs = Lowering(instance, sites), []
+    for graph, numbers in zip(instance.model.subgraphs, instance.flow.subgraphs, strict=True):
+        ops = lowering.lower_all(numbers)
+        graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs), tensors=[]))
+    return replace(instance.model, subgraphs=graphs, archive=None)

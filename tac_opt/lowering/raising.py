@@ -1,0 +1,132 @@
+"""Raises a placement into per-device functions, in an order that runs."""
+
+import heapq
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from tac_opt.constraints.rules import CustomOptions
+from tac_opt.formulation.instance import Instance
+from tac_opt.graph.extraction import interfaces
+from tac_opt.lowering.ops import Lowering
+from tac_opt.model import FLOAT, Op, Subgraph, Tensor
+from tac_opt.placement.schedule import CPU
+from tac_opt.placement.scoring import Score
+
+
+@dataclass(slots=True, eq=False)
+class Function:
+    """A run of ops in one stage that share an inference type and custom options."""
+
+    subgraph: int
+    device: str
+    inference_type: str
+    custom_options: CustomOptions | None = None
+    members: list[int] = field(default_factory=list)  # the placed ops that it stands for
+    ops: list[Op] = field(default_factory=list)  # what really runs
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    number: int = 0
+    partition: int = 0
+
+    @property
+    def interface_name(self) -> str:
+        return f"func_{self.number}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.interface_name}_{self.device}_{self.inference_type}"
+
+
+def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> list[Function]:
+    """Every subgraph's functions, in execution order."""
+    custom_options = {
+        op: rule.custom_options
+        for rule in instance.rules
+        if rule.custom_options
+        for op in rule.held
+    }
+    kinds = [(own.inference_type, custom_options.get(op)) for op, own in enumerate(lowering.chosen)]
+    functions: list[Function] = []
+    partition = 0
+    for subgraph, graph in enumerate(instance.model.subgraphs):
+        first = len(functions)
+        for stage in _stages(instance, placed, subgraph, kinds, lowering):
+            for function in stage:
+                function.number, function.partition = len(functions), partition
+                functions.append(function)
+            partition += bool(stage)
+        _find_interfaces(graph, functions[first:])
+    return functions
+
+
+def _stages(
+    instance: Instance,
+    placed: Score,
+    subgraph: int,
+    kinds: list[tuple[str, CustomOptions | None]],
+    lowering: Lowering,
+) -> list[list[Function]]:
+    """The functions of each CPU stretch and each partition, which alternate."""
+    ops, schedule = instance.flow.subgraphs[subgraph], placed.schedules[subgraph]
+    stages: list[list[Function]] = [[] for _ in range(2 * len(schedule.launches) + 1)]
+    host = instance.devices[CPU].name
+
+    def stage_of(op: int) -> int:
+        return schedule.stages[op - ops.start]
+
+    def host_function(stage: int) -> Function:
+        if not stages[stage]:
+            stages[stage].append(Function(subgraph, host, FLOAT))
+        return stages[stage][-1]
+
+    for stage, together in groupby(sorted(ops, key=stage_of), stage_of):
+        device = instance.devices[schedule.launches[stage // 2]].name if stage % 2 else host
+        for members in _runs(list(together), kinds, instance.flow.predecessors):
+            function = Function(subgraph, device, *kinds[members[0]], members)
+            if stages[stage] and not stages[stage][-1].members:
+                function.ops = stages[stage].pop().ops
+            stages[stage].append(function)
+            for op in members:
+                lowered = lowering.lower(op)
+                function.ops += lowered.ops
+                if lowered.host_before:
+                    host_function(stage - 1).ops += lowered.host_before
+                if lowered.host_after:
+                    host_function(stage + 1).ops += lowered.host_after
+    return stages
+
+
+def _runs(
+    ops: list[int], kinds: list[tuple[str, CustomOptions | None]], predecessors: list[list[int]]
+) -> Iterator[list[int]]:
+    """Splits one stage into runs of one kind, each as long as dependencies allow."""
+    if len({kinds[op] for op in ops}) == 1:
+        yield ops
+        return
+    successors: dict[int, list[int]] = {op: [] for op in ops}
+    waiting = dict.fromkeys(ops, 0)
+    ready: dict[Hashable, list[int]] = {}
+    for op in ops:
+        for earlier in predecessors[op]:
+            if earlier in successors:
+                successors[earlier].append(op)
+                waiting[op] += 1
+        if not waiting[op]:
+            ready.setdefault(kinds[op], []).append(op)
+    while any(ready.values()):
+        queue, run = min(filter(None, ready.values())), []
+        while queue:
+            run.append(heapq.heappop(queue))
+            for later in successors[run[-1]]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready.setdefault(kinds[later], []), later)
+        yield run
+
+
+def _find_interfaces(graph: Subgraph, functions: list[Function]) -> None:
+    groups = [function.ops for function in functions]
+    lowered = replace(graph, ops=[op for group in groups for op in group])
+    for function, interface in zip(functions, interfaces(lowered, groups), strict=True):
+        function.inputs, function.outputs = interface

@@ -1,0 +1,49 @@
+"""What every source of costs returns, and the steps that the sources share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from tac_opt.model import Model, Op
+from tac_opt.schemas.costs import DeviceCosts, OpCost
+
+Progress: TypeAlias = Callable[[str, int, int], None]  # what is being done, steps done, steps
+
+
+class Verdict(NamedTuple):
+    """A device's answer on one op: a time, a refusal, or neither if it runs with no figure."""
+
+    us: float | None = None
+    refusal: str | None = None
+    widened: bool = False
+
+
+@dataclass
+class Measurement:
+    """What one source found, by device."""
+
+    devices: dict[str, DeviceCosts] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def op_costs(model: Model, verdicts: Mapping[Op, Verdict]) -> list[OpCost]:
+    """One entry for each placed op that has a verdict, in the model's order."""
+    own = _own_times(model, verdicts)
+    return [
+        OpCost(subgraph, op.index, own.get(op), verdict.refusal, verdict.widened)
+        for subgraph, op in model.all_ops()
+        if not op.is_weight_op and (verdict := verdicts.get(op))
+    ]
+
+
+def _own_times(model: Model, verdicts: Mapping[Op, Verdict]) -> dict[Op, float]:
+    """A plan counts every op once, so a caller keeps only the time that its callees leave."""
+    times = {op: verdict.us for op, verdict in verdicts.items() if verdict.us is not None}
+    own = dict(times)
+    counted: set[int] = set()
+    callers = [op for op in times if op.called_subgraphs]
+    for caller in sorted(callers, key=lambda op: len(model.called_by([op]))):
+        callees = set(caller.called_subgraphs) - counted
+        own[caller] -= sum(times.get(op, 0) for i in callees for op in model.subgraphs[i].ops)
+        counted |= callees
+    return {op: round(max(us, 0.0), 3) for op, us in own.items()}

@@ -1,0 +1,1 @@
+"""The placement problem and its one scorer. Nothing here knows of TFLite or of a solver."""

@@ -1,0 +1,129 @@
+"""The placement problem as plain data: where each op may run, and a list of terms.
+
+A *site* is a device together with the dtype in which an op runs there. A placement gives each op
+a site. A *term* is one part of the objective, or one limit.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.placement.schedule import Schedule
+
+Part: TypeAlias = Literal["ops", "transfers", "conversions", "launches"]  # as plans report costs
+SomeTerm = TypeVar("SomeTerm")
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Each op's site, and an order in which to launch them."""
+
+    sites: Array
+    schedules: list[Schedule]  # by subgraph
+
+
+@dataclass(frozen=True, eq=False)
+class CostTerm(ABC):
+    """A part of the objective: a sum of `prices`, each paid a whole number of times.
+
+    Prices are never negative, and lie in no other field: the solver scales them to integers.
+    """
+
+    prices: Array
+
+    @abstractmethod
+    def cost(self, placement: Placement) -> dict[Part, float]: ...
+
+    def most_payments(self, problem: Problem) -> Array | int:
+        """How often any placement can pay each price. Scaling leaves room for that."""
+        return problem.op_count
+
+
+@dataclass(frozen=True, eq=False)
+class Limit(ABC):
+    """A hard constraint on a placement as a whole."""
+
+    name: str  # completes "the placement breaks ..."
+    device: int | None  # the one that it binds, if any
+
+    @abstractmethod
+    def holds(self, placement: Placement) -> bool: ...
+
+
+Term: TypeAlias = CostTerm | Limit
+
+
+class OpCosts(CostTerm):
+    """`prices` is [op, site], and infinite where the op cannot run."""
+
+    def paid(self, sites: Array) -> Array:
+        """By op."""
+        return np.asarray(self.prices[np.arange(len(sites)), sites])
+
+    def cost(self, placement: Placement) -> dict[Part, float]:
+        return {"ops": exact_sum(self.paid(placement.sites))}
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Ops and devices are numbers. The CPU is device 0, and ops come after their predecessors."""
+
+    site_devices: Array  # each site's device
+    allowed: Array  # [op, site]; false where a filter or a pin forbids
+    changed: Array  # [op, site]; true where the op loses its stored type or form, to break ties
+    subgraphs: list[range]
+    predecessors: list[list[int]]
+    terms: tuple[Term, ...]  # one of them is the `OpCosts`
+
+    @property
+    def op_count(self) -> int:
+        return len(self.allowed)
+
+    @property
+    def device_count(self) -> int:
+        return int(self.site_devices.max()) + 1
+
+    @property
+    def op_costs(self) -> OpCosts:
+        (only,) = self.find(OpCosts)
+        return only
+
+    @property
+    def limits(self) -> list[Limit]:
+        return [term for term in self.terms if isinstance(term, Limit)]
+
+    @cached_property
+    def usable(self) -> Array:
+        """[op, site]: the candidates that a feasible placement may take."""
+        return np.asarray(self.allowed & np.isfinite(self.op_costs.prices))
+
+    def find(self, kind: type[SomeTerm]) -> list[SomeTerm]:
+        return [term for term in self.terms if isinstance(term, kind)]
+
+    def adding(self, *terms: Term) -> Problem:
+        return replace(self, terms=(*self.terms, *terms))
+
+    def without(self, *kinds: type) -> Problem:
+        return replace(self, terms=tuple(t for t in self.terms if not isinstance(t, kinds)))
+
+    def repriced(self, prices: dict[CostTerm, Array]) -> Problem:
+        """The same problem, with other prices for some of its terms."""
+        new: dict[Term, Term] = {term: replace(term, prices=own) for term, own in prices.items()}
+        return replace(self, terms=tuple(new.get(term, term) for term in self.terms))
+
+
+def exact_sum(values: Array) -> float:
+    """Rounded once, so that equal placements cost the same in any order of ops."""
+    return math.fsum(values[values != 0].tolist())
+
+
+def round_price(price: float) -> float:
+    """Every price is rounded once: to 0.001, or to three significant digits below 0.1."""
+    return round(price, 3) if price >= 0.1 else float(f"{price:.3g}")

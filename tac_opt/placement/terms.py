@@ -1,0 +1,127 @@
+"""The terms besides the ops' own costs. Each has its CP-SAT encoding in `encode.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem, exact_sum
+
+
+@dataclass(frozen=True)
+class Charge:
+    """A transfer or a conversion. A tensor pays it once if any reader is at one of some sites."""
+
+    is_conversion: bool
+    reader_sites: int  # a bit for each site
+
+
+@dataclass(frozen=True, eq=False)
+class Boundaries(CostTerm):
+    """Transfers and conversions. `prices` is [row, charge, producer's site].
+
+    One op number past the last stands for the model's caller, who stays at `caller_site`.
+    """
+
+    price_rows: Array  # by tensor
+    charges: tuple[Charge, ...]
+    producers: Array  # by tensor
+    reads: Array  # rows of (tensor, reader), sorted
+    caller_site: int
+
+    @staticmethod
+    def of(problem: Problem) -> Boundaries:
+        (only,) = problem.find(Boundaries)
+        return only
+
+    @cached_property
+    def reader_sites(self) -> Array:
+        """By charge."""
+        return np.array([charge.reader_sites for charge in self.charges], np.int64)
+
+    @cached_property
+    def is_conversion(self) -> Array:
+        """By charge."""
+        return np.array([charge.is_conversion for charge in self.charges], bool)
+
+    @property
+    def triggers(self) -> Array:
+        """[charge, site]: whether a reader there makes the charge due."""
+        return np.asarray(self.reader_sites[:, None] >> np.arange(self.prices.shape[2]) & 1 == 1)
+
+    def paid(self, sites: Array) -> Array:
+        """[tensor, charge]"""
+        sites = np.append(sites, self.caller_site).astype(np.int64)
+        read_at = np.zeros(len(self.producers), np.int64)
+        np.bitwise_or.at(read_at, self.reads[:, 0], 1 << sites[self.reads[:, 1]])
+        due = (read_at[:, None] & self.reader_sites) != 0
+        return np.where(due, self.prices[self.price_rows, :, sites[self.producers]], 0.0)
+
+    def cost(self, placement: Placement) -> dict[Part, float]:
+        paid = self.paid(placement.sites)
+        return {
+            "transfers": exact_sum(paid[:, ~self.is_conversion]),
+            "conversions": exact_sum(paid[:, self.is_conversion]),
+        }
+
+    def most_payments(self, problem: Problem) -> Array:
+        return np.bincount(self.price_rows, minlength=len(self.prices))[:, None, None]
+
+    def first_reads(self, sites: Array) -> Iterator[tuple[Charge, Array, Array]]:
+        """For each charge: the rows of `reads` that are first to need it, and what they pay."""
+        paid, (tensors, readers) = self.paid(sites), self.reads.T
+        reader_sites = np.append(sites, self.caller_site).astype(np.int64)[readers]
+        for column, (charge, triggers) in enumerate(zip(self.charges, self.triggers, strict=True)):
+            needing = np.flatnonzero((paid[tensors, column] != 0) & triggers[reader_sites])
+            due, first = np.unique(tensors[needing], return_index=True)
+            yield charge, needing[first], paid[due, column]
+
+
+class Launches(CostTerm):
+    """`prices` is by device, and is paid for each of its partitions."""
+
+    def cost(self, placement: Placement) -> dict[Part, float]:
+        prices = self.prices.tolist()
+        launched = (device for schedule in placement.schedules for device in schedule.launches)
+        return {"launches": math.fsum(prices[device] for device in launched)}
+
+
+@dataclass(frozen=True, eq=False)
+class PartitionCap(Limit):
+    """The most partitions that a device may have in each subgraph."""
+
+    device: int
+    most: int
+
+    def holds(self, placement: Placement) -> bool:
+        return all(own.launches.count(self.device) <= self.most for own in placement.schedules)
+
+
+@dataclass(frozen=True, eq=False)
+class Budget(Limit):
+    """A limit on a sum. An item counts once if any of its (op, site) pairs is in the placement."""
+
+    most: int
+    items: list[tuple[int, list[tuple[int, int]]]]  # each with its size
+
+    def used(self, sites: Array) -> int:
+        return sum(size for size, uses in self.items if any(sites[op] == s for op, s in uses))
+
+    def holds(self, placement: Placement) -> bool:
+        return self.used(placement.sites) <= self.most
+
+
+def launch_costs(problem: Problem) -> Array:
+    """By device; zeros if launches are free."""
+    return sum((term.prices for term in problem.find(Launches)), np.zeros(problem.device_count))
+
+
+def partition_caps(problem: Problem) -> dict[int, int]:
+    """By device, for those that have one."""
+    loosest_first = sorted(problem.find(PartitionCap), key=lambda cap: -cap.most)
+    return {cap.device: cap.most for cap in loosest_first}

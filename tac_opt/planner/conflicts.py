@@ -1,0 +1,147 @@
+"""Explains an infeasible instance by a few rules, ops and limits that cannot hold together."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from tac_opt.base.clock import Clock
+from tac_opt.base.errors import InfeasibleError
+from tac_opt.base.text import plural
+from tac_opt.constraints.rules import Rule, rules_by_op
+from tac_opt.formulation.instance import Instance
+from tac_opt.placement.problem import Limit, OpCosts, Problem, Term
+from tac_opt.placement.schedule import CPU
+from tac_opt.placement.terms import Boundaries, PartitionCap
+from tac_opt.solver.optimize import optimize
+
+_SHOWN_OPS = 3
+_SHOWN_DEMANDS = 8
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class _Hold:
+    rule: Rule
+    op: int
+
+
+_Demand = _Hold | Limit
+
+
+def infeasibility(instance: Instance, clock: Clock) -> InfeasibleError:
+    """The error for an instance that was proved to have no placement."""
+    if stranded := np.flatnonzero(~instance.problem.usable.any(axis=1)).tolist():
+        conflict = _stranded_ops(instance, stranded)
+        remedy = "Narrow or drop one of these rules, or add a device that runs the op."
+    else:
+        conflict = _clashing_limits(instance, clock)
+        remedy = "These cannot all hold. Raise a limit, or narrow or drop a rule."
+    lines = ["the constraints cannot be met:", *conflict, remedy]
+    return InfeasibleError("\n  ".join(lines), conflict)
+
+
+def _stranded_ops(instance: Instance, stranded: list[int]) -> list[str]:
+    holding = rules_by_op(instance.rules)
+    lines = [_stranded_op(instance, op, holding[op]) for op in stranded[:_SHOWN_OPS]]
+    if len(stranded) > _SHOWN_OPS:
+        lines.append(f"and {plural(len(stranded) - _SHOWN_OPS, 'more op')}")
+    return lines
+
+
+def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
+    candidates = instance.candidates.by_op[op]
+
+    def permitted(rules: list[Rule]) -> set[int]:
+        return set(range(len(instance.devices))).intersection(*(rule.devices for rule in rules))
+
+    rules = _irreducible(holding, lambda some: permitted(some) <= candidates.refusals.keys())
+    demands = " and ".join(f"{rule.label} wants it {rule.effect}" for rule in rules)
+    refusals = [
+        f"the {instance.devices[device].name} refuses it: {candidates.refusals[device].reason}"
+        for device in sorted(permitted(rules))
+    ]
+    if len(rules) == 1 and not refusals:
+        refusals = ["no accelerator is in use"]
+    because = ", but " + "; ".join(refusals) if refusals else ""
+    return f"{instance.flow.describe(op)}: {demands}{because}"
+
+
+def _clashing_limits(instance: Instance, clock: Clock) -> list[str]:
+    problem = instance.problem
+    demands: list[_Demand] = [*problem.limits]
+    demands += [_Hold(rule, op) for rule in instance.rules for op in rule.held]
+    clock.report("Looking for the constraints that conflict")
+
+    def infeasible(some: list[_Demand]) -> bool:
+        solution = optimize(_only(problem, some), [], clock, instance.request.presolve)
+        return solution.lower_bound == math.inf
+
+    conflict = _irreducible(demands, infeasible)
+    lines = [_describe(demand, instance) for demand in conflict[:_SHOWN_DEMANDS]]
+    if len(conflict) > _SHOWN_DEMANDS:
+        lines.append(f"and {len(conflict) - _SHOWN_DEMANDS:,} more")
+    return lines + _separators(instance, [d.op for d in conflict if isinstance(d, _Hold)])
+
+
+def _only(problem: Problem, demands: list[_Demand]) -> Problem:
+    """A question of feasibility alone, under just those demands."""
+    allowed = np.ones_like(problem.allowed)
+    for demand in demands:
+        if isinstance(demand, _Hold):
+            allowed[demand.op] &= np.isin(problem.site_devices, list(demand.rule.devices))
+    costs = OpCosts(np.where(np.isfinite(problem.op_costs.prices), 0.0, np.inf))
+    boundaries = Boundaries.of(problem)
+    limits = (demand for demand in demands if isinstance(demand, Limit))
+    terms: tuple[Term, ...] = (costs, replace(boundaries, reads=boundaries.reads[:0]), *limits)
+    return replace(problem, allowed=allowed, changed=np.zeros_like(allowed), terms=terms)
+
+
+def _irreducible(items: list[Item], conflicts: Callable[[list[Item]], bool]) -> list[Item]:
+    """A subset that still conflicts, and none of whose items can go (Junker's QuickXplain)."""
+
+    def shrink(kept: list[Item], grown: bool, candidates: list[Item]) -> list[Item]:
+        if grown and conflicts(kept):
+            return []
+        if len(candidates) == 1:
+            return candidates
+        first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+        from_second = shrink(kept + first, True, second)
+        return shrink(kept + from_second, bool(from_second), first) + from_second
+
+    return shrink([], False, items)
+
+
+def _describe(demand: _Demand, instance: Instance) -> str:
+    if isinstance(demand, _Hold):
+        return f"{demand.rule.label} wants {instance.flow.describe(demand.op)} {demand.rule.effect}"
+    if isinstance(demand, PartitionCap):
+        name = instance.devices[demand.device].name
+        return f"the {name} may have {plural(demand.most, 'partition')}"
+    return f"{demand.name} must hold"
+
+
+def _separators(instance: Instance, held: list[int]) -> list[str]:
+    """The refused ops on paths between the held ones, which is what splits their partition."""
+    predecessors = instance.flow.predecessors
+    after, before = set(held), set(held)
+    span = range(min(held, default=0), max(held, default=-1) + 1)
+    for op in span:
+        if not after.isdisjoint(predecessors[op]):
+            after.add(op)
+    for op in reversed(span):
+        if op in before:
+            before.update(predecessors[op])
+    problem = instance.problem
+    wanted = {int(d) for op in held for d in problem.site_devices[problem.usable[op]]} - {CPU}
+    lines = [
+        f"{instance.flow.describe(op)} lies between them, and the {instance.devices[device].name} "
+        f"refuses it: {refusal.reason}"
+        for op in sorted((after & before) - set(held))
+        for device, refusal in instance.candidates.by_op[op].refusals.items()
+        if device in wanted
+    ]
+    return lines[:_SHOWN_OPS]

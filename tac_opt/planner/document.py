@@ -1,0 +1,192 @@
+"""Writes a placement and its functions down as a `Plan`, in terms of the input model's ops."""
+
+import math
+
+from tac_opt.formulation.candidates import Candidate
+from tac_opt.formulation.instance import Instance
+from tac_opt.graph.ports import signature_ports
+from tac_opt.lowering.raising import Function
+from tac_opt.lowering.values import ValueIds
+from tac_opt.placement.attribution import boundary_costs_by_op
+from tac_opt.placement.schedule import CPU
+from tac_opt.placement.scoring import Score
+from tac_opt.placement.terms import launch_costs
+from tac_opt.planner.notes import plan_notes
+from tac_opt.planner.search import Found
+from tac_opt.schemas import plan as schema
+from tac_opt.schemas.costs import DeviceCosts
+
+
+def write_plan(
+    found: Found,
+    chosen: list[Candidate],
+    functions: list[Function],
+    reasons: list[str],
+    ids: ValueIds,
+) -> schema.Plan:
+    """`chosen` and `reasons` are by op of the instance."""
+    instance, placed, solution = found.instance, found.best, found.solution
+    request, cost = instance.request, schema.Cost(**_cost_fields(placed))
+    return schema.Plan(
+        model=request.name,
+        profile=request.profile.name,
+        devices=[device.name for device in [*instance.devices[1:], instance.devices[CPU]]],
+        status="optimal" if solution.proved_by else "feasible",
+        proved_by=solution.proved_by,
+        unit=request.profile.unit,
+        cost=cost,
+        lower_bound=tidy(solution.lower_bound),
+        measured=tidy(_measured(instance, placed, chosen)),
+        partitions=_partitions(instance, placed),
+        baselines={name: _baseline(instance, own) for name, own in found.baselines.items()},
+        ops=_placed_ops(instance, chosen, functions, reasons),
+        functions=_functions(instance, placed, chosen, functions, ids),
+        signatures=signature_ports(instance.model),
+        constants=_constant_outputs(instance),
+        state=[],
+        rules=_selections(instance),
+        notes=plan_notes(instance, placed),
+        warnings=list(request.warnings),
+        accuracy=found.accuracy,
+    )
+
+
+def tidy(value: float) -> float:
+    """Drops the noise that adding decimal prices in binary leaves in the last digit."""
+    return float(f"{value:.15g}")
+
+
+def _cost_fields(placed: Score) -> dict[str, float]:
+    return {"total": tidy(placed.total), **{part: tidy(own) for part, own in placed.parts.items()}}
+
+
+def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
+    return schema.Baseline(
+        **_cost_fields(placed),
+        feasible=placed.feasible,
+        partitions=_partitions(instance, placed),
+        violations=[violation.name for violation in placed.violations],
+    )
+
+
+def _measured(instance: Instance, placed: Score, chosen: list[Candidate]) -> float:
+    """The part of the total that rests on a cost file, rather than on the profile's estimates."""
+    if (measured := instance.request.measured) is None:
+        return 0.0
+    total = math.fsum(candidate.cost for candidate in chosen if candidate.measured)
+    used = [instance.devices[device].name for device in placed.partitions]
+    fitted = [measured.file.devices.get(name, DeviceCosts("", [])) for name in used]
+    if all(device.launch_cost is not None for device in fitted):
+        total += placed.parts["launches"]
+    if all(device.upload_per_byte is not None for device in fitted):
+        total += placed.parts["transfers"]
+    if fitted and all(device.conversion_per_element is not None for device in fitted):
+        total += placed.parts["conversions"]
+    return total
+
+
+def _partitions(instance: Instance, placed: Score) -> dict[str, int]:
+    counts = placed.partitions
+    return {device.name: counts[n] for n, device in enumerate(instance.devices) if n != CPU}
+
+
+def _placed_ops(
+    instance: Instance, chosen: list[Candidate], functions: list[Function], reasons: list[str]
+) -> list[schema.PlacedOp]:
+    """An op that the clean-up removed goes, at no cost, with the op that it fed."""
+    op_map, entries = instance.op_map, []
+    homes = {member: (f, name) for f in functions for name in [f.name] for member in f.members}
+    for number, op in enumerate(instance.request.flow.ops):
+        carrier = op_map.carriers[number]
+        (function, name), candidate = homes[carrier], chosen[carrier]
+        cost, reason = candidate.cost, reasons[carrier]
+        changes = [op_map.changes[number]] if number in op_map.changes else []
+        if changes and op_map.is_removed(number):
+            fed = instance.flow.ops[carrier].index
+            cost, reason = 0.0, f"folded into a constant of op {fed}, so it never runs"
+        elif candidate.recipe is not None:
+            changes += candidate.recipe.names
+        entries.append(
+            schema.PlacedOp(
+                function.subgraph,
+                op.index,
+                op.type,
+                op.name,
+                function.device,
+                candidate.inference_type,
+                "+".join(changes) or None,
+                name,
+                cost,
+                reason,
+                op.custom_code or None,
+            )
+        )
+    return entries
+
+
+def _functions(
+    instance: Instance,
+    placed: Score,
+    chosen: list[Candidate],
+    functions: list[Function],
+    ids: ValueIds,
+) -> list[schema.PlannedFunction]:
+    shares = boundary_costs_by_op(instance.problem, placed.sites).tolist()
+    names = [device.name for device in instance.devices]
+    launches = dict(zip(names, launch_costs(instance.problem).tolist(), strict=True))
+    openers = {function.partition: function for function in reversed(functions)}
+    planned = []
+    for function in functions:
+        ops = [instance.flow.ops[number] for number in function.members]
+        launch = launches[function.device] * (openers[function.partition] is function)
+        constants = {t.index for op in ops for t in op.inputs if t and t.is_constant} - {-1}
+        carried = None
+        if options := function.custom_options:
+            carried = schema.CarriedOptions(options.type_url, options.value, options.fingerprint)
+        planned.append(
+            schema.PlannedFunction(
+                function.name,
+                function.interface_name,
+                function.subgraph,
+                function.device,
+                function.inference_type,
+                function.partition,
+                ops=[op.index for op in ops],
+                cost=tidy(math.fsum([chosen[number].cost for number in function.members])),
+                overhead=tidy(sum([shares[number] for number in function.members]) + launch),
+                inputs=[ids(tensor) for tensor in function.inputs],
+                outputs=[ids(tensor) for tensor in function.outputs],
+                constants=sorted(constants),
+                custom_options=carried,
+            )
+        )
+    if removed := instance.op_map.removed:
+        homes = {member: planned[f.number] for f in functions for member in f.members}
+        for op in reversed(removed):
+            homes[instance.op_map.carriers[op]].ops.append(instance.request.flow.ops[op].index)
+    return planned
+
+
+def _constant_outputs(instance: Instance) -> list[schema.StoredValue]:
+    activations = set(instance.flow.activations)
+    outputs = {
+        t: entry.subgraph for entry in instance.model.entries() for t in entry.outputs.values()
+    }
+    return [
+        schema.StoredValue(tensor.index, tensor.name, subgraph)
+        for tensor, subgraph in outputs.items()
+        if tensor not in activations
+    ]
+
+
+def _selections(instance: Instance) -> list[schema.Selection]:
+    places = instance.flow.places() if instance.rules else []
+    return [
+        schema.Selection(
+            rule.label,
+            rule.effect,
+            [places[op] for op in rule.selected],
+            len(rule.overruled),
+        )
+        for rule in instance.rules
+    ]

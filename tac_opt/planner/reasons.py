@@ -1,0 +1,116 @@
+"""Why each op is where it is.
+
+What keeps an op off a faster device is found by lifting the limits, then the launch costs, and
+seeing at which step the op moves.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.base.clock import Clock
+from tac_opt.constraints.rules import rules_by_op
+from tac_opt.formulation.candidates import OpCandidates
+from tac_opt.formulation.instance import Instance
+from tac_opt.placement.problem import Limit, Problem
+from tac_opt.placement.scoring import Score, score
+from tac_opt.placement.terms import Launches
+from tac_opt.planner.search import Found
+from tac_opt.solver.optimize import optimize
+
+
+class _Obstacle(NamedTuple):
+    device: int | None  # where the op would be without it
+    words: str
+
+
+_UNKNOWN = _Obstacle(None, "the search stopped before it could tell why not")
+_LAUNCH = "that is not worth the launch that it would add"
+
+
+def op_reasons(found: Found, clock: Clock) -> list[str]:
+    """By op of the instance."""
+    instance, placed = found.instance, found.best
+    holding = rules_by_op(
+        [rule for rule in instance.rules if len(rule.devices) < len(instance.devices)]
+    )
+    devices = instance.problem.site_devices[placed.sites].tolist()
+    obstacles = _obstacles(instance, placed, clock) if found.solution.proved_by else None
+    known: dict[object, str] = {}
+    reasons = []
+    for op, (candidates, device) in enumerate(zip(instance.candidates.by_op, devices, strict=True)):
+        rules = holding.get(op, ())
+        obstacle = _UNKNOWN if obstacles is None else obstacles.get(op)
+        key = (id(candidates), device, obstacle, *map(id, rules))
+        if key not in known:
+            clauses = [f"held {rule.effect} by {rule.label}" for rule in rules]
+            permitted = set(range(len(instance.devices))).intersection(*(r.devices for r in rules))
+            if len(permitted) > 1 or not clauses:
+                clauses += _free_choice(instance, candidates, device, permitted, obstacle)
+            known[key] = "; ".join(clauses)
+        reasons.append(known[key])
+    return reasons
+
+
+def _free_choice(
+    instance: Instance,
+    candidates: OpCandidates,
+    device: int,
+    permitted: set[int],
+    obstacle: _Obstacle | None,
+) -> list[str]:
+    least: dict[int, float] = {}
+    for site, candidate in candidates.by_site.items():
+        if site.device in permitted:
+            least[site.device] = min(candidate.cost, least.get(site.device, candidate.cost))
+    fastest = min(least, key=least.__getitem__)
+    because = _UNKNOWN.words if obstacle is _UNKNOWN else "that is not worth the transfers"
+    if obstacle and obstacle.device is not None and least[obstacle.device] < least[device]:
+        fastest, because = obstacle.device, obstacle.words
+    if least[fastest] < least[device]:
+        clauses = [f"faster on the {instance.devices[fastest].name}, but {because}"]
+    elif obstacle and obstacle.device is not None and obstacle.words != _LAUNCH:
+        target = instance.devices[obstacle.device].name
+        clauses = [f"would follow its neighbours to the {target}, but {obstacle.words}"]
+    else:
+        clauses = ["no device runs it faster"] if len(least) > 1 else []
+    for other in sorted(permitted & candidates.refusals.keys()):
+        clauses.append(
+            f"the {instance.devices[other].name} refuses it: {candidates.refusals[other].reason}"
+        )
+    return clauses or ["no other device is in use"]
+
+
+def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Obstacle] | None:
+    """By op, the limit or the launch cost without which it would be on another device."""
+    problem = instance.problem
+    devices = problem.site_devices[placed.sites]
+    obstacles: dict[int, _Obstacle] = {}
+
+    def cheaper_sites(relaxed: Problem) -> Array | None:
+        """The relaxed optimum; the plan's own sites on a tie; None if time ran out."""
+        start = score(relaxed, placed.sites)
+        solution = optimize(relaxed, [start], clock, instance.request.presolve)
+        if not solution.proved_by or solution.best is None:
+            return None
+        return solution.best.sites if solution.best.total < start.total else placed.sites
+
+    unlimited = problem.without(Limit)
+    if problem.limits:
+        clock.report("Finding what the limits cut off")
+        if (sites := cheaper_sites(unlimited)) is None:
+            return None
+        broken = score(problem, sites).violations if sites is not placed.sites else []
+        moved = problem.site_devices[sites]
+        for op in np.flatnonzero(moved != devices).tolist():
+            own = [limit for limit in broken if limit.device == moved[op]]
+            names = " and ".join(limit.name for limit in own or broken)
+            obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names}")
+    if problem.find(Launches):
+        if (sites := cheaper_sites(unlimited.without(Launches))) is None:
+            return None
+        moved = problem.site_devices[sites]
+        for op in np.flatnonzero(moved != devices).tolist():
+            obstacles.setdefault(op, _Obstacle(int(moved[op]), _LAUNCH))
+    return obstacles

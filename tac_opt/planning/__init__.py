@@ -1,1 +1,0 @@
-"""From a `Problem` to a plan: the search, and raising its placement into functions."""

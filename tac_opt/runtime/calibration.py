@@ -1,0 +1,124 @@
+"""Runs models on the user's calibration data, for tensors' ranges and outputs' errors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import PathLike
+from tac_opt.base.isolation import run_isolated
+from tac_opt.graph.ports import signature_ports
+from tac_opt.model import Model, Signature
+from tac_opt.runtime.difference import real_values
+from tac_opt.runtime.litert import CpuModel
+from tac_opt.runtime.probes import Tapped
+from tac_opt.runtime.samples import by_port, describe_ports, load_arrays
+from tac_opt.schemas.plan import Port
+from tac_opt.tflite.reader import parse_model
+from tac_opt.tflite.writer import model_bytes
+from tac_opt.transforms.precision.narrow import Span
+
+MAX_SAMPLES = 100_000
+_SECONDS = 3600
+Sample = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A model and its samples, as plain data that a child process can take."""
+
+    content: bytes
+    key: str  # of the entry point whose inputs the data names
+    samples: list[Sample]
+
+    @classmethod
+    def load(cls, model: Model, path: PathLike) -> "Calibration":
+        arrays, entries = load_arrays(path), signature_ports(model)
+        entry = next((e for e in entries if {p.name for p in e.inputs} == set(arrays)), entries[0])
+        named = by_port(arrays, entry.inputs, str(path))
+        columns = {p.name: _samples(named[p.name], p, str(path)) for p in entry.inputs}
+        if len(counts := {len(column) for column in columns.values()}) != 1:
+            raise InputError(f"{path}: expected equally many samples of each input, not {counts}")
+        rows = zip(*columns.values(), strict=True)
+        samples = [dict(zip(columns, row, strict=True)) for row in rows]
+        return cls(model_bytes(replace(model, archive=None)), entry.key, samples)
+
+    def spans(self) -> dict[tuple[int, int], Span]:
+        """By (subgraph, tensor index), for each float activation that stayed finite."""
+        return run_isolated(_spans, self, seconds=_SECONDS, what="calibrating")
+
+    def errors(self, variants: list[bytes], sample_limit: int = MAX_SAMPLES) -> list[float]:
+        """For each variant of the model, the largest relative RMS error of any output."""
+        some = replace(self, samples=self.samples[:: math.ceil(len(self.samples) / sample_limit)])
+        return run_isolated(_errors, some, variants, seconds=_SECONDS, what="measuring errors")
+
+
+def _samples(array: Array, port: Port, where: str) -> Array:
+    shape = tuple(port.shape)
+    stacked = ", ".join(map(str, ["N", *(shape[1:] if shape[:1] == (1,) else shape)]))
+    expected = f"expected N samples of {describe_ports([port])}, as {port.dtype}[{stacked}]"
+    if not array.size:
+        raise InputError(f"{where}: {port.name!r} is empty; {expected}")
+    fits = shape in (array.shape, array.shape[1:], (1, *array.shape[1:]))
+    if not fits or array.dtype.name != port.dtype:
+        raise InputError(f"{where}: got {array.dtype}{list(array.shape)}; {expected}")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InputError(f"{where}: {port.name!r} holds NaN or infinity; expected finite values")
+    samples = array.reshape(-1, *shape)
+    if len(samples) > MAX_SAMPLES:
+        raise InputError(f"{where}: {len(samples):,} samples; the limit is {MAX_SAMPLES:,}")
+    return samples
+
+
+def _parse(calibration: Calibration) -> tuple[Model, Signature]:
+    model = parse_model(memoryview(calibration.content), "the model")
+    return model, next(entry for entry in model.entries() if entry.key == calibration.key)
+
+
+def _spans(calibration: Calibration) -> dict[tuple[int, int], Span]:
+    model, entry = _parse(calibration)
+    graph = model.subgraphs[entry.subgraph]
+    results = (t for op in graph.ops if not op.is_weight_op for t in op.outputs)
+    tapped = Tapped(model, (tensor for tensor in results if tensor.dtype == "float32"))
+    extremes: dict[int, list[float]] = {}
+    for sample in calibration.samples:
+        for tensor, value in tapped(entry.key, sample).items():
+            if value.dtype == np.float32 and value.size:
+                extremes.setdefault(tensor.index, []).extend([value.min(), value.max()])
+    return {
+        (entry.subgraph, index): (float(min(seen)), float(max(seen)))
+        for index, seen in extremes.items()
+        if np.isfinite(seen).all()
+    }
+
+
+def _errors(calibration: Calibration, variants: list[bytes]) -> list[float]:
+    _, entry = _parse(calibration)
+
+    def outputs(content: bytes) -> Iterator[list[Array]]:
+        model = CpuModel(content)
+        for sample in calibration.samples:
+            found = model.call(entry, sample)
+            yield [
+                real_values(tensor, found[name]).astype(float)
+                for name, tensor in entry.outputs.items()
+                if found[name].dtype.kind in "fiub"
+            ]
+
+    expected = list(outputs(calibration.content))
+    power = np.sum([[np.sum(value**2) for value in row] for row in expected], axis=0)
+    errors = []
+    for variant in variants:
+        rows = zip(expected, outputs(variant), strict=True)
+        noise = np.sum([list(map(_squared_gap, *pair)) for pair in rows], axis=0)
+        with np.errstate(all="ignore"):
+            ratios = np.where(noise == 0, 0, noise / power)
+        errors.append(math.sqrt(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max(initial=0)))
+    return errors
+
+
+def _squared_gap(expected: Array, actual: Array) -> float:
+    return float(np.sum((expected - actual) ** 2)) if expected.shape == actual.shape else math.inf

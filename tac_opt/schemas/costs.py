@@ -1,0 +1,69 @@
+"""The cost file that `tac-opt measure` writes and `solve --costs` reads."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tac_opt.base.errors import InputError
+from tac_opt.base.files import MIB, PathLike, reporting
+from tac_opt.schemas.json_files import load_json
+from tac_opt.schemas.numbers import Count, Price
+
+COSTS_FORMAT = 1
+MAX_COSTS_BYTES = 256 * MIB
+
+
+class OpCost(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """One op on one device: a time, a refusal, or neither if it runs but has no figure."""
+
+    subgraph: Count
+    index: Count
+    us: Price | None = None
+    refusal: str | None = None
+    widened: bool = False
+
+
+class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    source: str  # how the figures were obtained
+    ops: list[OpCost]
+    # These replace the profile's keys of the same names.
+    launch_cost: Price | None = None
+    transfer_fixed: Price | None = None
+    upload_per_byte: Price | None = None
+    download_per_byte: Price | None = None
+    conversion_per_element: Price | None = None
+
+    def overrides(self) -> dict[str, float]:
+        """The profile's keys that were measured."""
+        fields = msgspec.structs.asdict(self)
+        return {key: value for key, value in fields.items() if isinstance(value, float)}
+
+
+class Costs(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The whole file, which is tied to one model by its hash."""
+
+    format: int = COSTS_FORMAT
+    model: str
+    model_sha256: str
+    input_shapes: dict[str, list[int]] = {}  # as given with --input-shape
+    devices: dict[str, DeviceCosts]
+
+
+def file_sha256(path: PathLike) -> str:
+    with reporting(path, "read the model"), Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def load_costs(path: PathLike, model: PathLike) -> Costs:
+    """Refuses a file that was measured on another model."""
+    remedy = "it is plain JSON, without comments, as tac-opt measure writes it"
+    costs = load_json(Costs, path, "cost file", COSTS_FORMAT, MAX_COSTS_BYTES, remedy)
+    if costs.model_sha256.lower() != (actual := file_sha256(model)):
+        raise InputError(
+            f"{path}: measured on another model, {costs.model} (hash {costs.model_sha256[:12]}), "
+            f"not on {model} ({actual[:12]}); run tac-opt measure on this one"
+        )
+    costs.devices = {name.upper(): device for name, device in costs.devices.items()}
+    return costs

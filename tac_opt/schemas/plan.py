@@ -1,0 +1,171 @@
+"""The plan: a solve's result, and the schema of its JSON. docs/reports.md describes every field."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tac_opt.base.files import MIB, PathLike, write_bytes
+from tac_opt.schemas.explanation import Explanation
+from tac_opt.schemas.json_files import load_json, to_json
+
+PLAN_FORMAT = 1
+MAX_PLAN_BYTES = 1024 * MIB
+PLAN_FILE = "plan.json"
+MODEL_FILE = "model.tflite"
+RTMETA_FILE = "model.rtmeta"
+HANDOFF_FILE = "handoff.json"
+_REMEDY = "make one with tac-opt solve"
+
+Prover = Literal["presolve", "cp-sat"]
+# A plan names only files of its own kind inside its own folder.
+FileName = Annotated[str, Meta(pattern=r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z")]
+
+
+class Cost(Struct):
+    total: float
+    ops: float
+    transfers: float
+    conversions: float
+    launches: float
+
+
+class Baseline(Cost):
+    feasible: bool
+    partitions: dict[str, int]
+    violations: list[str]
+
+
+class PlacedOp(Struct, gc=False):
+    subgraph: int
+    index: int
+    type: str
+    name: str
+    device: str
+    inference_type: str
+    rewrite: str | None
+    function: str
+    cost: float
+    reason: str
+    custom_code: str | None = None
+
+
+class CarriedOptions(Struct):
+    type_url: str
+    value: bytes  # base64 in JSON
+    fingerprint: str
+
+
+class PlannedFunction(Struct, omit_defaults=True):
+    name: str
+    interface_name: str
+    subgraph: int
+    device: str
+    inference_type: str
+    partition: int
+    ops: list[int]
+    cost: float
+    overhead: float  # its share of the transfers, conversions and launches
+    inputs: list[int]
+    outputs: list[int]
+    constants: list[int]
+    custom_options: CarriedOptions | None
+    file: FileName | None = None
+    origins: list[tuple[int, int]] = []  # (tensor of the file, tensor of the input model)
+
+
+class Port(Struct):
+    name: str
+    id: int
+    dtype: str
+    shape: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=64)]
+    shape_signature: list[int]
+
+
+class PlannedSignature(Struct):
+    key: str
+    subgraph: int
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+class StoredValue(Struct, omit_defaults=True):
+    """An output that no function produces, or a variable that is kept between calls."""
+
+    id: int
+    name: str
+    subgraph: int | None  # None for state, which all subgraphs share
+    file: FileName | None = None
+
+
+class Selection(Struct):
+    """What one filter or pin selected."""
+
+    label: str
+    effect: str
+    ops: list[tuple[int, int]]  # (subgraph, index)
+    overruled: int
+
+
+class AccuracyTrial(Struct):
+    """A placement that was run on the calibration data."""
+
+    total: float
+    error: float
+    retyped_ops: int
+
+
+class Accuracy(Struct):
+    max_error: float | None
+    measured_error: float
+    binding: bool  # if so, the plan is optimal only relative to the ops' measured sensitivities
+    trials: list[AccuracyTrial]
+
+
+class Plan(Struct, kw_only=True):
+    format: int = PLAN_FORMAT
+    model: str
+    profile: str
+    devices: list[str]
+    status: Literal["optimal", "feasible"]
+    proved_by: Prover | None = None
+    unit: str
+    cost: Cost
+    lower_bound: float
+    measured: float  # the part of the total that is not an estimate
+    partitions: dict[str, int]
+    baselines: dict[str, Baseline]
+    ops: list[PlacedOp]
+    functions: list[PlannedFunction]
+    signatures: list[PlannedSignature]
+    constants: list[StoredValue]
+    state: list[StoredValue]
+    rules: list[Selection]
+    notes: list[str]
+    warnings: list[str]
+    accuracy: Accuracy | None = None
+    explanation: Explanation | None = None
+    exported: bool = False
+
+    @property
+    def gap(self) -> float:
+        """The share of the total that a better placement might still save."""
+        return 1 - self.lower_bound / self.cost.total if self.cost.total else 0.0
+
+    def exported_files(self) -> set[str]:
+        entries: list[PlannedFunction | StoredValue] = [
+            *self.functions,
+            *self.constants,
+            *self.state,
+        ]
+        fixed = {PLAN_FILE, MODEL_FILE, RTMETA_FILE, HANDOFF_FILE} if self.exported else {PLAN_FILE}
+        return fixed | {entry.file for entry in entries if entry.file}
+
+    def to_json(self) -> str:
+        return to_json(self)
+
+    def save(self, path: PathLike) -> None:
+        write_bytes(path, self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Plan":
+        return load_json(cls, path, "plan", PLAN_FORMAT, MAX_PLAN_BYTES, _REMEDY)

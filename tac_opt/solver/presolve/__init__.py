@@ -1,0 +1,33 @@
+"""Exact reductions that run before CP-SAT, and often leave it nothing to do."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tac_opt.placement.problem import OpCosts, Term
+from tac_opt.placement.terms import Boundaries, Budget, Launches, PartitionCap
+from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
+from tac_opt.solver.presolve.dominance import drop_dominated
+from tac_opt.solver.presolve.min_cut import fix_regions
+from tac_opt.solver.state import SearchState
+
+
+class Reduction(NamedTuple):
+    """It runs only if it `handles` the exact type of every term, so it can overlook none."""
+
+    run: Callable[[SearchState], None]
+    handles: set[type[Term]]
+
+
+REDUCTIONS = [
+    Reduction(drop_dominated, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
+    Reduction(fix_regions, {OpCosts, Boundaries}),
+    Reduction(solve_relaxation, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
+    Reduction(bound_by_devices_used, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
+]
+
+
+def run_presolve(state: SearchState) -> None:
+    present = {type(term) for term in state.problem.terms}
+    for reduction in REDUCTIONS:
+        if present <= reduction.handles and state.is_open:
+            reduction.run(state)

@@ -1,0 +1,121 @@
+"""The problem without its limits, as a factor graph that elimination can solve.
+
+Launches are counted along one longest path of each subgraph. Any order must launch a device each
+time a path enters it, so the optimum is a lower bound. It is exact if ops off that path add no
+launch, as always when the graph has only one order.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.base.clock import Clock
+from tac_opt.placement.problem import Problem
+from tac_opt.placement.terms import Boundaries, launch_costs
+from tac_opt.solver.presolve.elimination import UNSOLVED, minimize
+from tac_opt.solver.presolve.factors import FactorGraph
+
+_TABLE_CELLS = 250  # a tensor with more readers than fit one such table gets switches instead
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    sites: Array  # UNSOLVED where the graph was too wide
+    launches: float  # along the longest paths
+
+
+def solve_relaxed(problem: Problem, clock: Clock) -> Relaxed:
+    boundaries = Boundaries.of(problem)
+    caller = np.arange(len(problem.site_devices)) == boundaries.caller_site
+    usable = np.vstack([problem.usable, caller])
+    sizes = usable.sum(axis=1)
+    graph = FactorGraph(sizes, max(2, int(sizes.max())))
+    # [op, value]: the site that each value of an op's variable stands for.
+    sites = np.argsort(~usable, axis=1, kind="stable")[:, np.arange(graph.width) % usable.shape[1]]
+    sites = np.where(np.arange(graph.width) < sizes[:, None], sites, sites[:, :1])
+
+    graph.unary[:-1] += np.take_along_axis(problem.op_costs.prices, sites[:-1], axis=1)
+    _add_boundaries(graph, boundaries, sites)
+    steps, entry_costs = _longest_paths(problem), _entry_costs(problem)
+    # The caller starts each path, and is no launch of any device.
+    sources = np.where(steps[:, :1] == problem.op_count, -1, sites[steps[:, 0]])
+    graph.add(steps, entry_costs[sources[:, :, None], sites[steps[:, 1]][:, None, :]])
+
+    values = minimize(graph, clock)[: problem.op_count]
+    chosen = np.where(values == UNSOLVED, UNSOLVED, sites[np.arange(len(values)), values])
+    ends = np.append(chosen, -1)[steps]
+    return Relaxed(chosen, float(entry_costs[ends[:, 0], ends[:, 1]].sum()))
+
+
+def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
+    tensors, readers = term.reads.T
+    bits = np.left_shift(1, sites)
+    is_free = graph.sizes[readers] > 1
+    fixed_bits = np.zeros(len(term.producers), np.int64)
+    np.bitwise_or.at(fixed_bits, tensors[~is_free], bits[readers[~is_free], 0])
+    tensors, readers = tensors[is_free], readers[is_free]
+    counts = np.bincount(tensors, minlength=len(fixed_bits))
+    triggers = term.reader_sites
+
+    def prices_of(some: Array) -> Array:
+        """[tensor, charge, the producer's value]"""
+        by_site = term.prices[term.price_rows[some]]
+        return np.take_along_axis(by_site, sites[term.producers[some]][:, None, :], axis=2)
+
+    most = max(2, int(np.log(_TABLE_CELLS) / np.log(graph.width)) - 1)
+    for count in range(most + 1):
+        group = np.flatnonzero(counts == count)
+        own = readers[counts[tensors] == count].reshape(len(group), count)
+        present = fixed_bits[group, None]
+        for column in own.T:
+            present = (present[:, :, None] | bits[column][:, None, :]).reshape(
+                len(group), present.shape[1] * graph.width
+            )
+        due = (present[:, :, None] & triggers) != 0
+        graph.add(np.column_stack([own, term.producers[group]]), due @ prices_of(group))
+
+    # For a tensor with many readers, a switch for each charge says whether it is paid.
+    busy, reads_busy = np.flatnonzero(counts > most), counts[tensors] > most
+    positions, readers, prices = (
+        np.searchsorted(busy, tensors[reads_busy]),
+        readers[reads_busy],
+        prices_of(busy),
+    )
+    is_on = np.arange(graph.width) == 1
+    for charge, trigger in enumerate(triggers):
+        is_certain = (fixed_bits[busy] & trigger) != 0
+        graph.add(term.producers[busy[is_certain], None], prices[is_certain, charge])
+        needs = (bits[readers] & trigger) != 0
+        matters = needs.any(axis=1) & (~is_certain & prices[:, charge].any(axis=1))[positions]
+        undecided, owners = np.unique(positions[matters], return_inverse=True)
+        switches = graph.add_switches(len(undecided))
+        paying = np.column_stack([term.producers[busy[undecided]], switches])
+        graph.add(paying, prices[undecided, charge][:, :, None] * is_on)
+        needing = np.column_stack([readers[matters], switches[owners]])
+        graph.add(needing, np.where(needs[matters][:, :, None] & ~is_on, np.inf, 0))
+
+
+def _entry_costs(problem: Problem) -> Array:
+    """[previous site, site]; the last row is for the first op of a path."""
+    devices = problem.site_devices
+    launches = launch_costs(problem)[devices]
+    return np.where(np.append(devices, -1)[:, None] == devices, 0, launches)
+
+
+def _longest_paths(problem: Problem) -> Array:
+    """Pairs of consecutive ops along a longest path of each subgraph."""
+    steps: list[tuple[int, int]] = []
+    if launch_costs(problem).any():
+        lengths: list[int] = []
+        for earlier in problem.predecessors:
+            lengths.append(1 + max([lengths[op] for op in earlier], default=0))
+        for ops in filter(None, problem.subgraphs):
+            op = max(ops, key=lengths.__getitem__)
+            while op != problem.op_count:
+                previous = max(
+                    problem.predecessors[op], key=lengths.__getitem__, default=problem.op_count
+                )
+                steps.append((previous, op))
+                op = previous
+    return np.array(steps, np.int64).reshape(-1, 2)

@@ -1,0 +1,65 @@
+"""What a search knows at any moment: the candidates left, the best placement, and a bound."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from tac_opt.base.arrays import Array
+from tac_opt.base.clock import Clock
+from tac_opt.placement.problem import Problem
+from tac_opt.placement.schedule import Schedule
+from tac_opt.placement.scoring import Score, score
+from tac_opt.schemas.plan import Prover
+
+
+class UnsoundBoundError(RuntimeError):
+    """A bug: a reduction or an encoding disagrees with the scorer, so no proof can be trusted."""
+
+    def __init__(self, bound: float, total: float) -> None:
+        super().__init__(f"the lower bound {bound} is above a feasible placement's cost, {total}")
+
+
+class SearchState:
+    """Shared by the presolve and CP-SAT. Prices are whole numbers, so comparisons are exact."""
+
+    def __init__(
+        self, problem: Problem, clock: Clock, on_bound: Callable[[float], None] = lambda _: None
+    ) -> None:
+        self._whole = self.problem = problem
+        self.clock, self.on_bound = clock, on_bound
+        self.best: Score | None = None
+        self.lower_bound = 0.0
+        self.bounded_by: Prover | None = None
+
+    @property
+    def upper_bound(self) -> float:
+        return self.best.total if self.best else math.inf
+
+    @property
+    def proved(self) -> bool:
+        return self.bounded_by is not None and self.lower_bound == self.upper_bound
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there is both a reason and time to go on."""
+        return not (self.proved or self.clock.expired)
+
+    def keep_only(self, candidates: Array) -> None:
+        """Drops the other candidates. An optimum must be sure to lie among these."""
+        self.problem = replace(self.problem, allowed=self.problem.allowed & candidates)
+
+    def consider(self, sites: Array, schedules: list[Schedule] | None = None) -> Score:
+        """Scores a placement under every term, and keeps it unless a better one is known."""
+        found = score(self._whole, sites, schedules)
+        if found.feasible and found.total <= self.upper_bound:
+            self.best = found
+            self._check()
+        return found
+
+    def raise_bound(self, bound: float, prover: Prover) -> None:
+        self.lower_bound, self.bounded_by = max(self.lower_bound, bound), prover
+        self._check()
+
+    def _check(self) -> None:
+        if self.lower_bound > self.upper_bound:
+            raise UnsoundBoundError(self.lower_bound, self.upper_bound)

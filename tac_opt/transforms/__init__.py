@@ -1,0 +1,1 @@
+"""Changes to the graph that keep its results. Nothing here knows of devices or prices."""

@@ -1,0 +1,178 @@
+"""Folds shape arithmetic whose result the file's shapes already decide."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.graph.shapes import mark_dynamic, shape_operands
+from tac_opt.model import Model, Op, Subgraph, Tensor
+from tac_opt.transforms.rewrites.rewrite import OPEN, sizes
+
+_MAX_ELEMENTS = 64
+
+
+class Folded(NamedTuple):
+    """Ops go by their subgraph and their index in the input file."""
+
+    model: Model
+    removed: dict[tuple[int, int], int]  # for each, the index of a remaining op that it fed
+    changed: set[tuple[int, int]]  # the ops that were removed, or now read a constant
+
+
+def fold_static_shapes(model: Model, protected: Collection[Op]) -> Folded | None:
+    """None if there is nothing to fold. The `protected` ops stay."""
+    called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
+    graphs = list(model.subgraphs)
+    removed: dict[tuple[int, int], int] = {}
+    changed: set[tuple[int, int]] = set()
+    for number, graph in enumerate(graphs):
+        # A caller may pass a subgraph other shapes than the recorded ones.
+        if number in called or not any(op.type in ("SHAPE", "RANK") for op in graph.ops):
+            continue
+        ops, computing = _with_constants(graph, protected)
+        changed |= {
+            (number, op.index) for op, old in zip(ops, graph.ops, strict=True) if op is not old
+        }
+        readers = {tensor: op.index for op in graph.ops for tensor in op.operands}
+        needed = set(graph.outputs)
+        for op in reversed(ops):
+            if op.index in computing and op.outputs[0] in readers and op.outputs[0] not in needed:
+                reader = readers[op.outputs[0]]
+                removed[number, op.index] = removed.get((number, reader), reader)
+            else:
+                needed.update(op.operands)
+        graphs[number] = replace(graph, ops=[op for op in ops if (number, op.index) not in removed])
+    if not changed:
+        return None
+    folded = _with_own_tensors(replace(model, subgraphs=graphs))
+    mark_dynamic(folded)
+    return Folded(folded, removed, changed | removed.keys())
+
+
+def _with_constants(graph: Subgraph, protected: Collection[Op]) -> tuple[list[Op], set[int]]:
+    """The ops, reading constants where they can, and the indices of those that compute sizes."""
+    values: dict[Tensor, Array] = {}  # as floats, with NaN for a size that is open
+    unsure: set[Tensor] = set()  # whose recorded shape may be a placeholder
+    ops, computing = [], set()
+    for op in graph.ops:
+        value = None if op in protected else _evaluate(op, values, unsure)
+        if value is not None:
+            values[op.outputs[0]] = value
+            computing.add(op.index)
+        inputs = tuple(t and (_constant(op, t, values[t]) if t in values else t) for t in op.inputs)
+        ops.append(op if inputs == op.inputs else replace(op, inputs=inputs))
+        is_computed = not all(tensor.is_constant for tensor in shape_operands(ops[-1]))
+        if (
+            is_computed
+            or op.custom_code
+            or op.called_subgraphs
+            or not unsure.isdisjoint(op.operands)
+        ):
+            unsure.update(tensor for tensor in op.outputs if not tensor.shape_signature)
+    return ops, computing
+
+
+def _constant(reader: Op, tensor: Tensor, value: Array) -> Tensor:
+    if reader.type == "RESHAPE" and reader.input(1) is tensor and not (value <= 0).any():
+        # RESHAPE works out one open size for itself.
+        value = np.nan_to_num(value, nan=OPEN) if np.isnan(value).sum() == 1 else value
+    if np.isnan(value).any():
+        return tensor
+    return Tensor.constant(f"{tensor.name}/folded", value.astype(tensor.dtype))
+
+
+def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array | None:
+    if len(op.outputs) != 1 or not op.operands or op.outputs[0].dtype not in ("int32", "int64"):
+        return None
+    if op.type in ("SHAPE", "RANK"):
+        if op.operands[0] in unsure:
+            return None
+        shape = np.array([np.nan if size == OPEN else size for size in sizes(op.operands[0])])
+        return shape if op.type == "SHAPE" else np.array(float(len(shape)))
+    if op.type not in _ARITHMETIC or not any(tensor in values for tensor in op.operands):
+        return None
+    if op.options.get("fused_activation_function"):
+        return None
+    operands = []
+    for tensor in op.operands:
+        is_small = (
+            tensor.is_readable and tensor.elements <= _MAX_ELEMENTS and not tensor.is_quantized
+        )
+        if tensor not in values and not (is_small and "int" in tensor.dtype):
+            return None
+        operands.append(values[tensor] if tensor in values else tensor.values().astype(float))
+    try:
+        with np.errstate(all="raise"):
+            result = np.asarray(_ARITHMETIC[op.type](op, *operands), float)
+    except (ValueError, IndexError, TypeError, ArithmeticError):
+        return None  # operands that are open or malformed: the op stays, for the runtime to judge
+    fits = 0 < result.size <= _MAX_ELEMENTS and not (np.abs(result) >= 2**31).any()
+    return result if fits and result.shape == op.outputs[0].shape else None
+
+
+def _strided_slice(op: Op, data: Array, begin: Array, end: Array, strides: Array) -> Array:
+    option = op.options.get
+    if data.ndim != 1 or option("ellipsis_mask") or option("new_axis_mask") or option("offset"):
+        raise ValueError("only plain slices of a vector are folded")
+    if option("shrink_axis_mask"):
+        return np.asarray(data[0 if option("begin_mask") else int(begin[0])])
+    first = None if option("begin_mask") else int(begin[0])
+    return data[first : None if option("end_mask") else int(end[0]) : int(strides[0])]
+
+
+def _whole(values: Array) -> list[int]:
+    return [int(value) for value in values.ravel()]
+
+
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "ADD": lambda op, a, b: a + b,
+    "SUB": lambda op, a, b: a - b,
+    "MUL": lambda op, a, b: a * b,
+    "FLOOR_DIV": lambda op, a, b: np.floor(a / b),
+    "MAXIMUM": lambda op, a, b: np.maximum(a, b),
+    "MINIMUM": lambda op, a, b: np.minimum(a, b),
+    "CAST": lambda op, a: a,
+    "PACK": lambda op, *parts: np.stack(parts, op.options.get("axis", 0)),
+    "CONCATENATION": lambda op, *parts: np.concatenate(parts, op.options.get("axis", 0)),
+    "RESHAPE": lambda op, a, shape: a.reshape(_whole(shape)),
+    "EXPAND_DIMS": lambda op, a, axis: np.expand_dims(a, _whole(axis)),
+    "GATHER": lambda op, a, at: a.reshape(len(a))[_whole(at)].reshape(at.shape),
+    "REDUCE_PROD": lambda op, a, axes: a.prod(
+        tuple(_whole(axes)), keepdims=bool(op.options.get("keep_dims"))
+    ),
+    "STRIDED_SLICE": _strided_slice,
+}
+
+
+def _with_own_tensors(model: Model) -> Model:
+    """A copy whose dynamic tensors can be marked anew, while the original keeps its marks."""
+    copies = {
+        t: replace(t, dynamic=False) for _, op in model.all_ops() for t in op.outputs if t.dynamic
+    }
+
+    def own(tensor: Tensor) -> Tensor:
+        return copies.get(tensor, tensor)
+
+    def own_op(op: Op) -> Op:
+        if copies.keys().isdisjoint(op.tensors):
+            return op
+        return replace(
+            op, inputs=tuple(t and own(t) for t in op.inputs), outputs=tuple(map(own, op.outputs))
+        )
+
+    graphs = [
+        replace(
+            g,
+            ops=[*map(own_op, g.ops)],
+            outputs=[*map(own, g.outputs)],
+            tensors=[*map(own, g.tensors)],
+        )
+        for g in model.subgraphs
+    ]
+    signatures = [
+        replace(s, outputs={n: own(t) for n, t in s.outputs.items()}) for s in model.signatures
+    ]
+    return replace(model, subgraphs=graphs, signatures=signatures)

@@ -1,0 +1,1 @@
+"""An op in another dtype: widened to float, or narrowed to integers."""

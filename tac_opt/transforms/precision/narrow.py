@@ -1,0 +1,240 @@
+"""Runs a float op in int8 or int16, with spans from calibration."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.model import FLOAT, Buffer, Op, Quantization, Tensor
+from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized
+from tac_opt.transforms.versions import needed_version
+
+Span = tuple[float, float]  # the least and the greatest value of a tensor
+
+NARROW_DTYPES = ("int8", "int16")
+# Their results need a measured range. LiteRT has integer kernels for all of them.
+STATISTICS_OPS = frozenset(
+    "ABS ADD BATCH_MATMUL EXP GELU HARD_SWISH LEAKY_RELU MEAN MUL PRELU RELU RELU6 "
+    "RELU_N1_TO_1 SQUARED_DIFFERENCE SUB SUM".split()
+).union(WEIGHTED_OPS)
+# Their kernels dictate the output's quantization: the int8 scale and zero point.
+FIXED_OUTPUT_OPS = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
+_NO_INT16_KERNEL = frozenset(
+    {"GELU", "HARD_SWISH", "PRELU", "SQUARED_DIFFERENCE", "RELU6", "RELU_N1_TO_1"}
+)
+_SMALLEST_SPAN = 1e-9  # a tensor that was always zero still needs a positive scale
+
+
+def float_values(tensor: Tensor) -> Array:
+    """A float constant's values, also from behind a DEQUANTIZE."""
+    if tensor.weight_op is None:
+        return tensor.values()
+    source = tensor.weight_op.operands[0]
+    values = source.values()
+    return dequantized(source, values) if source.quantization else values.astype(np.float32)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    source = tensor.weight_op.operands[0] if tensor.weight_op else tensor
+    return source.is_readable and tensor.elements > 0
+
+
+def quantized(values: Array, quantization: Quantization, dtype: str) -> Array:
+    """Real values as stored integers, rounded and saturated."""
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
+    scales = (
+        quantization.scales.reshape(shape)
+        if quantization.scales.size > 1
+        else quantization.scales[0]
+    )
+    limits = np.iinfo(dtype)
+    steps = np.rint(np.nan_to_num(values / scales.astype(np.float64))) + quantization.zero_points[0]
+    return np.asarray(np.clip(steps, limits.min, min(limits.max, 2**62)), dtype)
+
+
+def _covering(span: Span, dtype: str) -> Quantization:
+    low, high = min(span[0], 0.0), max(span[1], _SMALLEST_SPAN)
+    if dtype == "int16":
+        return Quantization.of(max(-low, high) / 32767)
+    scale = (high - low) / 255
+    return Quantization.of(scale, round(-128 - low / scale))
+
+
+def _fixed(op_type: str, dtype: str) -> Quantization:
+    return (
+        Quantization.of(*FIXED_OUTPUT_OPS[op_type]) if dtype == "int8" else Quantization.of(2**-15)
+    )
+
+
+class Narrower:
+    """Gives each float tensor one quantization for each integer dtype, whatever the placement.
+
+    The tensors around a value-identity op share theirs, since its kernel copies the integers.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        spans: Mapping[Tensor, Span],
+        value_identity: Collection[str],
+        op_types: Collection[str],
+    ) -> None:
+        self._value_identity = value_identity
+        self._parents: dict[Tensor, Tensor] = {}
+        self._spans: dict[Tensor, Span] = {}
+        self._fixed_by: dict[Tensor, str] = {}
+        self._constants: dict[object, Tensor] = {}
+        self._op_types = {*op_types, *value_identity, *FIXED_OUTPUT_OPS}
+        known = dict(spans)
+        for op in ops:
+            if op.type in FIXED_OUTPUT_OPS and op.outputs and op.outputs[0] in known:
+                self._fixed_by[op.outputs[0]] = op.type
+            elif op.type in value_identity:
+                floats = [tensor for tensor in op.tensors if tensor.dtype == "float32"]
+                if all(t in known or _has_values(t) for t in floats):
+                    known |= {t: _span(float_values(t)) for t in floats if t not in known}
+                    for tensor in floats[1:]:
+                        self._parents[self._root(tensor)] = self._root(floats[0])
+        for tensor, (low, high) in known.items():
+            others = self._spans.get(root := self._root(tensor), (low, high))
+            self._spans[root] = (min(low, others[0]), max(high, others[1]))
+        self._fixed_by = {self._root(tensor): kind for tensor, kind in self._fixed_by.items()}
+        for op in ops:
+            if op.type in ("ADD", "SUB", "SQUARED_DIFFERENCE") and op.outputs:
+                self._keep_from_vanishing(op)
+
+    def _keep_from_vanishing(self, op: Op) -> None:
+        """These kernels abort if the output's scale is far below the inputs', as for x - x."""
+        spans = (self._spans.get(self._root(tensor), (0, 0)) for tensor in op.operands)
+        peak = max((max(-low, high) for low, high in spans), default=0)
+        least = peak**2 / 10_000 if op.type == "SQUARED_DIFFERENCE" else peak / 1000
+        if span := self._spans.get(root := self._root(op.outputs[0])):
+            self._spans[root] = (span[0], max(span[1], least + span[0]))
+
+    def _root(self, tensor: Tensor) -> Tensor:
+        while (parent := self._parents.get(tensor, tensor)) is not tensor:
+            self._parents[tensor] = self._parents.get(parent, parent)
+            tensor = parent
+        return tensor
+
+    def can_narrow(self, op: Op, dtype: str) -> bool:
+        """Whether the op is a float one with every range and weight that it needs."""
+        floats = [tensor for tensor in op.tensors if tensor.dtype == "float32"]
+        if op.inference_type != FLOAT or (dtype == "int16" and op.type in _NO_INT16_KERNEL):
+            return False
+        if (
+            op.type not in self._op_types
+            or not op.outputs
+            or any(tensor.dtype != "float32" for tensor in op.outputs)
+        ):
+            return False
+        if len(floats) == len(op.outputs) or any(t.is_quantized for t in op.operands):
+            return False
+        if op.type in WEIGHTED_OPS:
+            data, weights, bias = map(op.input, WEIGHTED_OPS[op.type])
+            if not (data and weights and weights.is_constant and len(weights.shape) in (2, 4)):
+                return False
+            if data.is_constant or (bias and not (bias.is_constant and len(bias.shape) == 1)):
+                return False
+        if op.type in self._value_identity and len({self._root(tensor) for tensor in floats}) > 1:
+            return False
+        return all(
+            _has_values(t) if t.is_constant else self._root(t) in self._spans for t in floats
+        )
+
+    def as_integer(self, tensor: Tensor, dtype: str) -> Tensor:
+        """A new tensor for the integer counterpart of an activation or a plain constant."""
+        root = self._root(tensor)
+        span = self._spans.get(root) or _span(float_values(tensor))
+        fixed = self._fixed_by.get(root)
+        fits = fixed and span[0] >= (-1 if fixed == "TANH" else 0) and span[1] <= 1
+        return _integer_tensor(
+            tensor, dtype, _fixed(fixed, dtype) if fixed and fits else _covering(span, dtype)
+        )
+
+    def narrow(self, op: Op, dtype: str, retype: Callable[[Tensor], Tensor]) -> list[Op]:
+        """The op over the integer counterparts of its float activations."""
+
+        def own(tensor: Tensor) -> Tensor:
+            if tensor.dtype != "float32":
+                return tensor
+            return (
+                self._shared(tensor, self.as_integer(tensor, dtype))
+                if tensor.is_constant
+                else retype(tensor)
+            )
+
+        positions = WEIGHTED_OPS.get(op.type, (0,))
+        inputs = [t and (t if n in positions[1:] else own(t)) for n, t in enumerate(op.inputs)]
+        if op.type in WEIGHTED_OPS:
+            self._narrow_weights(op, dtype, inputs)
+        narrowed = replace(op, inputs=tuple(inputs), outputs=tuple(map(own, op.outputs)))
+        ops = [narrowed]
+        target = narrowed.outputs[0]
+        if op.type in FIXED_OUTPUT_OPS and not _fixed(op.type, dtype).matches(target.quantization):
+            dictated = replace(
+                target, name=f"{target.name}_fixed", quantization=_fixed(op.type, dtype)
+            )
+            narrowed.outputs = (dictated,)
+            ops.append(Op("QUANTIZE", (dictated,), (target,)))
+        if dtype == "int16" and "pot_scale_int16" in op.options:
+            narrowed.options = {**op.options, "pot_scale_int16": False}
+        for each in ops:
+            each.version = needed_version(each)
+        return ops
+
+    def _narrow_weights(self, op: Op, dtype: str, inputs: list[Tensor | None]) -> None:
+        """Symmetric int8 weights, by channel for convolutions, and a bias at the derived scale."""
+        data_at, weights_at, bias_at = WEIGHTED_OPS[op.type]
+        inputs += [None] * (bias_at + 1 - len(inputs))
+        data, weights, bias = inputs[data_at], inputs[weights_at], inputs[bias_at]
+        assert data and data.quantization and weights  # noqa: PT018
+        axis = 3 if op.type == "DEPTHWISE_CONV_2D" and len(weights.shape) == 4 else 0
+        values = np.abs(np.nan_to_num(float_values(weights)))
+        peaks = np.moveaxis(values, axis, 0).reshape(weights.shape[axis], -1).max(axis=1)
+        if bias is None and op.type in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+            bias = Tensor.constant(f"{weights.name}_bias", np.zeros(len(peaks), np.float32))
+        scales = np.maximum(peaks, _SMALLEST_SPAN) / 127
+        if bias is not None and bias.shape == scales.shape:
+            # A channel with tiny weights must not push its bias out of 31 bits.
+            floor = np.abs(np.nan_to_num(float_values(bias))) / data.quantization.scales[0] / 2**30
+            scales = np.maximum(scales, floor)
+        if op.type == "FULLY_CONNECTED":
+            scales = scales.max()  # older runtimes and most NPUs take one scale here
+        inputs[weights_at] = self._shared(
+            weights, _integer_tensor(weights, "int8", Quantization.of(scales, 0, axis))
+        )
+        if bias is not None:
+            derived = Quantization.of(data.quantization.scales[0] * np.asarray(scales, np.float32))
+            inputs[bias_at] = _integer_tensor(
+                bias, "int64" if dtype == "int16" else "int32", derived
+            )
+
+    def _shared(self, source: Tensor, narrowed: Tensor) -> Tensor:
+        """Weights that several ops share stay shared, if they get the same scales."""
+        assert narrowed.quantization is not None
+        key = (
+            source.data or source,
+            narrowed.dtype,
+            narrowed.shape,
+            narrowed.quantization.scales.tobytes(),
+            int(narrowed.quantization.zero_points[0]),
+        )
+        return self._constants.setdefault(key, narrowed)
+
+
+def _span(values: Array) -> Span:
+    finite = values[np.isfinite(values)]
+    return float(finite.min(initial=0)), float(finite.max(initial=0))
+
+
+def _integer_tensor(tensor: Tensor, dtype: str, quantization: Quantization) -> Tensor:
+    narrowed = Tensor(f"{tensor.name}_{dtype}", dtype, tensor.shape, quantization)
+    narrowed.shape_signature, narrowed.dynamic = tensor.shape_signature, tensor.dynamic
+    if tensor.is_constant:
+        narrowed.data = Buffer(
+            narrowed.nbytes,
+            lambda: memoryview(quantized(float_values(tensor), quantization, dtype).tobytes()),
+        )
+    return narrowed

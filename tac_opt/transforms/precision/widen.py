@@ -1,0 +1,189 @@
+"""Runs an 8-bit op in float."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.base.arrays import Array
+from tac_opt.model import INT8, UINT8, Buffer, Op, Quantization, Tensor
+from tac_opt.transforms.versions import needed_version
+
+EIGHT_BIT = ("int8", "uint8")
+# These act on the stored integers themselves, or in ways that the tool cannot know.
+_NEVER_WIDENED = frozenset({"CUSTOM", "QUANTIZE", "DEQUANTIZE", "CAST", "BITCAST"})
+# The positions of data, weights and bias.
+WEIGHTED_OPS = {
+    "CONV_2D": (0, 1, 2),
+    "DEPTHWISE_CONV_2D": (0, 1, 2),
+    "FULLY_CONNECTED": (0, 1, 2),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+# These only move, pick or average values, so their outputs can share their inputs' scale.
+VALUE_IDENTITY_OPS = frozenset(
+    "AVERAGE_POOL_2D BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS "
+    "GATHER GATHER_ND MAX_POOL_2D MAXIMUM MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN "
+    "RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_BATCH_ND "
+    "SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK".split()
+)
+_FUSING_OPS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MUL"})
+_RELU, _RELU_N1_TO_1, _RELU6 = 1, 2, 3
+_FUSED_RANGES = {_RELU: (0.0, np.inf), _RELU_N1_TO_1: (-1.0, 1.0), _RELU6: (0.0, 6.0)}
+
+
+def is_eight_bit(tensor: Tensor) -> bool:
+    return tensor.dtype in EIGHT_BIT and tensor.quantization is not None
+
+
+def can_widen(op: Op) -> bool:
+    """Whether it is an 8-bit op whose every quantized tensor has a real value."""
+    if op.inference_type not in (INT8, UINT8) or op.type in _NEVER_WIDENED or op.intermediates:
+        return False
+    if op.options.get("weights_format"):
+        return False
+    for tensor in op.tensors:
+        if tensor.is_variable or (tensor.dtype in EIGHT_BIT and not tensor.is_quantized):
+            return False
+        if tensor.is_quantized and not _can_be_float(tensor):
+            return False
+    return True
+
+
+def _can_be_float(tensor: Tensor) -> bool:
+    quantization = tensor.quantization
+    if quantization is None or _channel_shape(tensor) is None:
+        return False
+    if tensor.is_constant:
+        return tensor.is_readable and "int" in tensor.dtype
+    return tensor.dtype in (*EIGHT_BIT, "int16") and math.isfinite(quantization.scales[0])
+
+
+def _channel_shape(tensor: Tensor) -> list[int] | None:
+    """The shape in which scales broadcast over the tensor, if they fit it."""
+    quantization = tensor.quantization
+    assert quantization is not None
+    count = len(quantization.scales)
+    # Some converters gave a bias the channel axis of its weights.
+    axis = quantization.axis if len(tensor.shape) > 1 else 0
+    if len(quantization.zero_points) not in (0, 1, count):
+        return None
+    if count > 1 and (axis < 0 or tensor.shape[axis : axis + 1] != (count,)):
+        return None
+    return [-1 if index == axis else 1 for index in range(len(tensor.shape))]
+
+
+@np.errstate(all="ignore")  # a file may hold any scale
+def dequantized(tensor: Tensor, stored: Array) -> Array:
+    """The real values of integers stored at the tensor's scale."""
+    quantization, shape = tensor.quantization, _channel_shape(tensor)
+    assert quantization is not None
+    if len(quantization.scales) == 1 or shape is None:
+        shape = []
+    zero_points = quantization.zero_points
+    zero = zero_points.reshape(shape if zero_points.size > 1 else []) if zero_points.size else 0
+    return np.asarray((stored - zero) * quantization.scales.reshape(shape), np.float32)
+
+
+def as_float(tensor: Tensor) -> Tensor:
+    """The tensor in float32. A constant's values are computed only if they are asked for."""
+    data = None
+    if tensor.data is not None:
+        data = Buffer(
+            4 * tensor.elements,
+            lambda: memoryview(dequantized(tensor, tensor.values()).tobytes()),
+            tensor.data.outside,
+        )
+    return Tensor(
+        f"{tensor.name}_float32",
+        "float32",
+        tensor.shape,
+        data=data,
+        shape_signature=tensor.shape_signature,
+        dynamic=tensor.dynamic,
+    )
+
+
+def widen(op: Op, retype: Callable[[Tensor], Tensor] = as_float) -> Op:
+    """The op over the float counterparts of its quantized tensors."""
+    inputs = [t if t is None or not t.is_quantized else retype(t) for t in _with_scaled_bias(op)]
+    outputs = tuple(retype(t) if t.is_quantized else t for t in op.outputs)
+    options = {k: v for k, v in op.options.items() if k != "quantized_bias_type"}
+    widened = replace(op, inputs=tuple(inputs), outputs=outputs, options=options)
+    widened.version = needed_version(widened)
+    return widened
+
+
+def _with_scaled_bias(op: Op) -> list[Tensor | None]:
+    """Kernels derive a bias's scale from the other operands, whatever the file says of it."""
+    inputs = list(op.inputs)
+    if op.type not in WEIGHTED_OPS:
+        return inputs
+    data, weights, bias = map(op.input, WEIGHTED_OPS[op.type])
+    if data and data.quantization and weights and weights.quantization and bias:
+        derived = bias_quantization(data.quantization, weights.quantization)
+        scaled = replace(bias, quantization=replace(derived, axis=max(len(bias.shape) - 1, 0)))
+        if bias.is_constant and _can_be_float(scaled):
+            inputs[WEIGHTED_OPS[op.type][2]] = scaled
+    return inputs
+
+
+@np.errstate(all="ignore")
+def bias_quantization(data: Quantization, weights: Quantization) -> Quantization:
+    """The scale at which kernels read a bias."""
+    return Quantization.of(data.scales[0] * weights.scales)
+
+
+def real_range(tensor: Tensor) -> tuple[float, float]:
+    """The least and the greatest value that a quantized tensor can hold."""
+    limits = np.iinfo(tensor.dtype)
+    low, high = (dequantized(tensor, np.full(1, end)) for end in (limits.min, limits.max))
+    return float(low.min()), float(high.max())
+
+
+def stays_in_range(op: Op, output: Tensor) -> bool:
+    """Whether a quantized op's result fits its output's range even if nothing clamps it."""
+    sources = [tensor for tensor in op.operands if tensor.quantization is not None]
+    return op.type in VALUE_IDENTITY_OPS and all(
+        tensor.dtype == output.dtype and output.quantization.matches(tensor.quantization)
+        for tensor in sources
+        if output.quantization is not None
+    )
+
+
+def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
+    """`op`, which writes `result`, and then the clamp that the range of `stored` implied.
+
+    Converters drop a RELU or RELU6 where the quantized range does its work, so a float op that
+    skipped the clamp would compute another function.
+    """
+    assert stored.quantization is not None
+    low, high = real_range(stored)
+    slack = float(stored.quantization.scales[0]) / 2
+    fused = op.options.get("fused_activation_function", 0)
+    if op.type in _FUSING_OPS and fused in (0, _RELU) and low == 0:
+        fused = _RELU6 if abs(high - 6) < slack else _RELU
+        op = replace(op, options={**op.options, "fused_activation_function": fused})
+    floor, ceiling = _FUSED_RANGES.get(fused, (-np.inf, np.inf))
+    bounds = [("MAXIMUM", low)] * (low > floor + slack) + [("MINIMUM", high)] * (
+        high < ceiling - slack
+    )
+    ops = [op]
+    for op_type, bound in bounds:
+        free = replace(result, name=f"{result.name}_before_{op_type.lower()}")
+        ops[-1] = replace(
+            ops[-1], outputs=tuple(free if t is result else t for t in ops[-1].outputs)
+        )
+        limit = Tensor.constant(
+            f"{result.name}_{op_type.lower()}",
+            np.array([bound], np.float32).reshape([1] * bool(result.shape)),
+        )
+        ops.append(Op(op_type, (free, limit), (result,)))
+    return ops
+
+
+def conversion(source: Tensor, target: Tensor) -> Op:
+    """The QUANTIZE or DEQUANTIZE between two tensors."""
+    op = Op("DEQUANTIZE" if target.dtype == "float32" else "QUANTIZE", (source,), (target,))
+    op.version = needed_version(op)
+    return op

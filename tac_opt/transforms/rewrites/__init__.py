@@ -1,0 +1,11 @@
+"""Equivalent forms of one op, among which the solver chooses."""
+
+from tac_opt.transforms.rewrites import arithmetic, layout, weighted
+from tac_opt.transforms.rewrites.rewrite import Rewrite
+
+BUILT_IN: dict[str, type[Rewrite]] = {
+    rewrite.__name__: rewrite
+    for module in (arithmetic, layout, weighted)
+    for rewrite in vars(module).values()
+    if isinstance(rewrite, type) and issubclass(rewrite, Rewrite) and rewrite.op_types
+}

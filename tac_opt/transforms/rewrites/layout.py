@@ -1,0 +1,244 @@
+"""Rewrites of ops that only move values."""
+
+from itertools import accumulate
+from typing import ClassVar
+
+from tac_opt.model import Op, Tensor
+from tac_opt.transforms.rewrites.rewrite import (
+    OPEN,
+    Rewrite,
+    integers,
+    like,
+    make,
+    reshape_op,
+    reshaped,
+    sizes,
+    unreshapable,
+)
+
+FULL_RANK = 4
+TO_THE_END = -1  # as a SLICE size
+
+
+def _to_full_rank(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1,) * (FULL_RANK - len(shape)) + shape
+
+
+def _axis(axis: int, rank: int) -> int | None:
+    return axis % rank if -rank <= axis < rank else None
+
+
+def _slice(source: Tensor, begin: list[int], size: list[int], target: Tensor) -> Op:
+    return make(
+        "SLICE", (source, integers(target, "begin", begin), integers(target, "size", size)), target
+    )
+
+
+def _slice_along(source: Tensor, axis: int, start: int, target: Tensor) -> Op:
+    begin = [start if index == axis else 0 for index in range(len(source.shape))]
+    return _slice(source, begin, list(sizes(target)), target)  # OPEN reads as TO_THE_END
+
+
+class LowerPackIntoConcatReshape(Rewrite):
+    """PACK(a, b) -> RESHAPE(CONCATENATION(a, b)). A new last axis must be added before joining."""
+
+    op_types = ("PACK",)
+
+    def mismatch(self, op: Op) -> str | None:
+        rank = len(op.outputs[0].shape)
+        if _axis(op.options.get("axis", 0), rank) is None:
+            return "its axis is out of range"
+        if any(len(tensor.shape) != rank - 1 for tensor in op.operands):
+            return "its shapes are not recorded"
+        return unreshapable(*op.tensors)
+
+    def build(self, op: Op) -> list[Op]:
+        (output,), parts = op.outputs, op.operands
+        axis = op.options.get("axis", 0) % len(output.shape)
+        if len(parts) == 1:
+            return [reshape_op(parts[0], output)]
+        if axis == len(output.shape) - 1:
+            ops: list[Op] = []
+            columns = [reshaped(part, lambda shape: (*shape, 1), ops) for part in parts]
+            return [*ops, make("CONCATENATION", columns, output, axis=axis)]
+
+        def merged(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return (*shape[:axis], max(shape[axis] * shape[axis + 1], OPEN), *shape[axis + 2 :])
+
+        joined = like(output, "joined", merged)
+        return [make("CONCATENATION", parts, joined, axis=axis), reshape_op(joined, output)]
+
+
+class UnrollSplit(Rewrite):
+    """SPLIT(axis, x) -> one SLICE of x for each output."""
+
+    op_types: ClassVar[tuple[str, ...]] = ("SPLIT",)
+    data_position, axis_position = 1, 0
+
+    def _axis(self, op: Op) -> int | None:
+        axis, data = op.integers(self.axis_position), op.input(self.data_position)
+        return _axis(axis[0], len(data.shape)) if axis and data else None
+
+    def mismatch(self, op: Op) -> str | None:
+        axis, data = self._axis(op), op.input(self.data_position)
+        if axis is None or data is None:
+            return "its axis is not a constant in range"
+        if any(t.dynamic or len(sizes(t)) != len(data.shape) for t in [data, *op.outputs]):
+            return "its shapes are not recorded"
+        pieces = [sizes(output)[axis] for output in op.outputs]
+        if min(pieces) < 1 or sum(pieces) != sizes(data)[axis]:
+            return "its pieces are empty or not of fixed size"
+        return None
+
+    def build(self, op: Op) -> list[Op]:
+        axis, data = self._axis(op), op.operands[self.data_position]
+        assert axis is not None
+        starts = accumulate((sizes(output)[axis] for output in op.outputs), initial=0)
+        return [
+            _slice_along(data, axis, s, out) for s, out in zip(starts, op.outputs, strict=False)
+        ]
+
+
+class UnrollSplitV(UnrollSplit):
+    """SPLIT_V(x, sizes, axis) -> one SLICE of x for each output."""
+
+    op_types = ("SPLIT_V",)
+    data_position, axis_position = 0, 2
+
+
+class UnrollUnpack(Rewrite):
+    """UNPACK(x) -> RESHAPE(SLICE(x)) for each output."""
+
+    op_types = ("UNPACK",)
+
+    def mismatch(self, op: Op) -> str | None:
+        data = op.operands[0]
+        axis = _axis(op.options.get("axis", 0), len(data.shape))
+        if axis is None or sizes(data)[axis : axis + 1] != (len(op.outputs),):
+            return "its axis is out of range or not of fixed size"
+        return unreshapable(*op.tensors)
+
+    def build(self, op: Op) -> list[Op]:
+        data = op.operands[0]
+        axis = op.options.get("axis", 0) % len(data.shape)
+        ops = []
+        for position, output in enumerate(op.outputs):
+            piece = like(output, "piece", lambda shape: (*shape[:axis], 1, *shape[axis:]))
+            ops += [_slice_along(data, axis, position, piece), reshape_op(piece, output)]
+        return ops
+
+
+class PadSlice(Rewrite):
+    """A SLICE below rank 4 -> RESHAPE(SLICE(RESHAPE(x))) at rank 4."""
+
+    op_types = ("SLICE",)
+
+    def mismatch(self, op: Op) -> str | None:
+        rank = len(op.operands[0].shape)
+        if not 0 < rank < FULL_RANK:
+            return "its rank is not below 4"
+        if any(len(op.integers(position)) != rank for position in (1, 2)):
+            return "its begin and size are not constants"
+        return unreshapable(op.operands[0], *op.outputs)
+
+    def build(self, op: Op) -> list[Op]:
+        ops: list[Op] = []
+        data = reshaped(op.operands[0], _to_full_rank, ops)
+        begin, size = op.integers(1), op.integers(2)
+        added = FULL_RANK - len(begin)
+        sliced = like(op.outputs[0], "padded", _to_full_rank)
+        ops.append(_slice(data, [0] * added + begin, [1] * added + size, sliced))
+        return [*ops, reshape_op(sliced, op.outputs[0])]
+
+
+class PadConcat(Rewrite):
+    """A CONCATENATION below rank 4 -> the same at rank 4, between RESHAPEs."""
+
+    op_types = ("CONCATENATION",)
+
+    def mismatch(self, op: Op) -> str | None:
+        rank = len(op.outputs[0].shape)
+        if not 0 < rank < FULL_RANK:
+            return "its rank is not below 4"
+        if _axis(op.options.get("axis", 0), rank) is None:
+            return "its axis is out of range"
+        return unreshapable(*op.tensors)
+
+    def build(self, op: Op) -> list[Op]:
+        (output,), rank = op.outputs, len(op.outputs[0].shape)
+        ops: list[Op] = []
+        parts = [reshaped(part, _to_full_rank, ops) for part in op.operands]
+        axis = op.options.get("axis", 0) % rank + FULL_RANK - rank
+        joined = like(output, "padded", _to_full_rank)
+        ops.append(make("CONCATENATION", parts, joined, **{**op.options, "axis": axis}))
+        return [*ops, reshape_op(joined, output)]
+
+
+class SqueezeToReshape(Rewrite):
+    """SQUEEZE(x) -> RESHAPE(x)."""
+
+    op_types: ClassVar[tuple[str, ...]] = ("SQUEEZE",)
+
+    def mismatch(self, op: Op) -> str | None:
+        data, output = op.operands[0], op.outputs[0]
+        if [s for s in sizes(data) if s != 1] != [s for s in sizes(output) if s != 1]:
+            return "its shapes are not recorded"
+        return unreshapable(data, output)
+
+    def build(self, op: Op) -> list[Op]:
+        return [reshape_op(op.operands[0], op.outputs[0])]
+
+
+class ExpandDimsToReshape(SqueezeToReshape):
+    """EXPAND_DIMS(x, axis) -> RESHAPE(x)."""
+
+    op_types = ("EXPAND_DIMS",)
+
+
+class StridedSliceToSlice(Rewrite):
+    """A STRIDED_SLICE with unit strides -> SLICE, and a RESHAPE if it drops axes."""
+
+    op_types = ("STRIDED_SLICE",)
+
+    def mismatch(self, op: Op) -> str | None:
+        if any(op.options.get(key) for key in ("ellipsis_mask", "new_axis_mask", "offset")):
+            return "it has an ellipsis, a new axis or relative ends"
+        if self._window(op) is None:
+            return "its window is not constant, dense and of fixed size"
+        return unreshapable(op.operands[0], op.outputs[0])
+
+    def build(self, op: Op) -> list[Op]:
+        data, output, window = op.operands[0], op.outputs[0], self._window(op)
+        assert window is not None
+        begin, size = window
+        if len(output.shape) == len(size):
+            return [_slice(data, begin, size, output)]
+        piece = like(output, "piece")
+        piece.shape = tuple(s if w == OPEN else w for w, s in zip(size, data.shape, strict=True))
+        piece.shape_signature = tuple(size) if OPEN in size else ()
+        return [_slice(data, begin, size, piece), reshape_op(piece, output)]
+
+    @staticmethod
+    def _window(op: Op) -> tuple[list[int], list[int]] | None:
+        shape = sizes(op.operands[0])
+        starts, ends, strides = (op.integers(n) for n in (1, 2, 3))
+        if not shape or not len(shape) == len(starts) == len(ends) == strides.count(1) == len(
+            strides
+        ):
+            return None
+        begin, size = [], []
+        for axis, length in enumerate(shape):
+            from_start, to_end, drops = (
+                op.options.get(f"{mask}_mask", 0) >> axis & 1
+                for mask in ("begin", "end", "shrink_axis")
+            )
+            start, end = None if from_start else starts[axis], None if to_end else ends[axis]
+            if length == OPEN and not (start or drops) and end is None:
+                first, count = 0, TO_THE_END
+            else:
+                first, last, _ = slice(start, None if drops else end).indices(max(length, 0))
+                if (count := min(last - first, 1) if drops else last - first) < 1:
+                    return None
+            begin.append(first)
+            size.append(count)
+        return begin, size

@@ -1,0 +1,110 @@
+"""Rewrites of convolutions and matrix products."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.model import FLOAT, INT8, UINT8, Op, Tensor
+from tac_opt.transforms.precision.widen import bias_quantization
+from tac_opt.transforms.rewrites.rewrite import (
+    OPEN,
+    Rewrite,
+    like,
+    make,
+    reshape_op,
+    reshaped,
+    unreshapable,
+)
+
+
+def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
+    name, channels = f"{weights.name}/zero_bias", weights.shape[0]
+    if data.quantization is None or weights.quantization is None:
+        return Tensor.constant(name, np.zeros(channels, np.float32))
+    quantization = bias_quantization(data.quantization, weights.quantization)
+    return Tensor.constant(name, np.zeros(channels, np.int32), quantization)
+
+
+def _rows(shape: tuple[int, ...], depth: int) -> int:
+    """How many vectors of `depth` a tensor holds, whatever its last axis."""
+    return OPEN if OPEN in shape else math.prod(shape) // depth
+
+
+def _unflattenable(op: Op) -> str | None:
+    data, weights = op.operands[0], op.input(1)
+    if weights is None or len(weights.shape) != 2 or not weights.elements:
+        return "its weights are not a matrix"
+    if len(op.outputs) > 1:
+        return "it also writes a workspace"
+    if data.elements % weights.shape[1]:
+        return "its input does not divide into rows of the weights' depth"
+    return unreshapable(data, op.outputs[0])
+
+
+class EnsureBiasForConv2d(Rewrite):
+    """A float CONV_2D without a bias -> the same with a bias of zeros."""
+
+    op_types = ("CONV_2D",)
+
+    def mismatch(self, op: Op) -> str | None:
+        if op.input(2) is not None:
+            return "it has a bias"
+        weights = op.input(1)
+        if op.inference_type != FLOAT or weights is None or len(weights.shape) != 4:
+            return "it is not a float convolution"
+        return None if weights.shape[0] < 2**24 else "its bias would be too large"
+
+    def build(self, op: Op) -> list[Op]:
+        data, weights = op.operands
+        return [replace(op, inputs=(data, weights, _zero_bias(data, weights)), index=-1)]
+
+
+class FullyConnectedToConv(Rewrite):
+    """FULLY_CONNECTED(x, w) -> RESHAPE(CONV_2D(RESHAPE(x), w)), with a 1x1 window."""
+
+    op_types = ("FULLY_CONNECTED",)
+
+    def mismatch(self, op: Op) -> str | None:
+        if reason := _unflattenable(op):
+            return reason
+        data, weights = op.operands[:2]
+        if op.inference_type not in (FLOAT, INT8, UINT8) or op.options.get("weights_format"):
+            return "its weights are hybrid, 16-bit or shuffled"
+        if {weights.dtype, op.outputs[0].dtype} != {data.dtype} or weights.sparse:
+            return "its types differ, or its weights are sparse"
+        if not weights.is_constant or weights.external or weights.shape[0] >= 2**24:
+            return "its weights are not a constant in the file"
+        if (bias := op.input(2)) is not None and bias.shape != weights.shape[:1]:
+            return "its bias is not a vector"
+        return None
+
+    def build(self, op: Op) -> list[Op]:
+        (data, weights), output = op.operands[:2], op.outputs[0]
+        channels, depth = weights.shape
+        ops: list[Op] = []
+        image = reshaped(data, lambda shape: (1, 1, _rows(shape, depth), depth), ops)
+        window = reshaped(weights, lambda _: (channels, 1, 1, depth), ops)
+        result = like(output, "as_image", lambda shape: (1, 1, _rows(shape, channels), channels))
+        activation = op.options.get("fused_activation_function", 0)
+        inputs = (image, window, op.input(2) or _zero_bias(data, weights))
+        options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": activation}
+        return [*ops, make("CONV_2D", inputs, result, **options), reshape_op(result, output)]
+
+
+class FlattenFullyConnected(Rewrite):
+    """FULLY_CONNECTED with keep_num_dims -> RESHAPE(FULLY_CONNECTED(x)) without it."""
+
+    op_types = ("FULLY_CONNECTED",)
+
+    def mismatch(self, op: Op) -> str | None:
+        return _unflattenable(op) if op.options.get("keep_num_dims") else "its output is flat"
+
+    def build(self, op: Op) -> list[Op]:
+        output, channels = op.outputs[0], op.operands[1].shape[0]
+        flat = like(output, "flat", lambda shape: (_rows(shape, channels), channels))
+        inputs = (*op.inputs[:2], op.input(2))
+        product = make(op.type, inputs, flat, **{**op.options, "keep_num_dims": False})
+        if op.inference_type not in (FLOAT, INT8, UINT8) or op.version > 6:
+            product.version = op.version  # other features than keep_num_dims may need it
+        return [product, reshape_op(flat, output)]

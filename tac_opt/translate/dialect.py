@@ -1,0 +1,86 @@
+"""The TFL dialect of `litert-converter`. It can crash, so only child processes load it."""
+
+import importlib.util
+import re
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tac_opt.base.errors import InputError
+from tac_opt.model import Model, Subgraph
+from tac_opt.tflite.writer import model_bytes
+
+DEVICE = "tac.device"
+INFERENCE_TYPE = "tac.inference_type"
+INTERFACE_NAME = "tac.interface_name"
+COST = "tac.cost"
+FINGERPRINT = "tac.custom_options_fingerprint"
+PER_DEVICE_COSTS = "per_device_costs"
+
+_LONGEST_DIAGNOSTIC = 400  # one can quote a whole tensor
+
+
+def require_converter() -> None:
+    if importlib.util.find_spec("litert_converter") is None:
+        raise InputError(
+            "MLIR needs litert-converter, which is an optional extra; "
+            "in a clone of tac-opt, run: pip install '.[mlir]'"
+        )
+
+
+@contextmanager
+def tfl_context(failure: str) -> Iterator[Any]:
+    """An MLIR context with the TFL dialect, in which a diagnostic becomes an InputError."""
+    from litert_converter.mlir import ir
+    from litert_converter.mlir._mlir_libs import converter_api_ext, model_utils_ext
+
+    context = ir.Context()
+    converter_api_ext.prepare_mlir_context(context)
+    context.enable_multithreading(False)  # a worker thread could not call a Python handler
+    # Only importing a model loads the dialects of strings, resources and Flex ops.
+    model_utils_ext.flatbuffer_to_mlir(model_bytes(Model([Subgraph("main", [], [], [])])), context)
+    with context, ir.Location.unknown():
+        try:
+            yield context
+        except ir.MLIRError as error:
+            raise InputError(f"{failure}: {_first_diagnostic(error)}") from None
+
+
+def _first_diagnostic(error: Any) -> str:
+    for diagnostic in error.error_diagnostics:
+        at = re.fullmatch(r'loc\("-":(\d+):(\d+)\)', str(diagnostic.location))
+        place = f"line {at[1]}, column {at[2]}: " if at else ""
+        return place + one_line(diagnostic.message)
+    return one_line(str(error))
+
+
+def one_line(message: str) -> str:
+    return textwrap.shorten(message, _LONGEST_DIAGNOSTIC)
+
+
+def functions_of(module: Any) -> list[Any]:
+    return [op.operation for op in module.body if op.operation.name == "func.func"]
+
+
+def body_of(function: Any) -> list[Any]:
+    """The ops directly in a function, as a list that survives editing it."""
+    return [op.operation for block in function.regions[0].blocks for op in block]
+
+
+def name_of(function: Any) -> str:
+    return str(function.attributes["sym_name"].value)
+
+
+def nested_ops(root: Any) -> Iterator[Any]:
+    for region in root.regions:
+        for block in region.blocks:
+            for op in block:
+                yield op.operation
+                yield from nested_ops(op.operation)
+
+
+def replace_op(old: Any, values: Any) -> None:
+    for result, value in zip(old.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    old.erase()
