@@ -7,19 +7,10 @@ import numpy as np
 
 import tac_opt
 from benchmarks.common import print_table, real_models
+from testkit.generated import smooth_images
 
 MODELS = ("resnet8_f32", "mobilenet_v1_f32_metadata")
 BUDGETS = (1, 0.1, 0.03, 0.01, 0)
-
-
-def smooth_images(count: int, shape: tuple[int, ...], model: str) -> np.ndarray:
-    """Sums of a few slow waves, in the range that the model was trained on."""
-    random = np.random.default_rng(0)
-    y, x = np.meshgrid(*(np.linspace(0, 1, size) for size in shape[:2]), indexing="ij")
-    rates = random.normal(0, 7, (2, 6, count, 1, 1, shape[2]))
-    phases = random.uniform(0, 2 * np.pi, rates.shape[1:])
-    images = np.tanh(np.sin(rates[0] * y[..., None] + rates[1] * x[..., None] + phases).sum(0) / 3)
-    return (127.5 * (images + 1) if model == "resnet8_f32" else images).astype(np.float32)
 
 
 def main() -> None:

@@ -15,9 +15,9 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import DEFAULT_MODELS, print_table
-from tests.fuzz_trials import originals, try_commands, write_mutant
-from tests.resources import DETECTOR
+from testkit.fuzz_trials import originals, try_commands, write_mutant
 
+DETECTOR = Path(__file__).resolve().parents[1] / "examples" / "detector.tflite"
 MEMORY_BYTES = 4 << 30
 SECONDS = 10
 

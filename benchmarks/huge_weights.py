@@ -8,49 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-import zlib
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.common import print_table
-from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
 from tac_opt.base.isolation import run_isolated
-from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import write_model
+from testkit.generated import checksums, layered_model
 
 LAYERS, WIDTH = 45, 4096
-
-
-def _weights(layer: int, width: int) -> memoryview:
-    values = np.random.default_rng(layer).random(width * width, np.float32) - np.float32(0.5)
-    return memoryview(values * np.float32((12 / width) ** 0.5)).cast("B")
-
-
-def layered_model(layers: int, width: int, outside: bool = True) -> Model:
-    """Fully connected layers, whose weights are made only as they are written."""
-    tensors, ops = [Tensor("input", "float32", (1, width))], []
-    for layer in range(layers):
-        data = Buffer(4 * width * width, partial(_weights, layer, width), outside)
-        weights = Tensor(f"weights_{layer}", "float32", (width, width), data=data)
-        tensors.append(Tensor(f"layer_{layer}", "float32", (1, width)))
-        ops.append(
-            Op(
-                "FULLY_CONNECTED",
-                (tensors[-2], weights, None),
-                (tensors[-1],),
-                {"keep_num_dims": False},
-            )
-        )
-    return Model([Subgraph("main", ops, tensors[:1], tensors[-1:])])
-
-
-def checksums(paths: list[Path]) -> list[int]:
-    """Of each layer's weights in the files, sorted."""
-    ops = (op for path in paths for _, op in read_model(path).all_ops())
-    layers = (op.operands[1].data for op in ops if op.type in ("FULLY_CONNECTED", "CONV_2D"))
-    return sorted(zlib.crc32(data.load()) for data in layers if data)
 
 
 def _measure(*arguments: object) -> list[object]:

@@ -14,12 +14,12 @@ import numpy as np
 
 import tac_opt
 from benchmarks.common import print_table, real_models
-from tac_opt.base.errors import TacOptError
-from tac_opt.schemas.costs import load_costs
+from tac_opt.base import TacOptError
+from tac_opt.base.isolation import Worker
 from tac_opt.measure.stopwatch import Workload, time_on_cpu
 from tac_opt.measure.workloads import workload_of
-from tac_opt.base.isolation import Worker
 from tac_opt.runtime.samples import random_array
+from tac_opt.schemas.costs import load_costs
 from tac_opt.tflite.reader import read_model
 
 TOLERANCE = 0.25

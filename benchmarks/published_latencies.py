@@ -2,30 +2,9 @@
 
 import math
 
-import numpy as np
-
-from benchmarks import networks
 from benchmarks.common import print_table
-from tac_opt.formulation.instance import Inputs, prepare
 from tac_opt.hardwares.work import work_of
-from tac_opt.placement.scoring import score
-
-DEVICES = ("CPU", "GPU", "NNAPI")
-QUANTIZED, LEFT_OUT = "MobileNetV1, uint8", "Inception-ResNet V2 (left out of the fit)"
-PUBLISHED_MS = {
-    "MobileNetV1": (networks.mobilenet_v1(), (23.9, 6.45, 13.8)),
-    QUANTIZED: (networks.mobilenet_v1("uint8"), (13.4, None, 6.0)),
-    "SqueezeNet": (networks.squeezenet(), (35.8, 9.5, 18.5)),
-    "Inception V4": (networks.inception_v4(), (486, 93, 292)),
-    LEFT_OUT: (networks.inception_resnet_v2(), (422, 99.8, 201)),
-}
-
-
-def predicted_ms(name: str, device: str, overrides: dict[str, float] | None = None) -> float:
-    """With every op on the device, as in the published runs."""
-    settings = {"profile": "phone", "devices": device, "overrides": overrides, "rewrites": False}
-    problem = prepare(Inputs(PUBLISHED_MS[name][0]), settings).problem
-    return score(problem, np.full(problem.op_count, len(problem.devices) - 1)).total / 1000
+from testkit.published import DEVICES, LEFT_OUT, PUBLISHED_MS, QUANTIZED, predicted_ms
 
 
 def fit(device: str, key: str, names: list[str], low: float, high: float) -> float:

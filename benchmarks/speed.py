@@ -12,12 +12,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import peers
 from benchmarks.common import print_table, real_models
-from benchmarks.generated import generated_model
+from tac_opt.formulation.instance import formulate
+from tac_opt.formulation.request import load_request
 from tac_opt.planner.baselines import score_baselines
-from tac_opt.formulation.instance import Inputs, load_inputs, prepare
+from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
+from testkit import peers
+from testkit.generated import generated_model
+from testkit.problems import problem_of
 
 SIZES = (1_000, 5_000, 10_000, 30_000, 100_000)
 LARGEST_FOR_PEERS = 30_000
@@ -50,18 +53,19 @@ def timed(function, *arguments):
 
 
 def phases(label: str, model: Path) -> list[object]:
-    inputs, read = timed(load_inputs, model, peers.THREE_DEVICES)
-    case, formulate = timed(prepare, inputs, peers.THREE_DEVICES)
-    _, baselines = timed(score_baselines, case)
-    optimum, solve = peers.ours(case.problem)
-    row = [label, *(f"{seconds:.2f}" for seconds in (read, formulate, baselines, solve))]
-    if case.problem.op_count <= LARGEST_FOR_PEERS:
-        for total, seconds in (peers.highs(case.problem), peers.ours(case.problem, reduce=False)):
+    request, read = timed(load_request, model, peers.THREE_DEVICES)
+    instance, price = timed(formulate, request)
+    _, baselines = timed(score_baselines, instance)
+    optimum, solve = peers.ours(problem := instance.problem)
+    row = [label, *(f"{seconds:.2f}" for seconds in (read, price, baselines, solve))]
+    if problem.op_count <= LARGEST_FOR_PEERS:
+        for total, seconds in (peers.highs(problem), peers.ours(problem, presolve=False)):
             assert abs(total - optimum) <= 1e-9 * optimum
             row.append(f"{seconds:.2f} ({seconds / solve:.1f}x)")
     else:
         row += ["not run"] * 2
-    two = prepare(inputs, peers.THREE_DEVICES | {"devices": "GPU", "keep_types": True}).problem
+    two_devices = peers.THREE_DEVICES | {"devices": "GPU", "keep_types": True}
+    two = problem_of(request.flow.model, **two_devices)
     (ours, our_seconds), (cut, cut_seconds) = peers.ours(two), peers.min_cut(two)
     assert abs(ours - cut) <= 1e-9 * ours
     return [*row, f"{our_seconds:.3f} / {cut_seconds:.3f}"]
@@ -72,7 +76,7 @@ def whole_commands(files: dict[int, Path]) -> None:
     for size, model in files.items():
         runs = [command(model, *TAC_FLAGS, repeat=2), command(model, *LAUNCH_FLAGS, repeat=2)]
         if size == LARGEST_FOR_PEERS:
-            runs.append(process("-m", "benchmarks.peers", model))
+            runs.append(process("-m", "testkit.peers", model))
         cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in runs]
         rows.append([f"{size:,}", *cells, *[""] * (3 - len(cells))])
     print_table(["Ops", "`tac`", "`phone`, with launches", "Script with HiGHS"], rows)
@@ -87,7 +91,7 @@ def real_commands(models: list[Path]) -> None:
         cases += [(models[0].with_name(row["model"]), row["flags"].split()) for row in rows]
     shares = []
     for model, flags in cases:
-        op_count = sum(len(graph.ops) for graph in load_inputs(model, {}).model.subgraphs)
+        op_count = sum(len(graph.ops) for graph in read_model(model).subgraphs)
         seconds, allowed = command(model, *flags)[0], 3 * reference + op_count / 2000
         shares.append((seconds / allowed, seconds, f"{model.stem} {' '.join(flags)}"))
     print(
@@ -104,17 +108,17 @@ def main() -> None:
         files = {size: Path(folder, f"{size}.tflite") for size in SIZES}
         # Whole commands go first: a child's peak memory includes this process's at the fork.
         for size, path in files.items():
-            process("-m", "benchmarks.generated", size, path)
+            process("-m", "testkit.generated", size, path)
         whole_commands(files)
         real_commands(models)
         cases = {f"{size:,} ops": path for size, path in files.items()}
         for reach in (16, 40):
             path = cases[f"5,000 ops, skips up to {reach}"] = Path(folder, f"reach{reach}.tflite")
             path.write_bytes(model_bytes(generated_model(5_000, reach)))
-        largest = sorted(models, key=lambda m: len(prepare(load_inputs(m, {}), {}).flow.ops))[-3:]
+        largest = sorted(models, key=lambda m: len(load_request(m, {}).flow.ops))[-3:]
         cases |= {model.stem: model for model in [*largest, *map(Path, sys.argv[2:])]}
-        peers.ours(prepare(Inputs(generated_model(50)), {}).problem, reduce=False)  # imports
-        header = ["Read", "Options", "Baselines", "Solve", "HiGHS", "Plain CP-SAT"]
+        peers.ours(problem_of(generated_model(50)), presolve=False)  # imports
+        header = ["Load", "Price", "Baselines", "Solve", "HiGHS", "CP-SAT alone"]
         rows = [phases(label, path) for label, path in cases.items()]
         print_table(["Model", *header, "Two devices: solve / min-cut"], rows)
 

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike
+from tac_opt.base import Clock, InputError, PathLike
 from tac_opt.constraints.pins import find_op
 from tac_opt.formulation.request import load_request
-from tac_opt.planner.outcome import Outcome
-from tac_opt.planner.pipeline import make_plan
+from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.schemas.plan import Plan
 from tac_opt.schemas.settings import Settings, input_files
 
@@ -48,7 +45,7 @@ def solve_outcome(
     asked_about = [find_op(request.flow, text) for text in explained_ops or ()]
     outcome = make_plan(request, clock)
     if explained_ops is not None:
-        from tac_opt.whatif.findings import gather
+        from tac_opt.whatif import gather
 
         outcome.plan.explanation = gather(outcome.found, asked_about, clock)
     if output is not None:

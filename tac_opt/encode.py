@@ -11,10 +11,11 @@ from typing import TypeAlias
 import numpy as np
 from ortools.sat.python import cp_model
 
-from tac_opt.base.arrays import Array
-from tac_opt.placement.problem import OpCosts, Placement, Problem, Term
+from tac_opt.base import Array
+from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, Term
+from tac_opt.placement.problem import Placement
 from tac_opt.placement.schedule import direct_predecessors
-from tac_opt.placement.terms import Boundaries, Budget, Launches, PartitionCap, partition_caps
+from tac_opt.placement.terms import partition_caps
 
 Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
 
@@ -39,7 +40,7 @@ class Encoding:
     def __init__(self, problem: Problem, hint: Placement) -> None:
         self.problem, self.hint = problem, hint
         self.model = cp_model.CpModel()
-        self.hinted_values: list[int] = []  # by variable
+        self.hinted_values: dict[int, int] = {}  # by variable's index
         self._payments: list[Expression] = []
         self._prices: list[int] = []
         self._partitions: dict[tuple[int, int], cp_model.IntVar] = {}
@@ -48,8 +49,9 @@ class Encoding:
         self.takes = list(map(self._take_one_candidate, range(len(usable)), usable, hinted))
 
     def variable(self, name: str, hinted: int, most: int = 1) -> cp_model.IntVar:
-        self.hinted_values.append(int(hinted))
-        return self.model.new_int_var(0, most, name)
+        variable = self.model.new_int_var(0, most, name)
+        self.hinted_values[variable.index] = int(hinted)
+        return variable
 
     def pay(self, price: float, times: Expression) -> None:
         self._prices.append(int(price))
@@ -136,9 +138,8 @@ class Encoding:
             model.add(self.partitions(subgraph, device) >= _sum(own[device] for own in launches))
 
         levels = self._levels(subgraph, devices, most, may_rise=True)
-        for (op, is_on), stage in zip(
-            self._on(subgraph, devices).items(), schedule.stages, strict=True
-        ):
+        on_any = self._on(subgraph, devices)
+        for (op, is_on), stage in zip(on_any.items(), schedule.stages, strict=True):
             if _is(is_on, 0):
                 continue
             inside = [self.variable(f"op{op}_in{k}", hinted[k][0] == stage) for k in range(most)]
@@ -185,13 +186,9 @@ def _pay_at_boundaries(term: Boundaries, encoding: Encoding) -> None:
     def at(op: int, sites: int) -> Expression:
         return sites >> term.caller_site & 1 if op == caller else encoding.at(op, sites)
 
-    prices, rows, producers = (
-        term.prices.tolist(),
-        term.price_rows.tolist(),
-        term.producers.tolist(),
-    )
+    rows, producers = term.price_rows.tolist(), term.producers.tolist()
     hinted = term.paid(encoding.hint.sites).tolist()
-    sites_by_price = [list(map(_sites_by_price, row)) for row in prices]
+    sites_by_price = [list(map(_sites_by_price, row)) for row in term.prices.tolist()]
     for tensor, reads in groupby(term.reads.tolist(), lambda read: read[0]):
         readers = [reader for _, reader in reads]
         for column, by_price in enumerate(sites_by_price[rows[tensor]]):

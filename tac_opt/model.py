@@ -6,16 +6,14 @@ Ops refer to tensors by identity, so a transformation makes new objects and neve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from types import MappingProxyType
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.text import shorten
+from tac_opt.base import Array, shorten
 
 FLOAT = "FLOAT"
 HYBRID = "HYBRID"
@@ -36,7 +34,7 @@ TYPE_NAMES = {
 # Strings, resources and variants have no fixed width. They never leave the host.
 HOST_DTYPES = frozenset({"string", "resource", "variant"})
 DTYPE_BITS = {
-    **dict.fromkeys(["int2"], 2),
+    "int2": 2,
     **dict.fromkeys(["int4", "uint4"], 4),
     **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"], 8),
     **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 16),
@@ -44,22 +42,12 @@ DTYPE_BITS = {
     **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 64),
     "complex128": 128,
 }
+OPEN = -1  # a size that the caller may change
 _SMALL_CONSTANT_BYTES = 256
-NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 SUBGRAPH_OPTIONS = frozenset(
-    {
-        "subgraph",
-        "cond_subgraph_index",
-        "body_subgraph_index",
-        "then_subgraph_index",
-        "else_subgraph_index",
-        "init_subgraph_index",
-        "comparator_subgraph_index",
-        "decomposition_subgraph_index",
-        "update_computation_subgraph_index",
-        "branch_subgraph_indices",
-        "called_computations",
-    }
+    "subgraph cond_subgraph_index body_subgraph_index then_subgraph_index else_subgraph_index "
+    "init_subgraph_index comparator_subgraph_index decomposition_subgraph_index "
+    "update_computation_subgraph_index branch_subgraph_indices called_computations".split()
 )
 
 
@@ -107,7 +95,7 @@ class Tensor:
     shape: tuple[int, ...]
     quantization: Quantization | None = None
     data: Buffer | None = None
-    shape_signature: tuple[int, ...] = ()  # -1 marks a size that the caller may change
+    shape_signature: tuple[int, ...] = ()  # empty if no size is OPEN
     is_variable: bool = False
     has_rank: bool = False
     index: int = -1  # in its subgraph in the input file; -1 if the tool added it
@@ -121,6 +109,11 @@ class Tensor:
     @classmethod
     def constant(cls, name: str, values: Array, quantization: Quantization | None = None) -> Tensor:
         return cls(name, values.dtype.name, values.shape, quantization, Buffer.of(values))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, with OPEN where a size may change."""
+        return self.shape_signature or self.shape
 
     @property
     def elements(self) -> int:
@@ -147,6 +140,13 @@ class Tensor:
             and not (self.sparse or self.companions)
             and (self.dtype == "int4" or self.dtype in np.sctypeDict)
         )
+
+    @property
+    def encoding(self) -> Hashable:
+        """Equal for tensors that store equal values as equal bytes."""
+        steps = self.quantization
+        scaling = steps and (steps.scales.tobytes(), steps.zero_points.tobytes())
+        return self.dtype, self.shape, scaling
 
     def values(self) -> Array:
         """The numbers as stored, without dequantizing."""
@@ -213,6 +213,11 @@ class Op:
         """An input's `small_integers`; empty if it is absent or has none."""
         tensor = self.input(position)
         return (tensor and tensor.small_integers()) or []
+
+    def with_tensors(self, new: Mapping[Tensor, Tensor]) -> Op:
+        """A copy that reads and writes other tensors in place of some of its own."""
+        inputs = tuple(t and new.get(t, t) for t in self.inputs)
+        return replace(self, inputs=inputs, outputs=tuple(new.get(t, t) for t in self.outputs))
 
     @property
     def called_subgraphs(self) -> list[int]:

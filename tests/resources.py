@@ -9,7 +9,7 @@ import pytest
 from tac_opt.model import Model
 from tac_opt.runtime.litert import DeviceUnavailable, GpuModel
 from tac_opt.tflite.writer import model_bytes
-from tests.graphs import Graph
+from testkit.graphs import Graph
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"

@@ -22,9 +22,8 @@ def reporting(path: PathLike, action: str) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot {action}: {error.strerror or error}; check the path"
-        ) from None
+        cause = error.strerror or error
+        raise InputError(f"{path}: cannot {action}: {cause}; check the path") from None
 
 
 def read_bytes(path: PathLike, kind: str, limit: int) -> bytes:

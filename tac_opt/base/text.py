@@ -22,20 +22,16 @@ def plural(count: int, noun: str) -> str:
 
 def ranges(numbers: Iterable[int], limit: int = 6) -> str:
     """Writes 1, 2, 3, 7 as `1-3, 7`."""
-    spans = []
-    for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (number for _, number in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
+    return describe_places([(0, number) for number in numbers], limit)
 
 
-def describe_places(places: Sequence[tuple[int, int]], limit: int = 6) -> str:
+def describe_places(places: Iterable[tuple[int, int]], limit: int = 6) -> str:
     """Ops by (subgraph, index), as pins write them: `3-5, 2:7`."""
-    spans = [
-        f"{subgraph}:{span}" if subgraph else span
-        for subgraph, own in groupby(sorted(places), lambda place: place[0])
-        for span in ranges((index for _, index in own), len(places)).split(", ")
-    ]
+    spans = []
+    for _, run in groupby(enumerate(sorted(places)), lambda n: (n[1][0], n[1][1] - n[0])):
+        (subgraph, first), *rest = (place for _, place in run)
+        span = f"{first}-{rest[-1][1]}" if rest else str(first)
+        spans.append(f"{subgraph}:{span}" if subgraph else span)
     return ", ".join(spans[:limit]) + (", …" if len(spans) > limit else "")
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from tac_opt.base.errors import TacOptError
-from tac_opt.base.text import printable
+from tac_opt.base import TacOptError, printable
 from tac_opt.cli import inspecting, measuring, running, solving, translating
+
+_STYLE = {"help_option_names": ["-h", "--help"], "show_default": True}
 
 
 class _Commands(click.Group):
@@ -26,23 +27,16 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings=_STYLE)
 @click.version_option(package_name="tac-opt", prog_name="tac-opt")
 def cli() -> None:
     """Decide which device runs each op of a .tflite model, and prove it the cheapest choice."""
 
 
-for _command in (
-    solving.solve,
-    solving.explain,
-    measuring.measure,
-    running.run,
-    running.verify,
-    inspecting.ops,
-    inspecting.profiles,
-    translating.translate,
-):
-    cli.add_command(_command)
+for _module in (inspecting, measuring, running, solving, translating):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            cli.add_command(_command)
 
 
 def main() -> None:

@@ -7,10 +7,21 @@ from typing import Any
 
 import click
 
-from tac_opt.base.errors import InputError
-from tac_opt.schemas.settings import DEFAULT_PROFILE, SOLVERS
+from tac_opt.base import InputError
+from tac_opt.schemas.settings import DEFAULT_PROFILE
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+Texts = tuple[str, ...]
+
+
+def option(usage: str, meaning: str, *names: str, **settings: Any) -> Decorator:
+    """`usage` is the flag and its placeholder, as `--help` shows them."""
+    flag, _, metavar = usage.partition(" ")
+    return click.option(flag, *names, metavar=metavar or None, help=meaning, **settings)
+
+
+def _repeated(usage: str, meaning: str, name: str, parse: Callable[[Texts], object]) -> Decorator:
+    return option(usage, meaning, name, multiple=True, callback=lambda _, __, texts: parse(texts))
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -22,7 +33,7 @@ def _together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def _overrides(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, object]:
+def _overrides(texts: Texts) -> dict[str, object]:
     overrides = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -35,7 +46,7 @@ def _overrides(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) ->
     return overrides
 
 
-def _caps(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+def _caps(texts: Texts) -> dict[str, int]:
     caps = {}
     for text in texts:
         device, _equals, number = text.rpartition("=")
@@ -45,112 +56,68 @@ def _caps(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict
     return caps
 
 
-def _shapes(
-    _: click.Context, __: click.Parameter, texts: tuple[str, ...]
-) -> dict[str, tuple[int, ...]]:
+def _shapes(texts: Texts) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in texts:
-        if (
-            found := re.fullmatch(r"(.+)=\s*([0-9]{1,18}(\s*[,x]\s*[0-9]{1,18})*)\s*", text)
-        ) is None:
+        found = re.fullmatch(r"(.+)=\s*([0-9]{1,18}(\s*[,x]\s*[0-9]{1,18})*)\s*", text)
+        if found is None:
             raise InputError(f"--input-shape {text}: expected NAME=SIZES, as in image=1,224,224,3")
         shapes[found[1]] = tuple(map(int, re.split("[,x]", found[2])))
     return shapes
 
 
-input_shapes = click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    callback=_shapes,
-    metavar="NAME=1,224,224,3",
-    help="Size a dynamic input.",
+input_shapes = _repeated(
+    "--input-shape NAME=1,224,224,3", "Size a dynamic input.", "input_shapes", _shapes
 )
-devices = click.option(
-    "--devices", metavar="GPU,CPU", help="Devices to use, in greedy's order of preference."
-)
-profile = click.option(
-    "--profile",
-    default=DEFAULT_PROFILE,
-    show_default=True,
-    metavar="NAME_OR_FILE",
-    help="Devices, op support and prices.",
-)
+filters = option("--filters FILE", "TacFilters, as text or binary protobuf.")
+threads = option("--threads N", "CPU threads.", type=click.IntRange(1, 256), default=1)
+json_output = option("--json FILE", "Write the result as JSON; - is standard output.", "json_path")
 selection = _together(
-    click.option("--filters", metavar="FILE", help="TacFilters, as text or binary protobuf."),
-    click.option(
-        "--descriptor-set", metavar="FILE", help="Message types of text-form custom_options."
-    ),
-    click.option(
-        "--pin",
+    filters,
+    option("--descriptor-set FILE", "Message types of text-form custom_options."),
+    _repeated(
+        "--pin SELECTOR=DEVICE",
+        "Hold ops to a device: type:SUM, name:REGEX, index:7, index:7-12 or index:2:7.",
         "pins",
-        multiple=True,
-        metavar="SELECTOR=DEVICE",
-        help="Hold ops to a device: type:SUM, name:REGEX, index:7, index:7-12 or index:2:7.",
+        tuple,
     ),
-    profile,
-    devices,
+    option("--profile NAME_OR_FILE", "Devices, op support and prices.", default=DEFAULT_PROFILE),
+    option("--devices GPU,CPU", "Devices to use, in greedy's order of preference."),
 )
 solving = _together(
     selection,
-    click.option(
-        "--set",
-        "overrides",
-        multiple=True,
-        callback=_overrides,
-        metavar="DEVICE.KEY=VALUE",
-        help="Override one profile value.",
+    _repeated("--set DEVICE.KEY=VALUE", "Override one profile value.", "overrides", _overrides),
+    _repeated(
+        "--max-partitions [DEVICE=]N",
+        "Cap the partitions of every accelerator, or of one, in each subgraph.",
+        "max_partitions",
+        _caps,
     ),
-    click.option(
-        "--max-partitions",
-        multiple=True,
-        callback=_caps,
-        metavar="[DEVICE=]N",
-        help="Cap the partitions of every accelerator, or of one, in each subgraph.",
+    option(
+        "--io-device DEVICE", "Where inputs and outputs live; 'free' ignores them.", default="CPU"
     ),
-    click.option(
-        "--io-device",
-        default="CPU",
-        metavar="DEVICE",
-        help="Where inputs and outputs live; 'free' ignores them.  [default: CPU]",
-    ),
-    click.option("--costs", metavar="FILE", help="Output of `measure`; overrides the estimates."),
+    option("--costs FILE", "Output of `measure`; overrides the estimates."),
     input_shapes,
-    click.option("--keep-types", is_flag=True, help="Every op keeps its stored inference type."),
-    click.option(
-        "--no-rewrites", "rewrites", flag_value=False, default=True, help="Every op keeps its form."
+    option("--keep-types", "Every op keeps its stored inference type.", is_flag=True),
+    option(
+        "--no-rewrites",
+        "Every op keeps its form.",
+        "rewrites",
+        flag_value=False,
+        default=True,
+        show_default=False,
     ),
-    click.option("--lossy-rewrites", is_flag=True, help="Also allow rewrites that lose accuracy."),
-    click.option("--calibration", metavar="FILE.npz", help="Sample inputs; lets float ops narrow."),
-    click.option(
-        "--max-error", type=float, metavar="X", help="Bound the outputs' relative RMS error."
-    ),
-    click.option(
-        "--solver",
-        type=click.Choice(SOLVERS, case_sensitive=False),
-        default="auto",
-        help="CP-SAT after the exact presolve, or alone.  [default: auto]",
-    ),
-    click.option(
-        "--time-limit",
-        type=float,
-        metavar="SECONDS",
-        help="Then return the best placement so far, with its gap.",
-    ),
-)
-json_output = click.option(
-    "--json", "json_path", metavar="FILE", help="Write the result as JSON; - is standard output."
+    option("--lossy-rewrites", "Also allow rewrites that lose accuracy.", is_flag=True),
+    option("--calibration FILE.npz", "Sample inputs; lets float ops narrow."),
+    option("--max-error X", "Bound the outputs' relative RMS error.", type=float),
+    option("--solver auto|cp-sat", "CP-SAT after the exact presolve, or alone.", default="auto"),
+    option("--time-limit SECONDS", "Then return the best placement, with its gap.", type=float),
 )
 outputs = _together(
     json_output,
-    click.option("--html", metavar="FILE", help="Write the report as one self-contained page."),
-    click.option("--model-explorer", metavar="PREFIX", help="Write node data for Model Explorer."),
-    click.option("-o", "--output", metavar="DIR", help="Export the plan as files that run."),
-    click.option("--fail-above-total", type=float, metavar="COST", help="Then exit with code 5."),
-    click.option(
-        "--fail-above-partitions",
-        type=click.IntRange(0),
-        metavar="N",
-        help="Then exit with code 5.",
-    ),
+    option("--html FILE", "Write the report as one self-contained page."),
+    option("--model-explorer PREFIX", "Write node data for Model Explorer."),
+    option("--output DIR", "Export the plan as files that run.", "-o"),
+    option("--fail-above-total COST", "Then exit with code 5.", type=float),
+    option("--fail-above-partitions N", "Then exit with code 5.", type=click.IntRange(0)),
 )

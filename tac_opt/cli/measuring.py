@@ -3,86 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import check_outputs, reporting, write_bytes
-from tac_opt.base.text import amount, plural, printable
+from tac_opt.base import (
+    InputError,
+    amount,
+    check_outputs,
+    plural,
+    printable,
+    reporting,
+)
 from tac_opt.cli import flags, terminal
+from tac_opt.cli.flags import option
 
 if TYPE_CHECKING:
-    from tac_opt.measure.verdicts import Progress
     from tac_opt.schemas.costs import Costs, DeviceCosts
 
 
-def _device_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
-    if text is None:
-        return None
+def _device_names(text: str) -> list[str]:
     names = [name.strip().upper() for name in text.split(",")]
     if not all(name.isidentifier() for name in names):
         raise InputError(f"--devices {text}: expected names with commas between, as in CPU,GPU")
     return list(dict.fromkeys(names))
 
 
-def _number(_: click.Context, option: click.Parameter, value: float) -> float:
-    if math.isnan(value):  # which passes any range check
-        raise InputError(f"{option.opts[0]}: nan is not a number")
-    return value
+def _number(usage: str, meaning: str, within: click.FloatRange, default: float) -> flags.Decorator:
+    def checked(_: click.Context, flag: click.Parameter, value: float) -> float:
+        if math.isnan(value):  # which passes any range check
+            raise InputError(f"{flag.opts[0]}: nan is not a number")
+        return value
+
+    return option(usage, meaning, type=within, default=default, callback=checked)
+
+
+_SECONDS = click.FloatRange(0, 1e6, min_open=True)
 
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="FILE", help="The cost file to write.")
-@click.option(
-    "--devices",
-    callback=_device_names,
-    metavar="CPU,GPU",
-    help="Devices to time; by default, those present. With --import, the one profiled.",
+@option("--output FILE", "The cost file to write.", "-o", required=True)
+@option(
+    "--devices CPU,GPU",
+    "Devices to time; by default, those present. With --import, the one profiled.",
+    "named",
 )
-@click.option("--merge", is_flag=True, help="Keep the other devices of the existing cost file.")
+@option("--merge", "Keep the other devices of the existing cost file.", is_flag=True)
 @flags.input_shapes
-@click.option(
-    "--threads", type=click.IntRange(1, 256), default=1, help="CPU threads.  [default: 1]"
-)
-@click.option(
-    "--op-time-limit",
-    type=click.FloatRange(0, 1e6, min_open=True),
-    callback=_number,
-    default=30,
-    show_default=True,
-    metavar="SECONDS",
-    help="Give up on an op that takes longer to measure.",
-)
-@click.option(
-    "--import", "profile", metavar="FILE", help="A benchmark_model op profile: text, CSV or proto."
-)
-@click.option("--vela", is_flag=True, help="Take the device NPU from Arm's Ethos-U compiler.")
-@click.option(
-    "--accelerator-config",
-    default="ethos-u55-128",
-    show_default=True,
-    metavar="NAME",
-    help="With --vela: the NPU.",
-)
-@click.option(
-    "--clock-mhz",
-    type=click.FloatRange(1, 1e5),
-    callback=_number,
-    default=500,
-    show_default=True,
-    metavar="MHZ",
-    help="With --vela: the NPU's clock.",
-)
+@flags.threads
+@_number("--op-time-limit SECONDS", "Give up on an op that takes longer to measure.", _SECONDS, 30)
+@option("--import FILE", "A benchmark_model op profile: text, CSV or proto.", "profile")
+@option("--vela", "Take the device NPU from Arm's Ethos-U compiler.", is_flag=True)
+@option("--accelerator-config NAME", "With --vela: the NPU.", default="ethos-u55-128")
+@_number("--clock-mhz MHZ", "With --vela: the NPU's clock.", click.FloatRange(1, 1e5), 500)
 def measure(
     model: str,
     output: str,
-    devices: list[str] | None,
+    named: str | None,
     merge: bool,
     input_shapes: dict[str, tuple[int, ...]],
     threads: int,
@@ -94,13 +74,14 @@ def measure(
 ) -> None:
     """Time each op on this machine, or import a phone's or Vela's figures, for solve --costs."""
     from tac_opt.runtime.resizing import read_sized_model
-    from tac_opt.schemas.json_files import to_json
 
+    devices = None if named is None else _device_names(named)
     _check_flags(devices, profile is not None, vela)
     _check_output(output, [model, profile])
     graph = read_sized_model(model, input_shapes)
     costs = _starting_costs(model, input_shapes, output if merge else None)
-    with _progress_bar() as progress:
+    with terminal.live_status("Reading", has_bar=True) as shown:
+        progress = shown or (lambda *_: None)
         if profile is not None:
             from tac_opt.measure.imported import import_profile
 
@@ -115,13 +96,10 @@ def measure(
             measurement = measure_here(graph, devices, threads, op_time_limit, progress)
     terminal.warn(measurement.warnings)
     costs.devices |= measurement.devices
-    if output == "-":
-        terminal.write_json(output, costs)
-        return
-    write_bytes(output, to_json(costs).encode())
-    for name, device in costs.devices.items():
-        click.echo(printable(f"{name}: {_summary(device)}"))
-    click.echo(printable(f"Wrote {output}"))
+    if terminal.write_json(output, costs):
+        for name, device in costs.devices.items():
+            click.echo(printable(f"{name}: {_summary(device)}"))
+        click.echo(printable(f"Wrote {output}"))
 
 
 def _check_flags(devices: list[str] | None, imports: bool, vela: bool) -> None:
@@ -173,23 +151,3 @@ def _summary(device: DeviceCosts) -> str:
     parts = [f"{plural(len(times), 'op')} in {amount(sum(times))} us"]
     parts += [f"{refused:,} refused"] * bool(refused) + [f"{blank:,} with no figure"] * bool(blank)
     return f"{', '.join(parts)} ({device.source})"
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    if not terminal.is_animated():
-        yield lambda *_: None
-        return
-    from rich import progress as columns
-
-    parts = (
-        columns.BarColumn(),
-        columns.TaskProgressColumn(),
-        columns.TimeElapsedColumn(),
-        columns.TextColumn("{task.description}", markup=False),
-    )
-    with columns.Progress(*parts, console=terminal.console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Reading", total=None)
-        yield lambda what, done, total: bar.update(
-            task, description=printable(what), completed=done, total=total
-        )

@@ -1,27 +1,20 @@
 """`tac-opt run` and `tac-opt verify`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tac_opt.base.files import atomic_file, check_outputs
+from tac_opt.base import check_outputs
+from tac_opt.base.files import atomic_file
 from tac_opt.cli import flags, terminal
+from tac_opt.cli.flags import option
 
-_inputs = click.option("--inputs", metavar="FILE.npz", help="Arrays by input name; else random.")
-_seed = click.option("--seed", type=click.IntRange(0), default=0, help="For random inputs.")
-_signature = click.option("--signature", metavar="KEY", help="The entry point to call.")
-
-
-def _time_limit(default: int) -> flags.Decorator:
-    return click.option(
-        "--time-limit",
-        type=click.FloatRange(0, 1e6),
-        default=default,
-        show_default=True,
-        metavar="SECONDS",
-        help="Stop a model that never ends.",
-    )
+_inputs = option("--inputs FILE.npz", "Arrays by input name; else random.")
+_seed = option("--seed N", "For random inputs.", type=click.IntRange(0), default=0)
+_signature = option("--signature KEY", "The entry point to call.")
+_SECONDS = click.FloatRange(0, 1e6)
 
 
 @click.command()
@@ -29,34 +22,25 @@ def _time_limit(default: int) -> flags.Decorator:
 @_inputs
 @_signature
 @_seed
-@click.option(
-    "--repeat", type=click.IntRange(1), default=10, show_default=True, help="Timed calls."
-)
-@click.option(
-    "--threads", type=click.IntRange(1, 256), default=1, help="CPU threads.  [default: 1]"
-)
-@click.option(
-    "--fallback-cpu", is_flag=True, help="Use the CPU where a device is absent or refuses."
-)
-@click.option("--outputs", metavar="FILE.npz", help="Save the outputs of the first call.")
-@_time_limit(300)
+@option("--repeat N", "Timed calls.", type=click.IntRange(1), default=10)
+@flags.threads
+@option("--fallback-cpu", "Use the CPU where a device is absent or refuses.", is_flag=True)
+@option("--outputs FILE.npz", "Save the outputs of the first call.")
+@option("--time-limit SECONDS", "Stop a model that never ends.", type=_SECONDS, default=300)
 @flags.json_output
 def run(
     folder: str, outputs: str | None, time_limit: float, json_path: str | None, **options: Any
 ) -> None:
     """Execute an exported plan on this machine's devices, and time each function."""
-    from functools import partial
-
     from tac_opt.base.isolation import run_isolated
     from tac_opt.report.running import print_run
     from tac_opt.runtime.samples import save_arrays
     from tac_opt.runtime.timing import time_plan
 
     check_outputs([outputs, json_path], [options["inputs"], *_plan_files(folder)])
+    timing = partial(time_plan, folder, **options)
     with terminal.live_status("Running the plan"):
-        timed = run_isolated(
-            partial(time_plan, folder, **options), seconds=time_limit, what="the plan"
-        )
+        timed = run_isolated(timing, seconds=time_limit, what="the plan")
     terminal.warn(f"{f.name} ran on the CPU: {f.fallback}" for f in timed.functions if f.fallback)
     if outputs is not None:
         with atomic_file(outputs) as file:
@@ -72,10 +56,8 @@ def run(
 @_inputs
 @_signature
 @_seed
-@click.option(
-    "--calls", type=click.IntRange(1), default=3, show_default=True, help="Calls in a row."
-)
-@_time_limit(60)
+@option("--calls N", "Calls in a row.", type=click.IntRange(1), default=3)
+@option("--time-limit SECONDS", "Stop a model that never ends.", type=_SECONDS, default=60)
 @flags.json_output
 def verify(model: str, folder: str, json_path: str | None, **options: Any) -> None:
     """Run the original and the exported plan on the same inputs, and compare."""

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from tac_opt.base.errors import GateError, InputError
-from tac_opt.base.files import check_outputs, write_bytes
-from tac_opt.base.text import printable
+from tac_opt.base import InputError, check_outputs, printable, write_bytes
+from tac_opt.base.errors import GateError
 from tac_opt.cli import flags, terminal
 from tac_opt.schemas.settings import Settings, input_files
 
 if TYPE_CHECKING:
-    from tac_opt.planner.outcome import Outcome
+    from tac_opt.planner.pipeline import Outcome
     from tac_opt.schemas.plan import Plan
 
 _EXPLORER_VIEWS = ("device", "cost")
@@ -49,7 +48,7 @@ def solve(model: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("model")
-@click.option("--op", "ops", multiple=True, metavar="NAME_OR_INDEX", help="Price moving this op.")
+@flags.option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True)
 @flags.solving
 @flags.outputs
 def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:

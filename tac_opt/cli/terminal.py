@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tac_opt.base.files import write_bytes
-from tac_opt.base.text import printable
+from tac_opt.base import printable, write_bytes
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,23 +24,22 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, color_system=colours, markup=False, highlight=False, emoji=False)  # type: ignore[arg-type]
 
 
-def is_animated() -> bool:
-    return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-
-
 @contextmanager
-def live_status(first: str = "") -> Iterator[Callable[[str], None] | None]:
-    """A spinner with the latest message and the time so far, on a terminal only."""
-    if not is_animated():
+def live_status(first: str = "", has_bar: bool = False) -> Iterator[Callable[..., None] | None]:
+    """On a terminal, shows the time so far and the latest `(message, steps done, steps)`."""
+    if not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
         yield None
         return
     from rich import progress as columns
 
-    text = columns.TextColumn("{task.description}", markup=False)
-    parts = (columns.SpinnerColumn(), text, columns.TimeElapsedColumn())
-    with columns.Progress(*parts, console=console(stderr=True), transient=True) as progress:
-        task = progress.add_task(first)
-        yield lambda message: progress.update(task, description=printable(message))
+    bar, text = [columns.BarColumn(), columns.TaskProgressColumn()], "{task.description}"
+    lead = [*(bar if has_bar else [columns.SpinnerColumn()]), columns.TimeElapsedColumn()]
+    parts = (*lead, columns.TextColumn(text, markup=False))
+    with columns.Progress(*parts, console=console(stderr=True), transient=True) as live:
+        task = live.add_task(first, total=None)
+        yield lambda message, done=0, total=None: live.update(
+            task, description=printable(message), completed=done, total=total
+        )
 
 
 def warn(warnings: Iterable[str]) -> None:

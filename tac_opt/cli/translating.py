@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tac_opt.cli import terminal
-from tac_opt.cli.flags import Decorator
+from tac_opt.cli.flags import Decorator, filters, option
 
 
 class _LlvmStyleCommand(click.Command):
@@ -14,10 +14,10 @@ class _LlvmStyleCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = {
-            spelling.lstrip("-"): option
-            for option in self.params
-            if isinstance(option, click.Option)
-            for spelling in option.opts
+            spelling.lstrip("-"): flag
+            for flag in self.params
+            if isinstance(flag, click.Option)
+            for spelling in flag.opts
         }
         waiting, respelt = deque(args), list[str]()
         while waiting and waiting[0] != "--":
@@ -38,20 +38,18 @@ class _LlvmStyleCommand(click.Command):
 
 
 def _switch(name: str, meaning: str, default: bool = False) -> Decorator:
-    return click.option(name, type=click.BOOL, default=default, metavar="[=BOOL]", help=meaning)
+    return option(f"{name} [=BOOL]", meaning, type=click.BOOL, default=default)
 
 
 @click.command(cls=_LlvmStyleCommand)
 @click.argument("input", default="-")
-@click.option(
-    "-o", "output", default="-", metavar="OUTPUT", help="Where to write; - is standard output."
-)
-@click.option("--device-specs", metavar="GPU,CPU", help="Devices to use.  [default: GPU,CPU]")
+@option("-o OUTPUT", "Where to write; - is standard output.", "output", default="-")
+@option("--device-specs GPU,CPU", "Devices to use.  [default: GPU,CPU]")
 @_switch("--input-mlir", "INPUT is MLIR of the TFL dialect.")
 @_switch("--output-mlir", "Write MLIR with tac.* attributes.")
 @_switch("--inline-subgraphs", "If false, MLIR keeps functions and alternatives.", default=True)
 @_switch("--export-runtime-metadata", "Also write OUTPUT with the extension .rtmeta.")
-@click.option("--filters", metavar="FILE", help="TacFilters, as text or binary protobuf.")
+@filters
 def translate(**flags: Any) -> None:
     """Stand in for upstream's tac-translate, with the tac profile.
 

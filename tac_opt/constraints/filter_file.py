@@ -1,31 +1,20 @@
 """Loads `TacFilters` from a text or binary protobuf file."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import (
-    any_pb2,
-    descriptor_pb2,
-    descriptor_pool,
-    duration_pb2,
-    empty_pb2,
-    message,
-    struct_pb2,
-    text_format,
-    timestamp_pb2,
-    unknown_fields,
-    wrappers_pb2,
-)
+from google.protobuf import descriptor_pb2, descriptor_pool, message, text_format, unknown_fields
 
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.files import MIB, PathLike, decode, read_bytes
+from tac_opt.base import MIB, InputError, PathLike, read_bytes, suggest
+from tac_opt.base.files import decode
 from tac_opt.constraints import tac_filter_pb2 as proto
 
 MAX_FILTER_BYTES = 4 * MIB
 MAX_FILTERS = 10_000
 _BINARY_SUFFIXES = (".pb", ".binpb")
-_WELL_KNOWN = (any_pb2, duration_pb2, empty_pb2, struct_pb2, timestamp_pb2, wrappers_pb2)
+_WELL_KNOWN = ("any", "duration", "empty", "struct", "timestamp", "wrappers")
 
 
 def load_filters(path: PathLike, descriptor_set: PathLike | None = None) -> proto.TacFilters:
@@ -95,11 +84,10 @@ def _with_remedy(cause: str) -> str:
 def _option_types(descriptor_set: PathLike | None) -> Any:
     """The message types that text-form custom options may use."""
     pool = descriptor_pool.DescriptorPool()
-    for module in _WELL_KNOWN:
-        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    known = [import_module(f"google.protobuf.{name}_pb2").DESCRIPTOR for name in _WELL_KNOWN]
+    built_in = {pool.AddSerializedFile(file.serialized_pb).name for file in known}
     if descriptor_set is not None:
         data = read_bytes(descriptor_set, "descriptor set", MAX_FILTER_BYTES)
-        built_in = {module.DESCRIPTOR.name for module in _WELL_KNOWN}
         try:
             for file in descriptor_pb2.FileDescriptorSet.FromString(data).file:
                 if file.name not in built_in:

@@ -1,11 +1,10 @@
 """Applies TAC filters to a model."""
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike
+from tac_opt.base import InputError, PathLike
 from tac_opt.constraints import tac_filter_pb2 as proto
 from tac_opt.constraints.rules import CustomOptions, Rule, match_names, matcher
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU
 
 _ONLY_CPU = frozenset({CPU})
 

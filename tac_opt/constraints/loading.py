@@ -1,10 +1,11 @@
-"""From the user's filter file and pins to rules, and to warnings about them."""
+"""From the user's filter file and pins to rules, and to what reports say of them."""
 
-from tac_opt.base.text import plural
+from tac_opt.base import plural
 from tac_opt.constraints.pins import pin_rule
 from tac_opt.constraints.rules import Rule, settle
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU
+from tac_opt.schemas.plan import Selection
 from tac_opt.schemas.settings import Settings
 
 
@@ -37,3 +38,11 @@ def rule_warnings(rules: list[Rule], flow: Dataflow) -> list[str]:
                 f"{plural(len(rule.overruled), 'op')}, such as {flow.describe(rule.overruled[0])}"
             )
     return warnings
+
+
+def selections(rules: list[Rule], flow: Dataflow) -> list[Selection]:
+    """The rules as plans and reports show them."""
+    at = flow.places() if rules else []
+    return [
+        Selection(r.label, r.effect, [at[op] for op in r.selected], len(r.overruled)) for r in rules
+    ]

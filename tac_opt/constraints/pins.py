@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.text import shorten
+from tac_opt.base import InputError, shorten, suggest
 from tac_opt.constraints.rules import Rule, match_names, matcher
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.profile import find_device

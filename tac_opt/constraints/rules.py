@@ -10,10 +10,9 @@ from typing import Literal
 import numpy as np
 import re2
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
+from tac_opt.base import Array, InputError
 from tac_opt.model import Op
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.base.files import PathLike
+from tac_opt.base import PathLike
 from tac_opt.export.handoff import handoff_json
 from tac_opt.export.pieces import check_separable, function_model
 from tac_opt.export.rtmeta import runtime_metadata
 from tac_opt.export.staging import staged_folder
 from tac_opt.export.values import constant_value, initial_values
-from tac_opt.export.whole import whole_model, write_whole_model
+from tac_opt.export.whole import whole_model, writable_model
 from tac_opt.model import Model
-from tac_opt.planner.outcome import Outcome
+from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE
 from tac_opt.tflite.writer import number_tensors, write_model
 
@@ -24,7 +24,7 @@ def export(outcome: Outcome, folder: PathLike, inputs: list[PathLike | None]) ->
         _write_functions(outcome, whole, staging)
         _write_values(outcome, staging)
         with (staging / MODEL_FILE).open("wb") as file:
-            write_whole_model(outcome, file)
+            write_model(writable_model(outcome), file)
         (staging / RTMETA_FILE).write_bytes(runtime_metadata(outcome))
         (staging / HANDOFF_FILE).write_bytes(handoff_json(outcome, whole))
         outcome.plan.exported = True
@@ -35,9 +35,8 @@ def _write_functions(outcome: Outcome, whole: Model, folder: Path) -> None:
     entries = {entry.subgraph for entry in whole.entries()}
     functions = [function for function in outcome.functions if function.subgraph in entries]
     check_separable(outcome, functions)
-    origins = {
-        t: t for t in outcome.instance.flow.activations if t.dtype != "resource"
-    } | outcome.origins
+    activations = outcome.instance.flow.activations
+    origins = {t: t for t in activations if t.dtype != "resource"} | outcome.origins
     for function in functions:
         planned = outcome.plan.functions[function.number]
         planned.file = f"{function.name}.tflite"

@@ -3,31 +3,23 @@
 import json
 
 from tac_opt.graph.extraction import interfaces
-from tac_opt.model import Model, Op, Tensor
-from tac_opt.planner.outcome import Outcome
+from tac_opt.model import Model, Tensor
+from tac_opt.planner.pipeline import Outcome
 
 HANDOFF_FORMAT = 1
 
 
 def handoff_json(outcome: Outcome, whole: Model) -> bytes:
-    devices = {
-        device.name: [
-            _for_device(outcome, whole, device.name, n) for n in range(len(whole.subgraphs))
-        ]
-        for device in outcome.instance.devices[1:]
-    }
+    names, graphs = [own.name for own in outcome.instance.devices[1:]], range(len(whole.subgraphs))
+    devices = {name: [_for_device(outcome, whole, name, n) for n in graphs] for name in names}
     document = {"format": HANDOFF_FORMAT, "model": "model.tflite", "devices": devices}
     return json.dumps(document, indent=1).encode() + b"\n"
 
 
 def _for_device(outcome: Outcome, whole: Model, device: str, subgraph: int) -> dict[str, object]:
     graph = whole.subgraphs[subgraph]
-    own: set[Op] = {
-        op
-        for f in outcome.functions
-        if (f.device, f.subgraph) == (device, subgraph)
-        for op in f.ops
-    }
+    functions = (f for f in outcome.functions if (f.device, f.subgraph) == (device, subgraph))
+    own = {op for function in functions for op in function.ops}
     # A delegate must also see the weight ops of its convolutions, to know them as constants.
     needed: set[Tensor] = set()
     for op in reversed(graph.ops):

@@ -2,28 +2,24 @@
 
 from dataclasses import replace
 
-from tac_opt.base.errors import InputError
+from tac_opt.base import InputError
 from tac_opt.graph.extraction import extract, handle_makers
 from tac_opt.lowering.raising import Function
 from tac_opt.lowering.state import Variable
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.planner.outcome import Outcome
+from tac_opt.planner.pipeline import Outcome
 
 
 def function_model(outcome: Outcome, whole: Model, function: Function) -> Model:
     """`whole` supplies the subgraphs that the function calls."""
     ops = function.ops
-    if any(op.called_subgraphs or _uses_handle(op) for op in ops):
+    if any(op.called_subgraphs or any(t.dtype == "resource" for t in op.operands) for op in ops):
         ops = _with_resources(outcome, whole, function)
     inputs, outputs = (
         {f"value_{outcome.ids(tensor)}": tensor for tensor in side}
         for side in (function.inputs, function.outputs)
     )
     return extract(whole, ops, outputs, inputs, function.interface_name)
-
-
-def _uses_handle(op: Op) -> bool:
-    return any(tensor.dtype == "resource" for tensor in op.operands)
 
 
 def _with_resources(outcome: Outcome, whole: Model, function: Function) -> list[Op]:
@@ -57,12 +53,9 @@ def check_separable(outcome: Outcome, functions: list[Function]) -> None:
     for function in functions:
         stuck = [tensor for tensor in function.inputs if tensor.dtype == "resource"]
         for op in function.ops:
-            stuck += [
-                tensor
-                for tensor in op.operands
-                if tensor.is_variable
-                and (holders.setdefault(tensor, function) is not function or tensor in returned)
-            ]
+            for tensor in (t for t in op.operands if t.is_variable):
+                if holders.setdefault(tensor, function) is not function or tensor in returned:
+                    stuck.append(tensor)
             if op.type == "HASHTABLE_IMPORT" and len(functions) > 1:
                 stuck += op.operands[:1]
         if stuck:

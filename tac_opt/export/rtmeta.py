@@ -7,8 +7,8 @@ from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.model import Op
-from tac_opt.placement.schedule import CPU
-from tac_opt.planner.outcome import Outcome
+from tac_opt.placement import CPU
+from tac_opt.planner.pipeline import Outcome
 
 UNSUPPORTED = -1.0
 

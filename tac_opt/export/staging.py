@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike, check_outputs, reporting, scratch_beside
+from tac_opt.base import InputError, PathLike, check_outputs, reporting
+from tac_opt.base.files import scratch_beside
 from tac_opt.schemas.plan import PLAN_FILE, Plan
 
 

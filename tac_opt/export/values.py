@@ -4,11 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import MIB
+from tac_opt.base import MIB, Array, InputError, shorten
 from tac_opt.base.isolation import run_isolated
-from tac_opt.base.text import shorten
 from tac_opt.export.pieces import new_handle
 from tac_opt.graph.extraction import extract
 from tac_opt.lowering.state import Variable, variable_key
@@ -37,9 +34,8 @@ def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
     for variable, tensor in reads.items():
         handle = new_handle(variable)
         ops += [handle, Op("READ_VARIABLE", handle.outputs, (tensor,))]
-    values = dict(
-        zip(reads, _computed(model, ops, [*reads.values()]) if reads else [], strict=True)
-    )
+    computed = _computed(model, ops, [*reads.values()]) if reads else []
+    values = dict(zip(reads, computed, strict=True))
     return [values[v] if v in values else _zeros(v.after) for v in variables]
 
 

@@ -1,13 +1,12 @@
 """The whole model as the plan runs it: retyped, rewritten and ordered by function."""
 
 from dataclasses import replace
-from typing import BinaryIO
 
-from tac_opt.base.errors import InputError
-from tac_opt.graph.weights import with_weight_ops
+from tac_opt.base import InputError
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planner.outcome import Outcome
-from tac_opt.tflite.writer import number_tensors, write_model
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.tflite.writer import number_tensors
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
 _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
@@ -31,14 +30,14 @@ def _with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
     return changed
 
 
-def write_whole_model(outcome: Outcome, file: BinaryIO) -> None:
+def writable_model(outcome: Outcome) -> Model:
+    """`whole_model`, unless its metadata would go wrong in a file."""
     model = whole_model(outcome)
-    if model.subgraphs != outcome.instance.request.flow.model.subgraphs:
-        for name, _ in model.metadata:
-            if name in _POSITIONAL_METADATA:
-                raise InputError(
-                    f"{outcome.plan.model}: cannot export: the plan reorders or changes ops, which "
-                    f"would invalidate the model's {name} record; solve the model as it was "
-                    "before that record was added"
-                )
-    write_model(model, file)
+    positional = [name for name, _ in model.metadata if name in _POSITIONAL_METADATA]
+    if positional and model.subgraphs != outcome.instance.request.flow.model.subgraphs:
+        raise InputError(
+            f"{outcome.plan.model}: cannot export: the plan reorders or changes ops, which would "
+            f"invalidate the model's {positional[0]} record; solve the model as it was before "
+            "that record was added"
+        )
+    return model

@@ -9,9 +9,8 @@ import numpy as np
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import DTYPE_BITS, Tensor
-from tac_opt.placement.problem import round_price
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.terms import Boundaries, Charge
+from tac_opt.placement import CPU, Boundaries, round_price
+from tac_opt.placement.terms import Charge
 from tac_opt.transforms.precision.narrow import NARROW_DTYPES
 from tac_opt.transforms.precision.widen import is_eight_bit
 
@@ -44,9 +43,8 @@ class Conversion(NamedTuple):
 
 def other_dtypes(tensor: Tensor) -> tuple[str, ...]:
     """The dtypes that a tensor can take besides its stored one."""
-    return (
-        NARROW_DTYPES if tensor.dtype == "float32" else (WIDENED,) if is_eight_bit(tensor) else ()
-    )
+    widened = (WIDENED,) if is_eight_bit(tensor) else ()
+    return NARROW_DTYPES if tensor.dtype == "float32" else widened
 
 
 @cache
@@ -79,7 +77,15 @@ def route(
     return tuple(step for step, is_needed in steps if is_needed)
 
 
-def integer_only_devices(devices: Sequence[Hardware]) -> frozenset[int]:
+def conversions(
+    devices: Sequence[Hardware], tensor: Tensor, producer: Site, reader: Site
+) -> list[Conversion]:
+    """Those among the steps that a reader was charged for."""
+    steps = route(other_dtypes(tensor), producer, reader, _integer_only(devices))
+    return [step for step in steps if isinstance(step, Conversion)]
+
+
+def _integer_only(devices: Sequence[Hardware]) -> frozenset[int]:
     return frozenset(number for number, device in enumerate(devices) if not device.holds_floats)
 
 
@@ -98,7 +104,7 @@ def price_boundaries(
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}
     charges: list[Charge] = []
-    integer_only = integer_only_devices(devices)
+    integer_only = _integer_only(devices)
     steps_by_dtypes: dict[tuple[str, ...], list[tuple[int, int, Transfer | Conversion]]] = {}
     for dtypes in dict.fromkeys(key[0] for key in distinct):
         steps_by_dtypes[dtypes] = []

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
@@ -16,12 +16,11 @@ from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import FLOAT, INT8, INT16, Op
-from tac_opt.placement.problem import round_price
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU, round_price
 from tac_opt.schemas.costs import OpCost
 from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower
 from tac_opt.transforms.precision.widen import can_widen, widen
-from tac_opt.transforms.rewrites.rewrite import Rewrite
+from tac_opt.transforms.rewrite import Rewrite
 
 _INFERENCE_TYPES = {"float32": FLOAT, "int8": INT8, "int16": INT16}
 
@@ -131,9 +130,8 @@ def _assumed(device: Hardware, number: int, retyped: dict[str, list[Op]]) -> Can
     dtype = WIDENED if WIDENED in retyped and device.widens(op) else STORED
     dtype = "int8" if "int8" in retyped and not device.holds_floats else dtype
     cost = round_price(estimate(retyped[dtype][0], device) * device.spec.op_cost_scale)
-    return Candidate(
-        Site(number, dtype), _INFERENCE_TYPES.get(dtype, op.inference_type), cost, cost
-    )
+    running = _INFERENCE_TYPES.get(dtype, op.inference_type)
+    return Candidate(Site(number, dtype), running, cost, cost)
 
 
 def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:

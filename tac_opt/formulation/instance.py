@@ -14,8 +14,7 @@ from tac_opt.formulation.request import Request
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op
-from tac_opt.placement.problem import OpCosts, Problem, Term, round_price
-from tac_opt.placement.terms import Launches, PartitionCap
+from tac_opt.placement import Launches, OpCosts, PartitionCap, Problem, Term, round_price
 from tac_opt.schemas.costs import OpCost
 from tac_opt.transforms.cleanup import OpMap, clean_up
 from tac_opt.transforms.precision.narrow import Narrower
@@ -48,6 +47,9 @@ class Instance:
     def plain_problem(self) -> Problem:
         """The same problem with no op rewritten."""
         return self.problem.repriced({self.problem.op_costs: self.candidates.plain_costs})
+
+    def refusal(self, candidates: OpCandidates, device: int) -> str:
+        return f"the {self.devices[device].name} refuses it: {candidates.refusals[device].reason}"
 
 
 def formulate(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
@@ -93,9 +95,8 @@ def _terms(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[
 
 
 def _renumbered(rule: Rule, op_map: OpMap) -> Rule:
-    selected, overruled = (
-        [op_map.carriers[op] for op in own] for own in (rule.selected, rule.overruled)
-    )
+    carried = op_map.carriers.__getitem__
+    selected, overruled = [*map(carried, rule.selected)], [*map(carried, rule.overruled)]
     return replace(rule, selected=selected, overruled=overruled, joined=[])
 
 

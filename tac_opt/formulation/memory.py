@@ -6,7 +6,7 @@ from tac_opt.formulation.boundaries import STORED, WIDENED
 from tac_opt.formulation.candidates import CandidateTable
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import DTYPE_BITS, Op, Tensor
-from tac_opt.placement.terms import Budget
+from tac_opt.placement import Budget
 from tac_opt.transforms.precision.narrow import NARROW_DTYPES
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.files import PathLike
+from tac_opt.base import InputError, PathLike, suggest
 from tac_opt.constraints.loading import read_rules, rule_warnings
 from tac_opt.constraints.rules import Rule
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
@@ -23,7 +22,7 @@ from tac_opt.runtime.resizing import read_sized_model
 from tac_opt.schemas.costs import Costs, OpCost, load_costs
 from tac_opt.schemas.settings import DEFAULT_PROFILE, SOLVERS, Settings, device_names
 from tac_opt.transforms.precision.narrow import Span
-from tac_opt.transforms.rewrites.rewrite import Rewrite
+from tac_opt.transforms.rewrite import Rewrite
 
 if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration

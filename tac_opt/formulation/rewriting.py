@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tac_opt.base.errors import InputError
+from tac_opt.base import InputError
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.tflite.schema import OP_CODES
-from tac_opt.transforms.rewrites.rewrite import Rewrite
+from tac_opt.transforms.rewrite import Rewrite
 
 MAX_DEPTH = 4  # bounds plug-ins whose rewrites undo each other
 

@@ -1,1 +1,1 @@
-"""What follows from the graph alone: dataflow, sizes and weights."""
+"""What follows from the graph alone: dataflow, sizes, and parts of it on their own."""

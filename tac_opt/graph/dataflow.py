@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.model import HOST_DTYPES, Model, Op, Tensor
 
 _RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
-_STATEFUL_CALLS = frozenset(
-    {"CALL", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_WHILE"}
-)
+_STATEFUL_CALLS = {"CALL", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_WHILE"}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tac_opt.graph.weights import with_weight_ops
 from tac_opt.model import SUBGRAPH_OPTIONS, Model, Op, Signature, Subgraph, Tensor
 
 
@@ -87,3 +86,23 @@ def _renumbered(op: Op, numbers: dict[int, int]) -> Op:
 def handle_makers(ops: Iterable[Op]) -> dict[Tensor, Op]:
     """The handles that any function can make again for itself."""
     return {t: op for op in ops if not op.inputs for t in op.outputs if t.dtype == "resource"}
+
+
+def with_weight_ops(ops: Iterable[Op], also: Iterable[Tensor] = ()) -> list[Op]:
+    """The ops, each after the unplaced weight ops that it needs, then those that yield `also`."""
+    ordered: dict[Op, None] = {}
+
+    def add_sources(tensor: Tensor) -> None:
+        chain = []
+        while (source := tensor.weight_op) is not None and source not in ordered:
+            chain.append(source)
+            tensor = source.operands[0]
+        ordered.update(dict.fromkeys(reversed(chain)))
+
+    for op in ops:
+        for tensor in op.operands:
+            add_sources(tensor)
+        ordered[op] = None
+    for tensor in also:
+        add_sources(tensor)
+    return list(ordered)

@@ -1,6 +1,6 @@
 """Sizes that the file leaves open: dynamic inputs, and tensors shaped while the model runs."""
 
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import OPEN, Model, Op, Tensor
 
 # The inputs whose values, not only whose shapes, decide the shape of an op's result.
 SHAPE_OPERANDS = {
@@ -38,7 +38,7 @@ def mark_dynamic(model: Model) -> None:
         ]
         if computed or inherits:
             for tensor in op.outputs:
-                tensor.dynamic = bool(computed) or -1 in tensor.shape_signature
+                tensor.dynamic = bool(computed) or OPEN in tensor.shape_signature
                 if tensor.dynamic and (inherits or not from_sizes.issuperset(computed or ())):
                     data_shaped.add(tensor)
 
@@ -53,14 +53,14 @@ def _is_size_arithmetic(op: Op, from_sizes: set[Tensor]) -> bool:
 def open_inputs(model: Model) -> dict[str, Tensor]:
     """The inputs with a size that the caller may change."""
     inputs = (item for entry in model.entries() for item in entry.inputs.items())
-    return {name: tensor for name, tensor in inputs if -1 in tensor.shape_signature}
+    return {name: tensor for name, tensor in inputs if OPEN in tensor.shape_signature}
 
 
 def close_open_sizes(ops: list[Op]) -> None:
     """Closes the sizes that now follow from the inputs' shapes alone."""
     known: set[Tensor] = set()  # values computed from constants and settled shapes
     for op in ops:
-        if op.called_subgraphs or any(-1 in t.shape_signature for t in op.operands):
+        if op.called_subgraphs or any(OPEN in t.shape_signature for t in op.operands):
             continue
         if _is_size_arithmetic(op, known):
             known.update(op.outputs)

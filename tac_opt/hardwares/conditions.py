@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 
-from tac_opt.model import Op, Tensor
+from tac_opt.model import OPEN, Op, Tensor
 
 _VALID = 1  # the schema's code for no padding
 _REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY"})
@@ -122,7 +122,7 @@ def no_computed_scalars(op: Op) -> bool:
 
 @_check("a size other than the first is left open", "fix the sizes with --input-shape")
 def fixed_inner_sizes(op: Op) -> bool:
-    return all(-1 not in tensor.shape_signature[1:] for tensor in activations(op))
+    return all(OPEN not in tensor.shape_signature[1:] for tensor in activations(op))
 
 
 @_check("its stored input shape does not fit its weights", "give real sizes with --input-shape")

@@ -32,12 +32,9 @@ class Hardware:
         self.host = host or self
         allows_floats = spec.types is None or "float32" in spec.types
         self.holds_floats = allows_floats if spec.holds_floats is None else spec.holds_floats
-        self.value_identity = (
-            VALUE_IDENTITY_OPS if spec.value_identity is None else frozenset(spec.value_identity)
-        )
-        self.needs_statistics = (
-            STATISTICS_OPS if spec.needs_statistics is None else frozenset(spec.needs_statistics)
-        )
+        identity, statistics = spec.value_identity, spec.needs_statistics
+        self.value_identity = VALUE_IDENTITY_OPS if identity is None else frozenset(identity)
+        self.needs_statistics = STATISTICS_OPS if statistics is None else frozenset(statistics)
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
         self._support = Support(spec)
         self._pricing = Pricing(spec)

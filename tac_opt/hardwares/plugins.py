@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tac_opt.base.errors import InputError, suggest
+from tac_opt.base import InputError, suggest
+from tac_opt.transforms.rewrite import Rewrite
 from tac_opt.transforms.rewrites import BUILT_IN
-from tac_opt.transforms.rewrites.rewrite import Rewrite
 
 HARDWARES = "tac_opt.hardwares"
 REWRITES = "tac_opt.rewrites"

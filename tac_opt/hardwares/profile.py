@@ -10,17 +10,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.files import MIB, PathLike, read_text
+from tac_opt.base import MIB, InputError, PathLike, suggest
+from tac_opt.base.files import read_text
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
-from tac_opt.hardwares.spec import (
-    HOST,
-    PROFILE_FORMAT,
-    DeviceSpec,
-    PriceRow,
-    ProfileSpec,
-)
+from tac_opt.hardwares.spec import HOST, PROFILE_FORMAT, DeviceSpec, PriceRow, ProfileSpec
 from tac_opt.hardwares.support_rule import RuleSet, SupportRule, Table
 from tac_opt.tflite.schema import OP_CODES
 
@@ -113,10 +107,8 @@ def load_profile(
 
     host = classes[HOST](HOST, specs.pop(HOST), None)
     devices = {HOST: host} | {d: classes[d](d, own, host) for d, own in specs.items()}
-    defaults = [
-        find_device(device, devices, f"{name}: default_devices")
-        for device in spec.default_devices or devices
-    ]
+    listed = spec.default_devices or devices
+    defaults = [find_device(device, devices, f"{name}: default_devices") for device in listed]
     return Profile(profile_path(name).stem, spec.description, spec.unit, devices, defaults)
 
 
@@ -126,11 +118,8 @@ def _read(name: PathLike) -> ProfileSpec:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name}: not valid TOML: {error}") from None
-    if isinstance(document.get("format"), int) and document["format"] != PROFILE_FORMAT:
-        raise InputError(
-            f"{name}: profile format {document['format']!r} is not {PROFILE_FORMAT}; "
-            "upgrade tac-opt"
-        )
+    if isinstance(found := document.get("format"), int) and found != PROFILE_FORMAT:
+        raise InputError(f"{name}: profile format {found} is not {PROFILE_FORMAT}; upgrade tac-opt")
     spec = _validate(document, ProfileSpec, str(name))
     if spec.extends is None:
         return spec
@@ -162,12 +151,9 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     if not re.fullmatch(r"[A-Z][A-Z0-9_-]{0,31}", device) or device == "FREE":
         raise InputError(f"{where}: name a device with up to 32 letters, digits, _ and -")
     spec = _validate(table, DeviceSpec, where)
-    spec.assume_supported = [op_name(op, where) for op in spec.assume_supported]
-    spec.unsupported = [op_name(op, where) for op in spec.unsupported]
-    spec.needs_statistics = spec.needs_statistics and [
-        op_name(n, where) for n in spec.needs_statistics
-    ]
-    spec.value_identity = spec.value_identity and [op_name(n, where) for n in spec.value_identity]
+    for key in ("assume_supported", "unsupported", "needs_statistics", "value_identity"):
+        if names := getattr(spec, key):
+            setattr(spec, key, [op_name(name, where) for name in names])
     for name in spec.rewrites:
         find_rewrite(name, where)
     rows: list[SupportRule | PriceRow] = [*spec.rules, *spec.prices]
@@ -194,13 +180,8 @@ def _read_rule_set(path: Path) -> RuleSet:
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
     limited = spec.max_partitions is not None or spec.weight_memory is not None
-    if (
-        spec.launch_cost
-        or limited
-        or spec.unsupported
-        or spec.holds_floats is False
-        or spec.rewrites
-    ):
+    refuses = spec.unsupported or spec.holds_floats is False
+    if spec.launch_cost or limited or refuses or spec.rewrites:
         raise InputError(
             f"{where}: the CPU runs every op as it is, with no launch cost and no limit"
         )

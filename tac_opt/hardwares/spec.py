@@ -2,14 +2,14 @@
 
 from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta
+from msgspec import Meta, field
 
 from tac_opt.hardwares.support_rule import SupportRule, Table, TypeName
-from tac_opt.schemas.numbers import Count, Price, Ratio
+from tac_opt.schemas.costs import MAX_PRICE, Count, Price
 
 PROFILE_FORMAT = 1
 HOST = "CPU"
+Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
 
 
 class PriceRow(Table):
@@ -44,9 +44,7 @@ class DeviceSpec(Table):
     # Support
     types: list[TypeName] | None = None  # None: every type
     widens: bool | None = None  # None: as its rules say
-    narrows: list[Literal["int8", "int16"]] = msgspec.field(
-        default_factory=lambda: ["int8", "int16"]
-    )
+    narrows: list[Literal["int8", "int16"]] = field(default_factory=lambda: ["int8", "int16"])
     needs_statistics: list[str] | None = None  # None: the built-in list
     value_identity: list[str] | None = None
     holds_floats: bool | None = None  # None: whether `types` allows float32

@@ -152,31 +152,22 @@ def _dtypes(allowed: list[str], op: Op) -> Refusal | None:
 
 def _rank(limit: int, op: Op) -> Refusal | None:
     rank = max((len(tensor.shape) for tensor in op.tensors), default=0)
-    if rank > limit:
-        return Refusal(
-            f"a tensor has rank {rank}, above {limit}",
-            f"merge or drop axes so that no tensor has more than {limit}",
-        )
-    return None
+    hint = f"merge or drop axes so that no tensor has more than {limit}"
+    return _above(limit, rank, "rank", hint)
 
 
 def _batch(limit: int, op: Op) -> Refusal | None:
     batch = max((math.prod(tensor.shape[:-3]) for tensor in activations(op)), default=1)
-    if batch > limit:
-        return Refusal(
-            f"a tensor has a batch of {batch}, above {limit}",
-            f"export the model with a batch of {limit}",
-        )
-    return None
+    return _above(limit, batch, "a batch of", f"export the model with a batch of {limit}")
 
 
 def _dimension(limit: int, op: Op) -> Refusal | None:
     size = max((size for tensor in activations(op) for size in tensor.shape), default=0)
-    if size > limit:
-        return Refusal(
-            f"a tensor has an axis of {size}, above {limit}", "split the op along that axis"
-        )
-    return None
+    return _above(limit, size, "an axis of", "split the op along that axis")
+
+
+def _above(limit: int, size: int, what: str, hint: str) -> Refusal | None:
+    return Refusal(f"a tensor has {what} {size}, above {limit}", hint) if size > limit else None
 
 
 def _count(noun: str, constant: bool | None, hint: str, limit: int, op: Op) -> Refusal | None:
@@ -213,9 +204,8 @@ def _version(limit: int, op: Op) -> Refusal | None:
 
 
 def _within(bounds: Range, value: float) -> bool:
-    return (bounds.min is None or value >= bounds.min) and (
-        bounds.max is None or value <= bounds.max
-    )
+    least, most = bounds.min, bounds.max
+    return (least is None or value >= least) and (most is None or value <= most)
 
 
 def _describe(bounds: Range) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tac_opt.base.errors import suggest
+from tac_opt.base import suggest
 from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.model import DTYPE_BITS
 from tac_opt.tflite import schema

@@ -101,63 +101,49 @@ _READ_WHAT_THEY_WRITE = frozenset(
     "HASHTABLE_LOOKUP HASHTABLE_FIND STABLEHLO_SLICE STABLEHLO_DYNAMIC_SLICE "
     "STABLEHLO_GATHER".split()
 )
-_GROUPS: list[tuple[str, Callable[[Op], float], str]] = [
-    ("convolution", _gathering, "CONV_2D CONV_3D CONVOLUTION"),
-    ("convolution", _scattering, "TRANSPOSE_CONV CONV_3D_TRANSPOSE"),
-    ("depthwise", _gathering, "DEPTHWISE_CONV_2D"),
-    ("matmul", _gathering, "FULLY_CONNECTED"),
-    ("matmul", _matrix_product, "BATCH_MATMUL DOT_GENERAL"),
-    (
-        "recurrent",
-        _recurrence,
+_GROUPS: dict[tuple[str, Callable[[Op], float]], str] = {
+    ("convolution", _gathering): "CONV_2D CONV_3D CONVOLUTION",
+    ("convolution", _scattering): "TRANSPOSE_CONV CONV_3D_TRANSPOSE",
+    ("depthwise", _gathering): "DEPTHWISE_CONV_2D",
+    ("matmul", _gathering): "FULLY_CONNECTED",
+    ("matmul", _matrix_product): "BATCH_MATMUL DOT_GENERAL",
+    ("recurrent", _recurrence): (
         "LSTM RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN "
-        "BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN",
+        "BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN"
     ),
-    ("pooling", _windows, "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D"),
-    ("pooling", _largest, "REDUCE_WINDOW"),
-    ("resize", _per_output(4), "RESIZE_BILINEAR"),
-    ("resize", _written, "RESIZE_NEAREST_NEIGHBOR"),
-    (
-        "reduction",
-        _largest,
+    ("pooling", _windows): "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D",
+    ("pooling", _largest): "REDUCE_WINDOW",
+    ("resize", _per_output(4)): "RESIZE_BILINEAR",
+    ("resize", _written): "RESIZE_NEAREST_NEIGHBOR",
+    ("reduction", _largest): (
         "MEAN SUM REDUCE REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL ARG_MAX ARG_MIN "
         "CUMSUM SEGMENT_SUM UNSORTED_SEGMENT_SUM UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX "
-        "UNSORTED_SEGMENT_MIN",
+        "UNSORTED_SEGMENT_MIN"
     ),
-    (
-        "reduction",
-        _sorting,
-        "TOPK_V2 SORT UNIQUE RFFT2D NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5",
+    ("reduction", _sorting): (
+        "TOPK_V2 SORT UNIQUE RFFT2D NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5"
     ),
-    (
-        "elementwise",
-        _largest,
+    ("elementwise", _largest): (
         "ABS ADD ADD_N AND BITWISE_XOR CAST CEIL CLAMP COMPARE CONVERT DEQUANTIZE DIV DIVIDE EQUAL "
         "FAKE_QUANT FLOOR FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL HARD_SWISH IMAG LEAKY_RELU "
         "LESS LESS_EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR MAXIMUM MINIMUM MUL MULTIPLY NEG "
         "NEGATE NOT_EQUAL OR PRELU QUANTIZE REAL RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 REMAINDER "
-        "RIGHT_SHIFT ROUND SELECT SELECT_V2 SHIFT_LEFT SIGN SQUARE SQUARED_DIFFERENCE SUB SUBTRACT",
+        "RIGHT_SHIFT ROUND SELECT SELECT_V2 SHIFT_LEFT SIGN SQUARE SQUARED_DIFFERENCE SUB SUBTRACT"
     ),
-    (
-        "transcendental",
-        _largest,
+    ("transcendental", _largest): (
         "ATAN2 BUCKETIZE CBRT COMPLEX_ABS COS COSINE ELU EXP EXPONENTIAL GELU LOG LOGISTIC "
         "MULTINOMIAL POW POWER RANDOM_STANDARD_NORMAL RANDOM_UNIFORM RNG_BIT_GENERATOR RSQRT SIN "
-        "SQRT TANH",
+        "SQRT TANH"
     ),
-    (
-        "transcendental",
-        _per_output(2),
-        "SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION",
+    ("transcendental", _per_output(2)): (
+        "SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION"
     ),
-    (
-        "movement",
-        _written,
+    ("movement", _written): (
         "BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_IN_DIM BROADCAST_TO CONCATENATE CONCATENATION "
         "CONCAT_EMBEDDINGS DENSIFY DEPTH_TO_SPACE DILATE DYNAMIC_UPDATE_SLICE FILL IOTA "
         "MATRIX_DIAG MATRIX_SET_DIAG MIRROR_PAD ONE_HOT PACK PAD PADV2 RANGE READ_VARIABLE "
         "REVERSE_SEQUENCE REVERSE_V2 SCATTER SCATTER_ND SPACE_TO_BATCH_ND SPACE_TO_DEPTH "
-        "SPARSE_TO_DENSE SPLIT SPLIT_V TILE TRANSPOSE UNPACK WHERE ZEROS_LIKE",
+        "SPARSE_TO_DENSE SPLIT SPLIT_V TILE TRANSPOSE UNPACK WHERE ZEROS_LIKE"
     ),
-]
-_FAMILIES = {name: (family, count) for family, count, names in _GROUPS for name in names.split()}
+}
+_FAMILIES = {name: group for group, names in _GROUPS.items() for name in names.split()}

@@ -2,21 +2,14 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from tac_opt.base.arrays import Array
-from tac_opt.formulation.boundaries import (
-    STORED,
-    WIDENED,
-    Conversion,
-    Site,
-    integer_only_devices,
-    other_dtypes,
-    route,
-)
+from tac_opt.base import Array
+from tac_opt.formulation.boundaries import STORED, WIDENED, Site, conversions, other_dtypes
 from tac_opt.formulation.instance import Instance
-from tac_opt.graph.weights import with_weight_ops
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.placement.terms import Boundaries
+from tac_opt.placement import Boundaries
 from tac_opt.transforms.precision.widen import as_float, conversion, saturate, stays_in_range, widen
 
 
@@ -37,7 +30,7 @@ class Lowering:
         self.origins: dict[Tensor, Tensor] = {}  # by retyped copy of an activation
         self._instance = instance
         self.chosen = instance.candidates.chosen(sites)
-        self._integer_only = integer_only_devices(instance.devices)
+        self._conversions = partial(conversions, instance.devices)
         self._producers: dict[Tensor, Site] = {}
         self._readers: dict[Tensor, list[Site]] = {}
         self._copies: dict[Hashable, Tensor] = {}
@@ -75,10 +68,6 @@ class Lowering:
         for tensor in converted:
             self._write(op, tensor, site, body, lowered)
         return body
-
-    def _conversions(self, tensor: Tensor, producer: Site, reader: Site) -> list[Conversion]:
-        steps = route(other_dtypes(tensor), producer, reader, self._integer_only)
-        return [step for step in steps if isinstance(step, Conversion)]
 
     def _read(self, tensor: Tensor, site: Site, lowered: Lowered) -> Tensor:
         if site.dtype not in other_dtypes(tensor):
@@ -118,11 +107,8 @@ class Lowering:
 
     def _float_constant(self, tensor: Tensor) -> Tensor:
         """Weights that several ops or subgraphs share stay shared."""
-        assert tensor.quantization is not None
-        scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
-        key = (tensor.data, tensor.dtype, tensor.shape, scales.tobytes(), zero_points.tobytes())
         copy = as_float(tensor)
-        copy.data = self._copies.setdefault(key, copy).data
+        copy.data = self._copies.setdefault((tensor.data, tensor.encoding), copy).data
         return copy
 
 

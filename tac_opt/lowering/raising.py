@@ -10,8 +10,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import interfaces
 from tac_opt.lowering.ops import Lowering
 from tac_opt.model import FLOAT, Op, Subgraph, Tensor
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score
+from tac_opt.placement import CPU, Score
 
 
 @dataclass(slots=True, eq=False)
@@ -40,12 +39,8 @@ class Function:
 
 def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> list[Function]:
     """Every subgraph's functions, in execution order."""
-    custom_options = {
-        op: rule.custom_options
-        for rule in instance.rules
-        if rule.custom_options
-        for op in rule.held
-    }
+    carrying = [rule for rule in instance.rules if rule.custom_options]
+    custom_options = {op: rule.custom_options for rule in carrying for op in rule.held}
     kinds = [(own.inference_type, custom_options.get(op)) for op, own in enumerate(lowering.chosen)]
     functions: list[Function] = []
     partition = 0

@@ -2,6 +2,7 @@
 functions touch becomes a value that is passed in and out of them."""
 
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TypeAlias
 
 from tac_opt.graph.extraction import handle_makers
@@ -78,3 +79,18 @@ def _accesses(
             if op.type != "READ_VARIABLE":
                 written.add(key)
     return read, written
+
+
+class ValueIds:
+    """Numbers what functions pass. The input's tensors keep their indices; others follow."""
+
+    def __init__(self, model: Model, variables: list[Variable]) -> None:
+        self._numbers = count(max(len(graph.tensors) for graph in model.subgraphs))
+        self._added: dict[Tensor, int] = {}
+        for variable in variables:
+            self._added[variable.after] = self(variable.before)
+
+    def __call__(self, tensor: Tensor) -> int:
+        if tensor.index < 0 and tensor not in self._added:
+            self._added[tensor] = next(self._numbers)
+        return self._added.get(tensor, tensor.index)

@@ -19,21 +19,16 @@ _FAMILIES: dict[str, tuple[str, ...]] = {
     "batch matrix multiply": ("BATCH_MATMUL",),
     "average pooling": ("AVERAGE_POOL_2D",),
     "max pooling": ("MAX_POOL_2D",),
-    "add": ("ADD",),
     "subtract": ("SUB",),
     "multiply": ("MUL",),
     "divide": ("DIV",),
-    "mean": ("MEAN",),
-    "softmax": ("SOFTMAX",),
     "sigmoid": ("LOGISTIC",),
-    "tanh": ("TANH",),
     "hardswish": ("HARD_SWISH",),
     "hard swish": ("HARD_SWISH",),
-    "prelu": ("PRELU",),
     "constant pad": ("PAD",),
     "resize bilinear": ("RESIZE_BILINEAR",),
     "static reshape": ("RESHAPE",),
-    "transpose": ("TRANSPOSE",),
+    **{name: (name.upper(),) for name in ("add", "mean", "softmax", "tanh", "prelu", "transpose")},
 }
 
 

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike
-from tac_opt.base.text import first_few, plural, shorten
+from tac_opt.base import InputError, PathLike, first_few, plural, shorten
 from tac_opt.measure.delegate_kernels import WEIGHTED, family, is_kernel, kernel_name, tie_kernels
 from tac_opt.measure.profile_rows import Row, read_rows
 from tac_opt.measure.verdicts import Measurement, Verdict, op_costs

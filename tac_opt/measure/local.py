@@ -6,9 +6,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 
-from tac_opt.base.errors import InputError, TacOptError, suggest
+from tac_opt.base import InputError, TacOptError, first_few, plural, suggest
 from tac_opt.base.isolation import NativeError, Worker
-from tac_opt.base.text import first_few, plural
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_workload
@@ -38,8 +37,8 @@ def measure_here(
                 f"--devices: cannot time {name} on this machine; {suggest(name, LOCAL_DEVICES)} "
                 "(--import and --vela supply other devices)"
             )
-    measurement = Measurement()
-    overheads = None
+    found: dict[str, DeviceCosts] = {}
+    warnings, overheads = [], None
     if devices is None or "GPU" in devices:
         progress("Fitting the GPU's overheads", 0, 1)
         try:
@@ -48,25 +47,20 @@ def measure_here(
         except (DeviceUnavailable, NativeError) as error:
             if devices is not None:
                 raise InputError(f"--devices GPU: {error}; leave it out, or use --import") from None
-            measurement.warnings.append(f"the GPU is not measured: {error}")
+            warnings.append(f"the GPU is not measured: {error}")
     source = f"timed on {platform.machine()} with LiteRT {version('ai-edge-litert')}"
     with Worker(seconds, remedy="see --op-time-limit") as worker:
         bench = _Bench(model, worker, progress)
         if devices is None or "CPU" in devices:
             with Worker(_FIT_SECONDS, remedy=_BUSY) as fitter:
                 conversion = fit_cpu_conversion(fitter, threads)
-            measurement.devices["CPU"] = DeviceCosts(
-                f"{source}, {plural(threads, 'thread')}",
-                op_costs(model, bench.on_cpu(threads)),
-                conversion_per_element=conversion,
-            )
+            costs, how = op_costs(model, bench.on_cpu(threads)), plural(threads, "thread")
+            found["CPU"] = DeviceCosts(f"{source}, {how}", costs, conversion_per_element=conversion)
         if overheads is not None:
             costs = op_costs(model, bench.on_gpu(overheads))
-            measurement.devices["GPU"] = DeviceCosts(
-                f"{source}, float32", costs, **asdict(overheads)
-            )
-    measurement.warnings += [f"{cause}: {first_few(ops)}" for cause, ops in bench.failures.items()]
-    return measurement
+            found["GPU"] = DeviceCosts(f"{source}, float32", costs, **asdict(overheads))
+    warnings += [f"{cause}: {first_few(ops)}" for cause, ops in bench.failures.items()]
+    return Measurement(found, warnings)
 
 
 class _Bench:

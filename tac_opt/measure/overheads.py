@@ -43,9 +43,8 @@ def smallest_workload() -> Workload:
 def fit_cpu_conversion(worker: Worker, threads: int) -> float:
     large = _floats(_LARGE)
     workloads = [_workload(conversion(_bytes(), large)), _workload(conversion(large, _bytes()))]
-    return _tidy(
-        sum(worker.call(time_on_cpu, workloads, threads, _CPU_SECONDS)) / 2 / large.elements
-    )
+    times = worker.call(time_on_cpu, workloads, threads, _CPU_SECONDS)
+    return _tidy(sum(times) / 2 / large.elements)
 
 
 def fit_gpu(worker: Worker) -> GpuOverheads:

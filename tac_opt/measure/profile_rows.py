@@ -7,8 +7,8 @@ import re2
 from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 from google.protobuf.message import DecodeError
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import MIB, PathLike, decode, read_bytes
+from tac_opt.base import MIB, InputError, PathLike, read_bytes
+from tac_opt.base.files import decode
 
 MAX_IMPORT_BYTES = 32 * MIB
 _MAX_US = 1e12

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.runtime.litert import CpuModel, GpuModel
 
 _BATCH_SECONDS = 50e-6  # long enough for the clock, and too short for most interruptions
@@ -51,9 +51,7 @@ def time_on_cpu(
     workloads: list[Workload], threads: int, seconds: float = _CPU_SECONDS
 ) -> list[float]:
     """Without copying inputs and outputs, which ops inside a model do not do either."""
-    calls = [
-        CpuModel(workload.content, threads).repeater(workload.inputs) for workload in workloads
-    ]
+    calls = [CpuModel(content, threads).repeater(inputs) for content, inputs in workloads]
     return least_us(calls, seconds)
 
 

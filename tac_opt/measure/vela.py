@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tac_opt.base.errors import InputError, suggest
+from tac_opt.base import InputError, suggest
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.extraction import extract, interfaces
@@ -116,14 +116,7 @@ def _numbered(model: Model) -> Model:
     others = dict.fromkeys(t for op in graph.ops for t in op.operands if t not in made)
     numbers = made | {tensor: number for number, tensor in enumerate(others, len(graph.ops))}
     new: dict[Tensor, Tensor] = {t: replace(t, name=f"t{number}") for t, number in numbers.items()}
-    ops = [
-        replace(
-            op,
-            inputs=tuple(t and new[t] for t in op.inputs),
-            outputs=tuple(new[t] for t in op.outputs),
-        )
-        for op in graph.ops
-    ]
+    ops = [op.with_tensors(new) for op in graph.ops]
     inputs, outputs = ([new[t] for t in side] for side in (graph.inputs, graph.outputs))
     return replace(model, subgraphs=[Subgraph("main", ops, inputs, outputs)], signatures=[])
 

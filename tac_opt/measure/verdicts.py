@@ -1,7 +1,6 @@
 """What every source of costs returns, and the steps that the sources share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tac_opt.model import Model, Op
@@ -18,12 +17,11 @@ class Verdict(NamedTuple):
     widened: bool = False
 
 
-@dataclass
-class Measurement:
+class Measurement(NamedTuple):
     """What one source found, by device."""
 
-    devices: dict[str, DeviceCosts] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    devices: dict[str, DeviceCosts]
+    warnings: list[str]
 
 
 def op_costs(model: Model, verdicts: Mapping[Op, Verdict]) -> list[OpCost]:

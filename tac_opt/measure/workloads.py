@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import TacOptError
+from tac_opt.base import Array, TacOptError
 from tac_opt.base.isolation import Worker
 from tac_opt.graph.extraction import extract, free_inputs, handle_makers, is_fed
 from tac_opt.measure.stopwatch import Workload, cpu_outputs
@@ -76,8 +75,7 @@ class OpWorkloads:
         for _ in range(copies):
             own = {t: replace(t) for t in [*filter(is_fed, op.operands), *op.outputs]}
             values |= {copy: self._values[t] for t, copy in own.items() if t in self._values}
-            inputs = tuple(t and own.get(t, t) for t in op.inputs)
-            ops.append(replace(op, inputs=inputs, outputs=tuple(own[t] for t in op.outputs)))
+            ops.append(op.with_tensors(own))
         outputs = [tensor for copy in ops for tensor in copy.outputs if is_fed(tensor)]
         return workload_of(self._model, [*setup, *ops], outputs, values)
 

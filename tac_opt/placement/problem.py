@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.placement.schedule import Schedule
 
 Part: TypeAlias = Literal["ops", "transfers", "conversions", "launches"]  # as plans report costs

@@ -43,9 +43,7 @@ def schedule(
     if len(accelerators) == 1:
         launches = accelerators * len(ops)
     else:
-        search = _OrderSearch(
-            own, before, {device: launch_costs[device] for device in accelerators}
-        )
+        search = _OrderSearch(own, before, {d: launch_costs[d] for d in accelerators})
         launches = search.best({d: caps[d] for d in accelerators if d in caps}) or search.best({})
     stages = _earliest_stages(own, before, launches)
     return Schedule(launches[: (max(stages) + 1) // 2], stages)

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.placement.problem import CostTerm, Part, Placement, Problem
 from tac_opt.placement.schedule import Schedule, schedule
 from tac_opt.placement.terms import launch_costs, partition_caps

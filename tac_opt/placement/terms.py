@@ -9,8 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem, exact_sum
+from tac_opt.placement.schedule import CPU
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,16 @@ def partition_caps(problem: Problem) -> dict[int, int]:
     """By device, for those that have one."""
     loosest_first = sorted(problem.find(PartitionCap), key=lambda cap: -cap.most)
     return {cap.device: cap.most for cap in loosest_first}
+
+
+def boundary_costs_by_op(problem: Problem, sites: Array) -> Array:
+    """A charge goes to its first reader if that is on an accelerator, whose call spends the time.
+    Otherwise it goes to the producer."""
+    term, caller = Boundaries.of(problem), problem.op_count
+    on_accelerator = np.append(problem.site_devices[sites] != CPU, False)
+    shares = np.zeros(caller + 1)
+    for _, rows, prices in term.first_reads(sites):
+        producers, readers = term.producers[term.reads[rows, 0]], term.reads[rows, 1]
+        payers = np.where(on_accelerator[readers] | (producers == caller), readers, producers)
+        np.add.at(shares, payers, prices)
+    return shares[:caller]

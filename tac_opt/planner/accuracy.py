@@ -10,15 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import InfeasibleError
+from tac_opt.base import Array, Clock, InfeasibleError
 from tac_opt.formulation.boundaries import STORED
 from tac_opt.formulation.instance import Instance
 from tac_opt.lowering.ops import lowered_model
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score, score
-from tac_opt.placement.terms import Budget
+from tac_opt.placement import CPU, Budget, Score, score
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from tac_opt.solver.optimize import Solution, optimize
 from tac_opt.tflite.writer import model_bytes
@@ -78,11 +74,8 @@ def within_budget(
 def _trial(instance: Instance, placed: Score, clock: Clock) -> AccuracyTrial:
     clock.report("Measuring the plan's error")
     retyped = sum(instance.candidates.sites[site].dtype != STORED for site in placed.sites.tolist())
-    return AccuracyTrial(
-        round(placed.total, 3),
-        min(_errors(instance, [placed.sites], clock)[0], sys.float_info.max),
-        retyped,
-    )
+    (error,) = _errors(instance, [placed.sites], clock)
+    return AccuracyTrial(round(placed.total, 3), min(error, sys.float_info.max), retyped)
 
 
 def _sensitivities(instance: Instance, budget: float, clock: Clock) -> Budget:

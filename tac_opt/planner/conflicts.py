@@ -2,19 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import InfeasibleError
-from tac_opt.base.text import plural
+from tac_opt.base import Clock, InfeasibleError, plural
 from tac_opt.constraints.rules import Rule, rules_by_op
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.problem import Limit, OpCosts, Problem, Term
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.terms import Boundaries, PartitionCap
+from tac_opt.placement import CPU, Boundaries, Limit, OpCosts, PartitionCap, Problem, Term
 from tac_opt.solver.optimize import optimize
 
 _SHOWN_OPS = 3
@@ -23,8 +19,7 @@ _SHOWN_DEMANDS = 8
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
-class _Hold:
+class _Hold(NamedTuple):
     rule: Rule
     op: int
 
@@ -60,10 +55,7 @@ def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
 
     rules = _irreducible(holding, lambda some: permitted(some) <= candidates.refusals.keys())
     demands = " and ".join(f"{rule.label} wants it {rule.effect}" for rule in rules)
-    refusals = [
-        f"the {instance.devices[device].name} refuses it: {candidates.refusals[device].reason}"
-        for device in sorted(permitted(rules))
-    ]
+    refusals = [instance.refusal(candidates, device) for device in sorted(permitted(rules))]
     if len(rules) == 1 and not refusals:
         refusals = ["no accelerator is in use"]
     because = ", but " + "; ".join(refusals) if refusals else ""
@@ -135,13 +127,12 @@ def _separators(instance: Instance, held: list[int]) -> list[str]:
     for op in reversed(span):
         if op in before:
             before.update(predecessors[op])
-    problem = instance.problem
+    problem, by_op = instance.problem, instance.candidates.by_op
     wanted = {int(d) for op in held for d in problem.site_devices[problem.usable[op]]} - {CPU}
     lines = [
-        f"{instance.flow.describe(op)} lies between them, and the {instance.devices[device].name} "
-        f"refuses it: {refusal.reason}"
+        f"{instance.flow.describe(op)} lies between them, and {instance.refusal(by_op[op], device)}"
         for op in sorted((after & before) - set(held))
-        for device, refusal in instance.candidates.by_op[op].refusals.items()
+        for device in by_op[op].refusals
         if device in wanted
     ]
     return lines[:_SHOWN_OPS]

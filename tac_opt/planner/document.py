@@ -2,15 +2,14 @@
 
 import math
 
+from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.ports import signature_ports
 from tac_opt.lowering.raising import Function
-from tac_opt.lowering.values import ValueIds
-from tac_opt.placement.attribution import boundary_costs_by_op
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score
-from tac_opt.placement.terms import launch_costs
+from tac_opt.lowering.state import ValueIds
+from tac_opt.placement import CPU, Score, launch_costs
+from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.notes import plan_notes
 from tac_opt.planner.search import Found
 from tac_opt.schemas import plan as schema
@@ -44,7 +43,7 @@ def write_plan(
         signatures=signature_ports(instance.model),
         constants=_constant_outputs(instance),
         state=[],
-        rules=_selections(instance),
+        rules=selections(instance.rules, instance.flow),
         notes=plan_notes(instance, placed),
         warnings=list(request.warnings),
         accuracy=found.accuracy,
@@ -61,11 +60,9 @@ def _cost_fields(placed: Score) -> dict[str, float]:
 
 
 def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
+    partitions, broken = _partitions(instance, placed), [own.name for own in placed.violations]
     return schema.Baseline(
-        **_cost_fields(placed),
-        feasible=placed.feasible,
-        partitions=_partitions(instance, placed),
-        violations=[violation.name for violation in placed.violations],
+        **_cost_fields(placed), feasible=not broken, partitions=partitions, violations=broken
     )
 
 
@@ -106,21 +103,9 @@ def _placed_ops(
             cost, reason = 0.0, f"folded into a constant of op {fed}, so it never runs"
         elif candidate.recipe is not None:
             changes += candidate.recipe.names
-        entries.append(
-            schema.PlacedOp(
-                function.subgraph,
-                op.index,
-                op.type,
-                op.name,
-                function.device,
-                candidate.inference_type,
-                "+".join(changes) or None,
-                name,
-                cost,
-                reason,
-                op.custom_code or None,
-            )
-        )
+        place = (function.subgraph, op.index, op.type, op.name, function.device)
+        form = (candidate.inference_type, "+".join(changes) or None)
+        entries.append(schema.PlacedOp(*place, *form, name, cost, reason, op.custom_code or None))
     return entries
 
 
@@ -176,17 +161,4 @@ def _constant_outputs(instance: Instance) -> list[schema.StoredValue]:
         schema.StoredValue(tensor.index, tensor.name, subgraph)
         for tensor, subgraph in outputs.items()
         if tensor not in activations
-    ]
-
-
-def _selections(instance: Instance) -> list[schema.Selection]:
-    places = instance.flow.places() if instance.rules else []
-    return [
-        schema.Selection(
-            rule.label,
-            rule.effect,
-            [places[op] for op in rule.selected],
-            len(rule.overruled),
-        )
-        for rule in instance.rules
     ]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tac_opt.base.text import amount, first_few, plural, ranges, shorten
+from tac_opt.base import amount, first_few, plural, shorten
+from tac_opt.base.text import ranges
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.shapes import open_inputs
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score
+from tac_opt.placement import CPU, Score
 
 _NAMED = 3
 
@@ -45,14 +45,11 @@ def _all_on_the_cpu(instance: Instance, placed: Score) -> str | None:
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:
     accelerators = len(instance.devices) - 1
-    refused = [
-        n
-        for n, candidates in enumerate(instance.candidates.by_op)
-        if len(candidates.refusals) == accelerators
-    ]
+    pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
+    refused = [op.kind for op, candidates in pairs if len(candidates.refusals) == accelerators]
     if not (refused and placed.partitions):
         return None
-    kinds = list(dict.fromkeys(instance.flow.ops[number].kind for number in refused))
+    kinds = list(dict.fromkeys(refused))
     return (
         f"No accelerator runs {plural(len(refused), 'op')} ({first_few(kinds, _NAMED)}); "
         "`tac-opt explain` says why, and what that costs."
@@ -64,19 +61,14 @@ def _assumed_sizes(instance: Instance) -> str | None:
         f"{shorten(name, 30)}={','.join(map(str, tensor.shape))}"
         for name, tensor in open_inputs(instance.model).items()
     ]
-    return (
-        f"Assumed input sizes: {first_few(sizes, _NAMED)}; --input-shape sets them."
-        if sizes
-        else None
-    )
+    listed = first_few(sizes, _NAMED)
+    return f"Assumed input sizes: {listed}; --input-shape sets them." if sizes else None
 
 
 def _dynamic_tensors(instance: Instance) -> str | None:
     names = [repr(shorten(t.name, 30)) for t in instance.flow.activations if t.dynamic]
-    if not names:
-        return None
     count = plural(len(names), "dynamic tensor")
-    return f"{count}, priced at the stored size: {first_few(names, _NAMED)}."
+    return f"{count}, priced at the stored size: {first_few(names, _NAMED)}." if names else None
 
 
 def _called_subgraphs(instance: Instance, placed: Score) -> str | None:

@@ -1,11 +1,39 @@
 """The path of a solve. Each stage takes the result of the one before, and nothing else."""
 
-from tac_opt.base.clock import Clock
-from tac_opt.formulation.instance import formulate
+from dataclasses import dataclass
+
+from tac_opt.base import Clock
+from tac_opt.formulation.instance import Instance, formulate
 from tac_opt.formulation.request import Request
-from tac_opt.planner.outcome import Outcome, materialize
+from tac_opt.lowering.ops import Lowering
+from tac_opt.lowering.raising import Function, raise_functions
+from tac_opt.lowering.state import ValueIds, Variable, make_state_explicit
+from tac_opt.model import Tensor
+from tac_opt.planner.document import write_plan
 from tac_opt.planner.reasons import op_reasons
-from tac_opt.planner.search import search
+from tac_opt.planner.search import Found, search
+from tac_opt.schemas.plan import Plan, StoredValue
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A plan, with everything behind it that reports and exports need. Only `plan` is public."""
+
+    found: Found
+    functions: list[Function]
+    variables: list[Variable]  # those that several functions share
+    origins: dict[Tensor, Tensor]  # for each retyped copy of an activation, the stored one
+    ids: ValueIds
+    plan: Plan
+
+    @property
+    def instance(self) -> Instance:
+        return self.found.instance
+
+    def baseline_devices(self, name: str) -> list[int]:
+        """The device of each of the plan's ops under a baseline."""
+        problem = self.found.stored.problem
+        return [int(device) for device in problem.site_devices[self.found.baselines[name].sites]]
 
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
@@ -14,3 +42,15 @@ def make_plan(request: Request, clock: Clock) -> Outcome:
     reasons = op_reasons(found, clock)
     clock.report("Raising functions")
     return materialize(found, reasons)
+
+
+def materialize(found: Found, reasons: list[str]) -> Outcome:
+    """Applies the search's choices, and makes none."""
+    instance = found.instance
+    lowering = Lowering(instance, found.best.sites)
+    functions = raise_functions(instance, found.best, lowering)
+    variables = make_state_explicit(instance.model, functions)
+    ids = ValueIds(instance.model, variables)
+    plan = write_plan(found, lowering.chosen, functions, reasons, ids)
+    plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
+    return Outcome(found, functions, variables, lowering.origins, ids, plan)

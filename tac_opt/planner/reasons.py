@@ -4,20 +4,18 @@ What keeps an op off a faster device is found by lifting the limits, then the la
 seeing at which step the op moves.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
+from tac_opt.base import Array, Clock, TimeLimitError
 from tac_opt.constraints.rules import rules_by_op
 from tac_opt.formulation.candidates import OpCandidates
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.problem import Limit, Problem
-from tac_opt.placement.scoring import Score, score
-from tac_opt.placement.terms import Launches
+from tac_opt.placement import Launches, Limit, Problem, Score, score
 from tac_opt.planner.search import Found
-from tac_opt.solver.optimize import optimize
+from tac_opt.solver.optimize import reoptimize
 
 
 class _Obstacle(NamedTuple):
@@ -32,11 +30,11 @@ _LAUNCH = "that is not worth the launch that it would add"
 def op_reasons(found: Found, clock: Clock) -> list[str]:
     """By op of the instance."""
     instance, placed = found.instance, found.best
-    holding = rules_by_op(
-        [rule for rule in instance.rules if len(rule.devices) < len(instance.devices)]
-    )
+    holding = rules_by_op([r for r in instance.rules if len(r.devices) < len(instance.devices)])
     devices = instance.problem.site_devices[placed.sites].tolist()
-    obstacles = _obstacles(instance, placed, clock) if found.solution.proved_by else None
+    obstacles = None
+    with suppress(TimeLimitError):
+        obstacles = _obstacles(instance, placed, clock) if found.solution.proved_by else None
     known: dict[object, str] = {}
     reasons = []
     for op, (candidates, device) in enumerate(zip(instance.candidates.by_op, devices, strict=True)):
@@ -76,31 +74,25 @@ def _free_choice(
     else:
         clauses = ["no device runs it faster"] if len(least) > 1 else []
     for other in sorted(permitted & candidates.refusals.keys()):
-        clauses.append(
-            f"the {instance.devices[other].name} refuses it: {candidates.refusals[other].reason}"
-        )
+        clauses.append(instance.refusal(candidates, other))
     return clauses or ["no other device is in use"]
 
 
-def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Obstacle] | None:
+def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Obstacle]:
     """By op, the limit or the launch cost without which it would be on another device."""
     problem = instance.problem
     devices = problem.site_devices[placed.sites]
     obstacles: dict[int, _Obstacle] = {}
 
-    def cheaper_sites(relaxed: Problem) -> Array | None:
-        """The relaxed optimum; the plan's own sites on a tie; None if time ran out."""
-        start = score(relaxed, placed.sites)
-        solution = optimize(relaxed, [start], clock, instance.request.presolve)
-        if not solution.proved_by or solution.best is None:
-            return None
-        return solution.best.sites if solution.best.total < start.total else placed.sites
+    def cheaper_sites(relaxed: Problem) -> Array:
+        """The relaxed optimum, or the plan's own sites on a tie."""
+        kept, best = reoptimize(relaxed, placed.sites, clock, instance.request.presolve)
+        return best.sites if best.total < kept.total else placed.sites
 
     unlimited = problem.without(Limit)
     if problem.limits:
         clock.report("Finding what the limits cut off")
-        if (sites := cheaper_sites(unlimited)) is None:
-            return None
+        sites = cheaper_sites(unlimited)
         broken = score(problem, sites).violations if sites is not placed.sites else []
         moved = problem.site_devices[sites]
         for op in np.flatnonzero(moved != devices).tolist():
@@ -108,9 +100,7 @@ def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Ob
             names = " and ".join(limit.name for limit in own or broken)
             obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names}")
     if problem.find(Launches):
-        if (sites := cheaper_sites(unlimited.without(Launches))) is None:
-            return None
-        moved = problem.site_devices[sites]
+        moved = problem.site_devices[cheaper_sites(unlimited.without(Launches))]
         for op in np.flatnonzero(moved != devices).tolist():
             obstacles.setdefault(op, _Obstacle(int(moved[op]), _LAUNCH))
     return obstacles

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import TimeLimitError
+from tac_opt.base import Clock, TimeLimitError
 from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, formulate_as_stored
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score, score
+from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.conflicts import infeasibility
 from tac_opt.schemas.plan import Accuracy

@@ -1,14 +1,12 @@
 """Node data that colours a model in Model Explorer, by device and by cost."""
 
 from collections.abc import Callable
-from typing import Any
 
 from tac_opt.model import Model
-from tac_opt.planner.outcome import Outcome
+from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.style import device_colours, unit_name
+from tac_opt.schemas.json_files import Json
 from tac_opt.schemas.plan import PlacedOp
-
-Json = dict[str, Any]
 
 # One hue, light enough throughout for black labels.
 _COST_GRADIENT = ((0, "#fff5eb"), (1, "#f16913"))

@@ -7,12 +7,14 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from tac_opt.base.text import amount, describe_places, plural, shorten
+from tac_opt.base import amount, plural, shorten
+from tac_opt.base.text import describe_places
 from tac_opt.report.style import plain, table
 from tac_opt.schemas.explanation import Explanation, Margin, Place
 from tac_opt.schemas.plan import PlacedOp, Plan
 
 _SHOWN = 6
+_Section = Iterator[RenderableType]
 
 
 def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
@@ -45,7 +47,7 @@ def _which(places: list[Place], ops: dict[Place, PlacedOp]) -> str:
     return f"{plural(len(places), 'op')} ({describe_places(places, 3)})"
 
 
-def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> Iterator[RenderableType]:
+def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     for place, moves in groupby(found.moves, lambda move: move.op):
         op = ops[place]
         yield plain(f"{op.type}, {_which([place], ops)}, is on the {op.device}", "bold")
@@ -54,16 +56,12 @@ def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> Iterator[Renderabl
             if move.extra is None:
                 yield _indented(f"It cannot go to the {move.device}: {move.obstacle}")
                 continue
-            company = f"{_which(move.moved_with_it, ops)} would move with it"
-            others = company if move.moved_with_it else "no other op would move"
-            yield _indented(
-                f"On the {move.device}, the total is {amount(move.extra)} more; {others}"
-            )
+            rest = _which(move.moved_with_it, ops)
+            also = f"{rest} would move with it" if move.moved_with_it else "no other op would move"
+            yield _indented(f"On the {move.device}, the total is {amount(move.extra)} more; {also}")
 
 
-def _blockers(
-    plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]
-) -> Iterator[RenderableType]:
+def _blockers(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     if not found.blockers:
         return
     yield plain("Blockers: what the optimum would save if a device ran what it refuses", "bold")
@@ -79,7 +77,7 @@ def _blockers(
         yield plain(f"Refused, but no one of these alone would save anything: {listed}")
 
 
-def _prices(plan: Plan, found: Explanation) -> Iterator[RenderableType]:
+def _prices(plan: Plan, found: Explanation) -> _Section:
     if found.prices:
         rows = table("constraint", ">price", ">total without it")
         for price in sorted(found.prices, key=lambda price: -price.price):
@@ -95,18 +93,17 @@ def _margin(margin: Margin) -> tuple[str, str]:
     return f"x{margin.factor:.3g}", f"{loss:.1%} at x{margin.probe:g}"
 
 
-def _sensitivities(found: Explanation) -> Iterator[RenderableType]:
+def _sensitivities(found: Explanation) -> _Section:
     if found.sensitivities:
         rows = table("if wrong", ">holds from", ">then loses", ">holds to", ">then loses")
         for entry in found.sensitivities:
             rows.add_row(entry.quantity, *_margin(entry.lower), *_margin(entry.higher))
-        yield plain(
-            "Sensitivity: the factors on a price within which this plan stays optimal", "bold"
-        )
+        title = "Sensitivity: the factors on a price within which this plan stays optimal"
+        yield plain(title, "bold")
         yield rows
 
 
-def _regions(plan: Plan, found: Explanation) -> Iterator[RenderableType]:
+def _regions(plan: Plan, found: Explanation) -> _Section:
     if not found.regions:
         yield plain("Greedy finds the same plan.")
         return

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tac_opt.base.text import plural, printable
+from tac_opt.base import plural, printable
+from tac_opt.constraints.loading import selections
 from tac_opt.constraints.rules import Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.report.summary import describe_selection
@@ -29,7 +30,4 @@ def op_lines(flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
             yield printable(
                 f"{place:>7}  {op.kind:<{type_width}}  {op.name}  {inputs} -> {outputs}{held}"
             )
-    places = flow.places()
-    for rule in rules:
-        ops = [places[number] for number in rule.selected]
-        yield printable(describe_selection(rule.label, rule.effect, ops, len(rule.overruled)))
+    yield from map(printable, map(describe_selection, selections(rules, flow)))

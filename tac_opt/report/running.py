@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.base.text import amount, plural, shorten
+from tac_opt.base import amount, plural, shorten
 from tac_opt.report.style import plain, table, unit_name
 from tac_opt.runtime.timing import TimedRun
 from tac_opt.runtime.verification import Check, Verification
@@ -30,16 +30,13 @@ def print_verification(result: Verification, console: Console) -> None:
     console.print(_checks("output", result.outputs))
     if any(check.tolerance is None for check in result.outputs):
         console.print("Types or forms changed, so the functions are judged, not the outputs.")
-    console.print(
-        "", _checks("on the original's tensors", result.functions + result.whole), "", sep="\n"
-    )
+    parts = _checks("on the original's tensors", result.functions + result.whole)
+    console.print("", parts, "", sep="\n")
     if (fault := result.fault) is None:
         console.print(Text.assemble(("Verified", "bold green"), ": the plan matches the model."))
     else:
-        cause = (
-            f": {fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}."
-        )
-        console.print(Text.assemble(("Mismatch", "bold red"), plain(cause)))
+        cause = f"{fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}"
+        console.print(Text.assemble(("Mismatch", "bold red"), plain(f": {cause}.")))
 
 
 def _checks(header: str, checks: list[Check]) -> Table:

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.base.text import printable
+from tac_opt.base import printable
 from tac_opt.schemas.plan import Plan
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. The CPU takes the grey.
@@ -25,24 +25,14 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def table(*columns: str, title: str = "") -> Table:
+def table(*columns: str) -> Table:
     """A column whose header starts with `>` holds numbers."""
-    made = Table(
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-        padding=(0, 0, 0, 1),
-        title=plain(title, "bold") if title else None,
-        title_justify="left",
-    )
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    made.collapse_padding = True
     for header in columns:
-        is_number = header.startswith(">")
+        is_number, title = header.startswith(">"), plain(header.removeprefix(">"))
         made.add_column(
-            plain(header.removeprefix(">")),
-            justify="right" if is_number else "left",
-            overflow="fold",
-            no_wrap=is_number,
+            title, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number
         )
     return made
 

@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.base.text import amount, describe_places, plural, ranges
-from tac_opt.planner.outcome import Outcome
+from tac_opt.base import amount, plural
+from tac_opt.base.text import describe_places, ranges
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.report.comparison import COST_PARTS, strategies
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
-from tac_opt.schemas.plan import Accuracy, Cost, Plan
+from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
@@ -35,11 +37,8 @@ def print_summary(outcome: Outcome, console: Console) -> None:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
-    if plan.rules:
-        console.print()
-        print_selections(plan, console)
-    if plan.notes:
-        console.print("", *map(plain, plan.notes), sep="\n")
+    for lines in filter(None, (_selections(plan), plan.notes)):
+        console.print("", *map(plain, lines), sep="\n")
 
 
 def _verdict(plan: Plan) -> Text:
@@ -50,36 +49,28 @@ def _verdict(plan: Plan) -> Text:
     else:
         total += " (estimated)"
     if plan.status == "optimal":
-        proof = (f", proved by {prover_name(plan)}", "dim")
-        return Text.assemble(
-            ("Optimal", "bold green"), plain(f" under these prices: {total}"), proof
-        )
-    return Text.assemble(
-        ("Not proved optimal", "bold yellow"),
-        plain(f": {total}; lower bound {amount(plan.lower_bound)}, gap {plan.gap:.2%}"),
-    )
+        prices, proof = f" under these prices: {total}", f", proved by {prover_name(plan)}"
+        return Text.assemble(("Optimal", "bold green"), plain(prices), (proof, "dim"))
+    bound = f": {total}; lower bound {amount(plan.lower_bound)}, gap {plan.gap:.2%}"
+    return Text.assemble(("Not proved optimal", "bold yellow"), plain(bound))
 
 
 def _strategies(plan: Plan) -> Table:
-    costs: list[Cost] = [plan.cost, *plan.baselines.values()]
+    compared = strategies(plan)
     # Long numbers would not fit 80 columns.
-    number = _compact if max(cost.total for cost in costs) >= 1e7 else amount
+    number = _compact if max(each.cost.total for each in compared) >= 1e7 else amount
     rows = table("", ">total", ">ops", ">transfer", ">convert", ">launch", ">partitions", ">saving")
-
-    def add(name: str, cost: Cost, partitions: dict[str, int], saving: str, style: str) -> None:
-        parts = (cost.total, cost.ops, cost.transfers, cost.conversions, cost.launches)
-        rows.add_row(
-            name, *map(number, parts), f"{sum(partitions.values()):,}", saving, style=style
-        )
-
-    add("optimal" if plan.status == "optimal" else "best", plan.cost, plan.partitions, "", "bold")
-    for name, baseline in plan.baselines.items():
-        saving = 1 - plan.cost.total / baseline.total if baseline.total else 0.0
-        if baseline.feasible:
-            add(name, baseline, baseline.partitions, f"{saving:.1%}" if saving else "none", "")
-        else:
-            add(f"{name} !", baseline, baseline.partitions, "", "dim")
+    for each in compared:
+        costs = (number(getattr(each.cost, part)) for part in ("total", *COST_PARTS))
+        name, style = (_label(plan), "bold") if each.cost is plan.cost else (each.name, "")
+        name, style = (f"{name} !", "dim") if each.violations else (name, style)
+        saving = "" if each.saving is None else f"{each.saving:.1%}" if each.saving else "none"
+        rows.add_row(name, *costs, f"{each.partitions:,}", saving, style=style)
     return rows
+
+
+def _label(plan: Plan) -> str:
+    return "optimal" if plan.status == "optimal" else "best"
 
 
 def _compact(value: float) -> str:
@@ -109,13 +100,9 @@ def _strips(outcome: Outcome, width: int) -> Text:
     legend = Text(" " * _LABEL_WIDTH)
     for device, name in enumerate(names):
         legend += Text.assemble(mark(device), f" {name}  ")
-    legend.append(
-        "ops in file order" if cells == count else f"{count / cells:.3g} ops a cell", "dim"
-    )
-    best = strip(
-        "optimal" if outcome.plan.status == "optimal" else "best",
-        [names.index(op.device) for op in outcome.plan.ops],
-    )
+    scale = "ops in file order" if cells == count else f"{count / cells:.3g} ops a cell"
+    legend.append(scale, "dim")
+    best = strip(_label(outcome.plan), [names.index(op.device) for op in outcome.plan.ops])
     return Text("\n").join([best, strip("greedy", outcome.baseline_devices("greedy")), legend])
 
 
@@ -155,15 +142,16 @@ def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
     return [plain(f"{text}. Optimality is relative to the ops' measured sensitivities."), rows]
 
 
-def print_selections(plan: Plan, console: Console) -> None:
-    for rule in plan.rules[:_SHOWN_RULES]:
-        console.print(plain(describe_selection(rule.label, rule.effect, rule.ops, rule.overruled)))
+def _selections(plan: Plan) -> list[str]:
+    lines = list(map(describe_selection, plan.rules[:_SHOWN_RULES]))
     if hidden := len(plan.rules[_SHOWN_RULES:]):
-        console.print(f"and {plural(hidden, 'more rule')}; `tac-opt ops` lists all")
+        lines.append(f"and {plural(hidden, 'more rule')}; `tac-opt ops` lists all")
+    return lines
 
 
-def describe_selection(label: str, effect: str, ops: list[tuple[int, int]], overruled: int) -> str:
-    if not ops:
-        return f"{label}: selects nothing"
-    text = f"{label}: {plural(len(ops), 'op')} {effect} ({describe_places(ops)})"
-    return text + (f"; another filter wins for {overruled:,}" if overruled else "")
+def describe_selection(rule: Selection) -> str:
+    if not rule.ops:
+        return f"{rule.label}: selects nothing"
+    ops = f"{plural(len(rule.ops), 'op')} {rule.effect} ({describe_places(rule.ops)})"
+    lost = f"; another filter wins for {rule.overruled:,}" if rule.overruled else ""
+    return f"{rule.label}: {ops}{lost}"

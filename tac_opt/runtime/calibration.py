@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike
+from tac_opt.base import Array, InputError, PathLike
 from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.ports import signature_ports
 from tac_opt.model import Model, Signature

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.model import Tensor
 from tac_opt.transforms.precision.widen import dequantized, real_range
 
@@ -30,9 +30,8 @@ class Difference:
 
 
 def real_values(tensor: Tensor, stored: Array) -> Array:
-    return (
-        dequantized(tensor, stored) if tensor.quantization and stored.dtype.kind in "iu" else stored
-    )
+    is_scaled = tensor.quantization and stored.dtype.kind in "iu"
+    return dequantized(tensor, stored) if is_scaled else stored
 
 
 def is_narrowed(tensor: Tensor, origin: Tensor) -> bool:
@@ -53,9 +52,8 @@ def difference(
     if is_narrowed(tensor, reference):
         low, high = real_range(tensor)
         gaps = (np.clip(np.nan_to_num(wanted), low, high) - got) / ((high - low) / 255)
-        return Difference(
-            round(float(np.sqrt(np.mean(gaps**2))), 3), "steps RMS", NARROWED_TOLERANCE
-        )
+        rms = round(float(np.sqrt(np.mean(gaps**2))), 3)
+        return Difference(rms, "steps RMS", NARROWED_TOLERANCE)
     same = (wanted == got) | ((wanted != wanted) & (got != got))
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.where(same, 0, np.abs(wanted.astype(complex) - got))

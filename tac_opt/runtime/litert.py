@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import TacOptError
+from tac_opt.base import Array, TacOptError
 from tac_opt.model import Signature
 
 
@@ -86,16 +85,12 @@ class CpuModel:
     def _load(self, xnnpack: bool) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        source = self._source
+        source, kinds = self._source, OpResolverType
+        path, content = (str(source), None) if isinstance(source, Path) else (None, source)
+        resolver = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._runners = {}
         self._interpreter = Interpreter(
-            **{"model_path": str(source)}
-            if isinstance(source, Path)
-            else {"model_content": source},
-            num_threads=self._threads,
-            experimental_op_resolver_type=(
-                OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            ),
+            path, content, num_threads=self._threads, experimental_op_resolver_type=resolver
         )
         details = self._interpreter.get_input_details()
         self._inputs = [entry["index"] for entry in details]
@@ -163,12 +158,9 @@ class GpuModel:
         self._source = source  # LiteRT reads a buffer in place
         with native_log() as log:
             try:
-                compile_ = (
-                    CompiledModel.from_file
-                    if isinstance(source, Path)
-                    else CompiledModel.from_buffer
-                )
-                model = source if isinstance(source, bytes) else str(source)
+                is_file = isinstance(source, Path)
+                compile_ = CompiledModel.from_file if is_file else CompiledModel.from_buffer
+                model = str(source) if is_file else source
                 self._model = compile_(model, environment=_environment(), options=options)
                 self._inputs = self._model.create_input_buffers(0)
                 self._outputs = self._model.create_output_buffers(0)
@@ -188,9 +180,7 @@ class GpuModel:
                 buffer.write(np.ascontiguousarray(value))
             self._model.run_by_index(0, self._inputs, self._outputs)
             return [
-                np.asarray(buffer.read(math.prod(t["shape"]), np.dtype(t["dtype"]))).reshape(
-                    t["shape"]
-                )
+                np.reshape(buffer.read(math.prod(t["shape"]), np.dtype(t["dtype"])), t["shape"])
                 for buffer, t in zip(self._outputs, self._output_types, strict=True)
             ]
         except (RuntimeError, ValueError) as error:
@@ -201,9 +191,8 @@ NO_GPU = "this machine has no GPU that LiteRT can use"
 
 
 def _gpu_complaint(log: str, error: Exception) -> str:
-    if refused := re.findall(
-        r"^([A-Z][A-Z0-9_]+(?: \S+)?: .+)$", log.partition("not supported by GPU")[2], re.M
-    ):
+    unsupported = log.partition("not supported by GPU")[2]
+    if refused := re.findall(r"^([A-Z][A-Z0-9_]+(?: \S+)?: .+)$", unsupported, re.M):
         return f"the GPU accelerator refuses {refused[0]}"
     if re.search(r"no adapters|failed to (create|get|request).*(adapter|environment)", log, re.I):
         return NO_GPU

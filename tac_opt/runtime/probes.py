@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
-from tac_opt.graph.weights import with_weight_ops
+from tac_opt.base import Array, InputError
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Signature, Subgraph, Tensor
 from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
 from tac_opt.runtime.litert import CpuModel
@@ -77,23 +76,12 @@ class FunctionProbe:
             if op.type in ("QUANTIZE", "DEQUANTIZE") and op.operands[0] in self._inputs
             if self._origins.get(op.operands[0], op) is self._origins.get(op.outputs[0])
         }
-        narrowed = {
-            origins[t] for t in made if is_narrowed(t, origins[t]) and t not in self._sources
-        }
-        makers = {
-            origins[t]: op
-            for op in graph.ops
-            for t in op.outputs
-            if t in origins and t not in self._sources
-        }
-        self._float_ops = _FloatOps(
-            model,
-            [
-                _with_rounded_weights(op, makers[op.outputs[0]])
-                for op in original.ops
-                if op.outputs and op.outputs[0] in narrowed
-            ],
-        )
+        results = [(t, op) for op in graph.ops for t in op.outputs if t not in self._sources]
+        makers = {origins[t]: op for t, op in results if t in origins}
+        narrowed = {origins[t] for t, _ in results if t in stand_ins and is_narrowed(t, origins[t])}
+        stored = [op for op in original.ops if op.outputs and op.outputs[0] in narrowed]
+        rounded = [_with_rounded_weights(op, makers[op.outputs[0]]) for op in stored]
+        self._float_ops = _FloatOps(model, rounded)
 
     @property
     def needs(self) -> list[Tensor]:
@@ -138,12 +126,8 @@ class _FloatOps:
     def __init__(self, model: Model, ops: list[Op]) -> None:
         self._stand_ins = {t: replace(t) for op in ops for t in op.operands if not t.is_constant}
         self._outputs = [tensor for op in ops for tensor in op.outputs]
-        graph = Subgraph(
-            "main",
-            with_weight_ops(_reading(self._stand_ins, ops)),
-            list(self._stand_ins.values()),
-            self._outputs,
-        )
+        body = with_weight_ops(_reading(self._stand_ins, ops))
+        graph = Subgraph("main", body, list(self._stand_ins.values()), self._outputs)
         self._model = CpuModel(model_bytes(Model([graph], extras=model.extras))) if ops else None
 
     @property
@@ -163,9 +147,7 @@ def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
     if stored.quantization is None or stored.shape != weights.shape:
         return op
     rounded = dequantized(stored, quantized(float_values(weights), stored.quantization, "int32"))
-    return replace(
-        op, inputs=(op.inputs[0], Tensor.constant(weights.name, rounded), *op.inputs[2:])
-    )
+    return op.with_tensors({weights: Tensor.constant(weights.name, rounded)})
 
 
 def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:

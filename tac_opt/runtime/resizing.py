@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.files import PathLike
+from tac_opt.base import InputError, PathLike, suggest
 from tac_opt.graph.shapes import close_open_sizes, mark_dynamic
 from tac_opt.model import Model, Tensor
 from tac_opt.tflite.reader import MAX_ELEMENTS, read_model
 
 Shapes = Mapping[str, Sequence[int]]
+_Entries = list[tuple[int, dict[int, tuple[int, ...]]]]  # subgraphs, and shapes by tensor index
 _SECONDS = 120
 
 
@@ -59,23 +59,19 @@ def _find_inputs(model: Model, input_shapes: Shapes) -> dict[Tensor, tuple[int, 
             raise InputError(f"{where}: over 2^48 elements")
         for tensor in named:
             if tensor.shape and len(shape) != len(tensor.shape):
-                stored = list(tensor.shape_signature or tensor.shape)
+                stored = list(tensor.sizes)
                 raise InputError(f"{where}: got {len(shape)} sizes; the input is {stored}")
             resized[tensor] = tuple(shape)
     return resized
 
 
-def _propagate(
-    path: PathLike, entries: list[tuple[int, dict[int, tuple[int, ...]]]]
-) -> list[dict[int, tuple[int, ...]]]:
+def _propagate(path: PathLike, entries: _Entries) -> list[dict[int, tuple[int, ...]]]:
     """Each subgraph's shapes by tensor index, as LiteRT finds them."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     try:
-        interpreter = Interpreter(
-            str(path),
-            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-        )
+        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
         # Only the wrapped interpreter can address a subgraph that has no signature.
         native: Any = interpreter._interpreter
         for subgraph, shapes in entries:
@@ -94,9 +90,7 @@ def _propagate(
     ]
 
 
-def _run_once(
-    native: Any, model: Model, entries: list[tuple[int, dict[int, tuple[int, ...]]]]
-) -> None:
+def _run_once(native: Any, model: Model, entries: _Entries) -> None:
     """Dynamic tensors get their shapes only from a run. If that fails, the stored ones stand."""
     from tac_opt.runtime.samples import random_array
 

@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError, suggest
-from tac_opt.base.files import PathLike
+from tac_opt.base import Array, InputError, PathLike, suggest
 from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
 from tac_opt.runtime.samples import check_inputs, load_array
 from tac_opt.schemas.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
@@ -67,9 +65,7 @@ class Runner:
     ) -> dict[str, Array]:
         entry = self.signature(signature)
         inputs = check_inputs(inputs, entry.inputs, "inputs")
-        values = {
-            i: v for (subgraph, i), v in self._constants.items() if subgraph == entry.subgraph
-        }
+        values = {i: v for (own, i), v in self._constants.items() if own == entry.subgraph}
         values |= self._state | {port.id: inputs[port.name] for port in entry.inputs}
         self.timings = {}
         for function in self.plan.functions:

@@ -9,9 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import MIB, PathLike, reporting
+from tac_opt.base import MIB, Array, InputError, PathLike, reporting
 from tac_opt.schemas.plan import Port
 from tac_opt.tflite.archive import ZIP_ERRORS
 
@@ -20,7 +18,12 @@ MAX_ARRAY_BYTES = 4096 * MIB
 _ARRAY_ERRORS = (*ZIP_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError)
 
 
-def random_inputs(ports: Sequence[Port], random: np.random.Generator) -> dict[str, Array]:
+def make_inputs(
+    ports: Sequence[Port], path: PathLike | None, random: np.random.Generator
+) -> dict[str, Array]:
+    """From the file, if there is one."""
+    if path is not None:
+        return check_inputs(load_arrays(path), ports, str(path))
     return {port.name: random_array(port.dtype, tuple(port.shape), random) for port in ports}
 
 
@@ -79,14 +82,10 @@ def by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> d
 
 
 def check_array(array: Array, port: Port, where: str) -> Array:
-    fits = array.ndim == len(port.shape) and all(
-        wanted in (size, -1)
-        for size, wanted in zip(array.shape, port.shape_signature, strict=False)
-    )
-    is_typed = (
-        array.dtype.kind in "SUO" if port.dtype == "string" else array.dtype.name == port.dtype
-    )
-    if not (fits and is_typed):
+    sizes = zip(array.shape, port.shape_signature, strict=False)
+    fits = array.ndim == len(port.shape) and all(wanted in (size, -1) for size, wanted in sizes)
+    dtype = "string" if array.dtype.kind in "SUO" else array.dtype.name
+    if not fits or dtype != port.dtype:
         raise InputError(
             f"{where}: got {array.dtype}{list(array.shape)}; expected {describe_ports([port])}"
         )

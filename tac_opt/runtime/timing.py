@@ -5,10 +5,9 @@ from statistics import median
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.files import PathLike
+from tac_opt.base import Array, PathLike
 from tac_opt.runtime.runner import Runner
-from tac_opt.runtime.samples import check_inputs, load_arrays, random_inputs
+from tac_opt.runtime.samples import make_inputs
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,7 @@ def time_plan(
 ) -> TimedRun:
     runner = Runner(folder, fallback_cpu=fallback_cpu, threads=threads)
     entry = runner.signature(signature)
-    if inputs is None:
-        arrays = random_inputs(entry.inputs, np.random.default_rng(seed))
-    else:
-        arrays = check_inputs(load_arrays(inputs), entry.inputs, str(inputs))
+    arrays = make_inputs(entry.inputs, inputs, np.random.default_rng(seed))
     outputs = runner(arrays, entry.key)  # also loads, compiles and warms up
     samples = []
     for _ in range(repeat):

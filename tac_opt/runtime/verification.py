@@ -5,16 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike
+from tac_opt.base import InputError, PathLike
 from tac_opt.graph.ports import signature_ports
-from tac_opt.model import Model, Signature
+from tac_opt.model import Model
 from tac_opt.runtime.difference import Difference, difference
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.probes import FunctionProbe, Tapped
 from tac_opt.runtime.runner import Runner
-from tac_opt.runtime.samples import check_inputs, load_array, load_arrays, random_inputs
+from tac_opt.runtime.samples import load_array, make_inputs
 from tac_opt.schemas.plan import MODEL_FILE, Plan, PlannedSignature
 from tac_opt.tflite.reader import read_model
 
@@ -89,14 +87,13 @@ def compare(
 
     outputs, functions, file = _Worst(), _Worst(), _Worst()
     for entry in entries * calls:
-        arrays = _inputs(runner, entry, inputs, random)
+        arrays = make_inputs(runner.signature(entry.key).inputs, inputs, random)
         expected, chained = original.call(entry, arrays), runner(arrays, entry.key)
         in_one_file = whole.call(entry, arrays)
         for name, tensor in entry.outputs.items():
             label = name if len(entries) == 1 else f"{entry.key}: {name}"
-            outputs.add(
-                label, difference(tensor, expected[name], tensor, chained[name], False), name
-            )
+            found = difference(tensor, expected[name], tensor, chained[name], False)
+            outputs.add(label, found, name)
             found = difference(tensor, chained[name], tensor, in_one_file[name], bool(changed))
             file.add(MODEL_FILE, found, name)
         reference = tapped(entry.key, arrays)
@@ -106,15 +103,6 @@ def compare(
             for found, origin in [f for f in findings if not f[0].ok][:1] or findings:
                 functions.add(probe.function.name, found, origin.name)
     return Verification(outputs.checks(judged=not changed), functions.checks(), file.checks())
-
-
-def _inputs(
-    runner: Runner, entry: Signature, path: PathLike | None, random: np.random.Generator
-) -> dict[str, Array]:
-    ports = runner.signature(entry.key).inputs
-    if path is None:
-        return random_inputs(ports, random)
-    return check_inputs(load_arrays(path), ports, str(path))
 
 
 def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
@@ -133,14 +121,8 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
         raise InputError(f"{mismatch}: the subgraphs differ")
     if interface(plan.signatures) != interface(signature_ports(model)):
         raise InputError(f"{mismatch}: the inputs or outputs differ")
-    altered = [
-        op
-        for op in plan.ops
-        if op.rewrite or op.inference_type != ops[op.subgraph, op.index].inference_type
-    ]
+    pairs = [(op, ops[op.subgraph, op.index]) for op in plan.ops]
+    altered = [op for op, own in pairs if op.rewrite or op.inference_type != own.inference_type]
     subgraphs = {op.subgraph for op in altered}
-    return {op.function for op in altered} | {
-        op.function
-        for op in plan.ops
-        if subgraphs.intersection(model.called_by([ops[op.subgraph, op.index]]))
-    }
+    callers = [op for op, own in pairs if subgraphs.intersection(model.called_by([own]))]
+    return {op.function for op in altered + callers}

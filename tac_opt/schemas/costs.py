@@ -2,17 +2,20 @@
 
 import hashlib
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import MIB, PathLike, reporting
+from tac_opt.base import MIB, InputError, PathLike, reporting
 from tac_opt.schemas.json_files import load_json
-from tac_opt.schemas.numbers import Count, Price
 
 COSTS_FORMAT = 1
 MAX_COSTS_BYTES = 256 * MIB
+MAX_PRICE = 1e18
+
+Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
+Count = Annotated[int, Meta(ge=0, le=2**60)]
 
 
 class OpCost(Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -1,12 +1,13 @@
 """Writing JSON, and reading the versioned files that users keep."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike, read_text
+from tac_opt.base import InputError, PathLike
+from tac_opt.base.files import read_text
 
+Json = dict[str, Any]
 Document = TypeVar("Document")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tac_opt.base.files import MIB, PathLike, write_bytes
+from tac_opt.base import MIB, PathLike, write_bytes
 from tac_opt.schemas.explanation import Explanation
 from tac_opt.schemas.json_files import load_json, to_json
 
@@ -152,13 +152,9 @@ class Plan(Struct, kw_only=True):
         return 1 - self.lower_bound / self.cost.total if self.cost.total else 0.0
 
     def exported_files(self) -> set[str]:
-        entries: list[PlannedFunction | StoredValue] = [
-            *self.functions,
-            *self.constants,
-            *self.state,
-        ]
+        files = [f.file for f in self.functions] + [v.file for v in self.constants + self.state]
         fixed = {PLAN_FILE, MODEL_FILE, RTMETA_FILE, HANDOFF_FILE} if self.exported else {PLAN_FILE}
-        return fixed | {entry.file for entry in entries if entry.file}
+        return fixed.union(filter(None, files))
 
     def to_json(self) -> str:
         return to_json(self)

@@ -1,9 +1,9 @@
 """Everything that a user can ask of a solve, from Python or the command line."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
-from tac_opt.base.files import PathLike
+from tac_opt.base import PathLike
 
 DEFAULT_PROFILE = "phone"
 SOLVERS = ("auto", "cp-sat")
@@ -34,13 +34,8 @@ class Settings(TypedDict, total=False):
 
 def input_files(settings: Settings) -> list[PathLike | None]:
     """The files that these settings read, which no output may replace."""
-    return [
-        settings.get("filters"),
-        settings.get("descriptor_set"),
-        settings.get("profile"),
-        settings.get("costs"),
-        settings.get("calibration"),
-    ]
+    keys = ("filters", "descriptor_set", "profile", "costs", "calibration")
+    return [cast(PathLike | None, settings.get(key)) for key in keys]
 
 
 def device_names(settings: Settings) -> list[str] | None:

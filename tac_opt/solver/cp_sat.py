@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 from ortools.sat.python import cp_model
 
-from tac_opt.base.clock import Clock
+from tac_opt.base import Clock
 from tac_opt.encode import encode
-from tac_opt.placement.scoring import Score, score
+from tac_opt.placement import Score, score
 from tac_opt.solver.state import SearchState
 
 
@@ -18,8 +18,8 @@ def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = Non
     hint = _hint(state)
     encoding = encode(state.problem, hint, most_launches)
     if hint.feasible:  # all at once, which is far quicker than `add_hint`
-        encoding.model.proto.solution_hint.vars.extend(range(len(encoding.hinted_values)))
-        encoding.model.proto.solution_hint.values.extend(encoding.hinted_values)
+        encoding.model.proto.solution_hint.vars.extend([*encoding.hinted_values])
+        encoding.model.proto.solution_hint.values.extend([*encoding.hinted_values.values()])
     # CP-SAT would keep the constant as a double, which may not hold it exactly.
     objective = cp_model.FlatIntExpr(encoding.objective)
     encoding.model.minimize(objective - objective.offset)

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.text import amount
-from tac_opt.placement.problem import Limit, Problem
-from tac_opt.placement.scoring import Score, score
-from tac_opt.placement.terms import Launches, launch_costs, partition_caps
+from tac_opt.base import Array, Clock, TimeLimitError, amount
+from tac_opt.placement import Launches, Limit, Problem, Score, launch_costs, score
+from tac_opt.placement.terms import partition_caps
 from tac_opt.schemas.plan import Prover
 from tac_opt.solver.presolve import run_presolve
 from tac_opt.solver.scaling import Scaled, scale
@@ -50,6 +48,14 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock, presolve: b
             if state.proved:
                 continue  # the lower ceiling may leave room for exact prices
         return _unproved(best, scaled.bound(state.lower_bound))
+
+
+def reoptimize(problem: Problem, sites: Array, clock: Clock, presolve: bool) -> tuple[Score, Score]:
+    """The score of some feasible sites, and the optimum. Raises TimeLimitError if unproved."""
+    solution = optimize(problem, [start := score(problem, sites)], clock, presolve)
+    if not solution.proved_by or solution.best is None:
+        raise TimeLimitError
+    return start, solution.best
 
 
 def _unproved(best: Score | None, bound: float) -> Solution:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.placement.problem import CostTerm, Problem
+from tac_opt.base import Array
+from tac_opt.placement import CostTerm, Problem
 
 EXACT_TOTAL = 2.0**53  # doubles count exactly up to here
 COEFFICIENT_SUM = 2.0**61  # CP-SAT refuses an objective that could overflow

@@ -4,11 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
-from tac_opt.placement.problem import Problem
-from tac_opt.placement.schedule import Schedule
-from tac_opt.placement.scoring import Score, score
+from tac_opt.base import Array, Clock
+from tac_opt.placement import Problem, Schedule, Score, score
 from tac_opt.schemas.plan import Prover
 
 

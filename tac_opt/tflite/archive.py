@@ -9,23 +9,13 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import MIB, PathLike
+from tac_opt.base import MIB, InputError, PathLike
 from tac_opt.model import Buffer
 
 MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked
 # What zipfile and its codecs raise for a damaged, encrypted or exotic file.
-ZIP_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    EOFError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    ValueError,
-)
+_CODEC_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error)
+ZIP_ERRORS = (*_CODEC_ERRORS, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
 
 def find_archive(path: PathLike, data: memoryview) -> Buffer | None:

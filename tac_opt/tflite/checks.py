@@ -2,7 +2,7 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from tac_opt.base.text import shorten
+from tac_opt.base import shorten
 from tac_opt.model import HOST_DTYPES, Model, Subgraph
 from tac_opt.tflite.operands import operand_fault
 from tac_opt.tflite.tables import MalformedError
@@ -23,12 +23,8 @@ def check_model(model: Model) -> None:
 
 def _check_constants(graph: Subgraph) -> None:
     for tensor in graph.tensors:
-        data = tensor.data
-        if (
-            data
-            and data.size < tensor.nbytes
-            and not (tensor.sparse or tensor.dtype in HOST_DTYPES)
-        ):
+        data, is_packed = tensor.data, tensor.sparse or tensor.dtype in HOST_DTYPES
+        if data and data.size < tensor.nbytes and not is_packed:
             raise MalformedError(
                 f"tensor {tensor.index} is {tensor.describe()}, which takes {tensor.nbytes:,} "
                 f"bytes, but its buffer has {data.size:,}"
@@ -54,13 +50,10 @@ def _check_order(graph: Subgraph, subgraph: int) -> None:
     producers = dict.fromkeys(graph.inputs, -1)
     for op in graph.ops:
         for tensor in op.outputs:
-            if tensor in producers:
+            if tensor in producers or tensor.data is not None or tensor.external:
+                fault = "has two producers" if tensor in producers else "is a constant"
                 raise MalformedError(
-                    f"{op.describe(subgraph)} writes tensor {tensor.index}, which has two producers"
-                )
-            if tensor.data is not None or tensor.external:
-                raise MalformedError(
-                    f"{op.describe(subgraph)} writes tensor {tensor.index}, which is a constant"
+                    f"{op.describe(subgraph)} writes tensor {tensor.index}, which {fault}"
                 )
             producers[tensor] = op.index
     for op in graph.ops:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tac_opt.base.errors import InputError
+from tac_opt.base import InputError
 from tac_opt.model import Buffer
 from tac_opt.tflite.tables import MalformedError
 

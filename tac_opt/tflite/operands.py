@@ -5,7 +5,7 @@ Other types are only priced and copied, so any operands will do for them.
 
 from typing import NamedTuple
 
-from tac_opt.base.text import plural
+from tac_opt.base import plural
 from tac_opt.model import Op
 from tac_opt.tflite import schema
 

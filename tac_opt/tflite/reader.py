@@ -3,25 +3,15 @@
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike, reporting
-from tac_opt.model import (
-    DTYPE_BITS,
-    NO_OPTIONS,
-    Buffer,
-    Model,
-    Op,
-    Quantization,
-    Signature,
-    Subgraph,
-    Tensor,
-)
+from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.model import DTYPE_BITS, Buffer, Model, Op, Quantization, Signature, Subgraph, Tensor
 from tac_opt.tflite import dispatch, schema
 from tac_opt.tflite.archive import find_archive
 from tac_opt.tflite.checks import check_model
@@ -34,6 +24,7 @@ MAX_SUBGRAPHS = 50_000
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
 
+NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 Item = TypeVar("Item")
 
 

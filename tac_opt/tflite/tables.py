@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 
 # Vectors may be shared, so their total can exceed the file; a real model stays far below this.
 MAX_VECTOR_ENTRIES = 20_000_000

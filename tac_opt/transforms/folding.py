@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.graph.shapes import mark_dynamic, shape_operands
-from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.transforms.rewrites.rewrite import OPEN, sizes
+from tac_opt.model import OPEN, Model, Op, Subgraph, Tensor
 
 _MAX_ELEMENTS = 64
 
@@ -33,9 +32,7 @@ def fold_static_shapes(model: Model, protected: Collection[Op]) -> Folded | None
         if number in called or not any(op.type in ("SHAPE", "RANK") for op in graph.ops):
             continue
         ops, computing = _with_constants(graph, protected)
-        changed |= {
-            (number, op.index) for op, old in zip(ops, graph.ops, strict=True) if op is not old
-        }
+        changed |= {(number, op.index) for op in set(ops).difference(graph.ops)}
         readers = {tensor: op.index for op in graph.ops for tensor in op.operands}
         needed = set(graph.outputs)
         for op in reversed(ops):
@@ -65,12 +62,8 @@ def _with_constants(graph: Subgraph, protected: Collection[Op]) -> tuple[list[Op
         inputs = tuple(t and (_constant(op, t, values[t]) if t in values else t) for t in op.inputs)
         ops.append(op if inputs == op.inputs else replace(op, inputs=inputs))
         is_computed = not all(tensor.is_constant for tensor in shape_operands(ops[-1]))
-        if (
-            is_computed
-            or op.custom_code
-            or op.called_subgraphs
-            or not unsure.isdisjoint(op.operands)
-        ):
+        is_opaque = op.custom_code or op.called_subgraphs
+        if is_computed or is_opaque or not unsure.isdisjoint(op.operands):
             unsure.update(tensor for tensor in op.outputs if not tensor.shape_signature)
     return ops, computing
 
@@ -90,7 +83,7 @@ def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array
     if op.type in ("SHAPE", "RANK"):
         if op.operands[0] in unsure:
             return None
-        shape = np.array([np.nan if size == OPEN else size for size in sizes(op.operands[0])])
+        shape = np.array([np.nan if size == OPEN else size for size in op.operands[0].sizes])
         return shape if op.type == "SHAPE" else np.array(float(len(shape)))
     if op.type not in _ARITHMETIC or not any(tensor in values for tensor in op.operands):
         return None
@@ -98,10 +91,8 @@ def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array
         return None
     operands = []
     for tensor in op.operands:
-        is_small = (
-            tensor.is_readable and tensor.elements <= _MAX_ELEMENTS and not tensor.is_quantized
-        )
-        if tensor not in values and not (is_small and "int" in tensor.dtype):
+        is_plain = tensor.is_readable and "int" in tensor.dtype and not tensor.is_quantized
+        if tensor not in values and not (is_plain and tensor.elements <= _MAX_ELEMENTS):
             return None
         operands.append(values[tensor] if tensor in values else tensor.values().astype(float))
     try:
@@ -149,29 +140,17 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 
 def _with_own_tensors(model: Model) -> Model:
     """A copy whose dynamic tensors can be marked anew, while the original keeps its marks."""
-    copies = {
-        t: replace(t, dynamic=False) for _, op in model.all_ops() for t in op.outputs if t.dynamic
-    }
+    made = (tensor for _, op in model.all_ops() for tensor in op.outputs)
+    copies = {tensor: replace(tensor, dynamic=False) for tensor in made if tensor.dynamic}
 
     def own(tensor: Tensor) -> Tensor:
         return copies.get(tensor, tensor)
 
-    def own_op(op: Op) -> Op:
-        if copies.keys().isdisjoint(op.tensors):
-            return op
-        return replace(
-            op, inputs=tuple(t and own(t) for t in op.inputs), outputs=tuple(map(own, op.outputs))
-        )
-
-    graphs = [
-        replace(
-            g,
-            ops=[*map(own_op, g.ops)],
-            outputs=[*map(own, g.outputs)],
-            tensors=[*map(own, g.tensors)],
-        )
-        for g in model.subgraphs
-    ]
+    graphs = []
+    for graph in model.subgraphs:
+        ops = [op.with_tensors(copies) if copies.keys() & op.tensors else op for op in graph.ops]
+        outputs, tensors = [*map(own, graph.outputs)], [*map(own, graph.tensors)]
+        graphs.append(replace(graph, ops=ops, outputs=outputs, tensors=tensors))
     signatures = [
         replace(s, outputs={n: own(t) for n, t in s.outputs.items()}) for s in model.signatures
     ]

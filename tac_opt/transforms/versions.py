@@ -4,7 +4,10 @@ A runtime or delegate refuses versions above those that it knows, and an old one
 whose version is too low.
 """
 
-from tac_opt.model import Op
+from collections.abc import Sequence
+from typing import Any
+
+from tac_opt.model import Op, Tensor
 
 _FIRST_IN_2 = (
     "ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND CONCATENATION "
@@ -27,15 +30,22 @@ _INT16 = dict.fromkeys(_FIRST_IN_2.split(), 3) | {
     "FULLY_CONNECTED": 7,
 }
 _ABOVE_RANK_4 = {
-    **dict.fromkeys(["DIV"], 2),
+    "DIV": 2,
     **dict.fromkeys(["MAXIMUM", "MINIMUM", "SUB"], 3),
     **dict.fromkeys(["PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE"], 4),
     "SLICE": 5,
 }
 
 
+def make(op_type: str, inputs: Sequence[Tensor | None], output: Tensor, **options: Any) -> Op:
+    """A new op, at the version that it needs."""
+    op = Op(op_type, tuple(inputs), (output,), options)
+    op.version = needed_version(op)
+    return op
+
+
 def needed_version(op: Op) -> int:
-    data = op.operands[-1] if op.type in ("SPLIT",) else op.input(2 * (op.type == "TRANSPOSE_CONV"))
+    data = op.operands[-1] if op.type == "SPLIT" else op.input(2 * (op.type == "TRANSPOSE_CONV"))
     if data is None:
         return 1
     by_type = {"int8": _INT8, "int16": _INT16}.get(data.dtype, {})
@@ -48,9 +58,7 @@ def _for_features(op: Op) -> int:
     match op.type:
         case "CONV_2D" if op.operands[0].shape[3:] != op.operands[1].shape[3:]:
             return 6  # grouped
-        case "DEPTHWISE_CONV_2D" if (
-            max(option("dilation_w_factor", 1), option("dilation_h_factor", 1)) > 1
-        ):
+        case "DEPTHWISE_CONV_2D" if max(option(f"dilation_{a}_factor", 1) for a in "hw") > 1:
             return 2
         case "FULLY_CONNECTED":
             return 6 if len(op.inputs) == 2 else 5 if option("keep_num_dims") else 1
@@ -60,14 +68,10 @@ def _for_features(op: Op) -> int:
             option("align_corners") and op.type != "RESIZE_BILINEAR"
         ):
             return 3
-        case "STRIDED_SLICE":
-            return (
-                8
-                if option("offset")
-                else 6
-                if option("ellipsis_mask") or option("new_axis_mask")
-                else 1
-            )
+        case "STRIDED_SLICE" if option("offset"):
+            return 8
+        case "STRIDED_SLICE" if option("ellipsis_mask") or option("new_axis_mask"):
+            return 6
         case "GATHER" if option("batch_dims"):
             return 5
     return 1

@@ -10,7 +10,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import Function
 from tac_opt.model import FLOAT, Op, Tensor
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU
 from tac_opt.transforms.precision.widen import conversion
 
 
@@ -29,9 +29,8 @@ def alternatives(
             other = replace(chosen, device=device.name, inference_type=kind)
             if other.name not in seen:
                 seen.add(other.name)
-                other.ops = _within_boundary(
-                    chosen, _lower(instance, chosen.members, offered), origins
-                )
+                lowered = _lower(instance, chosen.members, offered)
+                other.ops = _within_boundary(chosen, lowered, origins)
                 yield other
 
 

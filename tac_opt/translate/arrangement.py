@@ -7,14 +7,14 @@ from dataclasses import replace
 from tac_opt.export.rtmeta import device_costs
 from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
-from tac_opt.graph.weights import with_weight_ops
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import Function, raise_functions
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planner.outcome import Outcome
+from tac_opt.planner.pipeline import Outcome
 from tac_opt.translate import dialect
 from tac_opt.translate.alternatives import alternatives
-from tac_opt.translate.marks import Attributes, Marks
+from tac_opt.translate.dialect import Attributes, Marks
 from tac_opt.translate.quirks import importable
 
 
@@ -41,9 +41,8 @@ def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]
             inputs = chosen.inputs + [t for t in _variables(chosen) if t in shared]
             calls.append(Op("CUSTOM", tuple(inputs), tuple(chosen.outputs), custom_code="call"))
             for function in (chosen, *alternatives(instance, chosen, lowering.origins)):
-                body = Subgraph(
-                    function.name, with_weight_ops(function.ops), inputs, function.outputs
-                )
+                ops = with_weight_ops(function.ops)
+                body = Subgraph(function.name, ops, inputs, function.outputs)
                 attributes = _op_attributes(instance, function, with_costs)
                 _mark_ops(marks, len(model.subgraphs) + len(bodies), body, attributes)
                 marks.functions[function.name] = _function_attributes(instance, function)

@@ -5,9 +5,10 @@ import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from tac_opt.base.errors import InputError
+from tac_opt.base import InputError
 from tac_opt.model import Model, Subgraph
 from tac_opt.tflite.writer import model_bytes
 
@@ -84,3 +85,16 @@ def replace_op(old: Any, values: Any) -> None:
     for result, value in zip(old.results, values, strict=True):
         result.replace_all_uses_with(value)
     old.erase()
+
+
+Attributes: TypeAlias = dict[str, str | float | dict[str, float]]
+OpPlace: TypeAlias = tuple[int, int]  # a subgraph's index, and an op's index in it
+
+
+@dataclass
+class Marks:
+    """What a flatbuffer cannot say about a placement, and the MLIR must."""
+
+    ops: dict[OpPlace, Attributes] = field(default_factory=dict)
+    functions: dict[str, Attributes] = field(default_factory=dict)
+    callees: dict[OpPlace, str] = field(default_factory=dict)  # for ops that stand for calls

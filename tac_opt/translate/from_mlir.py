@@ -2,18 +2,9 @@
 
 from typing import Any
 
-from tac_opt.base.errors import InputError
-from tac_opt.translate.dialect import (
-    INTERFACE_NAME,
-    PER_DEVICE_COSTS,
-    body_of,
-    functions_of,
-    name_of,
-    nested_ops,
-    one_line,
-    replace_op,
-    tfl_context,
-)
+from tac_opt.base import InputError
+from tac_opt.translate import dialect
+from tac_opt.translate.dialect import body_of, functions_of, name_of, nested_ops
 
 MAX_INLINED_OPS = 1_000_000
 
@@ -24,7 +15,7 @@ def mlir_to_flatbuffer(source: bytes, label: str) -> bytes:
 
     if source[4:8] == b"TFL3":
         raise InputError(f"{label}: this is a .tflite model, not MLIR; leave out -input-mlir")
-    with tfl_context(f"{label}: not valid MLIR of the TFL dialect"):
+    with dialect.tfl_context(f"{label}: not valid MLIR of the TFL dialect"):
         module = ir.Module.parse(source)
         _inline_calls(module, label)
         for op in nested_ops(module.operation):
@@ -33,7 +24,7 @@ def mlir_to_flatbuffer(source: bytes, label: str) -> bytes:
             return bytes(converter_api_ext.export_flatbuffer_to_bytes(module.operation))
         except (ValueError, RuntimeError) as error:
             raise InputError(
-                f"{label}: the MLIR is not a TFLite model: {one_line(str(error))}"
+                f"{label}: the MLIR is not a TFLite model: {dialect.one_line(str(error))}"
             ) from None
 
 
@@ -76,7 +67,7 @@ def _inline(call: Any, callee: Any) -> list[Any]:
     *ops, terminator = body_of(copy)
     for op in ops:
         op.move_before(call)
-    replace_op(call, list(terminator.operands))
+    dialect.replace_op(call, list(terminator.operands))
     copy.erase()
     return ops
 
@@ -93,7 +84,7 @@ def _drop_unused(module: Any, functions: dict[str, Any], inlined: set[str]) -> N
                 mentioned.add(str(value).lstrip("@").strip('"'))
     for name, function in functions.items():
         is_entry = name == "main" or "tf.entry_function" in function.attributes
-        is_spare = name in inlined or INTERFACE_NAME in function.attributes
+        is_spare = name in inlined or dialect.INTERFACE_NAME in function.attributes
         if is_spare and not is_entry and name not in mentioned:
             function.erase()
 
@@ -101,5 +92,5 @@ def _drop_unused(module: Any, functions: dict[str, Any], inlined: set[str]) -> N
 def _drop_placement(op: Any) -> None:
     # The exporter would copy these into the options of a Flex op.
     for name in list(op.attributes):
-        if name.startswith("tac.") or name == PER_DEVICE_COSTS:
+        if name.startswith("tac.") or name == dialect.PER_DEVICE_COSTS:
             del op.attributes[name]

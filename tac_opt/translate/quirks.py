@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.errors import InputError
+from tac_opt.base import InputError
 from tac_opt.model import Buffer, Model, Op, Subgraph
 from tac_opt.tflite.schema import DTYPE_CODES, options_table
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS

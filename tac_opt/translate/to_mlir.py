@@ -5,15 +5,8 @@ import re
 import sys
 from typing import Any
 
-from tac_opt.translate.dialect import (
-    body_of,
-    functions_of,
-    name_of,
-    one_line,
-    replace_op,
-    tfl_context,
-)
-from tac_opt.translate.marks import Attributes, Marks, OpPlace
+from tac_opt.translate import dialect
+from tac_opt.translate.dialect import Attributes, Marks, OpPlace, body_of, functions_of, name_of
 
 # The importer wraps each location in a note of where the op or tensor lay in the flatbuffer.
 _ORIGIN = re.compile(r'loc\(fused<"tflite\.subgraph=(\d+)\.(op|tensor)=(\d+)')
@@ -25,7 +18,7 @@ def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
     from litert_converter.mlir import ir
     from litert_converter.mlir._mlir_libs import model_utils_ext
 
-    with tfl_context(f"{label}: the TFL dialect cannot express this model") as context:
+    with dialect.tfl_context(f"{label}: the TFL dialect cannot express this model") as context:
         with context.attach_diagnostic_handler(_stop_at_error):
             module = model_utils_ext.flatbuffer_to_mlir(flatbuffer, context)
         for function in functions_of(module):
@@ -36,7 +29,7 @@ def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
         # Locations hold the tensors' names, which filters match when the text is read back.
         text: str = module.operation.get_asm(enable_debug_info=True)
     # The printer accepts constants that the parser does not, such as a buffer of the wrong size.
-    with tfl_context(f"{label}: the TFL dialect cannot read this model's MLIR back"):
+    with dialect.tfl_context(f"{label}: the TFL dialect cannot read this model's MLIR back"):
         ir.Module.parse(text)
     return text
 
@@ -46,7 +39,7 @@ def _stop_at_error(diagnostic: Any) -> bool:
     from litert_converter.mlir import ir
 
     if diagnostic.severity == ir.DiagnosticSeverity.ERROR:
-        print(one_line(diagnostic.message), file=sys.stderr, flush=True)
+        print(dialect.one_line(diagnostic.message), file=sys.stderr, flush=True)
         os._exit(1)
     return True
 
@@ -79,7 +72,7 @@ def _replace_with_call(placeholder: Any, callee: str) -> Any:
         attributes={"callee": ir.FlatSymbolRefAttr.get(callee)},
         ip=ir.InsertionPoint(placeholder),
     )
-    replace_op(placeholder, call.results)
+    dialect.replace_op(placeholder, call.results)
     return call
 
 

@@ -1,23 +1,27 @@
 """What `tac-translate` and `run_tac` do, with the proved placement in place of upstream's."""
 
-import io
 import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import InputError, TacOptError
-from tac_opt.base.files import PathLike, check_outputs, read_bytes, write_bytes
+from tac_opt.base import (
+    Clock,
+    InputError,
+    PathLike,
+    TacOptError,
+    check_outputs,
+    read_bytes,
+    write_bytes,
+)
 from tac_opt.base.isolation import run_isolated
 from tac_opt.export.rtmeta import runtime_metadata
-from tac_opt.export.whole import write_whole_model
+from tac_opt.export.whole import writable_model
 from tac_opt.formulation.request import make_request
 from tac_opt.hardwares.profile import find_device, load_profile
 from tac_opt.model import Model
-from tac_opt.planner.outcome import Outcome
-from tac_opt.planner.pipeline import make_plan
+from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.schemas.settings import Settings, device_names
 from tac_opt.tflite.reader import parse_model, read_model
 from tac_opt.tflite.writer import model_bytes
@@ -88,7 +92,7 @@ def translate(flags: Translation) -> Outcome:
     outcome = make_plan(make_request(model, Path(flags.label).name, settings), Clock())
 
     # Both are made before either is written, so that a failure leaves neither.
-    result = _mlir(outcome, flags) if flags.output_mlir else _flatbuffer(outcome)
+    result = _mlir(outcome, flags) if flags.output_mlir else model_bytes(writable_model(outcome))
     if metadata_path is not None:
         write_bytes(metadata_path, runtime_metadata(outcome))
     if flags.output == STREAM:
@@ -123,12 +127,6 @@ def _read(flags: Translation) -> Model:
     model = parse_model(memoryview(flatbuffer), flags.label)
     restore_wide_biases(model)
     return model
-
-
-def _flatbuffer(outcome: Outcome) -> bytes:
-    stream = io.BytesIO()
-    write_whole_model(outcome, stream)
-    return stream.getvalue()
 
 
 def _mlir(outcome: Outcome, flags: Translation) -> bytes:

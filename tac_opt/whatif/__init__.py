@@ -1,1 +1,29 @@
 """`tac-opt explain`: what would help most, and how sure the answer is, by solving again."""
+
+from collections.abc import Sequence
+
+from tac_opt.base import Clock, TimeLimitError
+from tac_opt.planner.search import Found
+from tac_opt.schemas.explanation import Explanation
+from tac_opt.whatif.regions import regions
+from tac_opt.whatif.sensitivity import sensitivities
+from tac_opt.whatif.variations import WhatIf
+
+
+def gather(found: Found, ops: Sequence[int], clock: Clock) -> Explanation:
+    """The most asked-for findings first, until time runs out. `ops` are those to try elsewhere."""
+    what_if, findings = WhatIf(found, clock), Explanation(regions=regions(found), complete=False)
+    if not found.solution.proved_by:
+        return findings  # differences from an unproved total would mean nothing
+    try:
+        # `extend` keeps what a generator yielded before it raised.
+        for op in ops:
+            findings.moves.extend(what_if.moves(op))
+        findings.prices.extend(what_if.prices())
+        findings.blockers.extend(what_if.blockers())
+        findings.sensitivities.extend(sensitivities(found.instance, found.best, clock))
+        findings.complete = True
+    except (TimeLimitError, KeyboardInterrupt):
+        pass
+    findings.blockers.sort(key=lambda blocker: -blocker.saving)
+    return findings

@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from tac_opt.placement.terms import Boundaries
+from tac_opt.base.disjoint_sets import DisjointSets
+from tac_opt.placement import Boundaries
 from tac_opt.planner.search import Found, carried_over
 from tac_opt.schemas.explanation import Region
 
@@ -14,38 +15,28 @@ def regions(found: Found) -> list[Region]:
     instance, placed, greedy = found.instance, found.best, found.baselines["greedy"]
     problem, theirs = instance.problem, carried_over(greedy, found.stored, instance).sites
     ops, term = np.arange(problem.op_count), Boundaries.of(problem)
-    savings = (
-        instance.candidates.plain_costs[ops, theirs] - problem.op_costs.prices[ops, placed.sites]
-    )
+    plain_costs = instance.candidates.plain_costs
+    savings = plain_costs[ops, theirs] - problem.op_costs.paid(placed.sites)
     differs = np.append((theirs != placed.sites) | (savings != 0), False)
 
     # Ops that share a tensor share its charges, so they belong to one region.
-    parents = list(range(problem.op_count))
-
-    def root(op: int) -> int:
-        while parents[op] != op:
-            parents[op] = parents[parents[op]]
-            op = parents[op]
-        return op
-
+    sharing = DisjointSets[int]()
     ends = np.concatenate([list(enumerate(term.producers)) or term.reads[:0], term.reads])
     first_ends: dict[int, int] = {}
     for tensor, op in ends[differs[ends[:, 1]]].tolist():
-        parents[root(op)] = root(first_ends.setdefault(tensor, op))
+        sharing.join(op, first_ends.setdefault(tensor, op))
     by_tensor = (term.paid(theirs) - term.paid(placed.sites)).sum(axis=1)
     np.add.at(savings, list(first_ends.values()), by_tensor[list(first_ends)])
 
     groups: dict[int, list[int]] = {}
     for op in np.flatnonzero(differs).tolist():
-        groups.setdefault(root(op), []).append(op)
+        groups.setdefault(sharing.root(op), []).append(op)
     places, names = instance.flow.places(), [instance.devices[d].name for d in problem.site_devices]
     listed = []
     for members in groups.values():
         moves = Counter((names[theirs[op]], names[placed.sites[op]]) for op in members)
-        words = [
-            f"{a} to {b}" if a != b else f"another form on the {a}"
-            for (a, b), _ in moves.most_common()
-        ]
+        pairs = (pair for pair, _ in moves.most_common())
+        words = [f"{a} to {b}" if a != b else f"another form on the {a}" for a, b in pairs]
         saving = round(float(savings[members].sum()), 9)
         listed.append(Region(", ".join(words), [places[op] for op in members], saving))
     if launches := greedy.parts["launches"] - placed.parts["launches"]:

@@ -10,17 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import TimeLimitError
+from tac_opt.base import Array, Clock
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.problem import CostTerm, Problem, round_price
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score, score
-from tac_opt.placement.terms import Boundaries, Launches
+from tac_opt.placement import (
+    CPU,
+    Boundaries,
+    CostTerm,
+    Launches,
+    Problem,
+    Score,
+    round_price,
+    score,
+)
 from tac_opt.planner.document import tidy
 from tac_opt.schemas.explanation import Margin, Sensitivity
-from tac_opt.solver.optimize import optimize
+from tac_opt.solver.optimize import reoptimize
 
 RANGE = 16.0  # prices are tried from 1/16 to 16 times the profile's
 _MAX_CROSSINGS = 30
@@ -57,10 +61,8 @@ def sensitivities(instance: Instance, placed: Score, clock: Clock) -> Iterator[S
     for quantity in quantities:
         if any(getattr(device.spec, quantity.key) for device in instance.devices[1:]):
             clock.report(f"If the {quantity.name} is wrong")
-            margins = (
-                _margin(instance, placed, quantity, end, clock) for end in (1 / RANGE, RANGE)
-            )
-            yield Sensitivity(quantity.name, *margins)
+            ends = (_margin(instance, placed, quantity, end, clock) for end in (1 / RANGE, RANGE))
+            yield Sensitivity(quantity.name, *ends)
 
 
 def _margin(
@@ -71,11 +73,7 @@ def _margin(
     def solve_at(factor: float) -> tuple[Score, Score]:
         """The plan and the optimum, under prices that are off by that factor."""
         scaled = quantity.scaled(problem, factor)
-        kept = score(scaled, placed.sites)
-        solution = optimize(scaled, [kept], clock, instance.request.presolve)
-        if not solution.proved_by or solution.best is None:
-            raise TimeLimitError
-        return kept, solution.best
+        return reoptimize(scaled, placed.sites, clock, instance.request.presolve)
 
     kept, best = solve_at(end)
     limit, probe = None, end

@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tac_opt.base.clock import Clock
-from tac_opt.base.errors import InfeasibleError, TimeLimitError
-from tac_opt.base.text import plural
+from tac_opt.base import Clock, InfeasibleError, TimeLimitError, plural
 from tac_opt.constraints.pins import pinned
 from tac_opt.constraints.rules import settle
 from tac_opt.formulation.instance import formulate
@@ -91,9 +89,7 @@ class WhatIf:
                 continue
             then, total = _devices(found), tidy(found.best.total)
             running = found.instance.op_map.origins
-            moved = [
-                places[other] for other in running if other != op and then[other] != now[other]
-            ]
+            moved = [places[n] for n in running if n != op and then[n] != now[n]]
             yield Move(places[op], name, total, -self._below(total) + 0.0, moved, None, flags)
 
     def _with(self, device: int, **changes: object) -> Request:

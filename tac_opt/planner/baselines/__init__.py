@@ -3,8 +3,7 @@
 import numpy as np
 
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.scoring import Score, score
+from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines.delegate import delegate_sites
 from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites
 

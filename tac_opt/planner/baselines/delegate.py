@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.formulation.boundaries import WIDENED, Site
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.schedule import CPU
+from tac_opt.placement import CPU
 
 
 def delegate_sites(instance: Instance) -> Array:

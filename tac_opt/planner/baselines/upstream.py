@@ -4,12 +4,10 @@ from collections import deque
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.problem import Problem
-from tac_opt.placement.schedule import CPU
-from tac_opt.placement.terms import Boundaries
+from tac_opt.placement import CPU, Boundaries, Problem
 
 
 def greedy_sites(problem: Problem) -> Array:
@@ -89,11 +87,8 @@ def _boundaries(term: Boundaries, clusters: Array) -> tuple[Array, Array]:
     pairs, pair_of_row = np.unique(rows[:, :2], axis=0, return_inverse=True)
     site_count = term.prices.shape[2]
     costs = np.zeros((len(pairs), site_count, site_count))
-    np.add.at(
-        costs,
-        pair_of_row.ravel(),
-        (term.triggers.T @ term.prices)[term.price_rows[rows[:, 2]]],
-    )
+    by_row = term.triggers.T @ term.prices
+    np.add.at(costs, pair_of_row.ravel(), by_row[term.price_rows[rows[:, 2]]])
     return pairs, costs
 
 

@@ -3,19 +3,16 @@
 Ops are numbered as in `plan.ops`, and devices as in `plan.devices`.
 """
 
-from typing import Any
-
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.text import amount, printable
+from tac_opt.base import Array, amount, printable
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement.terms import Boundaries
-from tac_opt.planner.outcome import Outcome
-from tac_opt.report.html.comparison import plan_name
+from tac_opt.placement import Boundaries
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.report.comparison import plan_name
 from tac_opt.report.style import device_colours, unit_name
+from tac_opt.schemas.json_files import Json
 
-Json = dict[str, Any]
 _CALLER = -1
 
 

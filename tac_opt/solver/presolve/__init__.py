@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tac_opt.placement.problem import OpCosts, Term
-from tac_opt.placement.terms import Boundaries, Budget, Launches, PartitionCap
+from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Term
 from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
 from tac_opt.solver.presolve.dominance import drop_dominated
 from tac_opt.solver.presolve.min_cut import fix_regions

@@ -7,8 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tac_opt.placement.problem import Problem
-from tac_opt.placement.terms import Launches, launch_costs
+from tac_opt.placement import Launches, Problem, launch_costs
 from tac_opt.solver.presolve.elimination import UNSOLVED
 from tac_opt.solver.presolve.relaxation import Relaxed, solve_relaxed
 from tac_opt.solver.state import SearchState
@@ -21,7 +20,7 @@ def solve_relaxation(state: SearchState) -> None:
     relaxed = solve_relaxed(problem, state.clock)
     if (relaxed.sites != UNSOLVED).all():
         state.raise_bound(_value(state, relaxed), "presolve")
-    elif not (problem.limits or problem.find(Launches)):
+    elif not problem.limits and not problem.find(Launches):
         # With nothing to couple them, the solved components are final.
         sites = relaxed.sites[:, None]
         state.keep_only((sites == UNSOLVED) | (sites == np.arange(len(problem.site_devices))))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.placement.problem import Problem
-from tac_opt.placement.terms import Boundaries, Budget, launch_costs, partition_caps
+from tac_opt.base import Array
+from tac_opt.placement import Boundaries, Budget, Problem, launch_costs
+from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.state import SearchState
 
 _PASSES = 2
@@ -23,9 +23,8 @@ def drop_dominated(state: SearchState) -> None:
     # On an exact tie only the later site goes, so two candidates never drop each other.
     threshold = np.where(np.tri(site_count, k=-1, dtype=bool), 0.5, -0.5)
     for _ in range(_PASSES):
-        beaten = (direct + _boundary_risk(Boundaries.of(problem), alive) < threshold) & alive[
-            :, None, :
-        ]
+        risk = direct + _boundary_risk(Boundaries.of(problem), alive)
+        beaten = (risk < threshold) & alive[:, None, :]
         if not (dropped := beaten.any(axis=2) & alive).any():
             break
         alive = alive & ~dropped

@@ -12,8 +12,7 @@ from itertools import permutations
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
+from tac_opt.base import Array, Clock
 from tac_opt.solver.presolve.factors import FactorGraph
 
 UNSOLVED = -1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 
 
 class FactorGraph:

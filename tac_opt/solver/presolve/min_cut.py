@@ -8,8 +8,8 @@ sites.
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.placement.terms import Boundaries
+from tac_opt.base import Array
+from tac_opt.placement import Boundaries
 from tac_opt.solver.state import SearchState
 
 WORTH_A_CUT = 500  # ops with a choice

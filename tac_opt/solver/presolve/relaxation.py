@@ -9,10 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
-from tac_opt.base.clock import Clock
-from tac_opt.placement.problem import Problem
-from tac_opt.placement.terms import Boundaries, launch_costs
+from tac_opt.base import Array, Clock
+from tac_opt.placement import Boundaries, Problem, launch_costs
 from tac_opt.solver.presolve.elimination import UNSOLVED, minimize
 from tac_opt.solver.presolve.factors import FactorGraph
 
@@ -69,19 +67,15 @@ def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
         own = readers[counts[tensors] == count].reshape(len(group), count)
         present = fixed_bits[group, None]
         for column in own.T:
-            present = (present[:, :, None] | bits[column][:, None, :]).reshape(
-                len(group), present.shape[1] * graph.width
-            )
+            joint = present[:, :, None] | bits[column][:, None, :]
+            present = joint.reshape(len(group), present.shape[1] * graph.width)
         due = (present[:, :, None] & triggers) != 0
         graph.add(np.column_stack([own, term.producers[group]]), due @ prices_of(group))
 
     # For a tensor with many readers, a switch for each charge says whether it is paid.
     busy, reads_busy = np.flatnonzero(counts > most), counts[tensors] > most
-    positions, readers, prices = (
-        np.searchsorted(busy, tensors[reads_busy]),
-        readers[reads_busy],
-        prices_of(busy),
-    )
+    positions = np.searchsorted(busy, tensors[reads_busy])
+    readers, prices = readers[reads_busy], prices_of(busy)
     is_on = np.arange(graph.width) == 1
     for charge, trigger in enumerate(triggers):
         is_certain = (fixed_bits[busy] & trigger) != 0
@@ -113,9 +107,8 @@ def _longest_paths(problem: Problem) -> Array:
         for ops in filter(None, problem.subgraphs):
             op = max(ops, key=lengths.__getitem__)
             while op != problem.op_count:
-                previous = max(
-                    problem.predecessors[op], key=lengths.__getitem__, default=problem.op_count
-                )
+                earlier = problem.predecessors[op]
+                previous = max(earlier, key=lengths.__getitem__, default=problem.op_count)
                 steps.append((previous, op))
                 op = previous
     return np.array(steps, np.int64).reshape(-1, 2)

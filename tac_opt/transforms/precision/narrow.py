@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
+from tac_opt.base.disjoint_sets import DisjointSets
 from tac_opt.model import FLOAT, Buffer, Op, Quantization, Tensor
-from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized
+from tac_opt.transforms.precision.widen import WEIGHTED_OPS, bias_quantization, dequantized
 from tac_opt.transforms.versions import needed_version
 
 Span = tuple[float, float]  # the least and the greatest value of a tensor
@@ -20,9 +21,7 @@ STATISTICS_OPS = frozenset(
 ).union(WEIGHTED_OPS)
 # Their kernels dictate the output's quantization: the int8 scale and zero point.
 FIXED_OUTPUT_OPS = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
-_NO_INT16_KERNEL = frozenset(
-    {"GELU", "HARD_SWISH", "PRELU", "SQUARED_DIFFERENCE", "RELU6", "RELU_N1_TO_1"}
-)
+_NO_INT16_KERNEL = {"GELU", "HARD_SWISH", "PRELU", "SQUARED_DIFFERENCE", "RELU6", "RELU_N1_TO_1"}
 _SMALLEST_SPAN = 1e-9  # a tensor that was always zero still needs a positive scale
 
 
@@ -43,11 +42,7 @@ def _has_values(tensor: Tensor) -> bool:
 def quantized(values: Array, quantization: Quantization, dtype: str) -> Array:
     """Real values as stored integers, rounded and saturated."""
     shape = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
-    scales = (
-        quantization.scales.reshape(shape)
-        if quantization.scales.size > 1
-        else quantization.scales[0]
-    )
+    scales = quantization.scales.reshape(shape if quantization.scales.size > 1 else [])
     limits = np.iinfo(dtype)
     steps = np.rint(np.nan_to_num(values / scales.astype(np.float64))) + quantization.zero_points[0]
     return np.asarray(np.clip(steps, limits.min, min(limits.max, 2**62)), dtype)
@@ -62,9 +57,7 @@ def _covering(span: Span, dtype: str) -> Quantization:
 
 
 def _fixed(op_type: str, dtype: str) -> Quantization:
-    return (
-        Quantization.of(*FIXED_OUTPUT_OPS[op_type]) if dtype == "int8" else Quantization.of(2**-15)
-    )
+    return Quantization.of(*(FIXED_OUTPUT_OPS[op_type] if dtype == "int8" else (2**-15, 0)))
 
 
 class Narrower:
@@ -81,7 +74,8 @@ class Narrower:
         op_types: Collection[str],
     ) -> None:
         self._value_identity = value_identity
-        self._parents: dict[Tensor, Tensor] = {}
+        sharing = DisjointSets[Tensor]()
+        self._root = sharing.root
         self._spans: dict[Tensor, Span] = {}
         self._fixed_by: dict[Tensor, str] = {}
         self._constants: dict[object, Tensor] = {}
@@ -95,7 +89,7 @@ class Narrower:
                 if all(t in known or _has_values(t) for t in floats):
                     known |= {t: _span(float_values(t)) for t in floats if t not in known}
                     for tensor in floats[1:]:
-                        self._parents[self._root(tensor)] = self._root(floats[0])
+                        sharing.join(tensor, floats[0])
         for tensor, (low, high) in known.items():
             others = self._spans.get(root := self._root(tensor), (low, high))
             self._spans[root] = (min(low, others[0]), max(high, others[1]))
@@ -112,22 +106,12 @@ class Narrower:
         if span := self._spans.get(root := self._root(op.outputs[0])):
             self._spans[root] = (span[0], max(span[1], least + span[0]))
 
-    def _root(self, tensor: Tensor) -> Tensor:
-        while (parent := self._parents.get(tensor, tensor)) is not tensor:
-            self._parents[tensor] = self._parents.get(parent, parent)
-            tensor = parent
-        return tensor
-
     def can_narrow(self, op: Op, dtype: str) -> bool:
         """Whether the op is a float one with every range and weight that it needs."""
         floats = [tensor for tensor in op.tensors if tensor.dtype == "float32"]
         if op.inference_type != FLOAT or (dtype == "int16" and op.type in _NO_INT16_KERNEL):
             return False
-        if (
-            op.type not in self._op_types
-            or not op.outputs
-            or any(tensor.dtype != "float32" for tensor in op.outputs)
-        ):
+        if op.type not in self._op_types or {t.dtype for t in op.outputs} != {"float32"}:
             return False
         if len(floats) == len(op.outputs) or any(t.is_quantized for t in op.operands):
             return False
@@ -149,21 +133,16 @@ class Narrower:
         span = self._spans.get(root) or _span(float_values(tensor))
         fixed = self._fixed_by.get(root)
         fits = fixed and span[0] >= (-1 if fixed == "TANH" else 0) and span[1] <= 1
-        return _integer_tensor(
-            tensor, dtype, _fixed(fixed, dtype) if fixed and fits else _covering(span, dtype)
-        )
+        quantization = _fixed(fixed, dtype) if fixed and fits else _covering(span, dtype)
+        return _integer_tensor(tensor, dtype, quantization)
 
     def narrow(self, op: Op, dtype: str, retype: Callable[[Tensor], Tensor]) -> list[Op]:
         """The op over the integer counterparts of its float activations."""
 
         def own(tensor: Tensor) -> Tensor:
-            if tensor.dtype != "float32":
-                return tensor
-            return (
-                self._shared(tensor, self.as_integer(tensor, dtype))
-                if tensor.is_constant
-                else retype(tensor)
-            )
+            if tensor.dtype == "float32" and tensor.is_constant:
+                return self._shared(tensor, self.as_integer(tensor, dtype))
+            return retype(tensor) if tensor.dtype == "float32" else tensor
 
         positions = WEIGHTED_OPS.get(op.type, (0,))
         inputs = [t and (t if n in positions[1:] else own(t)) for n, t in enumerate(op.inputs)]
@@ -173,9 +152,8 @@ class Narrower:
         ops = [narrowed]
         target = narrowed.outputs[0]
         if op.type in FIXED_OUTPUT_OPS and not _fixed(op.type, dtype).matches(target.quantization):
-            dictated = replace(
-                target, name=f"{target.name}_fixed", quantization=_fixed(op.type, dtype)
-            )
+            dictated = _integer_tensor(target, dtype, _fixed(op.type, dtype))
+            dictated.name = f"{target.name}_fixed"
             narrowed.outputs = (dictated,)
             ops.append(Op("QUANTIZE", (dictated,), (target,)))
         if dtype == "int16" and "pot_scale_int16" in op.options:
@@ -202,26 +180,16 @@ class Narrower:
             scales = np.maximum(scales, floor)
         if op.type == "FULLY_CONNECTED":
             scales = scales.max()  # older runtimes and most NPUs take one scale here
-        inputs[weights_at] = self._shared(
-            weights, _integer_tensor(weights, "int8", Quantization.of(scales, 0, axis))
-        )
+        narrowed = _integer_tensor(weights, "int8", Quantization.of(scales, 0, axis))
+        inputs[weights_at] = self._shared(weights, narrowed)
         if bias is not None:
-            derived = Quantization.of(data.quantization.scales[0] * np.asarray(scales, np.float32))
-            inputs[bias_at] = _integer_tensor(
-                bias, "int64" if dtype == "int16" else "int32", derived
-            )
+            derived = bias_quantization(data.quantization, Quantization.of(scales))
+            wide = "int64" if dtype == "int16" else "int32"
+            inputs[bias_at] = _integer_tensor(bias, wide, derived)
 
     def _shared(self, source: Tensor, narrowed: Tensor) -> Tensor:
         """Weights that several ops share stay shared, if they get the same scales."""
-        assert narrowed.quantization is not None
-        key = (
-            source.data or source,
-            narrowed.dtype,
-            narrowed.shape,
-            narrowed.quantization.scales.tobytes(),
-            int(narrowed.quantization.zero_points[0]),
-        )
-        return self._constants.setdefault(key, narrowed)
+        return self._constants.setdefault((source.data or source, narrowed.encoding), narrowed)
 
 
 def _span(values: Array) -> Span:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base.arrays import Array
+from tac_opt.base import Array
 from tac_opt.model import INT8, UINT8, Buffer, Op, Quantization, Tensor
-from tac_opt.transforms.versions import needed_version
+from tac_opt.transforms.versions import make, needed_version
 
 EIGHT_BIT = ("int8", "uint8")
 # These act on the stored integers themselves, or in ways that the tool cannot know.
@@ -40,14 +40,12 @@ def can_widen(op: Op) -> bool:
     """Whether it is an 8-bit op whose every quantized tensor has a real value."""
     if op.inference_type not in (INT8, UINT8) or op.type in _NEVER_WIDENED or op.intermediates:
         return False
-    if op.options.get("weights_format"):
-        return False
     for tensor in op.tensors:
         if tensor.is_variable or (tensor.dtype in EIGHT_BIT and not tensor.is_quantized):
             return False
         if tensor.is_quantized and not _can_be_float(tensor):
             return False
-    return True
+    return not op.options.get("weights_format")
 
 
 def _can_be_float(tensor: Tensor) -> bool:
@@ -87,21 +85,14 @@ def dequantized(tensor: Tensor, stored: Array) -> Array:
 
 def as_float(tensor: Tensor) -> Tensor:
     """The tensor in float32. A constant's values are computed only if they are asked for."""
-    data = None
-    if tensor.data is not None:
-        data = Buffer(
-            4 * tensor.elements,
-            lambda: memoryview(dequantized(tensor, tensor.values()).tobytes()),
-            tensor.data.outside,
-        )
-    return Tensor(
-        f"{tensor.name}_float32",
-        "float32",
-        tensor.shape,
-        data=data,
-        shape_signature=tensor.shape_signature,
-        dynamic=tensor.dynamic,
-    )
+
+    def load() -> memoryview:
+        return memoryview(dequantized(tensor, tensor.values()).tobytes())
+
+    wide = Tensor(f"{tensor.name}_float32", "float32", tensor.shape, dynamic=tensor.dynamic)
+    wide.shape_signature = tensor.shape_signature
+    wide.data = tensor.data and Buffer(wide.nbytes, load, tensor.data.outside)
+    return wide
 
 
 def widen(op: Op, retype: Callable[[Tensor], Tensor] = as_float) -> Op:
@@ -165,25 +156,18 @@ def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
         fused = _RELU6 if abs(high - 6) < slack else _RELU
         op = replace(op, options={**op.options, "fused_activation_function": fused})
     floor, ceiling = _FUSED_RANGES.get(fused, (-np.inf, np.inf))
-    bounds = [("MAXIMUM", low)] * (low > floor + slack) + [("MINIMUM", high)] * (
-        high < ceiling - slack
-    )
     ops = [op]
-    for op_type, bound in bounds:
-        free = replace(result, name=f"{result.name}_before_{op_type.lower()}")
-        ops[-1] = replace(
-            ops[-1], outputs=tuple(free if t is result else t for t in ops[-1].outputs)
-        )
-        limit = Tensor.constant(
-            f"{result.name}_{op_type.lower()}",
-            np.array([bound], np.float32).reshape([1] * bool(result.shape)),
-        )
-        ops.append(Op(op_type, (free, limit), (result,)))
+    bounds = [("MAXIMUM", low, low > floor + slack), ("MINIMUM", high, high < ceiling - slack)]
+    for op_type, bound, is_needed in bounds:
+        if is_needed:
+            free = replace(result, name=f"{result.name}_before_{op_type.lower()}")
+            ops[-1] = ops[-1].with_tensors({result: free})
+            values = np.full([1] * bool(result.shape), bound, np.float32)
+            limit = Tensor.constant(f"{result.name}_{op_type.lower()}", values)
+            ops.append(Op(op_type, (free, limit), (result,)))
     return ops
 
 
 def conversion(source: Tensor, target: Tensor) -> Op:
     """The QUANTIZE or DEQUANTIZE between two tensors."""
-    op = Op("DEQUANTIZE" if target.dtype == "float32" else "QUANTIZE", (source,), (target,))
-    op.version = needed_version(op)
-    return op
+    return make("DEQUANTIZE" if target.dtype == "float32" else "QUANTIZE", (source,), target)

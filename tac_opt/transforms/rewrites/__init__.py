@@ -1,7 +1,7 @@
 """Equivalent forms of one op, among which the solver chooses."""
 
+from tac_opt.transforms.rewrite import Rewrite
 from tac_opt.transforms.rewrites import arithmetic, layout, weighted
-from tac_opt.transforms.rewrites.rewrite import Rewrite
 
 BUILT_IN: dict[str, type[Rewrite]] = {
     rewrite.__name__: rewrite

@@ -4,34 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.model import Buffer, Op, Tensor
+from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrites.rewrite import (
-    OPEN,
-    Rewrite,
-    like,
-    make,
-    reshape_op,
-    sizes,
-    unreshapable,
-)
+from tac_opt.transforms.rewrite import Rewrite, like, reshape_op, unreshapable
+from tac_opt.transforms.versions import make
 
 VALID_PADDING = 1
 
 
-def _not_float(op: Op, input_count: int) -> str | None:
-    if len(op.operands) != input_count or any(t.dtype != "float32" for t in op.tensors):
-        return "it is not a float32 op"
-    return None
+class _FloatRewrite(Rewrite):
+    def mismatch(self, op: Op) -> str | None:
+        return "it is not a float32 op" if any(t.dtype != "float32" for t in op.tensors) else None
 
 
-class SquaredDifference(Rewrite):
+class SquaredDifference(_FloatRewrite):
     """SQUARED_DIFFERENCE(x, y) -> MUL(d, d), where d = SUB(x, y)."""
 
     op_types = ("SQUARED_DIFFERENCE",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return _not_float(op, 2)
 
     def build(self, op: Op) -> list[Op]:
         gap = like(op.outputs[0], "difference")
@@ -41,13 +30,10 @@ class SquaredDifference(Rewrite):
         ]
 
 
-class SubToAdd(Rewrite):
+class SubToAdd(_FloatRewrite):
     """SUB(x, y) -> ADD(x, MUL(y, -1)), with the activation on the ADD. A constant y is negated."""
 
     op_types = ("SUB",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return _not_float(op, 2)
 
     def build(self, op: Op) -> list[Op]:
         x, y = op.operands
@@ -55,24 +41,18 @@ class SubToAdd(Rewrite):
         if y.is_readable:
             negated.data = Buffer(y.nbytes, lambda: memoryview((-y.values()).tobytes()))
         else:
-            minus_one = Tensor.constant(
-                f"{op.name}/minus_one", np.full((1,) * bool(y.shape), -1, np.float32)
-            )
+            factor = np.full((1,) * bool(y.shape), -1, np.float32)
+            minus_one = Tensor.constant(f"{op.name}/minus_one", factor)
             ops.append(make("MUL", (y, minus_one), negated, fused_activation_function=0))
         activation = op.options.get("fused_activation_function", 0)
-        return [
-            *ops,
-            make("ADD", (x, negated), op.outputs[0], fused_activation_function=activation),
-        ]
+        ops.append(make("ADD", (x, negated), op.outputs[0], fused_activation_function=activation))
+        return ops
 
 
-class SquareToMul(Rewrite):
+class SquareToMul(_FloatRewrite):
     """SQUARE(x) -> MUL(x, x)."""
 
     op_types = ("SQUARE",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return _not_float(op, 1)
 
     def build(self, op: Op) -> list[Op]:
         return [make("MUL", op.inputs * 2, op.outputs[0], fused_activation_function=0)]
@@ -86,7 +66,7 @@ class ReduceMeanToAvgPool(Rewrite):
     def mismatch(self, op: Op) -> str | None:
         data, output = op.operands[0], op.outputs[0]
         axes = {axis % 4 for axis in op.integers(1)}
-        if len(sizes(data)) != 4 or axes != {1, 2} or OPEN in sizes(data)[1:3]:
+        if len(data.sizes) != 4 or axes != {1, 2} or OPEN in data.sizes[1:3]:
             return "it is not over the fixed height and width of a rank-4 tensor"
         if data.dtype != "float32" and not is_eight_bit(data):
             return "it is neither float32 nor 8-bit"
@@ -99,15 +79,8 @@ class ReduceMeanToAvgPool(Rewrite):
         keeps_dims = len(output.shape) == 4
         pooled = output if keeps_dims else like(data, "pooled", lambda s: (s[0], 1, 1, s[3]))
         window = {"filter_height": data.shape[1], "filter_width": data.shape[2]}
-        pool = make(
-            "AVERAGE_POOL_2D",
-            (data,),
-            pooled,
-            padding=VALID_PADDING,
-            stride_h=1,
-            stride_w=1,
-            **window,
-        )
+        steps = {"padding": VALID_PADDING, "stride_h": 1, "stride_w": 1}
+        pool = make("AVERAGE_POOL_2D", (data,), pooled, **steps, **window)
         return [pool] if keeps_dims else [pool, reshape_op(pooled, output)]
 
 

@@ -3,18 +3,9 @@
 from itertools import accumulate
 from typing import ClassVar
 
-from tac_opt.model import Op, Tensor
-from tac_opt.transforms.rewrites.rewrite import (
-    OPEN,
-    Rewrite,
-    integers,
-    like,
-    make,
-    reshape_op,
-    reshaped,
-    sizes,
-    unreshapable,
-)
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.rewrite import Rewrite, integers, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.versions import make
 
 FULL_RANK = 4
 TO_THE_END = -1  # as a SLICE size
@@ -29,14 +20,13 @@ def _axis(axis: int, rank: int) -> int | None:
 
 
 def _slice(source: Tensor, begin: list[int], size: list[int], target: Tensor) -> Op:
-    return make(
-        "SLICE", (source, integers(target, "begin", begin), integers(target, "size", size)), target
-    )
+    window = integers(target, "begin", begin), integers(target, "size", size)
+    return make("SLICE", (source, *window), target)
 
 
 def _slice_along(source: Tensor, axis: int, start: int, target: Tensor) -> Op:
     begin = [start if index == axis else 0 for index in range(len(source.shape))]
-    return _slice(source, begin, list(sizes(target)), target)  # OPEN reads as TO_THE_END
+    return _slice(source, begin, list(target.sizes), target)  # OPEN reads as TO_THE_END
 
 
 class LowerPackIntoConcatReshape(Rewrite):
@@ -83,17 +73,17 @@ class UnrollSplit(Rewrite):
         axis, data = self._axis(op), op.input(self.data_position)
         if axis is None or data is None:
             return "its axis is not a constant in range"
-        if any(t.dynamic or len(sizes(t)) != len(data.shape) for t in [data, *op.outputs]):
+        if any(t.dynamic or len(t.sizes) != len(data.shape) for t in [data, *op.outputs]):
             return "its shapes are not recorded"
-        pieces = [sizes(output)[axis] for output in op.outputs]
-        if min(pieces) < 1 or sum(pieces) != sizes(data)[axis]:
+        pieces = [output.sizes[axis] for output in op.outputs]
+        if min(pieces) < 1 or sum(pieces) != data.sizes[axis]:
             return "its pieces are empty or not of fixed size"
         return None
 
     def build(self, op: Op) -> list[Op]:
         axis, data = self._axis(op), op.operands[self.data_position]
         assert axis is not None
-        starts = accumulate((sizes(output)[axis] for output in op.outputs), initial=0)
+        starts = accumulate((output.sizes[axis] for output in op.outputs), initial=0)
         return [
             _slice_along(data, axis, s, out) for s, out in zip(starts, op.outputs, strict=False)
         ]
@@ -114,7 +104,7 @@ class UnrollUnpack(Rewrite):
     def mismatch(self, op: Op) -> str | None:
         data = op.operands[0]
         axis = _axis(op.options.get("axis", 0), len(data.shape))
-        if axis is None or sizes(data)[axis : axis + 1] != (len(op.outputs),):
+        if axis is None or data.sizes[axis : axis + 1] != (len(op.outputs),):
             return "its axis is out of range or not of fixed size"
         return unreshapable(*op.tensors)
 
@@ -181,7 +171,7 @@ class SqueezeToReshape(Rewrite):
 
     def mismatch(self, op: Op) -> str | None:
         data, output = op.operands[0], op.outputs[0]
-        if [s for s in sizes(data) if s != 1] != [s for s in sizes(output) if s != 1]:
+        if [s for s in data.sizes if s != 1] != [s for s in output.sizes if s != 1]:
             return "its shapes are not recorded"
         return unreshapable(data, output)
 
@@ -220,11 +210,9 @@ class StridedSliceToSlice(Rewrite):
 
     @staticmethod
     def _window(op: Op) -> tuple[list[int], list[int]] | None:
-        shape = sizes(op.operands[0])
+        shape = op.operands[0].sizes
         starts, ends, strides = (op.integers(n) for n in (1, 2, 3))
-        if not shape or not len(shape) == len(starts) == len(ends) == strides.count(1) == len(
-            strides
-        ):
+        if not shape or {len(starts), len(ends), len(strides), strides.count(1)} != {len(shape)}:
             return None
         begin, size = [], []
         for axis, length in enumerate(shape):

@@ -5,17 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.model import FLOAT, INT8, UINT8, Op, Tensor
+from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Op, Tensor
 from tac_opt.transforms.precision.widen import bias_quantization
-from tac_opt.transforms.rewrites.rewrite import (
-    OPEN,
-    Rewrite,
-    like,
-    make,
-    reshape_op,
-    reshaped,
-    unreshapable,
-)
+from tac_opt.transforms.rewrite import Rewrite, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.versions import make
 
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:

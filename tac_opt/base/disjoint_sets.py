@@ -1,0 +1,16 @@
+"""Union-find."""
+
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+class DisjointSets(dict[Item, Item]):
+    def root(self, item: Item) -> Item:
+        while (parent := self.get(item, item)) != item:
+            self[item] = self.get(parent, parent)
+            item = parent
+        return item
+
+    def join(self, item: Item, other: Item) -> None:
+        self[self.root(item)] = self.root(other)

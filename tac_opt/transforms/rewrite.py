@@ -1,0 +1,82 @@
+"""The interface of a rewrite, and the pieces from which rewrites build."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.versions import make
+
+_INT32 = range(-(2**31), 2**31)
+
+
+class Rewrite(ABC):
+    """Replaces one op by others that compute the same outputs from the same inputs."""
+
+    op_types: ClassVar[tuple[str, ...]] = ()
+    lossy: ClassVar[bool] = False  # if so, it is offered only with --lossy-rewrites
+
+    def mismatch(self, op: Op) -> str | None:
+        """Why it does not apply to this op of one of its types, or None if it does."""
+        return None
+
+    @abstractmethod
+    def build(self, op: Op) -> list[Op]:
+        """The new ops in order. They must write the very tensors of `op.outputs`."""
+
+
+def integers(owner: Tensor, role: str, values: Sequence[int]) -> Tensor:
+    return Tensor.constant(f"{owner.name}/{role}", np.array(values, np.int32))
+
+
+def like(
+    tensor: Tensor, role: str, reshape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple
+) -> Tensor:
+    """A new activation of the same type. `reshape` is applied to its shape and its signature."""
+    return Tensor(
+        f"{tensor.name}/{role}",
+        tensor.dtype,
+        reshape(tensor.shape),
+        tensor.quantization,
+        shape_signature=reshape(tensor.shape_signature) if tensor.shape_signature else (),
+        dynamic=tensor.dynamic,
+    )
+
+
+def reshape_op(source: Tensor, target: Tensor) -> Op:
+    return make("RESHAPE", (source, integers(target, "shape", target.sizes)), target)
+
+
+def reshaped(
+    source: Tensor, reshape: Callable[[tuple[int, ...]], tuple[int, ...]], ops: list[Op]
+) -> Tensor:
+    """`source` in another shape. Unless it is a constant, this appends a RESHAPE to `ops`."""
+    shape = reshape(source.shape)
+    if source.data is not None and not (source.sparse or source.companions):
+        return replace(source, shape=shape, shape_signature=(), index=-1, extras=None)
+    target = like(source, "reshaped", reshape)
+    weight_op = source.weight_op
+    if weight_op is not None and weight_op.operands[0].is_readable:
+        halves = reshaped(weight_op.operands[0], reshape, ops)
+        target.weight_op = replace(weight_op, inputs=(halves,), outputs=(target,), index=-1)
+    else:
+        ops.append(reshape_op(source, target))
+    return target
+
+
+def unreshapable(*tensors: Tensor) -> str | None:
+    """Why a RESHAPE with a constant shape cannot yield these tensors' shapes, if so."""
+    for tensor in tensors:
+        if tensor.dynamic or tensor.sizes.count(OPEN) > 1:
+            return "its sizes are not fixed"
+        if not tensor.elements or len(tensor.sizes) != len(tensor.shape):
+            return "a tensor is empty or has no recorded shape"
+        if tensor.elements not in _INT32 or math.prod(tensor.sizes) not in _INT32:
+            return "a tensor has more elements than one axis can hold"
+        if tensor.quantization is not None and len(tensor.quantization.scales) > 1:
+            return "a tensor is quantized per channel"
+    return None

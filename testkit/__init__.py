@@ -1,0 +1,1 @@
+"""Models, and independent judges, that tests and benchmarks share. It is not installed."""

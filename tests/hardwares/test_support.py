@@ -1,0 +1,310 @@
+"""Support rules: the vocabulary, the built-in sets, and their agreement with the real tools."""
+
+import importlib.util
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tac_opt.base import InputError
+from tac_opt.hardwares.conditions import CHECKS
+from tac_opt.hardwares.profile import RULE_SETS, load_profile
+from tac_opt.hardwares.support_rule import Operand, SupportRule
+from tac_opt.model import Model, Op, Quantization, Tensor
+from tac_opt.tflite.schema import OP_CODES
+from tac_opt.transforms.precision.widen import widen
+from testkit import real_tools
+from testkit.graphs import quantization_for
+from tests.resources import ROOT, real_model, require, require_gpu
+
+SETS = ["edgetpu", "ethos-u55", "gpu-accelerator", "gpu-delegate", "nnapi"]
+IMAGE = (1, 8, 8, 4)
+STRIDES = {"stride_h": 1, "stride_w": 1}
+
+
+def tensor(shape=IMAGE, dtype="float32", **fields):
+    return Tensor("secret", dtype, tuple(shape), quantization_for(dtype), **fields)
+
+
+def constant(shape, dtype="float32"):
+    return Tensor.constant("secret", np.ones(shape, dtype), quantization_for(dtype))
+
+
+def ints(*values):
+    return Tensor.constant("secret", np.array(values, np.int32))
+
+
+def op(kind, *inputs, to=None, version=1, **options):
+    return Op(kind, inputs, (to or replace(inputs[0], data=None),), options, version)
+
+
+def device(*rules, **keys):
+    overrides = {f"NNAPI.{key}": value for key, value in {"rules": list(rules), **keys}.items()}
+    return load_profile("tac", overrides).devices["NNAPI"]
+
+
+def int8(shape=IMAGE):
+    return tensor(shape, "int8")
+
+
+@pytest.mark.parametrize(
+    ("rule", "taken", "refused", "reason"),
+    [
+        ({"ops": ["ABS"]}, op("ABS", tensor()), op("NEG", tensor()), "no NEG kernel"),
+        ({"types": ["int8"]}, op("ABS", int8()), op("ABS", tensor()), "in int8, not float32"),
+        (
+            {"types": ["float32"]},
+            op("ABS", tensor()),
+            op("ABS", tensor(dtype="float16")),
+            "not float16",
+        ),
+        (
+            {"types": ["int8"], "dtypes": ["int8", "int32"]},
+            op("ABS", tensor(dtype="int32")),
+            op("ABS", tensor(dtype="int64")),
+            "no int64 tensors",
+        ),
+        ({"max_rank": 2}, op("ABS", tensor([2, 2])), op("ABS", tensor()), "rank 4, above 2"),
+        ({"max_batch": 1}, op("ABS", tensor()), op("ABS", tensor([2, 1, 1, 1])), "batch of 2"),
+        ({"max_dimension": 8}, op("ABS", tensor()), op("ABS", tensor([9])), "axis of 9"),
+        ({"max_version": 1}, op("ABS", tensor()), op("ABS", tensor(), version=2), "version 1"),
+        ({"max_inputs": 1}, op("ABS", tensor()), op("ADD", tensor(), tensor()), "1 inputs"),
+        (
+            {"max_runtime_inputs": 1},
+            op("ADD", tensor(), constant([1])),
+            op("ADD", tensor(), tensor()),
+            "computed inputs",
+        ),
+        (
+            {"max_constant_inputs": 0},
+            op("ADD", tensor(), tensor()),
+            op("ADD", tensor(), constant([1])),
+            "constant inputs",
+        ),
+        (
+            {"inputs": {"1": {"constant": True}}},
+            op("ADD", tensor(), tensor(weight_op=op("DEQUANTIZE", constant(IMAGE, "float16")))),
+            op("ADD", tensor(), tensor()),
+            "input 1 to be constant",
+        ),
+        (
+            {"inputs": {"1": {"present": True}}},
+            op("ADD", tensor(), tensor()),
+            op("ADD", tensor(), None),
+            "input 1 to be present",
+        ),
+        (
+            {"inputs": {"1": {"values": {"min": 1}}}},
+            op("TILE", tensor([2]), ints(1)),
+            op("TILE", tensor([2]), ints(0)),
+            "at least 1 throughout, not 0",
+        ),
+        (
+            {"outputs": {"0": {"ranks": [4], "max_elements": 256, "max_channels": 4}}},
+            op("ABS", tensor()),
+            op("ABS", tensor([1, 1, 1, 5])),
+            "output 0 to be of at most 4 channels, not 5",
+        ),
+        (
+            {"options": {"fused_activation_function": ["NONE"]}},
+            op("ADD", tensor(), fused_activation_function=0),
+            op("ADD", tensor(), fused_activation_function=3),
+            "NONE, not RELU6",
+        ),
+        (
+            {"options": {"alpha": [0.1]}},
+            op("LEAKY_RELU", tensor(), alpha=float(np.float32(0.1))),
+            op("LEAKY_RELU", tensor(), alpha=0.2),
+            "0.1, not 0.2",
+        ),
+        (
+            {"options": {"stride_h": {"max": 3}}},
+            op("MAX_POOL_2D", tensor(), stride_h=3),
+            op("MAX_POOL_2D", tensor(), stride_h=4),
+            "at most 3, not 4",
+        ),
+    ],
+)
+def test_each_key_refuses_with_a_reason_and_a_hint(rule, taken, refused, reason):
+    hardware = device(rule)
+    assert hardware.refusal(taken) is None
+    refusal = hardware.refusal(refused)
+    assert reason in refusal.reason
+    assert refusal.hint
+
+
+def test_later_rules_override_only_what_they_set():
+    hardware = device(
+        {"max_rank": 1, "max_version": 1, "checks": ["no_computed_scalars"], "hint": "ask Kim"},
+        {"ops": ["ABS", "NEG"]},
+        {"ops": ["ABS"], "max_rank": 2, "skip_checks": ["no_computed_scalars"]},
+    )
+    assert hardware.refusal(op("ABS", tensor([2, 2]))) is None
+    assert hardware.refusal(op("ABS", tensor([]))) is None
+    assert hardware.refusal(op("NEG", tensor([]))).hint == "ask Kim"
+    assert hardware.refusal(op("ABS", tensor([2]), version=2)).hint == "ask Kim"
+    assert hardware.refusal(op("ABS", tensor())).hint != "ask Kim"
+
+
+def test_a_device_extends_and_restricts_its_rule_set():
+    keys = {"types": ["uint8"], "holds_floats": True, "unsupported": ["TANH"]}
+    hardware = device({"ops": ["GELU"]}, rule_set="nnapi", **keys)
+    small = tensor(dtype="uint8")
+    assert hardware.refusal(op("GELU", small)) is None
+    assert hardware.refusal(op("QUANTIZE", tensor(), to=small)) is None
+    assert hardware.refusal(op("TANH", small)).reason == "no TANH kernel"
+    assert "not float32" in hardware.refusal(op("RELU", tensor())).reason
+    assert hardware.refusal(op("EXP", tensor())) is not None
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ({"checks": ["equal_dilatoin"]}, "did you mean equal_dilation"),
+        ({"skip_checks": ["nothing"]}, "no check is called"),
+        ({"dtypes": ["flaot32"]}, "did you mean float32"),
+        ({"options": {"strides_h": [1]}}, "did you mean stride_h"),
+        ({"options": {"padding": ["VALD"]}}, "did you mean VALID"),
+        ({"options": {"beta": ["one"]}}, "as numbers"),
+        ({"options": {"beta": {}}}, "needs `min`"),
+        ({"options": {"beta": {"min": 2, "max": 1}}}, "above `max`"),
+        ({"inputs": {"first": {"constant": True}}}, "inputs"),
+        ({"inputs": {"0": {"constnat": True}}}, "did you mean constant"),
+        ({"max_rank": -1}, "max_rank"),
+    ],
+)
+def test_a_wrong_rule_fails_when_the_profile_loads(rule, message):
+    with pytest.raises(InputError, match=message):
+        device(rule)
+
+
+def conv(x, weights, bias=None, **options):
+    return op("CONV_2D", x, weights, bias, **STRIDES, **options)
+
+
+SHRINKING = op("STRIDED_SLICE", tensor(), *[ints(1, 1, 1, 1)] * 3, shrink_axis_mask=1)
+
+
+@pytest.mark.parametrize(
+    ("rule_set", "subject", "reason"),
+    [
+        ("gpu-delegate", op("ADD", tensor(), tensor([8, 8, 4])), None),
+        ("gpu-delegate", op("ADD", tensor(), tensor([8, 4])), "broadcast"),
+        ("gpu-delegate", op("ADD", tensor(dtype="int32"), ints(1)), "int32"),
+        ("gpu-accelerator", op("ADD", tensor(dtype="int32"), ints(1)), None),
+        ("gpu-delegate", SHRINKING, "shrink_axis_mask"),
+        ("gpu-delegate", op("DEQUANTIZE", int8(), to=tensor()), None),
+        ("gpu-accelerator", op("QUANTIZE", tensor(), to=int8()), None),
+        ("nnapi", conv(tensor(), constant([4, 1, 1, 4])), "input 2"),
+        ("nnapi", op("QUANTIZE", tensor(), to=int8()), "uint8"),
+        ("nnapi", op("PACK", tensor(), tensor()), "no PACK kernel"),
+        ("edgetpu", conv(int8(), constant([4, 1, 1, 4], "int8")), None),
+        ("edgetpu", conv(int8(), constant([4, 1, 1, 4], "int8"), dilation_h_factor=2), "dilation"),
+        ("edgetpu", op("MEAN", int8(), ints(1, 2)), None),
+        ("edgetpu", op("MEAN", int8(), ints(-1)), "height and width"),
+        ("edgetpu", op("RELU", int8([2, 8, 8, 4])), "batch"),
+        ("edgetpu", Op("CUSTOM", (int8(),), (int8(),), custom_code="edgetpu-custom-op"), None),
+        ("edgetpu", Op("CUSTOM", (int8(),), (int8(),), custom_code="ADD"), "kernel"),
+        ("ethos-u55", Op("CUSTOM", (int8(),), (int8(),), custom_code="ethos-u"), None),
+        *[(name, op("QUANTIZE", tensor(), to=int8()), "float32") for name in SETS[:2]],
+        *[(name, op("DEQUANTIZE", int8(), to=tensor()), "float32") for name in SETS[:2]],
+    ],
+)
+def test_built_in_sets(rule_set, subject, reason):
+    refusal = device(rule_set=rule_set).refusal(subject)
+    assert refusal is None if reason is None else reason in refusal.reason
+
+
+@pytest.mark.parametrize("rule_set", ["gpu-accelerator", "gpu-delegate"])
+def test_gpus_take_8_bit_ops_only_widened(rule_set):
+    gpu, add = device(rule_set=rule_set), op("ADD", int8(), int8())
+    assert "not int8" in gpu.refusal(add).reason
+    assert gpu.widens(add)
+    assert gpu.refusal(widen(add)) is None
+
+
+@pytest.mark.parametrize("rule_set", SETS)
+def test_a_dynamic_tensor_is_the_reason_that_wins(rule_set):
+    hardware = device(rule_set=rule_set)
+    x = tensor(dtype="float32" if "gpu" in rule_set else "int8", shape_signature=(-1, 8, 8, 4))
+    assert hardware.refusal(op("RESHAPE", x, ints(*IMAGE))) is None
+    computed = op("RESHAPE", x, tensor([4], "int32"), to=replace(x, dynamic=True))
+    assert "dynamic" in hardware.refusal(computed).reason
+
+
+def odd_ops(seed, count):
+    rng = random.Random(seed)
+    unreadable = Tensor("secret", "int32", (4,), external=True)
+    shapes = [(), (0,), (3,), (2, 0), (2, 3, 4), IMAGE, (1, 0, 0, 1), (2,) * 6]
+    pool = [tensor(shape, dtype) for shape in shapes for dtype in ("float32", "int8")]
+    parameters = [None, unreadable, ints(), ints(-9, 9), ints(1, 0), constant([3], "int8")] * 2
+    for _ in range(count):
+        yield Op(
+            rng.choice(list(OP_CODES)),
+            tuple(rng.choices(pool + parameters, k=rng.randrange(5))),
+            tuple(rng.choices(pool, k=rng.randrange(3))),
+            rng.choice([{}, {"axis": -7, "stride_h": 0, "align_corners": True, "padding": 9}]),
+        )
+
+
+def test_odd_ops_get_an_answer_that_names_no_tensor():
+    assert sorted(path.stem for path in RULE_SETS.glob("*.toml")) == SETS
+    judges = [device(rule_set=name).refusal for name in SETS] + list(CHECKS.values())
+    refusals = {judge(odd) for odd in odd_ops(0, 4000) for judge in judges} - {None}
+    assert len(refusals) > len(CHECKS)
+    assert all(each.hint and "secret" not in each.reason + each.hint for each in refusals)
+
+
+def test_the_manual_lists_every_key_and_check():
+    quoted = set(re.findall(r"`(\w+)`", (ROOT / "docs/profiles.md").read_text()))
+    assert {*SupportRule.__struct_fields__, *Operand.__struct_fields__, *CHECKS} <= quoted
+
+
+def edge_cases(dtype):
+    """Ops on both sides of limits that the real models seldom reach."""
+
+    def x(*shape):
+        return tensor(shape or IMAGE, dtype)
+
+    rescaled = replace(x(), quantization=x().quantization and Quantization.of(0.1))
+    pool = {"filter_height": 9, "filter_width": 9, **STRIDES}
+    return [
+        op("ADD", x(), tensor([], dtype)),
+        op("ADD", x(), constant([], dtype)),
+        op("ADD", x(2, 1, 2, 2, 2), x(2, 1, 2, 2, 2)),
+        op("MAXIMUM", x(), x(), to=rescaled),
+        op("SOFTMAX", x(), beta=0.5),
+        op("PAD", x(2, 2), ints([1, 1], [0, 0]), to=x(4, 2)),
+        op("GATHER", x(4, 2), ints(0, 1), to=x(2, 2), axis=0),
+        op("GATHER", x(4, 2), ints([0, 1]), to=x(1, 2, 2), axis=0),
+        op("MEAN", x(), ints(3), to=x(1, 8, 8), keep_dims=False),
+        op("AVERAGE_POOL_2D", x(1, 16, 16, 4), **pool),
+        op("BATCH_MATMUL", x(2, 3, 8), x(1, 8, 4), to=x(2, 3, 4), adj_x=False),
+        op("RESIZE_BILINEAR", x(), ints(16, 16), to=x(1, 16, 16, 4), align_corners=False),
+        op("RESIZE_BILINEAR", x(), ints(24, 24), to=x(1, 24, 24, 4), align_corners=False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rule_set", "judge", "dtype"),
+    [
+        ("gpu-accelerator", real_tools.ask_gpu, "float32"),
+        ("ethos-u55", real_tools.ask_vela, "int8"),
+    ],
+)
+@pytest.mark.slow
+def test_rules_agree_with_the_real_tool(rule_set, judge, dtype, tmp_path):
+    if judge is real_tools.ask_gpu:
+        require_gpu()
+    else:
+        require(importlib.util.find_spec("ethosu"), "ethos-u-vela")
+    names = ["movenet_int8", "conformer", "kws_dscnn_hybrid", "wakeword_okay_nabu"]
+    samples = random.Random(0).sample(real_tools.distinct_ops([*map(real_model, names)]), 30)
+    samples += [real_tools.Sample("", Model([]), case) for case in edge_cases(dtype)]
+    real = [v == real_tools.ACCEPTED for v in real_tools.real_verdicts(judge, samples, tmp_path)]
+    hardware = device(rule_set=rule_set)
+    ours = [real_tools.rules_verdict(hardware, s.op) == real_tools.ACCEPTED for s in samples]
+    assert set(real) == {True, False}
+    assert [s.op.describe() for s, a, b in zip(samples, real, ours, strict=True) if a != b] == []

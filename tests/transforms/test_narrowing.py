@@ -1,0 +1,142 @@
+import importlib.util
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tac_opt
+from tac_opt.model import Buffer
+from tac_opt.runtime.verification import compare
+from tac_opt.tflite.reader import parse_model, read_model
+from testkit.generated import smooth_images
+from testkit.graphs import Graph, save
+from testkit.stock import invoke, load
+from tests.resources import DETECTOR, real_model, require
+
+ON_NPU = {"profile": "ethos-u55"}
+
+
+def calibrated(model, folder, count=8):
+    (image,) = read_model(model).subgraphs[0].inputs
+    images = smooth_images(count, image.shape[1:], model.stem)
+    np.savez(folder / "data.npz", **{image.name: images})
+    return images, {**ON_NPU, "calibration": folder / "data.npz"}
+
+
+def relative_error(model, exported, images):
+    both = [load(model), load(exported)]
+    expected, actual = (np.array([invoke(i, [x[None]])[0] for x in images]) for i in both)
+    return np.sqrt(np.sum((actual - expected) ** 2) / np.sum(expected**2))
+
+
+@pytest.mark.parametrize("name", ["resnet8_f32", "mobilenet_v1_f32_metadata"])
+@pytest.mark.slow
+def test_a_float_model_moves_to_the_npu_within_its_budget(name, tmp_path):
+    require(importlib.util.find_spec("ethosu"), "the vela extra")
+    model, out = real_model(name), tmp_path / "out"
+    images, settings = calibrated(model, tmp_path)
+    assert {op.device for op in tac_opt.solve(model, **ON_NPU).ops} == {"CPU"}
+
+    loose = tac_opt.solve(model, **settings, max_error=1, output=out)
+    assert {op.device for op in loose.ops if "CONV" in op.type} == {"NPU"}
+    error = relative_error(model, out / "model.tflite", images)
+    assert loose.accuracy.measured_error == pytest.approx(error, rel=1e-3)
+    assert compare(model, out, None, None, seed=0, calls=1).fault is None
+    for function in (f for f in loose.functions if f.device == "NPU"):
+        vela = [sys.executable, "-m", "ethosu.vela", "--accelerator-config=ethos-u55-128"]
+        log = subprocess.run(
+            [*vela, out / function.file], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert "CPU operators = 0 " in log.stdout
+
+    tight = tac_opt.solve(model, **settings, max_error=error / 3, output=out)
+    assert relative_error(model, out / "model.tflite", images) <= error / 3
+    floats = [sum(op.inference_type == "FLOAT" for op in plan.ops) for plan in (loose, tight)]
+    assert floats[0] < floats[1]
+    assert tight.accuracy.binding
+    assert loose.cost.total < tight.cost.total < tight.baselines["cpu"].total
+
+
+@pytest.fixture
+def small(tmp_path):
+    g = Graph()
+    x = g.conv(g.input([1, 16, 16, 8], name="image"), 8)
+    both = g.op("CONCATENATION", g.op("LOGISTIC", x), g.conv(x, 8), shape=[1, 16, 16, 16], axis=3)
+    g.conv(g.op("RESHAPE", both, g.ints(1, 32, 16, 8), shape=[1, 32, 16, 8]), 4)
+    return g.save(tmp_path)
+
+
+@pytest.mark.parametrize(("form", "bias"), [("int8", "int32"), ("int16", "int64")])
+def test_the_export_holds_real_quantized_ops(small, tmp_path, form, bias):
+    _, settings = calibrated(small, tmp_path)
+    overrides = {"NPU.narrows": [form], "CPU.narrows": []}
+    plan = tac_opt.solve(small, **settings, overrides=overrides, output=tmp_path / "out")
+    assert [(f.device, f.ops) for f in plan.functions] == [
+        ("CPU", []),
+        ("NPU", [*range(6)]),
+        ("CPU", []),
+    ]
+    ops = {op.type: op for _, op in read_model(tmp_path / "out" / plan.functions[1].file).all_ops()}
+    data, weights, biases = ops["CONV_2D"].inputs
+    assert [tensor.dtype for tensor in ops["CONV_2D"].inputs] == [form, "int8", bias]
+    np.testing.assert_allclose(
+        biases.quantization.scales, data.quantization.scales * weights.quantization.scales
+    )
+    assert all(t.quantization.matches(data.quantization) for t in ops["CONCATENATION"].tensors)
+    # The integer tensors are what moves, and the CPU converts.
+    width = np.dtype(form).itemsize
+    assert plan.cost.transfers == pytest.approx(2 * (1 + 0.0001 * 2048 * width), abs=0.002)
+    assert plan.cost.conversions == pytest.approx(2 * 0.02 * 2048)
+    assert plan.accuracy.measured_error < 0.05
+    assert compare(small, tmp_path / "out", None, None, seed=0, calls=1).fault is None
+
+
+def test_verify_finds_a_wrong_narrowed_weight(small, tmp_path):
+    _, settings = calibrated(small, tmp_path)
+    plan = tac_opt.solve(small, **settings, output=tmp_path / "out")
+    function = next(f for f in plan.functions if f.device == "NPU")
+    piece = parse_model(memoryview((tmp_path / "out" / function.file).read_bytes()), "piece")
+    weights = piece.subgraphs[0].ops[0].inputs[1]
+    weights.data = Buffer.of((weights.values() * 0.85).astype(np.int8))
+    save(piece, tmp_path / "out", function.file)
+    assert compare(small, tmp_path / "out", None, None, seed=0, calls=1).fault.name == function.name
+
+
+def test_no_error_allowed_means_no_op_narrowed(command, small, tmp_path):
+    calibrated(small, tmp_path)
+    flags = ["--profile", "ethos-u55", "--calibration", tmp_path / "data.npz", "--max-error", 0]
+    report = command("solve", small, *flags).stdout
+    assert "func_0_CPU_FLOAT" in report
+    assert "QUANTIZED" not in report
+    assert "a budget of" in report
+    assert command("solve", small, *flags, "--pin", "index:0=NPU").exit_code == 3
+
+
+def test_an_op_without_statistics_is_not_narrowed(tmp_path):
+    g = Graph()
+    g.conv(g.op("LOG", g.conv(g.input([1, 16, 16, 8]), 8)), 8)  # the logarithm yields NaN
+    _, settings = calibrated(model := g.save(tmp_path), tmp_path)
+    assert [op.device for op in tac_opt.solve(model, **settings).ops] == ["NPU", "CPU", "CPU"]
+
+
+GOOD = np.zeros((2, 192, 192, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"picture": GOOD}, "has 'picture'; expected 'image' float32[1, 192, 192, 3]"),
+        ({"image": GOOD[:, 1:]}, "got float32[2, 191, 192, 3]; expected N samples"),
+        ({"image": GOOD.astype(np.uint8)}, "as float32[N, 192, 192, 3]"),
+        ({"image": GOOD + np.nan}, "holds NaN or infinity; expected finite values"),
+        ({"image": GOOD[:0]}, "is empty; expected N samples"),
+        ({}, "has no array; expected 'image'"),
+    ],
+    ids=["name", "shape", "type", "nan", "no samples", "no arrays"],
+)
+def test_bad_calibration_data(command, tmp_path, arrays, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    result = command("solve", DETECTOR, "--calibration", tmp_path / "data.npz")
+    assert result.exit_code == 2
+    assert message in result.stderr
