@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
-DEFAULT_MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
+ROOT = Path(__file__).resolve().parents[1]
+DETECTOR = ROOT / "examples" / "detector.tflite"
+DEFAULT_MODELS = ROOT.parent / "shared" / "models"
 
 
 def real_models() -> list[Path]:

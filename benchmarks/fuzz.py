@@ -14,10 +14,9 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.common import DEFAULT_MODELS, print_table
+from benchmarks.common import DEFAULT_MODELS, DETECTOR, print_table
 from testkit.fuzz_trials import originals, try_commands, write_mutant
 
-DETECTOR = Path(__file__).resolve().parents[1] / "examples" / "detector.tflite"
 MEMORY_BYTES = 4 << 30
 SECONDS = 10
 

@@ -1,4 +1,4 @@
-"""Time and memory beside HiGHS, plain CP-SAT and a minimum cut.
+"""Time and memory beside HiGHS, CP-SAT alone and a minimum cut.
 
 python -m benchmarks.speed [MODELS [TRANSFORMER]], where benchmarks/transformer.py makes the latter.
 """
@@ -82,13 +82,18 @@ def whole_commands(files: dict[int, Path]) -> None:
     print_table(["Ops", "`tac`", "`phone`, with launches", "Script with HiGHS"], rows)
 
 
-def real_commands(models: list[Path]) -> None:
+def real_cases(models: list[Path]) -> list[tuple[Path, list[str]]]:
     """Each real model under the default profile, and each row of a table of reference optima."""
-    reference, _ = process("-c", "from ortools.sat.python import cp_model", repeat=5)
     cases = [(model, []) for model in models]
     if (table := models[0].parent.with_name("optima.tsv")).exists():
         rows = csv.DictReader(table.read_text().splitlines(), delimiter="\t")
         cases += [(models[0].with_name(row["model"]), row["flags"].split()) for row in rows]
+    return cases
+
+
+def real_commands(models: list[Path]) -> None:
+    reference, _ = process("-c", "from ortools.sat.python import cp_model", repeat=5)
+    cases = real_cases(models)
     shares = []
     for model, flags in cases:
         op_count = sum(len(graph.ops) for graph in read_model(model).subgraphs)

@@ -76,10 +76,10 @@ class Encoding:
 
     def at(self, op: int, sites: int) -> Expression:
         """1 if the op is at one of the sites in a bit mask, else 0."""
-        if (op, sites) not in self._at:
+        if (found := self._at.get((op, sites))) is None:
             inside = [taken for site, taken in self.takes[op].items() if sites >> site & 1]
-            self._at[op, sites] = 1 if len(inside) == len(self.takes[op]) else _sum(inside)
-        return self._at[op, sites]
+            found = self._at[op, sites] = 1 if len(inside) == len(self.takes[op]) else _sum(inside)
+        return found
 
     def partitions(self, subgraph: int, device: int) -> cp_model.IntVar:
         """2. A device has as many partitions as the most times that any path enters it."""
@@ -172,31 +172,34 @@ def encode_term(term: Term, encoding: Encoding) -> None:
 
 @encode_term.register
 def _pay_for_ops(term: OpCosts, encoding: Encoding) -> None:
-    """3. Each op pays for the candidate that it takes."""
+    """3. Each op pays for its first candidate, and the difference if it takes another."""
     for takes, prices in zip(encoding.takes, term.prices.tolist(), strict=True):
-        for site, taken in takes.items():
-            encoding.pay(prices[site], taken)
+        first, *others = takes
+        encoding.pay(prices[first], 1)
+        for site in others:
+            encoding.pay(prices[site] - prices[first], takes[site])
 
 
 @encode_term.register
 def _pay_at_boundaries(term: Boundaries, encoding: Encoding) -> None:
     """4. A tensor pays a charge once if any reader needs it, at the price of its source."""
-    caller = encoding.problem.op_count
+    caller, bits = encoding.problem.op_count, 1 << np.arange(term.prices.shape[2])
+    possible = [*(encoding.problem.usable @ bits).tolist(), 1 << term.caller_site]
 
     def at(op: int, sites: int) -> Expression:
-        return sites >> term.caller_site & 1 if op == caller else encoding.at(op, sites)
+        return 1 if op == caller else encoding.at(op, sites)
 
     rows, producers = term.price_rows.tolist(), term.producers.tolist()
-    hinted = term.paid(encoding.hint.sites).tolist()
+    hinted, triggers = term.paid(encoding.hint.sites).tolist(), term.reader_sites.tolist()
     sites_by_price = [list(map(_sites_by_price, row)) for row in term.prices.tolist()]
     for tensor, reads in groupby(term.reads.tolist(), lambda read: read[0]):
-        readers = [reader for _, reader in reads]
-        for column, by_price in enumerate(sites_by_price[rows[tensor]]):
-            sources = {price: at(producers[tensor], sites) for price, sites in by_price.items()}
-            if sources := {price: made for price, made in sources.items() if not _is(made, 0)}:
-                needs = [at(reader, term.charges[column].reader_sites) for reader in readers]
-                name = f"tensor{tensor}_pays{column}"
-                _pay_once(encoding, name, sources, needs, hinted[tensor][column])
+        producer, readers = producers[tensor], [reader for _, reader in reads]
+        for charge, by_price in enumerate(sites_by_price[rows[tensor]]):
+            needs = [at(r, triggers[charge]) for r in readers if possible[r] & triggers[charge]]
+            sources = {p: at(producer, s) for p, s in by_price if needs and possible[producer] & s}
+            if sources:
+                name = f"tensor{tensor}_pays{charge}"
+                _pay_once(encoding, name, sources, needs, hinted[tensor][charge])
 
 
 def _pay_once(
@@ -204,20 +207,18 @@ def _pay_once(
     name: str,
     sources: dict[float, Expression],
     needs: list[Expression],
-    hinted_price: float,
+    hinted: float,
 ) -> None:
-    needs = [need for need in needs if not _is(need, 0)]
-    if not needs:
-        return
-    if any(_is(need, 1) for need in needs):
+    """`sources` says, by price, if the producer is where that price holds. An int here is 1."""
+    if int in map(type, needs):
         paid = sources
-    elif len(needs) == 1 and all(_is(made, 1) for made in sources.values()):
+    elif len(needs) == 1 and int in map(type, sources.values()):
         paid = dict.fromkeys(sources, needs[0])
     else:
-        paid = {price: encoding.variable(name, price == hinted_price) for price in sources}
-        paid_or_free = _sum([*paid.values(), 1]) - _sum(sources.values())
+        paid = {price: encoding.variable(name, price == hinted) for price in sources}
+        unpaid = _sum(sources.values()) - _sum(paid.values())
         for need in needs:
-            encoding.model.add(paid_or_free >= need)
+            encoding.model.add(unpaid + need <= 1)
         for price in sources if len(sources) > 1 else ():
             encoding.model.add(paid[price] <= sources[price])
     for price, is_paid in paid.items():
@@ -255,9 +256,10 @@ def _stay_within_budget(term: Budget, encoding: Encoding) -> None:
     encoding.model.add(_sum(total) <= term.most)
 
 
-def _sites_by_price(prices: list[float]) -> dict[float, int]:
+def _sites_by_price(prices: list[float]) -> list[tuple[float, int]]:
     """A bit mask of sites for each price above zero."""
-    return {p: sum(1 << s for s, own in enumerate(prices) if own == p) for p in prices if p}
+    distinct = filter(None, dict.fromkeys(prices))
+    return [(p, sum(1 << site for site, own in enumerate(prices) if own == p)) for p in distinct]
 
 
 def _sum(parts: Iterable[Expression]) -> Expression:

@@ -170,6 +170,8 @@ class Tensor:
 
 @dataclass(slots=True, eq=False)
 class Op:
+    """One node of the graph. Only the same object is the same op."""
+
     type: str  # a builtin's name, such as CONV_2D, or CUSTOM
     inputs: tuple[Tensor | None, ...]  # None marks an absent optional input
     outputs: tuple[Tensor, ...]

@@ -35,6 +35,7 @@ def read_bytes(path: PathLike, kind: str, limit: int) -> bytes:
 
 
 def decode(data: bytes, path: PathLike) -> str:
+    """UTF-8, with or without a byte order mark, and with any line ends."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -84,5 +85,6 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
+    """Atomically."""
     with atomic_file(path) as file:
         file.write(data)

@@ -18,6 +18,7 @@ _SECONDS = 120
 
 
 def constant_value(model: Model, tensor: Tensor) -> Array:
+    """An output that no op computes."""
     if tensor.is_readable:
         return tensor.values()
     if not tensor.is_constant:

@@ -32,6 +32,7 @@ def memory_budgets(
 
 
 def memory_name(device: Hardware) -> str:
+    """How plans and messages call the limit."""
     return f"the {device.name} weight memory of {device.spec.weight_memory:,} bytes"
 
 

@@ -64,6 +64,7 @@ class Request:
 
 
 def load_request(path: PathLike, settings: Settings) -> Request:
+    """The one stage that opens the user's files."""
     for key in settings.keys() - Settings.__optional_keys__:
         raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
     shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}

@@ -20,6 +20,7 @@ SHAPE_OPERANDS = {
 
 
 def shape_operands(op: Op) -> list[Tensor]:
+    """The inputs whose values decide the shape of the op's result."""
     operands = (op.input(position) for position in SHAPE_OPERANDS.get(op.type, ()))
     return [tensor for tensor in operands if tensor is not None]
 

@@ -24,7 +24,7 @@ CHECKS: dict[str, Condition] = {}
 
 
 def _check(reason: str, hint: str) -> Callable[[Callable[[Op], bool]], None]:
-    """Offers a test to rules, under the test's own name."""
+    """Makes a test available to rules, under the test's own name."""
     refusal = Refusal(reason, hint)
 
     def register(passes: Callable[[Op], bool]) -> None:

@@ -11,6 +11,7 @@ REWRITES = "tac_opt.rewrites"
 
 
 def installed(group: str) -> dict[str, Any]:
+    """The entry points of a group, by name."""
     from importlib.metadata import entry_points  # slow to import, and seldom needed
 
     return {entry.name: entry for entry in entry_points(group=group)}

@@ -41,6 +41,7 @@ class Profile:
 
 
 def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str) -> str:
+    """The name as profiles spell it, or an InputError that starts with `where`."""
     if (folded := name.strip().upper()) not in known:
         raise InputError(
             f"{where}: no device {name!r} among {', '.join(known)}; " + suggest(name, known)

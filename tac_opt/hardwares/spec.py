@@ -13,6 +13,8 @@ Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
 
 
 class PriceRow(Table):
+    """An op's price is `fixed + each * count`."""
+
     ops: list[str] | None = None  # None: every op that no other row lists
     count: Literal["weight_arithmetic", "input_elements", "output_elements"] = "output_elements"
     each: Price = 0
@@ -40,6 +42,8 @@ class Rates(Table):
 
 
 class DeviceSpec(Table):
+    """One device's table."""
+
     plugin: str | None = None  # an entry point whose class answers for this device
     # Support
     types: list[TypeName] | None = None  # None: every type

@@ -12,7 +12,7 @@ from tac_opt.model import DTYPE_BITS
 from tac_opt.tflite import schema
 
 TypeName = Literal["float32", "float16", "int8", "uint8", "int16", "hybrid", "mixed"]
-Limit = Annotated[int, Meta(ge=0)]
+Whole = Annotated[int, Meta(ge=0)]
 Position = Annotated[str, Meta(pattern=r"^(0|[1-9][0-9]{0,3})$")]
 
 # The options that hold an enum, whose values a rule gives by name.
@@ -51,9 +51,9 @@ class Operand(Table):
     present: bool | None = None
     constant: bool | None = None
     dtypes: list[str] | None = None
-    ranks: list[Limit] | None = None
-    max_elements: Limit | None = None
-    max_channels: Limit | None = None  # the size of the last axis
+    ranks: list[Whole] | None = None
+    max_elements: Whole | None = None
+    max_channels: Whole | None = None  # the size of the last axis
     values: Range | None = None  # of a small integer constant, such as strides
 
     def __post_init__(self) -> None:
@@ -74,17 +74,17 @@ class SupportRule(Table):
     dtypes: list[str] | None = None  # of tensors that are not constant
     # Shapes
     dynamic_shapes: bool | None = None
-    max_rank: Limit | None = None
-    max_batch: Limit | None = None
-    max_dimension: Limit | None = None
+    max_rank: Whole | None = None
+    max_batch: Whole | None = None
+    max_dimension: Whole | None = None
     # Operands
-    max_inputs: Limit | None = None
-    max_runtime_inputs: Limit | None = None
-    max_constant_inputs: Limit | None = None
+    max_inputs: Whole | None = None
+    max_runtime_inputs: Whole | None = None
+    max_constant_inputs: Whole | None = None
     inputs: dict[Position, Operand] = {}
     outputs: dict[Position, Operand] = {}
     # The op itself
-    max_version: Limit | None = None
+    max_version: Whole | None = None
     options: dict[str, Allowed] = {}
     checks: list[str] = []
     skip_checks: list[str] = []

@@ -33,6 +33,7 @@ _FAMILIES: dict[str, tuple[str, ...]] = {
 
 
 def is_kernel(row: Row) -> bool:
+    """Whether the row is one of a delegate's own kernels, and not a whole partition."""
     return any(text.casefold().startswith("delegate/") for text in (row.name, row.type))
 
 
@@ -42,6 +43,7 @@ def kernel_name(row: Row) -> str:
 
 
 def family(row: Row) -> tuple[str, ...]:
+    """The op types that the kernel may stand for."""
     name = kernel_name(row)
     return next((types for start, types in _FAMILIES.items() if name.startswith(start)), ())
 

@@ -37,6 +37,7 @@ class GpuOverheads:
 
 
 def smallest_workload() -> Workload:
+    """A call with next to no work, whose time is that of calling."""
     return _workload(_absolute(_floats(_SMALL)))
 
 

@@ -25,6 +25,8 @@ _TABLE_ENDS = ("=", "number of nodes", "timings (")
 
 
 class Row(NamedTuple):
+    """One kernel's line in a profile."""
+
     place: str  # where the user finds it in the file
     subgraph: int
     type: str

@@ -21,7 +21,7 @@ from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.schemas.costs import DeviceCosts
 from tac_opt.tflite.writer import model_bytes
 
-DEVICE = "NPU"
+NPU = "NPU"
 _REFUSAL = re.compile(r"^Warning \(.*ofm: 't(\d+)'\nReason: (.+)", re.MULTILINE)
 _FATAL = re.compile(r"Error: \S+ 't(\d+)' .*\n - (.+)")
 _TENSOR_MENTION = re.compile(r" ?\(t\d+[^)]*\)")
@@ -51,7 +51,7 @@ def ask_vela(
                 split.add(index)
     source = f"Vela {version('ethos-u-vela')} estimates for {accelerator} at {megahertz:g} MHz"
     warnings = [f"Vela fails on subgraph {i}, so it was compiled in parts" for i in sorted(split)]
-    return Measurement({DEVICE: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
+    return Measurement({NPU: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
 
 
 def _known_accelerator(name: str) -> str:

@@ -30,11 +30,13 @@ class Difference:
 
 
 def real_values(tensor: Tensor, stored: Array) -> Array:
+    """Dequantized, if the tensor has a scale."""
     is_scaled = tensor.quantization and stored.dtype.kind in "iu"
     return dequantized(tensor, stored) if is_scaled else stored
 
 
 def is_narrowed(tensor: Tensor, origin: Tensor) -> bool:
+    """Whether it is an integer copy of a float tensor."""
     return tensor.quantization is not None and origin.dtype == "float32"
 
 

@@ -95,6 +95,7 @@ def check_array(array: Array, port: Port, where: str) -> Array:
 def check_inputs(
     arrays: Mapping[str, Array], ports: Sequence[Port], where: str
 ) -> dict[str, Array]:
+    """The arrays by port, if their names, types and shapes fit."""
     named = by_port(arrays, ports, where)
     return {port.name: check_array(np.asarray(named[port.name]), port, where) for port in ports}
 

@@ -19,6 +19,8 @@ from tac_opt.tflite.reader import read_model
 
 @dataclass(frozen=True)
 class Check:
+    """The largest error of one thing that was compared."""
+
     name: str  # of an output, a function or a file
     tensor: str  # where its error is largest
     error: float
@@ -68,6 +70,7 @@ def compare(
     seed: int,
     calls: int,
 ) -> Verification:
+    """Runs in a child process, since a bad export can crash LiteRT."""
     model, runner = read_model(model_path), Runner(folder)
     plan = runner.plan
     changed = _changed_functions(model, plan, f"{folder} was not exported from {model_path}")

@@ -50,6 +50,8 @@ class PlacedOp(Struct, gc=False):
 
 
 class CarriedOptions(Struct):
+    """The custom options that a filter attached to a function's ops."""
+
     type_url: str
     value: bytes  # base64 in JSON
     fingerprint: str
@@ -74,6 +76,8 @@ class PlannedFunction(Struct, omit_defaults=True):
 
 
 class Port(Struct):
+    """An input or output of a signature."""
+
     name: str
     id: int
     dtype: str
@@ -122,6 +126,8 @@ class Accuracy(Struct):
 
 
 class Plan(Struct, kw_only=True):
+    """The result of `solve`, field for field as in its JSON."""
+
     format: int = PLAN_FORMAT
     model: str
     profile: str

@@ -17,12 +17,14 @@ def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = Non
     """Records CP-SAT's best placement and its bound in `state`."""
     hint = _hint(state)
     encoding = encode(state.problem, hint, most_launches)
-    if hint.feasible:  # all at once, which is far quicker than `add_hint`
-        encoding.model.proto.solution_hint.vars.extend([*encoding.hinted_values])
-        encoding.model.proto.solution_hint.values.extend([*encoding.hinted_values.values()])
-    # CP-SAT would keep the constant as a double, which may not hold it exactly.
-    objective = cp_model.FlatIntExpr(encoding.objective)
-    encoding.model.minimize(objective - objective.offset)
+    # Whole columns are far quicker than `add_hint` and `minimize`. The objective's constant stays
+    # here, because CP-SAT would keep it as a double, which may not hold it exactly.
+    proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
+    proto.objective.vars.extend([variable.index for variable in objective.vars])
+    proto.objective.coeffs.extend(objective.coeffs)
+    if hint.feasible:
+        proto.solution_hint.vars.extend([*encoding.hinted_values])
+        proto.solution_hint.values.extend([*encoding.hinted_values.values()])
 
     solver = tuned_solver(state.clock.remaining)
     if state.clock.is_watched:
@@ -59,6 +61,8 @@ def tuned_solver(seconds: float) -> cp_model.CpSolver:
     parameters.symmetry_level = 0
     parameters.add_lp_constraints_lazily = False
     parameters.root_lp_iterations = 10_000_000
+    # A looser tolerance leaves the bound a few steps short, and branching closes that slowly.
+    parameters.lp_dual_tolerance = 1e-11
     parameters.search_branching = cp_model.LP_SEARCH
     # The hint is the solution to beat. Searching around it takes far longer than following the LP.
     parameters.hint_conflict_limit = 0

@@ -18,6 +18,8 @@ _MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its g
 
 @dataclass(frozen=True)
 class Solution:
+    """`proved_by` is None while there is a gap."""
+
     best: Score | None  # None if no feasible placement is known
     lower_bound: float  # infinite if there is provably none
     proved_by: Prover | None

@@ -19,6 +19,7 @@ ZIP_ERRORS = (*_CODEC_ERRORS, EOFError, OSError, OverflowError, RuntimeError, Va
 
 
 def find_archive(path: PathLike, data: memoryview) -> Buffer | None:
+    """The bytes of the zip at the file's end, if there is one."""
     try:
         with zipfile.ZipFile(path) as archive:
             start = min(member.header_offset for member in archive.infolist())

@@ -16,6 +16,7 @@ _WORTH_PADDING = 1 << 16
 
 
 def bytecode(options: Buffer, file: memoryview) -> Buffer | None:
+    """The code that the op's options point to, if they point to any."""
     try:
         fields = flexbuffers.GetRoot(bytes(options.load())).AsMap
         offset, size = fields["bytecode_offset"].AsInt, fields["bytecode_size"].AsInt

@@ -42,6 +42,7 @@ def read_model(path: PathLike) -> Model:
 
 
 def parse_model(data: memoryview, label: str) -> Model:
+    """`label` names the data in messages."""
     if data[4:8] != schema.FILE_IDENTIFIER:
         raise InputError(
             f"{label}: not a TFLite model: bytes 4 to 7 are {bytes(data[4:8])!r}, not b'TFL3'; "

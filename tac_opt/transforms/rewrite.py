@@ -30,6 +30,7 @@ class Rewrite(ABC):
 
 
 def integers(owner: Tensor, role: str, values: Sequence[int]) -> Tensor:
+    """A constant operand, such as a shape, named after the tensor that it serves."""
     return Tensor.constant(f"{owner.name}/{role}", np.array(values, np.int32))
 
 
@@ -48,6 +49,7 @@ def like(
 
 
 def reshape_op(source: Tensor, target: Tensor) -> Op:
+    """The RESHAPE from one tensor to another."""
     return make("RESHAPE", (source, integers(target, "shape", target.sizes)), target)
 
 

@@ -19,6 +19,7 @@ from tac_opt.translate.quirks import importable
 
 
 def arrange_inlined(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]:
+    """The whole model, with each op marked by its device."""
     model, marks = whole_model(outcome), Marks()
     for index, functions in enumerate(_by_subgraph(model, outcome.functions)):
         attributes = [a for f in functions for a in _op_attributes(outcome.instance, f, with_costs)]

@@ -16,6 +16,7 @@ _MAX_SPLIT_DEVICES = 2
 
 
 def solve_relaxation(state: SearchState) -> None:
+    """Gives a bound and a placement, or settles the narrow components of a wide graph."""
     problem = state.problem
     relaxed = solve_relaxed(problem, state.clock)
     if (relaxed.sites != UNSOLVED).all():

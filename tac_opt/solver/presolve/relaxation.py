@@ -24,6 +24,7 @@ class Relaxed:
 
 
 def solve_relaxed(problem: Problem, clock: Clock) -> Relaxed:
+    """Exact for the relaxation, in every component that is narrow enough."""
     boundaries = Boundaries.of(problem)
     caller = np.arange(len(problem.site_devices)) == boundaries.caller_site
     usable = np.vstack([problem.usable, caller])

@@ -33,6 +33,7 @@ _FUSED_RANGES = {_RELU: (0.0, np.inf), _RELU_N1_TO_1: (-1.0, 1.0), _RELU6: (0.0,
 
 
 def is_eight_bit(tensor: Tensor) -> bool:
+    """Whether it holds quantized values, and not plain small integers."""
     return tensor.dtype in EIGHT_BIT and tensor.quantization is not None
 
 
