@@ -110,7 +110,8 @@ def load_profile(
     devices = {HOST: host} | {d: classes[d](d, own, host) for d, own in specs.items()}
     listed = spec.default_devices or devices
     defaults = [find_device(device, devices, f"{name}: default_devices") for device in listed]
-    return Profile(profile_path(name).stem, spec.description, spec.unit, devices, defaults)
+    unit = spec.unit.lower() if spec.unit.lower() in ("us", "tac") else spec.unit
+    return Profile(profile_path(name).stem, spec.description, unit, devices, defaults)
 
 
 def _read(name: PathLike) -> ProfileSpec:

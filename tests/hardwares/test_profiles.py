@@ -184,3 +184,9 @@ def test_measured_costs_override_prices_and_support(command, tmp_path):
 def test_costs_of_another_model_are_refused(tmp_path):
     with pytest.raises(tac_opt.InputError, match=r"measured on another model, input\.tflite"):
         tac_opt.solve(DETECTOR, costs=cost_file(chain(tmp_path, "ABS"), {}))
+
+
+@pytest.mark.parametrize(("typed", "unit"), [("US", "us"), ("Tac", "tac"), ("mJ", "mJ")])
+def test_built_in_units_take_any_letter_case(typed, unit, tmp_path):
+    (tmp_path / "p.toml").write_text(f'extends = "phone"\nunit = "{typed}"')
+    assert tac_opt.solve(DETECTOR, profile=tmp_path / "p.toml").unit == unit
