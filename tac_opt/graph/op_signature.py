@@ -1,5 +1,6 @@
 """What makes two ops alike, so that a device is asked about only one of them."""
 
+import hashlib
 from collections.abc import Hashable
 
 from tac_opt.model import Op, Tensor
@@ -10,6 +11,7 @@ def op_signature(op: Op) -> Hashable:
     return (
         op.type,
         op.custom_code,
+        op.custom_options and hashlib.sha256(op.custom_options.load()).digest(),
         op.version,
         *op.options.values(),
         len(op.intermediates),

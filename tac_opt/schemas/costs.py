@@ -37,6 +37,12 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     upload_per_byte: Price | None = None
     download_per_byte: Price | None = None
     conversion_per_element: Price | None = None
+    threads: Count | None = None  # of the CPU, where they are known
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether a compiler predicted the times, and no clock took them."""
+        return self.source.startswith("Vela")
 
     def overrides(self) -> dict[str, float]:
         """The profile's keys that were measured."""
