@@ -40,8 +40,8 @@ def solve_outcome(
     if (seconds := settings.get("time_limit")) is not None and not seconds >= 0:
         raise InputError(f"--time-limit: {seconds} is not a number of seconds from 0 up")
     clock = Clock(seconds, settings.get("progress"))
-    clock.report("Reading the model" if not settings.get("calibration") else "Calibrating")
-    request = load_request(model, settings)
+    clock.report("Reading the model")
+    request = load_request(model, settings, clock)
     asked_about = [find_op(request.flow, text) for text in explained_ops or ()]
     outcome = make_plan(request, clock)
     if explained_ops is not None:

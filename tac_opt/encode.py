@@ -3,7 +3,7 @@
 Each numbered step is the row of the same number in docs/formulation.md.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property, singledispatch
 from itertools import accumulate, groupby, pairwise
 from typing import TypeAlias
@@ -12,10 +12,23 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from tac_opt.base import Array
-from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, Term
+from tac_opt.placement import (
+    Boundaries,
+    Budget,
+    Lane,
+    Launches,
+    OpCosts,
+    PartitionCap,
+    Problem,
+    Streaming,
+    Term,
+    WeightMemory,
+    Weights,
+)
 from tac_opt.placement.problem import Placement
 from tac_opt.placement.schedule import direct_predecessors
 from tac_opt.placement.terms import partition_caps
+from tac_opt.placement.weights import Item
 
 Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
 
@@ -23,7 +36,7 @@ Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates
 def encode(
     problem: Problem, hint: Placement, most_launches: Mapping[int, int] | None = None
 ) -> "Encoding":
-    """Partition counts are exact for one accelerator, and a lower bound for several. To make
+    """Partition counts are exact for one lane, and a lower bound for several. To make
     them exact, `most_launches` says how many launches to lay out in each subgraph."""
     encoding = Encoding(problem, hint)
     for term in problem.terms:
@@ -43,7 +56,9 @@ class Encoding:
         self.hinted_values: dict[int, int] = {}  # by variable's index
         self._payments: list[Expression] = []
         self._prices: list[int] = []
-        self._partitions: dict[tuple[int, int], cp_model.IntVar] = {}
+        self._partitions: dict[tuple[int, Lane], cp_model.IntVar] = {}
+        self._calls: dict[tuple[int, Lane], dict[int, Expression]] = {}
+        self.held: dict[Weights, tuple[Expression, int]] = {}  # bytes, and those under the hint
         self._at: dict[tuple[int, int], Expression] = {}
         usable, hinted = problem.usable.tolist(), hint.sites.tolist()
         self.takes = list(map(self._take_one_candidate, range(len(usable)), usable, hinted))
@@ -81,34 +96,48 @@ class Encoding:
             found = self._at[op, sites] = 1 if len(inside) == len(self.takes[op]) else _sum(inside)
         return found
 
-    def partitions(self, subgraph: int, device: int) -> cp_model.IntVar:
-        """2. A device has as many partitions as the most times that any path enters it."""
-        if (subgraph, device) not in self._partitions:
-            ops = self.problem.subgraphs[subgraph]
-            hinted = self.hint.schedules[subgraph].launches.count(device)
-            most = partition_caps(self.problem).get(device, len(ops))  # small domains search faster
+    def exclude(self, sites: Array) -> None:
+        """Rules one placement out."""
+        same = [own[site] for own, site in zip(self.takes, sites.tolist(), strict=True)]
+        self.model.add(_sum(same) < len(same))
+
+    def partitions(self, subgraph: int, device: int) -> Expression:
+        """2. A lane has as many partitions as the most times that any path enters it."""
+        lanes = [Lane(device, group) for group in self._spans[subgraph]]
+        for lane in (lane for lane in lanes if (subgraph, lane) not in self._partitions):
+            hinted, most = (
+                self.hint.schedules[subgraph].lanes.count(lane),
+                self._most(subgraph, lane),
+            )
             count = self.variable(f"partitions{subgraph}_on{device}", hinted, most)
-            levels = self._levels(subgraph, [device], most)
-            followed = {earlier for op in ops for earlier in self.problem.predecessors[op]}
-            for op in ops:
+            levels = self._levels(subgraph, [lane], most)
+            followed = {earlier for op in levels for earlier in self._predecessors[op]}
+            for op in levels:
                 if op not in followed:
                     self.model.add(count >= levels[op])
-            self._partitions[subgraph, device] = count
-        return self._partitions[subgraph, device]
+            self._partitions[subgraph, lane] = count
+        return _sum(self._partitions[subgraph, lane] for lane in lanes)
+
+    def _most(self, subgraph: int, lane: Lane) -> int:
+        """Of its partitions. Small domains search faster."""
+        ops = self._spans[subgraph][lane.group]
+        return partition_caps(self.problem).get(lane.device, len(ops))
 
     def _levels(
-        self, subgraph: int, devices: Collection[int], most: int, may_rise: bool = False
+        self, subgraph: int, lanes: Collection[Lane], most: int, may_rise: bool = False
     ) -> dict[int, Expression]:
-        """By op: at least the number of times that any path to it enters the devices.
+        """By op: at least the number of times that any path to it enters the lanes.
 
         Unless it `may_rise` further, a level with one short lower bound is that bound.
         """
-        on, schedule = self._on(subgraph, devices), self.hint.schedules[subgraph]
-        hinted = [0, *accumulate(device in devices for device in schedule.launches)]
+        on, schedule = self._on(subgraph, lanes), self.hint.schedules[subgraph]
+        hinted = [0, *accumulate(lane in lanes for lane in schedule.lanes)]
         levels: dict[int, Expression] = {}
-        for (op, is_on), stage in zip(on.items(), schedule.stages, strict=True):
-            floors = [] if self._predecessors[op] else [is_on]
-            for earlier in self._predecessors[op]:
+        for op, is_on in on.items():
+            stage = schedule.stages[op - self.problem.subgraphs[subgraph].start]
+            before = [earlier for earlier in self._predecessors[op] if earlier in on]
+            floors = [] if before else [is_on]
+            for earlier in before:
                 may_enter = not (_is(on[earlier], 1) or _is(is_on, 0))
                 if may_enter:
                     floors.append(levels[earlier] + is_on - on[earlier])
@@ -122,39 +151,110 @@ class Encoding:
                 self.model.add(levels[op] >= floor)
         return levels
 
+    def weight_bytes(self, weights: Weights) -> tuple[Expression, int]:
+        """8. At most the bytes that a device holds, and that figure under the hint."""
+        if weights not in self.held:
+            copies = [(item.size, *copy) for item in weights.items for copy in self._copies(item)]
+            total = _sum(size * is_held for size, is_held, _ in copies)
+            self.held[weights] = total, sum(size * hinted for size, _, hinted in copies)
+        return self.held[weights]
+
+    def _copies(self, item: Item) -> Iterator[tuple[Expression, bool]]:
+        """Whether each op needs a new copy of the item, and whether it does under the hint."""
+        masks: dict[Lane, dict[int, int]] = {}
+        for op, site in (use for use in item.uses if use[1] in self.takes[use[0]]):
+            lane = Lane(int(self.problem.site_devices[site]), self.problem.groups.get(op, 0))
+            masks.setdefault(lane, {})[op] = masks.get(lane, {}).get(op, 0) | 1 << site
+        for lane, own in masks.items():
+            if len(own) > 1:
+                yield from self._copies_in_lane(lane, own)
+                continue
+            ((op, mask),) = own.items()
+            is_held, hinted = self.at(op, mask), self._is_hinted(op, mask)
+            if item.readers:
+                hinted &= any(self._is_hinted(op, 1 << site) for op, site in item.readers)
+                is_taken, is_held = is_held, self.variable(f"op{op}_holds", hinted)
+                for reader, site in item.readers:
+                    self.model.add(is_held >= is_taken + self.at(reader, 1 << site) - 1)
+            yield is_held, hinted
+
+    def _copies_in_lane(
+        self, lane: Lane, masks: dict[int, int]
+    ) -> Iterator[tuple[Expression, bool]]:
+        """An op needs a new copy if its call comes after the latest one that has a copy."""
+        model, first = self.model, min(masks)
+        subgraph = next(n for n, ops in enumerate(self.problem.subgraphs) if first in ops)
+        most = self._most(subgraph, lane)
+        if (subgraph, lane) not in self._calls:
+            self._calls[subgraph, lane] = self._levels(subgraph, [lane], most, may_rise=True)
+        latest: Expression = 0
+        hinted_latest = 0
+        for op, mask in masks.items():
+            call, is_taken = self._calls[subgraph, lane][op], self.at(op, mask)
+            assert isinstance(call, cp_model.IntVar)
+            hinted_call = self.hinted_values[call.index] * self._is_hinted(op, mask)
+            hinted, hinted_latest = hinted_call > hinted_latest, max(hinted_call, hinted_latest)
+            is_new = self.variable(f"op{op}_copies", hinted)
+            earlier, latest = latest, self.variable(f"op{op}_latest", hinted_latest, most)
+            model.add(is_new <= is_taken)
+            model.add(latest <= call).only_enforce_if(is_new)
+            model.add(latest <= earlier).only_enforce_if(~is_new)
+            model.add(call <= latest + most * (1 - is_taken))
+            yield is_new, hinted
+
+    def _is_hinted(self, op: int, sites: int) -> bool:
+        return bool(sites >> int(self.hint.sites[op]) & 1)
+
     def share_one_order(self, subgraph: int, most: int) -> None:
-        """8. Lays out launches of one device each, and puts every op of those devices into one."""
+        """10. Lays out launches of one lane each, and puts every op of those lanes into one."""
         model, schedule = self.model, self.hint.schedules[subgraph]
-        devices = sorted(device for own, device in self._partitions if own == subgraph)
-        hinted = [(2 * k + 1, d) for k, d in enumerate(schedule.launches) if d in devices]
-        hinted += [(-1, -1)] * (most - len(hinted))  # the stage and the device of each launch
+        lanes = sorted(lane for own, lane in self._partitions if own == subgraph)
+        hinted = [(2 * k + 1, lane) for k, lane in enumerate(schedule.lanes) if lane in lanes]
+        hinted += [(-1, Lane(-1))] * (most - len(hinted))  # the stage and the lane of each launch
         launches = [
-            {d: self.variable(f"launch{subgraph}_{k}_on{d}", d == device) for d in devices}
-            for k, (_, device) in enumerate(hinted[:most])
+            {own: self.variable(f"launch{subgraph}_{k}", own == lane) for own in lanes}
+            for k, (_, lane) in enumerate(hinted[:most])
         ]
         for earlier, later in pairwise([1, *(_sum(launch.values()) for launch in launches)]):
             model.add(earlier >= later)
-        for device in devices:
-            model.add(self.partitions(subgraph, device) >= _sum(own[device] for own in launches))
+        for lane in lanes:
+            model.add(self._partitions[subgraph, lane] >= _sum(own[lane] for own in launches))
 
-        levels = self._levels(subgraph, devices, most, may_rise=True)
-        on_any = self._on(subgraph, devices)
-        for (op, is_on), stage in zip(on_any.items(), schedule.stages, strict=True):
+        levels = self._levels(subgraph, lanes, most, may_rise=True)
+        for op, is_on in self._on(subgraph, lanes).items():
             if _is(is_on, 0):
                 continue
+            stage = schedule.stages[op - self.problem.subgraphs[subgraph].start]
             inside = [self.variable(f"op{op}_in{k}", hinted[k][0] == stage) for k in range(most)]
             model.add(_sum(inside) == is_on)
             position = cp_model.LinearExpr.weighted_sum(inside, range(1, most + 1))
             model.add(levels[op] >= position)
             model.add(levels[op] <= position + most * (1 - is_on))
-            for device in devices:
-                if not _is(on := self.at(op, self._sites_of([device])), 0):
+            for lane in (lane for lane in lanes if lane.group == self.problem.groups.get(op, 0)):
+                if not _is(on := self.at(op, self._sites_of([lane.device])), 0):
                     for is_in, launch in zip(inside, launches, strict=True):
-                        model.add(launch[device] >= is_in + on - 1)
+                        model.add(launch[lane] >= is_in + on - 1)
 
-    def _on(self, subgraph: int, devices: Collection[int]) -> dict[int, Expression]:
-        sites = self._sites_of(devices)
-        return {op: self.at(op, sites) for op in self.problem.subgraphs[subgraph]}
+    def _on(self, subgraph: int, lanes: Collection[Lane]) -> dict[int, Expression]:
+        """By op, from the first that may be in one of the lanes to the last."""
+        groups, spans = self.problem.groups, [self._spans[subgraph][own.group] for own in lanes]
+        sites = dict.fromkeys(self._spans[subgraph], 0)
+        for lane in lanes:
+            sites[lane.group] |= self._sites_of([lane.device])
+        ops = range(
+            min((s.start for s in spans), default=0), max((s.stop for s in spans), default=0)
+        )
+        return {op: self.at(op, sites[groups.get(op, 0)]) for op in ops}
+
+    @cached_property
+    def _spans(self) -> list[dict[int, range]]:
+        """By subgraph and group, the range that holds its ops."""
+        spans: list[dict[int, range]] = [{} for _ in self.problem.subgraphs]
+        for own, ops in zip(spans, self.problem.subgraphs, strict=True):
+            for op in ops:
+                group = self.problem.groups.get(op, 0)
+                own[group] = range(own[group].start if group in own else op, op + 1)
+        return spans
 
     def _sites_of(self, devices: Collection[int]) -> int:
         return sum(1 << s for s, d in enumerate(self.problem.site_devices.tolist()) if d in devices)
@@ -254,6 +354,22 @@ def _stay_within_budget(term: Budget, encoding: Encoding) -> None:
                 encoding.model.add(used >= is_taken)
         total.append(size * used)
     encoding.model.add(_sum(total) <= term.most)
+
+
+@encode_term.register
+def _hold_weights(term: WeightMemory, encoding: Encoding) -> None:
+    """8. The copies of a device's weights must fit."""
+    encoding.model.add(encoding.weight_bytes(term.weights)[0] <= term.most)
+
+
+@encode_term.register
+def _pay_for_streaming(term: Streaming, encoding: Encoding) -> None:
+    """9. A device pays for each byte of weights beyond its cache."""
+    held, hinted = encoding.weight_bytes(term.weights)
+    most = term.most_payments(encoding.problem)
+    streamed = encoding.variable("streamed", max(0, hinted - term.cache), most)
+    encoding.model.add(streamed >= held - term.cache)
+    encoding.pay(term.prices[0], streamed)
 
 
 def _sites_by_price(prices: list[float]) -> list[tuple[float, int]]:

@@ -268,6 +268,10 @@ class Subgraph:
     tensors: list[Tensor] = field(default_factory=list)  # as in the file, unused ones included
     debug_metadata_index: int = -1
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.ops or self.inputs or self.outputs)
+
 
 @dataclass(slots=True, eq=False)
 class Signature:
@@ -312,9 +316,9 @@ class Model:
 
     def entries(self) -> list[Signature]:
         """The ways to call the model. A file without signatures gets one from its tensor names."""
-        if any(signature.subgraph == 0 for signature in self.signatures):
-            return self.signatures
         main = self.subgraphs[0]
+        if any(signature.subgraph == 0 or main.is_empty for signature in self.signatures):
+            return self.signatures
         inputs, outputs = by_name(main.inputs, "input"), by_name(main.outputs, "output")
         key = "main" + "_" * any(signature.key == "main" for signature in self.signatures)
         return [Signature(key, 0, inputs, outputs), *self.signatures]

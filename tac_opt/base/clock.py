@@ -2,7 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tac_opt.base.errors import TimeLimitError
 
 
 class Clock:
@@ -29,6 +32,21 @@ class Clock:
 
     def interrupt(self) -> None:
         self.interrupted = True
+
+    def check(self) -> None:
+        if self.expired:
+            raise TimeLimitError("the time limit has passed; allow a longer --time-limit")
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """For work that a plan can do without: Ctrl-C, or the time running out, ends the block."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupt()
+        except TimeLimitError:
+            if not self.expired:
+                raise
 
     def report(self, message: str) -> None:
         if self._progress is not None:

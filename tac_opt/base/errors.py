@@ -9,6 +9,11 @@ class TacOptError(Exception):
 
     exit_code = 2
 
+    @property
+    def lines(self) -> list[str]:
+        """As it is printed. A line break in a name from a file does not start a line."""
+        return [str(self)]
+
 
 class InputError(TacOptError, ValueError):
     """A file or an argument is wrong."""
@@ -22,6 +27,10 @@ class InfeasibleError(TacOptError):
     def __init__(self, message: str = "", conflict: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.conflict = conflict  # the constraints that cannot hold together, in words
+
+    @property
+    def lines(self) -> list[str]:
+        return str(self).split("\n") if self.conflict else super().lines
 
 
 class TimeLimitError(TacOptError):

@@ -44,6 +44,13 @@ def amount(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def size(nbytes: int) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if nbytes >= unit:
+            return f"{nbytes / unit:,.1f} {name}"
+    return plural(nbytes, "byte")
+
+
 def first_few(items: Sequence[str], limit: int = 5) -> str:
     """The start of a list that may be long."""
     rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""

@@ -19,7 +19,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TacOptError as error:
-            message = "\n".join(map(printable, str(error).split("\n")))
+            message = "\n".join(map(printable, error.lines))
             click.echo(f"error: {message}", err=True)
             ctx.exit(error.exit_code)
         except KeyboardInterrupt:

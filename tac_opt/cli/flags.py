@@ -98,6 +98,7 @@ solving = _together(
     ),
     option("--costs FILE", "Output of `measure`; overrides the estimates."),
     input_shapes,
+    option("--signature KEY", "Plan and export only this signature."),
     option("--keep-types", "Every op keeps its stored inference type.", is_flag=True),
     option(
         "--no-rewrites",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import click
@@ -65,11 +66,13 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
         raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
     paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
     check_outputs(paths, [model, *input_files(settings)])
+    _spare_the_export(outputs)
     with terminal.live_status() as settings["progress"]:
         outcome = solve_outcome(model, settings, outputs.output, explain)
     terminal.warn(outcome.plan.warnings)
     _write_views(outcome, outputs)
     if terminal.write_json(outputs.json_path, outcome.plan):
+        from tac_opt.report.comparison import describe_export
         from tac_opt.report.findings import print_findings
         from tac_opt.report.summary import print_headline, print_summary
 
@@ -79,8 +82,26 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
             print_headline(outcome.plan, terminal.console())
             print_findings(outcome.plan, outcome.plan.explanation, terminal.console())
         if (folder := outputs.output) is not None:
-            click.echo(printable(f"Exported. Check it with: tac-opt verify {model} {folder}"))
+            click.echo(describe_export(outcome.plan))
+            click.echo(printable(f"Check it with: tac-opt verify {model} {folder}"))
     _check_gates(outcome.plan, outputs)
+
+
+def _spare_the_export(outputs: _Outputs) -> None:
+    """Refuses a report that would replace a file of the export, or the folder that holds it."""
+    if outputs.output is None:
+        return
+    from tac_opt.schemas.plan import PLAN_FILE, is_export_name
+
+    folder = Path(outputs.output).resolve()
+    for name in filter(None, [outputs.json_path, outputs.html, *outputs.explorer_files.values()]):
+        path = Path(name).resolve()
+        is_the_plan = name == outputs.json_path and path.name == PLAN_FILE  # the same bytes
+        is_inside = path.parent == folder and is_export_name(path.name) and not is_the_plan
+        if name != "-" and (is_inside or path in folder.parents):
+            raise InputError(
+                f"{name} is a part of the export to {outputs.output}; choose another name"
+            )
 
 
 def _write_views(outcome: Outcome, outputs: _Outputs) -> None:

@@ -15,12 +15,12 @@ UNSUPPORTED = -1.0
 
 def device_costs(instance: Instance, op: Op) -> list[float]:
     """The estimate for an op, exactly as it stands, on each of the instance's devices."""
-    return [
-        device.op_cost(op) * device.spec.op_cost_scale
-        if number == CPU or not (host_only_reason(op) or device.refusal(op))
-        else UNSUPPORTED
-        for number, device in enumerate(instance.devices)
-    ]
+    costs = []
+    for number, device in enumerate(instance.devices):
+        computed = device.as_computed(op)
+        runs = number == CPU or not (host_only_reason(op) or device.refusal(computed))
+        costs.append(device.op_cost(computed) * device.spec.op_cost_scale if runs else UNSUPPORTED)
+    return costs
 
 
 def runtime_metadata(outcome: Outcome) -> bytes:

@@ -1,6 +1,6 @@
 """What happens to an activation between its producer and a reader, and what that costs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tac_opt.model import DTYPE_BITS, Tensor
 from tac_opt.placement import CPU, Boundaries, round_price
 from tac_opt.placement.terms import Charge
 from tac_opt.transforms.precision.narrow import NARROW_DTYPES
-from tac_opt.transforms.precision.widen import is_eight_bit
+from tac_opt.transforms.precision.widen import EIGHT_BIT
 
 STORED = ""
 WIDENED = "float32"
@@ -41,10 +41,21 @@ class Conversion(NamedTuple):
     dtype: str
 
 
+class Clamp(NamedTuple):
+    """Ops that run if an activation's producer and any of its readers are both at the site."""
+
+    activation: int
+    site: int
+    price: float
+    nbytes: int  # of its bounds
+
+
 def other_dtypes(tensor: Tensor) -> tuple[str, ...]:
     """The dtypes that a tensor can take besides its stored one."""
-    widened = (WIDENED,) if is_eight_bit(tensor) else ()
-    return NARROW_DTYPES if tensor.dtype == "float32" else widened
+    if tensor.dtype == "float32":
+        return NARROW_DTYPES
+    is_scaled = tensor.quantization is not None and tensor.dtype in (*EIGHT_BIT, "int16")
+    return (WIDENED,) if is_scaled else ()
 
 
 @cache
@@ -90,16 +101,25 @@ def _integer_only(devices: Sequence[Hardware]) -> frozenset[int]:
 
 
 def price_boundaries(
-    flow: Dataflow, sites: Sequence[Site], devices: Sequence[Hardware], io_device: int | None
+    flow: Dataflow,
+    sites: Sequence[Site],
+    devices: Sequence[Hardware],
+    io_device: int | None,
+    clamps: Sequence[Clamp],
+    free_dtypes: Collection[str],
 ) -> Boundaries:
     """Tensors of one size and kind share a row of prices. With no `io_device`, the model's own
-    inputs and outputs are free."""
+    inputs and outputs are free. Tensors of the `free_dtypes` convert for nothing."""
     tensors, reads = flow.activations, flow.reads
     if io_device is None:
         reads = reads[(reads[:, 1] != flow.caller) & (flow.producers[reads[:, 0]] != flow.caller)]
-    distinct: dict[tuple[tuple[str, ...], str, int], int] = {}
+    clamp_prices: list[tuple[tuple[int, float], ...]] = [()] * len(tensors)
+    for clamp in (clamp for clamp in clamps if clamp.price):
+        clamp_prices[clamp.activation] += ((clamp.site, clamp.price),)
+    distinct: dict[tuple[tuple[str, ...], str, int, tuple[tuple[int, float], ...]], int] = {}
     rows = [
-        distinct.setdefault((other_dtypes(t), t.dtype, t.elements), len(distinct)) for t in tensors
+        distinct.setdefault((other_dtypes(t), t.dtype, t.elements, own), len(distinct))
+        for t, own in zip(tensors, clamp_prices, strict=True)
     ]
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}
@@ -115,13 +135,18 @@ def price_boundaries(
                     columns[key] = len(charges)
                     charges.append(Charge(isinstance(step, Conversion), readers))
                 steps_by_dtypes[dtypes].append((columns[key], number, step))
+    clamping = sorted({clamp.site for clamp in clamps if clamp.price})
+    clamp_columns = {site: column for column, site in enumerate(clamping, len(charges))}
+    charges += [Charge(True, 1 << site) for site in clamping]
 
     prices = np.zeros((len(distinct), len(charges), len(sites)))
-    for (dtypes, stored, elements), row in distinct.items():
+    for (dtypes, stored, elements, own_clamps), row in distinct.items():
+        for number, price in own_clamps:
+            prices[row, clamp_columns[number], number] = price
         for column, number, step in steps_by_dtypes[dtypes]:
             device = devices[step.device]
             if isinstance(step, Conversion):
-                price = device.conversion_cost(elements)
+                price = 0 if stored in free_dtypes else device.conversion_cost(elements)
             else:
                 nbytes = (elements * DTYPE_BITS[step.dtype or stored] + 7) // 8
                 price = device.transfer_cost(devices[step.source], nbytes)

@@ -13,6 +13,7 @@ from tac_opt.formulation.request import Request
 from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
+from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import FLOAT, INT8, INT16, Op
@@ -34,7 +35,18 @@ class Candidate:
     cost: float
     plain_cost: float  # with no rewrite; infinite if the device needs one
     recipe: Recipe | None = None
-    measured: bool = False
+    measured: bool = False  # its price is from a cost file
+    dequantized: bool = False  # the device widens it by itself, so files keep it in 8 bits
+
+    @property
+    def written_site(self) -> Site:
+        """Its device, and the dtype in which it is exported."""
+        return Site(self.site.device) if self.dequantized else self.site
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the exported ops compute other numbers than the stored one."""
+        return self.written_site.dtype != STORED or bool(self.recipe and self.recipe.lossy)
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ class OpCandidates:
     by_site: dict[Site, Candidate]
     refusals: dict[int, Refusal]  # by device, for those with no candidate at all
     inference_type: str  # as stored
-    host_only: bool
+    is_fixed: bool  # no change to a profile's op support could move it
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,8 @@ def _ask_devices(
     by_site: dict[Site, Candidate] = {}
     refusals: dict[int, Refusal] = {}
     host_only, stored_type = host_only_reason(op), op.inference_type
+    if (chip := compiled_for(op)) and (compiled := _on_its_chip(op, chip.name, request, measured)):
+        return compiled
     retyped = {STORED: [op]} if host_only or request.keep_types else _retyped(op, narrower)
     for number, device in enumerate(request.devices):
         if host_only and number != CPU:
@@ -110,7 +124,8 @@ def _ask_devices(
             site, running = Site(number, dtype), _INFERENCE_TYPES.get(dtype, stored_type)
             takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
             if dtype == STORED or takes_dtype or site in measured:
-                answer = _ask(device, site, running, ops, rewrites, measured.get(site))
+                form = [op] if dtype == WIDENED and device.dequantizes else ops
+                answer = _ask(device, site, running, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
                     by_site[site] = answer
                 elif dtype != "int16" or number not in refusals:
@@ -124,6 +139,26 @@ def _ask_devices(
     return OpCandidates(by_site, refusals, stored_type, bool(host_only))
 
 
+def _on_its_chip(
+    op: Op, chip: str, request: Request, measured: Mapping[Site, OpCost]
+) -> OpCandidates | None:
+    """With no such chip in use, a compiled op is listed under the CPU, and the plan warns of it.
+    Upstream's profile instead takes it for any custom op."""
+    homes = [number for number, device in enumerate(request.devices) if device.lists(op)]
+    if not homes and request.profile.follows_upstream:
+        return None
+    by_site = {}
+    for number in homes or [CPU]:
+        device, site = request.devices[number], Site(number)
+        time = measured[site].us if site in measured else None
+        cost = estimate(op, device) if time is None else time
+        cost = round_price(cost * device.spec.op_cost_scale)
+        by_site[site] = Candidate(site, op.inference_type, cost, cost, measured=time is not None)
+    others = (number for number in range(len(request.devices)) if Site(number) not in by_site)
+    refusals = dict.fromkeys(others, Refusal(f"it is compiled for {chip}"))
+    return OpCandidates(by_site, refusals, op.inference_type, True)
+
+
 def _assumed(device: Hardware, number: int, retyped: dict[str, list[Op]]) -> Candidate:
     """What the device would charge if it had a kernel, in the dtype in which it runs other ops."""
     op = retyped[STORED][0]
@@ -131,7 +166,8 @@ def _assumed(device: Hardware, number: int, retyped: dict[str, list[Op]]) -> Can
     dtype = "int8" if "int8" in retyped and not device.holds_floats else dtype
     cost = round_price(estimate(retyped[dtype][0], device) * device.spec.op_cost_scale)
     running = _INFERENCE_TYPES.get(dtype, op.inference_type)
-    return Candidate(Site(number, dtype), running, cost, cost)
+    dequantized = dtype == WIDENED and device.dequantizes
+    return Candidate(Site(number, dtype), running, cost, cost, dequantized=dequantized)
 
 
 def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:
@@ -154,7 +190,10 @@ def _ask(
     measured: OpCost | None,
 ) -> Candidate | Refusal:
     """What was measured, support included, overrides the profile."""
-    op, *requantizing = ops
+    written, *requantizing = ops
+    dequantized = site.dtype == WIDENED and device.dequantizes
+    op = device.as_computed(written) if dequantized else written
+    candidate = partial(Candidate, site, inference_type, dequantized=dequantized)
     for extra in requantizing:
         if refusal := device.refusal(extra):
             return refusal
@@ -171,10 +210,11 @@ def _ask(
     if not refusal and measured is not None and measured.us is not None:
         # An estimate for a rewritten form cannot fairly compete with a measurement.
         cost = price(measured.us)
-        return Candidate(site, inference_type, cost, cost, measured=True)
+        return candidate(cost, cost, measured=True)
     plain = math.inf if refusal else price(estimate(op, device))
     # Nor do the rules speak for a real device that has refused the op.
-    recipe = best_recipe(op, device, rewrites) if rewrites and measured is None else None
-    if recipe is not None and price(recipe.cost) < plain:
-        return Candidate(site, inference_type, price(recipe.cost), plain, recipe)
-    return refusal or Candidate(site, inference_type, plain, plain)
+    if rewrites and measured is None:
+        recipe = best_recipe(written, device, rewrites, dequantized)
+        if recipe is not None and price(recipe.cost) < plain:
+            return candidate(price(recipe.cost), plain, recipe)
+    return refusal or candidate(plain, plain)

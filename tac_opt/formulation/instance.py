@@ -1,20 +1,31 @@
 """Cleans up a request's graph, and prices it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
 
-from tac_opt.constraints.rules import Rule, allowed_devices
+from tac_opt.base import Array
+from tac_opt.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.boundaries import Site, price_boundaries
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
-from tac_opt.formulation.memory import memory_budgets
+from tac_opt.formulation.clamps import list_clamps
+from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.request import Request
 from tac_opt.graph.dataflow import Dataflow
+from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op
-from tac_opt.placement import Launches, OpCosts, PartitionCap, Problem, Term, round_price
+from tac_opt.placement import (
+    CPU,
+    Launches,
+    OpCosts,
+    PartitionCap,
+    Problem,
+    Term,
+    round_price,
+)
 from tac_opt.schemas.costs import OpCost
 from tac_opt.transforms.cleanup import OpMap, clean_up
 from tac_opt.transforms.precision.narrow import Narrower
@@ -53,11 +64,11 @@ class Instance:
 
 
 def formulate(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
-    """The instance that the solver places: the graph after the clean-up, where that is allowed."""
+    """The graph after the clean-up, where that is allowed. A rule on an op that is folded away
+    passes to the op that it fed."""
     if request.rewrites is None:
         return formulate_as_stored(request, known)
-    selected = {op for rule in request.rules for op in rule.selected}
-    return _price(request, *clean_up(request.flow, protected=selected), known)
+    return _price(request, *clean_up(request.flow, protected=custom_options(request.rules)), known)
 
 
 def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
@@ -65,39 +76,87 @@ def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Insta
     return _price(request, request.flow, OpMap.identity(request.flow), known)
 
 
+def rival_forms(clean: Instance, stored: Instance, known: Known) -> Iterator[Instance]:
+    """The graph with less of the clean-up, wherever that might place more cheaply."""
+    if clean is stored:
+        return
+    request, flow, op_map = clean.request, clean.flow, clean.op_map
+    allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
+    protected = set(custom_options(request.rules))
+    # An op is spared if its rules would bind the op that it feeds.
+    while binding := {
+        op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any()
+    }:
+        protected |= binding
+        flow, op_map = clean_up(request.flow, protected)
+    if op_map is not clean.op_map:
+        yield _price(request, flow, op_map, known)
+    pairs = zip(clean.candidates.by_op, clean.op_map.origins, strict=True)
+    is_dearer = any(
+        site not in now.by_site or now.by_site[site].cost > before.cost
+        for now, origin in pairs
+        for site, before in stored.candidates.by_op[origin].by_site.items()
+    )
+    if is_dearer or any(device.counts_weights for device in request.devices):
+        yield stored
+
+
 def _price(request: Request, flow: Dataflow, op_map: OpMap, known: Known) -> Instance:
     rules = [_renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, flow)
     table = list_candidates(flow.ops, request, narrower, _measured(request, op_map), known)
     site_devices = np.array([site.device for site in table.sites])
+    allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
     problem = Problem(
         site_devices=site_devices,
-        allowed=allowed_devices(rules, len(flow.ops), len(request.devices))[:, site_devices],
+        allowed=allowed[:, site_devices],
         changed=table.changed,
         subgraphs=flow.subgraphs,
         predecessors=flow.predecessors,
-        terms=tuple(_terms(request, flow, table)),
+        terms=tuple(_terms(request, flow, table, narrower)),
+        groups=_call_groups(request, flow, rules, allowed),
     )
     return Instance(request, flow, op_map, rules, narrower, table, problem)
 
 
-def _terms(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[Term]:
+def _terms(
+    request: Request, flow: Dataflow, table: CandidateTable, narrower: Narrower | None
+) -> Iterator[Term]:
     """Every cost and limit. One that cannot matter is left out, so that more reductions apply."""
     devices = request.devices
+    clamps = list(list_clamps(flow, table, devices))
+    free_dtypes = ["int16"] if request.profile.follows_upstream else []
     yield OpCosts(table.costs)
-    yield price_boundaries(flow, table.sites, devices, request.io_device)
+    yield price_boundaries(flow, table.sites, devices, request.io_device, clamps, free_dtypes)
     if any(prices := [round_price(device.spec.launch_cost) for device in devices]):
         yield Launches(np.array(prices, float))
     for number, device in enumerate(devices):
         if (most := device.spec.max_partitions) is not None:
             yield PartitionCap(f"the {device.name} partition cap", number, most)
-    yield from memory_budgets(flow.ops, table, devices)
+    yield from weight_terms(flow, table, devices, narrower, clamps)
+
+
+def _call_groups(
+    request: Request, flow: Dataflow, rules: list[Rule], allowed: Array
+) -> dict[int, int]:
+    """A compiled op is a call of its own. Others share one if their custom options are equal."""
+    are_free = not any(d.spec.launch_cost or d.counts_weights for d in request.devices)
+    if are_free and request.profile.follows_upstream:
+        return {}  # upstream's clusters then divide a partition, at no cost
+    kinds: dict[int, Hashable] = {**custom_options(rules)}
+    kinds |= {n: op for n, op in enumerate(flow.ops) if op.custom_code and compiled_for(op)}
+    numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds.values()), 1)}
+    return {op: numbers[kind] for op, kind in kinds.items() if allowed[op, CPU + 1 :].any()}
+
+
+def custom_options(rules: list[Rule]) -> dict[int, CustomOptions]:
+    """By op. The last filter to give an op some counts."""
+    return {op: rule.custom_options for rule in rules if rule.custom_options for op in rule.held}
 
 
 def _renumbered(rule: Rule, op_map: OpMap) -> Rule:
-    carried = op_map.carriers.__getitem__
-    selected, overruled = [*map(carried, rule.selected)], [*map(carried, rule.overruled)]
-    return replace(rule, selected=selected, overruled=overruled, joined=[])
+    held = list(dict.fromkeys(op_map.carriers[op] for op in rule.held))
+    return replace(rule, selected=held, overruled=[], joined=[])
 
 
 def _measured(request: Request, op_map: OpMap) -> dict[int, dict[Site, OpCost]]:
@@ -113,7 +172,7 @@ def _measured(request: Request, op_map: OpMap) -> dict[int, dict[Site, OpCost]]:
 def _narrower(request: Request, flow: Dataflow) -> Narrower | None:
     if request.keep_types or request.precision is None:
         return None
-    graphs, seen = flow.model.subgraphs, request.precision.spans
+    graphs, seen = flow.model.subgraphs, request.precision.spans or {}
     spans = {graphs[graph].tensors[index]: span for (graph, index), span in seen.items()}
     value_identity = {name for device in request.devices for name in device.value_identity}
     need_spans = {name for device in request.devices for name in device.needs_statistics}

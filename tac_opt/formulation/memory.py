@@ -1,34 +1,40 @@
-"""A device's limit on the weights that it holds."""
+"""The weights in a device's exported files: the limit on them, and the price of streaming."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 
-from tac_opt.formulation.boundaries import STORED, WIDENED
-from tac_opt.formulation.candidates import CandidateTable
+import numpy as np
+
+from tac_opt.formulation.boundaries import STORED, WIDENED, Clamp
+from tac_opt.formulation.candidates import Candidate, CandidateTable
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import DTYPE_BITS, Op, Tensor
-from tac_opt.placement import Budget
-from tac_opt.transforms.precision.narrow import NARROW_DTYPES
-from tac_opt.transforms.precision.widen import WEIGHTED_OPS
+from tac_opt.model import Op, Tensor
+from tac_opt.placement import Streaming, Term, WeightMemory, Weights, round_price
+from tac_opt.placement.weights import Item
+from tac_opt.transforms.precision.narrow import Narrower
+from tac_opt.transforms.precision.widen import FloatCopies, widen
 
 
-def memory_budgets(
-    ops: Sequence[Op], table: CandidateTable, devices: Sequence[Hardware]
-) -> list[Budget]:
-    """One for each device whose limit some placement could pass."""
-    budgets = []
+def weight_terms(
+    flow: Dataflow,
+    table: CandidateTable,
+    devices: Sequence[Hardware],
+    narrower: Narrower | None,
+    clamps: Sequence[Clamp],
+) -> Iterator[Term]:
+    """For each device whose memory or cache some placement could fill."""
     for number, device in enumerate(devices):
-        if (limit := device.spec.weight_memory) is None:
+        if not device.counts_weights:
             continue
-        items: dict[Hashable, tuple[int, list[tuple[int, int]]]] = {}
-        for op, candidates in enumerate(table.by_op):
-            for site in (site for site in candidates.by_site if site.device == number):
-                for tensor in (t for t in ops[op].operands if t.is_constant):
-                    for key, size in _held(tensor, site.dtype, _role(ops[op], tensor)):
-                        uses = items.setdefault(key, (size, []))[1]
-                        uses.append((op, table.sites.index(site)))
-        if sum(size for size, _ in items.values()) > limit:
-            budgets.append(Budget(memory_name(device), number, limit, list(items.values())))
-    return budgets
+        items = [*_constants(flow, table, number, narrower), *_bounds(flow, table, number, clamps)]
+        weights, spec = Weights(number, items), device.spec
+        if spec.weight_memory is not None and weights.most > spec.weight_memory:
+            yield WeightMemory(memory_name(device), number, weights, spec.weight_memory)
+        price = round_price(spec.stream_per_byte * spec.transfer_scale)
+        if price and spec.weight_cache is not None and weights.most > spec.weight_cache:
+            yield Streaming(np.array([price]), weights, spec.weight_cache)
 
 
 def memory_name(device: Hardware) -> str:
@@ -36,20 +42,51 @@ def memory_name(device: Hardware) -> str:
     return f"the {device.name} weight memory of {device.spec.weight_memory:,} bytes"
 
 
-def _role(op: Op, tensor: Tensor) -> str:
-    roles = zip(("data", "weights", "bias"), WEIGHTED_OPS.get(op.type, ()), strict=False)
-    return next((role for role, position in roles if op.input(position) is tensor), "data")
+def _constants(
+    flow: Dataflow, table: CandidateTable, device: int, narrower: Narrower | None
+) -> Iterator[Item]:
+    """Builds every candidate's ops as the export does, so that the same buffers are shared."""
+    floats = FloatCopies()
+    for ops in flow.subgraphs:
+        items: dict[Hashable, Item] = {}
+        for op in ops:
+            for site, candidate in sorted(table.by_op[op].by_site.items()):
+                if site.device == device:
+                    written = _written(flow.ops[op], candidate, narrower, floats)
+                    for key, size in _buffers(written).items():
+                        use = (op, table.sites.index(site))
+                        items.setdefault(key, Item(size, [])).uses.append(use)
+        yield from items.values()
 
 
-def _held(tensor: Tensor, dtype: str, role: str) -> list[tuple[Hashable, int]]:
-    """The buffers that a constant puts into an exported function, with their sizes."""
-    if dtype == WIDENED and tensor.is_quantized:
-        return [((tensor.data, dtype), 4 * tensor.elements)]
-    if dtype in NARROW_DTYPES and tensor.dtype == "float32":
-        # Weights take 8 bits in either dtype, and a bias four times the activations' width.
-        width = {"data": DTYPE_BITS[dtype], "weights": 8, "bias": 4 * DTYPE_BITS[dtype]}[role] // 8
-        return [((tensor.data or tensor, dtype, role), width * tensor.elements)]
-    while tensor.weight_op is not None:
-        tensor = tensor.weight_op.operands[0]
-    parts = [tensor, *filter(None, tensor.companions)]
-    return [((t.data or t, STORED), t.data.size if t.data else t.nbytes) for t in parts]
+def _written(
+    op: Op, candidate: Candidate, narrower: Narrower | None, floats: FloatCopies
+) -> list[Op]:
+    if (dtype := candidate.written_site.dtype) == STORED:
+        ops = [op]
+    elif dtype == WIDENED:
+        ops = [widen(op, floats)]
+    else:
+        assert narrower is not None
+        ops = narrower.narrow(op, dtype, partial(narrower.as_integer, dtype=dtype))
+    return [*candidate.recipe.apply(ops[0]), *ops[1:]] if candidate.recipe else ops
+
+
+def _buffers(ops: list[Op]) -> dict[Hashable, int]:
+    tensors: list[Tensor] = [t for op in with_weight_ops(ops) for t in op.operands]
+    tensors += [other for tensor in tensors for other in tensor.companions if other]
+    stored = (tensor for tensor in tensors if tensor.data or tensor.external)
+    return {t.data or t: t.data.size if t.data else t.nbytes for t in stored}
+
+
+def _bounds(
+    flow: Dataflow, table: CandidateTable, device: int, clamps: Sequence[Clamp]
+) -> Iterator[Item]:
+    readers: dict[int, list[int]] = {}
+    for activation, reader in flow.reads.tolist() if clamps else ():
+        readers.setdefault(activation, []).append(reader)
+    for activation, site, _, nbytes in clamps:
+        ops = [op for op in readers.get(activation, ()) if op != flow.caller]
+        if nbytes and ops and table.sites[site].device == device:
+            use = (int(flow.producers[activation]), site)
+            yield Item(nbytes, [use], tuple((op, site) for op in ops))

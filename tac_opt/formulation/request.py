@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tac_opt.base import InputError, PathLike, suggest
+from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.constraints.loading import read_rules, rule_warnings
 from tac_opt.constraints.rules import Rule
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.graph.dataflow import Dataflow, trace
+from tac_opt.graph.entries import only_signature
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
@@ -41,7 +42,7 @@ class Precision:
     """The calibration data, what it showed, and the error that the user accepts on it."""
 
     calibration: Calibration
-    spans: Mapping[tuple[int, int], Span]  # by (subgraph, tensor index)
+    spans: Mapping[tuple[int, int], Span] | None  # by (subgraph, tensor index); None if stopped
     max_error: float | None
 
 
@@ -63,7 +64,7 @@ class Request:
     warnings: list[str]
 
 
-def load_request(path: PathLike, settings: Settings) -> Request:
+def load_request(path: PathLike, settings: Settings, clock: Clock | None = None) -> Request:
     """The one stage that opens the user's files."""
     for key in settings.keys() - Settings.__optional_keys__:
         raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
@@ -77,15 +78,22 @@ def load_request(path: PathLike, settings: Settings) -> Request:
                 f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
             )
         shapes = costs.input_shapes
-    return make_request(read_sized_model(path, shapes), Path(path).name, settings, costs)
+    return make_request(read_sized_model(path, shapes), Path(path).name, settings, costs, clock)
 
 
 def make_request(
-    model: Model, name: str, settings: Settings, costs: Costs | None = None
+    model: Model,
+    name: str,
+    settings: Settings,
+    costs: Costs | None = None,
+    clock: Clock | None = None,
 ) -> Request:
     """For a model that is in memory already, at the shapes at which `costs` were measured."""
     if (solver := settings.get("solver", "auto").lower()) not in SOLVERS:
         raise InputError(f"--solver: there is no {solver!r}; {suggest(solver, SOLVERS)}")
+    clock = clock or Clock()
+    if (key := settings.get("signature")) is not None:
+        model = only_signature(model, key)
     profile, flow = _profile(settings, costs), trace(model)
     devices = _capped(profile.select(device_names(settings)), settings.get("max_partitions"))
     names = [device.name for device in devices]
@@ -103,7 +111,7 @@ def make_request(
         keep_types=bool(settings.get("keep_types")),
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
         measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
-        precision=_precision(model, settings),  # last, because it runs the model
+        precision=_precision(model, settings, clock),  # last, because it runs the model
         presolve=solver == "auto",
         warnings=warnings,
     )
@@ -152,9 +160,10 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
 
 def _measured(costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None) -> Measured:
     numbers = flow.numbers()
+    left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
     by_op: dict[int, dict[Site, OpCost]] = {}
     for device in costs.devices.keys() & set(devices):
-        for entry in costs.devices[device].ops:
+        for entry in (e for e in costs.devices[device].ops if e.subgraph not in left_out):
             if (number := numbers.get((entry.subgraph, entry.index))) is None:
                 raise InputError(
                     f"{path}: {device} lists op {entry.subgraph}:{entry.index}, which is not a "
@@ -165,7 +174,7 @@ def _measured(costs: Costs, flow: Dataflow, devices: list[str], path: PathLike |
     return Measured(costs, by_op)
 
 
-def _precision(model: Model, settings: Settings) -> Precision | None:
+def _precision(model: Model, settings: Settings, clock: Clock) -> Precision | None:
     max_error = settings.get("max_error")
     if max_error is not None and not 0 <= max_error < math.inf:
         raise InputError(
@@ -177,5 +186,8 @@ def _precision(model: Model, settings: Settings) -> Precision | None:
         return None
     from tac_opt.runtime.calibration import Calibration
 
-    calibration = Calibration.load(model, data)
-    return Precision(calibration, calibration.spans(), max_error)
+    calibration, spans = Calibration.load(model, data), None
+    clock.report("Calibrating")
+    with clock.stoppable():
+        spans = calibration.spans(clock)
+    return Precision(calibration, spans, max_error)

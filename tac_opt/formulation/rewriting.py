@@ -26,6 +26,10 @@ class Recipe:
         inner = (name for part in self.parts if part for name in part.names)
         return list(dict.fromkeys([type(self.rewrite).__name__, *inner]))
 
+    @property
+    def lossy(self) -> bool:
+        return self.rewrite.lossy or any(part.lossy for part in self.parts if part)
+
     def apply(self, op: Op) -> list[Op]:
         """`op` has the signature of the op that was priced."""
         if self.rewrite.mismatch(op) or len(built := self.rewrite.build(op)) != len(self.parts):
@@ -46,17 +50,25 @@ def estimate(op: Op, device: Hardware) -> float:
 
 
 def best_recipe(
-    op: Op, device: Hardware, rewrites: Sequence[Rewrite], depth: int = MAX_DEPTH
+    op: Op,
+    device: Hardware,
+    rewrites: Sequence[Rewrite],
+    dequantized: bool = False,
+    depth: int = MAX_DEPTH,
 ) -> Recipe | None:
-    """The cheapest form with at least one rewrite, priced as the ops that it produces."""
+    """The cheapest form with at least one rewrite, priced as the ops that it produces.
+
+    If they are `dequantized`, the device computes those 8-bit ops in float.
+    """
     best = None
     for rewrite in rewrites if depth else ():
         if op.kind not in rewrite.op_types or not _is_well_formed(op) or rewrite.mismatch(op):
             continue
         parts, costs = [], []
         for part in rewrite.build(op):
-            plain = math.inf if device.refusal(part) else estimate(part, device)
-            inner = best_recipe(part, device, rewrites, depth - 1)
+            computed = device.as_computed(part) if dequantized else part
+            plain = math.inf if device.refusal(computed) else estimate(computed, device)
+            inner = best_recipe(part, device, rewrites, dequantized, depth - 1)
             parts.append(inner if inner and inner.cost < plain else None)
             costs.append(min(plain, inner.cost) if inner else plain)
             if costs[-1] == math.inf:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -13,7 +14,7 @@ from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Support
 from tac_opt.model import Op
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
-from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS
+from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, can_widen, widen
 
 
 class Hardware:
@@ -32,12 +33,18 @@ class Hardware:
         self.host = host or self
         allows_floats = spec.types is None or "float32" in spec.types
         self.holds_floats = allows_floats if spec.holds_floats is None else spec.holds_floats
+        has_rule_set = spec.rule_set is not None
+        self.dequantizes = has_rule_set if spec.dequantizes is None else spec.dequantizes
         identity, statistics = spec.value_identity, spec.needs_statistics
         self.value_identity = VALUE_IDENTITY_OPS if identity is None else frozenset(identity)
         self.needs_statistics = STATISTICS_OPS if statistics is None else frozenset(statistics)
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
         self._support = Support(spec)
         self._pricing = Pricing(spec)
+
+    @property
+    def counts_weights(self) -> bool:
+        return self.spec.weight_memory is not None or self.spec.weight_cache is not None
 
     def with_spec(self, **changes: object) -> Self:
         """The same accelerator, with some profile keys changed."""
@@ -55,6 +62,18 @@ class Hardware:
     def widens(self, op: Op) -> bool:
         """Whether the device may run this 8-bit op in float."""
         return self._support.widens(op)
+
+    def as_computed(self, op: Op) -> Op:
+        """What the device makes of an op in a file: a float op, if it `dequantizes` this one."""
+        if self.dequantizes and can_widen(op) and self.widens(op):
+            return dataclasses.replace(widen(op), version=op.version)
+        return op
+
+    def lists(self, op: Op) -> bool:
+        """Whether its profile names this very kind of op as one that it runs."""
+        lists = [self.spec.assume_supported, *(rule.ops or () for rule in self.spec.rules)]
+        is_listed = any(op.profile_name in names for names in lists)
+        return is_listed and op.profile_name not in self.spec.unsupported
 
     def narrows(self, op: Op, form: str) -> bool:
         """Whether the device may run this float op in that integer type."""

@@ -34,6 +34,11 @@ class Profile:
     devices: dict[str, Hardware]
     default_devices: list[str]
 
+    @property
+    def follows_upstream(self) -> bool:
+        """Whether it is `tac`, or made from it, and so shares that tool's conventions."""
+        return self.unit == "tac"
+
     def select(self, names: Sequence[str] | None) -> list[Hardware]:
         """The CPU, then the accelerators in order of preference."""
         chosen = [find_device(n, self.devices, "--devices") for n in names or self.default_devices]
@@ -181,7 +186,7 @@ def _read_rule_set(path: Path) -> RuleSet:
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
-    limited = spec.max_partitions is not None or spec.weight_memory is not None
+    limited = {spec.max_partitions, spec.weight_memory, spec.weight_cache} != {None}
     refuses = spec.unsupported or spec.holds_floats is False
     if spec.launch_cost or limited or refuses or spec.rewrites:
         raise InputError(

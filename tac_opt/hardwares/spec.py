@@ -48,6 +48,7 @@ class DeviceSpec(Table):
     # Support
     types: list[TypeName] | None = None  # None: every type
     widens: bool | None = None  # None: as its rules say
+    dequantizes: bool | None = None  # None: whether it has a built-in rule set
     narrows: list[Literal["int8", "int16"]] = field(default_factory=lambda: ["int8", "int16"])
     needs_statistics: list[str] | None = None  # None: the built-in list
     value_identity: list[str] | None = None
@@ -70,6 +71,9 @@ class DeviceSpec(Table):
     transfer_fixed: Price = 0
     transfer_scale: Price = 1
     direct_transfers: bool = False
+    weight_cache: Count | None = None
+    stream_per_byte: Price = 0
+    threads: Count | None = None  # with which the CPU's prices hold
     # Limits
     max_partitions: Count | None = None
     weight_memory: Count | None = None

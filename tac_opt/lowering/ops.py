@@ -6,11 +6,18 @@ from functools import partial
 
 from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site, conversions, other_dtypes
+from tac_opt.formulation.clamps import clamped
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.placement import Boundaries
-from tac_opt.transforms.precision.widen import as_float, conversion, saturate, stays_in_range, widen
+from tac_opt.transforms.precision.widen import (
+    FloatCopies,
+    as_float,
+    conversion,
+    stays_in_range,
+    widen,
+)
 
 
 @dataclass(slots=True)
@@ -34,9 +41,10 @@ class Lowering:
         self._producers: dict[Tensor, Site] = {}
         self._readers: dict[Tensor, list[Site]] = {}
         self._copies: dict[Hashable, Tensor] = {}
-        if any(candidate.site.dtype != STORED for candidate in self.chosen):
+        self._floats = FloatCopies()
+        everywhere = [candidate.written_site for candidate in self.chosen]
+        if any(site.dtype != STORED for site in everywhere):
             flow = instance.flow
-            everywhere = [candidate.site for candidate in self.chosen]
             everywhere.append(Site(Boundaries.of(instance.problem).caller_site))
             producers = (everywhere[op] for op in flow.producers.tolist())
             self._producers = dict(zip(flow.activations, producers, strict=True))
@@ -45,7 +53,8 @@ class Lowering:
 
     def lower(self, number: int) -> Lowered:
         op, candidate, lowered = self._instance.flow.ops[number], self.chosen[number], Lowered([])
-        body = [op] if candidate.site.dtype == STORED else self._retype(op, candidate.site, lowered)
+        site = candidate.written_site
+        body = [op] if site.dtype == STORED else self._retype(op, site, lowered)
         if candidate.recipe is not None:
             body[:1] = candidate.recipe.apply(body[0])
         lowered.ops += body
@@ -61,7 +70,7 @@ class Lowering:
         converted = [t for t in op.outputs if t.is_quantized or site.dtype != WIDENED]
         copies |= {tensor: self._copy_at(tensor, site) for tensor in converted}
         if site.dtype == WIDENED:
-            body = [widen(op, lambda tensor: copies.get(tensor) or self._float_constant(tensor))]
+            body = [widen(op, lambda tensor: copies.get(tensor) or self._floats(tensor))]
         else:
             assert self._instance.narrower is not None
             body = self._instance.narrower.narrow(op, site.dtype, copies.__getitem__)
@@ -84,13 +93,10 @@ class Lowering:
 
     def _write(self, op: Op, tensor: Tensor, site: Site, body: list[Op], lowered: Lowered) -> None:
         copy, readers = self._copy_at(tensor, site), self._readers.get(tensor, [])
-        if site.dtype not in other_dtypes(tensor):
-            body.append(conversion(copy, tensor))  # a 16-bit result of an 8-bit op
-            return
         if site.dtype != WIDENED:
             self.origins[copy] = tensor
         elif site in readers and not stays_in_range(op, tensor):
-            body[:1] = saturate(body[0], tensor, copy)
+            body[:1] = clamped(self._instance.devices[site.device], body[0], tensor, copy)
         steps = (step for reader in readers for step in self._conversions(tensor, site, reader))
         if back := next((step for step in steps if step.dtype == STORED), None):
             ops = body if back.device == site.device else lowered.host_after
@@ -104,12 +110,6 @@ class Lowering:
             else:
                 self._copies[tensor, site] = narrower.as_integer(tensor, site.dtype)
         return self._copies[tensor, site]
-
-    def _float_constant(self, tensor: Tensor) -> Tensor:
-        """Weights that several ops or subgraphs share stay shared."""
-        copy = as_float(tensor)
-        copy.data = self._copies.setdefault((tensor.data, tensor.encoding), copy).data
-        return copy
 
 
 def lowered_model(instance: Instance, sites: Array) -> Model:

@@ -1,12 +1,13 @@
 """Raises a placement into per-device functions, in an order that runs."""
 
 import heapq
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from tac_opt.constraints.rules import CustomOptions
-from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.instance import Instance, custom_options
 from tac_opt.graph.extraction import interfaces
 from tac_opt.lowering.ops import Lowering
 from tac_opt.model import FLOAT, Op, Subgraph, Tensor
@@ -15,11 +16,11 @@ from tac_opt.placement import CPU, Score
 
 @dataclass(slots=True, eq=False)
 class Function:
-    """A run of ops in one stage that share an inference type and custom options."""
+    """A partition or CPU stretch, or a run of its ops where they may not all share a function."""
 
     subgraph: int
     device: str
-    inference_type: str
+    inference_type: str  # the commonest among its ops
     custom_options: CustomOptions | None = None
     members: list[int] = field(default_factory=list)  # the placed ops that it stands for
     ops: list[Op] = field(default_factory=list)  # what really runs
@@ -39,9 +40,15 @@ class Function:
 
 def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> list[Function]:
     """Every subgraph's functions, in execution order."""
-    carrying = [rule for rule in instance.rules if rule.custom_options]
-    custom_options = {op: rule.custom_options for rule in carrying for op in rule.held}
-    kinds = [(own.inference_type, custom_options.get(op)) for op, own in enumerate(lowering.chosen)]
+    options = custom_options(instance.rules)
+    # Upstream clusters by type. Each cluster would hold another copy of shared weights.
+    by_type = [
+        instance.request.profile.follows_upstream and not d.counts_weights for d in instance.devices
+    ]
+    kinds = [
+        (own.inference_type * by_type[own.site.device], options.get(op))
+        for op, own in enumerate(lowering.chosen)
+    ]
     functions: list[Function] = []
     partition = 0
     for subgraph, graph in enumerate(instance.model.subgraphs):
@@ -64,7 +71,7 @@ def _stages(
 ) -> list[list[Function]]:
     """The functions of each CPU stretch and each partition, which alternate."""
     ops, schedule = instance.flow.subgraphs[subgraph], placed.schedules[subgraph]
-    stages: list[list[Function]] = [[] for _ in range(2 * len(schedule.launches) + 1)]
+    stages: list[list[Function]] = [[] for _ in range(2 * len(schedule.lanes) + 1)]
     host = instance.devices[CPU].name
 
     def stage_of(op: int) -> int:
@@ -76,9 +83,11 @@ def _stages(
         return stages[stage][-1]
 
     for stage, together in groupby(sorted(ops, key=stage_of), stage_of):
-        device = instance.devices[schedule.launches[stage // 2]].name if stage % 2 else host
+        device = instance.devices[schedule.lanes[stage // 2].device].name if stage % 2 else host
         for members in _runs(list(together), kinds, instance.flow.predecessors):
-            function = Function(subgraph, device, *kinds[members[0]], members)
+            types = Counter(lowering.chosen[op].inference_type for op in members)
+            commonest, options = max(types, key=types.__getitem__), kinds[members[0]][1]
+            function = Function(subgraph, device, commonest, options, members)
             if stages[stage] and not stages[stage][-1].members:
                 function.ops = stages[stage].pop().ops
             stages[stage].append(function)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
@@ -81,6 +81,8 @@ class Problem:
     subgraphs: list[range]
     predecessors: list[list[int]]
     terms: tuple[Term, ...]  # one of them is the `OpCosts`
+    # By op, and 0 if absent. Ops of different groups never share an accelerator's call.
+    groups: dict[int, int] = field(default_factory=dict)
 
     @property
     def op_count(self) -> int:
@@ -103,6 +105,11 @@ class Problem:
     def usable(self) -> Array:
         """[op, site]: the candidates that a feasible placement may take."""
         return np.asarray(self.allowed & np.isfinite(self.op_costs.prices))
+
+    @property
+    def host_sites(self) -> Array:
+        """By op: the CPU, or for an op that the CPU cannot run, the first site that can."""
+        return np.asarray(np.isfinite(self.op_costs.prices).argmax(axis=1))
 
     def find(self, kind: type[SomeTerm]) -> list[SomeTerm]:
         return [term for term in self.terms if isinstance(term, kind)]

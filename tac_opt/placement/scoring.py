@@ -47,7 +47,7 @@ def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = Non
         op_devices = problem.site_devices[sites].tolist()
         prices, caps = launch_costs(problem).tolist(), partition_caps(problem)
         schedules = [
-            schedule(ops, op_devices, problem.predecessors, prices, caps)
+            schedule(ops, op_devices, problem.predecessors, prices, caps, problem.groups)
             for ops in problem.subgraphs
         ]
     placement = Placement(sites, schedules)

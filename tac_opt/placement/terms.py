@@ -12,6 +12,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem, exact_sum
 from tac_opt.placement.schedule import CPU
+from tac_opt.placement.weights import Streaming
 
 
 @dataclass(frozen=True)
@@ -128,14 +129,17 @@ def partition_caps(problem: Problem) -> dict[int, int]:
     return {cap.device: cap.most for cap in loosest_first}
 
 
-def boundary_costs_by_op(problem: Problem, sites: Array) -> Array:
+def boundary_costs_by_op(problem: Problem, placement: Placement) -> Array:
     """A charge goes to its first reader if that is on an accelerator, whose call spends the time.
-    Otherwise it goes to the producer."""
-    term, caller = Boundaries.of(problem), problem.op_count
+    Otherwise it goes to the producer. Streamed weights go to the op that needs them."""
+    term, caller, sites = Boundaries.of(problem), problem.op_count, placement.sites
     on_accelerator = np.append(problem.site_devices[sites] != CPU, False)
     shares = np.zeros(caller + 1)
     for _, rows, prices in term.first_reads(sites):
         producers, readers = term.producers[term.reads[rows, 0]], term.reads[rows, 1]
         payers = np.where(on_accelerator[readers] | (producers == caller), readers, producers)
         np.add.at(shares, payers, prices)
+    for streaming in problem.find(Streaming):
+        for op, price in streaming.shares(placement):
+            shares[op] += price
     return shares[:caller]

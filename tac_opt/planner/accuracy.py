@@ -1,110 +1,208 @@
 """Keeps the outputs' error on the calibration data within the user's budget.
 
 Each retyped op adds noise. Independent noises add in power, so the solver bounds the sum of the
-ops' squared errors. That sum only approximates the real error, so every candidate is also run.
+ops' squared errors. That sum only approximates the real error, so every candidate is also run, and
+the best of them is not known to be the best plan within the budget.
 """
 
 import math
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tac_opt.base import Array, Clock, InfeasibleError
+from tac_opt.base import Array, Clock, InfeasibleError, TimeLimitError
 from tac_opt.formulation.boundaries import STORED
 from tac_opt.formulation.instance import Instance
 from tac_opt.lowering.ops import lowered_model
-from tac_opt.placement import CPU, Budget, Score, score
+from tac_opt.placement import Budget, Problem, Score, score
+from tac_opt.placement.scoring import Violation
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from tac_opt.solver.optimize import Solution, optimize
 from tac_opt.tflite.writer import model_bytes
 
+BUDGET_NAME = "the error budget"
 _SENSITIVITY_SAMPLES = 16
-_ROUNDS = 7
+_SENSITIVITY_SHARE = 0.5  # of the time left; the rest is for trying plans
+_ROUNDS = 6
 _BATCH_BYTES = 1 << 28
+_TIMED_BATCH = 8  # models; what a time limit cuts off is lost
 _UNITS = 10_000  # whole units in a squared error of the budget's size
 _ROUNDING_NOISE = 1e-5  # what float rewrites alone can cause; it counts as no error
 
 
-def within_budget(
-    instance: Instance, free: Solution, known: list[Score], clock: Clock
-) -> tuple[Instance, Solution, Accuracy]:
-    """`free` is the optimum with no budget. Returns the instance with the bound that was needed."""
-    precision, presolve = instance.request.precision, instance.request.presolve
-    assert free.best is not None and precision is not None  # noqa: PT018
-    budget = None if precision.max_error is None else float(precision.max_error)
-    trials = [_trial(instance, free.best, clock)]
-    if budget is None or trials[0].error <= max(budget, _ROUNDING_NOISE):
-        return instance, free, Accuracy(budget, trials[0].error, False, trials)
+def judged(instance: Instance, baselines: dict[str, Score], clock: Clock) -> dict[str, Score]:
+    """Runs the baselines that lose accuracy, and marks those that are beyond the budget."""
+    if (budget := _budget(instance)) is None:
+        return baselines
+    marked = dict(baselines)
+    for name, placed in baselines.items():
+        if any(candidate.is_lossy for candidate in instance.candidates.chosen(placed.sites)):
+            broken: str | None = f"{BUDGET_NAME}, perhaps: it was not run"
+            with clock.stoppable():
+                broken = None if _passes(_trial(instance, placed, clock), budget) else BUDGET_NAME
+            if broken:
+                marked[name] = replace(placed, violations=[*placed.violations, Violation(broken)])
+    return marked
 
-    noise = _sensitivities(instance, budget, clock)
-    passing, failing = 0, noise.used(free.best.sites)
-    limit = int(failing * (budget / trials[0].error) ** 2)
-    chosen: tuple[Instance, Solution, AccuracyTrial] | None = None
-    for round_number in range(1, _ROUNDS + 1):
-        if chosen is None and (round_number == _ROUNDS or clock.expired):
-            limit = 0
-        problem = instance.problem.adding(replace(noise, most=limit))
-        solution = optimize(problem, [score(problem, s.sites) for s in known], clock, presolve)
-        if solution.best is None:
-            passing = limit  # too tight for the other constraints
-        else:
-            trials.append(_trial(instance, solution.best, clock))
-            if trials[-1].error > max(budget, _ROUNDING_NOISE):
-                failing = noise.used(solution.best.sites)
-            else:
-                chosen, passing = (replace(instance, problem=problem), solution, trials[-1]), limit
-                known = [*known, solution.best]
-        if not limit and (chosen is None or not budget):
-            break  # nothing is tighter, and with no budget nothing looser can pass
-        limit = int(math.sqrt(passing * failing)) if passing else failing // 3
-        if chosen is not None and (limit <= passing or clock.expired):
-            break
-    if chosen is None:
+
+def within_budget(
+    instance: Instance, free: Solution, passing: list[Score], clock: Clock
+) -> tuple[Instance, Solution, Accuracy | None]:
+    """`free` is the optimum with no budget, and `passing` are baselines within it.
+
+    Returns the instance with the bound that was needed. With no budget, and no time to measure
+    the error, there is no `Accuracy`.
+    """
+    budget, search = _budget(instance), _Search(instance, passing, [], clock)
+    with clock.stoppable():
+        search.run(free, math.inf if budget is None else budget)
+    if search.chosen is None and budget is None:
+        return instance, free, None
+    if search.chosen is None and clock.expired:
+        search.keep_the_model_as_it_is()
+    if search.chosen is None and clock.expired:
+        raise TimeLimitError(
+            f"the search stopped before it found a placement within --max-error {budget:g}; "
+            "allow a longer --time-limit"
+        )
+    if search.chosen is None:
         raise InfeasibleError(
             f"no placement was found within --max-error {budget:g}; the least error was "
-            f"{min(trial.error for trial in trials):.3g}. Raise it, or drop the pins, filters or "
-            "lossy rewrites that force ops to change"
+            f"{min(trial.error for trial in search.trials):.3g}. Raise it, or drop the pins, "
+            "filters or lossy rewrites that force ops to change"
         )
-    distinct = {(trial.total, trial.error): trial for trial in trials}
+    problem, solution, trial = search.chosen
+    distinct = {(own.total, own.error): own for own in search.trials}
     ordered = [distinct[key] for key in sorted(distinct)]
-    return chosen[0], chosen[1], Accuracy(budget, chosen[2].error, True, ordered)
+    accuracy = Accuracy(budget, trial.error, solution is not free, ordered)
+    return replace(instance, problem=problem), solution, accuracy
+
+
+@dataclass
+class _Search:
+    """Tries placements. Whenever it is stopped, `chosen` is the cheapest one that passed."""
+
+    instance: Instance
+    known: list[Score]
+    trials: list[AccuracyTrial]
+    clock: Clock
+    chosen: tuple[Problem, Solution, AccuracyTrial] | None = None
+
+    def run(self, free: Solution, budget: float) -> None:
+        assert free.best is not None
+        if self._try(self.instance.problem, free, budget):
+            return
+        uses, error = _lossy_uses(self.instance), self.trials[0].error
+        # The lossless plan comes first, so that there is one to return if time runs out.
+        self._try(*self._solve(Budget(BUDGET_NAME, None, 0, [(1, own) for own in uses])), budget)
+        if budget:
+            # An op that there was no time for is taken to add its share of the whole error.
+            typical = error / math.sqrt(max(self.trials[0].retyped_ops, 1))
+            errors = [*_sensitivities(self.instance, uses, self.clock), *[typical] * len(uses)]
+            scale = max(budget, _ROUNDING_NOISE)
+            sizes = [1 + int(min(own / scale, 1000) ** 2 * _UNITS) for own in errors]
+            noise = Budget(BUDGET_NAME, None, 0, list(zip(sizes, uses, strict=False)))
+            self._bisect(noise, noise.used(free.best.sites), (budget / error) ** 2, budget)
+        for baseline in sorted(self.known, key=lambda placed: placed.total):
+            if baseline.feasible and baseline.total < self._total:
+                self._try(self.instance.problem, Solution(baseline, free.lower_bound, None), budget)
+
+    def keep_the_model_as_it_is(self) -> None:
+        """Such a plan has no error, and needs no run to show that."""
+        changed = [(op, site) for op, site in np.argwhere(self.instance.problem.changed).tolist()]
+        problem, solution = self._solve(Budget(BUDGET_NAME, None, 0, [(1, changed)]))
+        if solution.best is not None:
+            self.trials.append(AccuracyTrial(round(solution.best.total, 3), 0.0, 0))
+            self.chosen = problem, solution, self.trials[-1]
+
+    @property
+    def _total(self) -> float:
+        return self.chosen[1].best.total if self.chosen and self.chosen[1].best else math.inf
+
+    def _bisect(self, noise: Budget, failing: int, first_share: float, budget: float) -> None:
+        passing, limit = 0, int(failing * first_share)
+        for _ in range(_ROUNDS):
+            self.clock.check()
+            problem, solution = self._solve(replace(noise, most=limit))
+            if solution.best is None or self._try(problem, solution, budget):
+                passing = limit  # or too tight for the other constraints
+            else:
+                failing = noise.used(solution.best.sites)
+            limit = int(math.sqrt(passing * failing)) if passing else failing // 3
+            if limit <= passing:
+                return
+
+    def _solve(self, noise: Budget) -> tuple[Problem, Solution]:
+        problem, presolve = self.instance.problem.adding(noise), self.instance.request.presolve
+        starts = [score(problem, placed.sites) for placed in self.known]
+        return problem, optimize(problem, starts, self.clock, presolve)
+
+    def _try(self, problem: Problem, solution: Solution, budget: float) -> bool:
+        if solution.best is None:
+            return False
+        self.trials.append(trial := _trial(self.instance, solution.best, self.clock))
+        if _passes(trial, budget) and solution.best.total <= self._total:
+            self.chosen, self.known = (problem, solution, trial), [*self.known, solution.best]
+        return _passes(trial, budget)
+
+
+def _budget(instance: Instance) -> float | None:
+    precision = instance.request.precision
+    return None if precision is None or precision.max_error is None else float(precision.max_error)
+
+
+def _passes(trial: AccuracyTrial, budget: float) -> bool:
+    return trial.error <= max(budget, _ROUNDING_NOISE)
 
 
 def _trial(instance: Instance, placed: Score, clock: Clock) -> AccuracyTrial:
     clock.report("Measuring the plan's error")
     retyped = sum(instance.candidates.sites[site].dtype != STORED for site in placed.sites.tolist())
-    (error,) = _errors(instance, [placed.sites], clock)
+    (error,) = _errors(instance, [placed.sites], clock, 1)
     return AccuracyTrial(round(placed.total, 3), min(error, sys.float_info.max), retyped)
 
 
-def _sensitivities(instance: Instance, budget: float, clock: Clock) -> Budget:
-    """The outputs' squared error with one op at a time in another type, in whole units."""
-    uses: dict[tuple[int, str], list[tuple[int, int]]] = {}
+def _lossy_uses(instance: Instance) -> list[list[tuple[int, int]]]:
+    """The (op, site) pairs that add noise, grouped where they add the same."""
+    table = instance.candidates
+    uses: dict[object, list[tuple[int, int]]] = {}
     for op, site in np.argwhere(instance.problem.usable).tolist():
-        if (dtype := instance.candidates.sites[site].dtype) != STORED:
-            uses.setdefault((op, dtype), []).append((op, site))
-    placements = np.full((len(uses), instance.problem.op_count), CPU, np.int8)
-    for placement, ((op, site), *_) in zip(placements, uses.values(), strict=True):
+        if (candidate := table.by_op[op].by_site[table.sites[site]]).is_lossy:
+            is_rewritten = bool(candidate.recipe and candidate.recipe.lossy)
+            uses.setdefault((op, candidate.site.dtype, is_rewritten), []).append((op, site))
+    return list(uses.values())
+
+
+def _sensitivities(
+    instance: Instance, uses: list[list[tuple[int, int]]], clock: Clock
+) -> list[float]:
+    """The outputs' error with one op changed at a time, for as many as its share of time allows."""
+    placements = np.tile(instance.problem.host_sites.astype(np.int8), (len(uses), 1))
+    for placement, ((op, site), *_) in zip(placements, uses, strict=True):
         placement[op] = site
-    errors = _errors(instance, list(placements), clock, _SENSITIVITY_SAMPLES)
-    scale = max(budget, _ROUNDING_NOISE)
-    sizes = [1 + int(min(error / scale, 1000) ** 2 * _UNITS) for error in errors]
-    return Budget("the error budget", None, 0, list(zip(sizes, uses.values(), strict=True)))
+    own, errors = Clock(clock.remaining * _SENSITIVITY_SHARE), []
+    batch = len(uses) if math.isinf(clock.remaining) else _TIMED_BATCH
+    with own.stoppable():
+        clock.report(f"Measuring the sensitivities of {len(uses):,} ops")
+        for error in _errors(instance, list(placements), own, batch, _SENSITIVITY_SAMPLES):
+            errors.append(error)
+            clock.report(f"Measuring sensitivities: {len(errors):,} of {len(uses):,}")
+    if own.interrupted:
+        clock.interrupt()
+    return errors
 
 
 def _errors(
-    instance: Instance, placements: list[Array], clock: Clock, *sample_limit: int
-) -> list[float]:
+    instance: Instance, placements: list[Array], clock: Clock, batch_size: int, *sample_limit: int
+) -> Iterator[float]:
     assert instance.request.precision is not None
-    errors: list[float] = []
-    while len(errors) < len(placements):
-        if len(placements) > 1:
-            clock.report(f"Measuring sensitivities: {len(errors):,} of {len(placements):,}")
-        batch: list[bytes] = []
-        for sites in placements[len(errors) :]:
-            batch.append(model_bytes(lowered_model(instance, sites)))
-            if len(batch[-1]) * len(batch) > _BATCH_BYTES:
-                break
-        errors += instance.request.precision.calibration.errors(batch, *sample_limit)
-    return errors
+    calibration, batch = instance.request.precision.calibration, []
+    for count, sites in enumerate(placements, 1):
+        clock.check()
+        batch.append(model_bytes(lowered_model(instance, sites)))
+        is_full = len(batch) == batch_size or len(batch[-1]) * len(batch) > _BATCH_BYTES
+        if is_full or count == len(placements):
+            yield from calibration.errors(batch, clock, *sample_limit)
+            batch = []

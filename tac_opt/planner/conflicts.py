@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tac_opt.base import Clock, InfeasibleError, plural
+from tac_opt.base import Clock, InfeasibleError, plural, printable
 from tac_opt.constraints.rules import Rule, rules_by_op
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import CPU, Boundaries, Limit, OpCosts, PartitionCap, Problem, Term
@@ -36,7 +36,7 @@ def infeasibility(instance: Instance, clock: Clock) -> InfeasibleError:
         conflict = _clashing_limits(instance, clock)
         remedy = "These cannot all hold. Raise a limit, or narrow or drop a rule."
     lines = ["the constraints cannot be met:", *conflict, remedy]
-    return InfeasibleError("\n  ".join(lines), conflict)
+    return InfeasibleError("\n  ".join(map(printable, lines)), conflict)
 
 
 def _stranded_ops(instance: Instance, stranded: list[int]) -> list[str]:

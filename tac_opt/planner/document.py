@@ -5,13 +5,16 @@ import math
 from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
+from tac_opt.graph.entries import reached_by
 from tac_opt.graph.ports import signature_ports
 from tac_opt.lowering.raising import Function
 from tac_opt.lowering.state import ValueIds
-from tac_opt.placement import CPU, Score, launch_costs
+from tac_opt.model import Model
+from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.notes import plan_notes
 from tac_opt.planner.search import Found
+from tac_opt.planner.warnings import plan_warnings
 from tac_opt.schemas import plan as schema
 from tac_opt.schemas.costs import DeviceCosts
 
@@ -24,28 +27,30 @@ def write_plan(
     ids: ValueIds,
 ) -> schema.Plan:
     """`chosen` and `reasons` are by op of the instance."""
-    instance, placed, solution = found.instance, found.best, found.solution
+    instance, placed = found.instance, found.best
     request, cost = instance.request, schema.Cost(**_cost_fields(placed))
+    planned = _functions(instance, placed, chosen, functions, ids)
     return schema.Plan(
         model=request.name,
         profile=request.profile.name,
         devices=[device.name for device in [*instance.devices[1:], instance.devices[CPU]]],
-        status="optimal" if solution.proved_by else "feasible",
-        proved_by=solution.proved_by,
+        status="optimal" if found.is_optimal else "feasible",
+        proved_by=found.solution.proved_by if found.is_optimal else None,
         unit=request.profile.unit,
         cost=cost,
-        lower_bound=tidy(solution.lower_bound),
-        measured=tidy(_measured(instance, placed, chosen)),
+        lower_bound=tidy(min(found.lower_bound, placed.total)),
+        measured=tidy(_from_cost_file(instance, placed, chosen, estimates=False)),
+        compiler_estimate=tidy(_from_cost_file(instance, placed, chosen, estimates=True)),
         partitions=_partitions(instance, placed),
         baselines={name: _baseline(instance, own) for name, own in found.baselines.items()},
         ops=_placed_ops(instance, chosen, functions, reasons),
-        functions=_functions(instance, placed, chosen, functions, ids),
-        signatures=signature_ports(instance.model),
+        functions=planned,
+        signatures=_signatures(instance.model, planned),
         constants=_constant_outputs(instance),
         state=[],
-        rules=selections(instance.rules, instance.flow),
-        notes=plan_notes(instance, placed),
-        warnings=list(request.warnings),
+        rules=selections(request.rules, request.flow),
+        notes=plan_notes(found),
+        warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
 
@@ -66,20 +71,36 @@ def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
     )
 
 
-def _measured(instance: Instance, placed: Score, chosen: list[Candidate]) -> float:
-    """The part of the total that rests on a cost file, rather than on the profile's estimates."""
+def _from_cost_file(
+    instance: Instance, placed: Score, chosen: list[Candidate], estimates: bool
+) -> float:
+    """The part of the total that a cost file gives: as a compiler's `estimates`, or as timed."""
     if (measured := instance.request.measured) is None:
         return 0.0
-    total = math.fsum(candidate.cost for candidate in chosen if candidate.measured)
-    used = [instance.devices[device].name for device in placed.partitions]
-    fitted = [measured.file.devices.get(name, DeviceCosts("", [])) for name in used]
-    if all(device.launch_cost is not None for device in fitted):
+    own = {n: d for n, d in measured.file.devices.items() if d.is_estimate == estimates}
+    names = [device.name for device in instance.devices]
+    total = math.fsum(c.cost for c in chosen if c.measured and names[c.site.device] in own)
+    fitted = [own.get(names[device], DeviceCosts("", [])) for device in placed.partitions]
+    boundaries = Boundaries.of(instance.problem).cost(placed)
+    if fitted and all(device.launch_cost is not None for device in fitted):
         total += placed.parts["launches"]
-    if all(device.upload_per_byte is not None for device in fitted):
-        total += placed.parts["transfers"]
+    if fitted and all(device.upload_per_byte is not None for device in fitted):
+        total += boundaries["transfers"]
     if fitted and all(device.conversion_per_element is not None for device in fitted):
-        total += placed.parts["conversions"]
+        total += boundaries["conversions"]
     return total
+
+
+def _signatures(
+    model: Model, functions: list[schema.PlannedFunction]
+) -> list[schema.PlannedSignature]:
+    by_subgraph = [0.0] * len(model.subgraphs)
+    for function in functions:
+        by_subgraph[function.subgraph] += function.cost + function.overhead
+    signatures = signature_ports(model)
+    for signature, entry in zip(signatures, model.entries(), strict=True):
+        signature.total = tidy(round(sum(by_subgraph[n] for n in reached_by(model, entry)), 9))
+    return signatures
 
 
 def _partitions(instance: Instance, placed: Score) -> dict[str, int]:
@@ -116,7 +137,7 @@ def _functions(
     functions: list[Function],
     ids: ValueIds,
 ) -> list[schema.PlannedFunction]:
-    shares = boundary_costs_by_op(instance.problem, placed.sites).tolist()
+    shares = boundary_costs_by_op(instance.problem, placed).tolist()
     names = [device.name for device in instance.devices]
     launches = dict(zip(names, launch_costs(instance.problem).tolist(), strict=True))
     openers = {function.partition: function for function in reversed(functions)}

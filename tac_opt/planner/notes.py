@@ -3,18 +3,24 @@
 import numpy as np
 
 from tac_opt.base import amount, first_few, plural, shorten
-from tac_opt.base.text import ranges
+from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.shapes import open_inputs
-from tac_opt.placement import CPU, Score
+from tac_opt.hardwares.compiled import compiled_for
+from tac_opt.placement import CPU, Score, Streaming
+from tac_opt.planner.search import Found
 
 _NAMED = 3
 
 
-def plan_notes(instance: Instance, placed: Score) -> list[str]:
+def plan_notes(found: Found) -> list[str]:
+    instance, placed = found.instance, found.best
     notes = [
         _all_on_the_cpu(instance, placed),
         _refused_everywhere(instance, placed),
+        _compiled_ops(instance, placed),
+        _streamed_weights(instance, placed),
+        _generous_rules(instance, placed),
         _assumed_sizes(instance),
         _dynamic_tensors(instance),
         _called_subgraphs(instance, placed),
@@ -44,15 +50,47 @@ def _all_on_the_cpu(instance: Instance, placed: Score) -> str | None:
 
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:
-    accelerators = len(instance.devices) - 1
+    accelerators = set(range(CPU + 1, len(instance.devices)))
     pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-    refused = [op.kind for op, candidates in pairs if len(candidates.refusals) == accelerators]
+    refused = [op.kind for op, own in pairs if accelerators <= own.refusals.keys()]
     if not (refused and placed.partitions):
         return None
     kinds = list(dict.fromkeys(refused))
     return (
         f"No accelerator runs {plural(len(refused), 'op')} ({first_few(kinds, _NAMED)}); "
         "`tac-opt explain` says why, and what that costs."
+    )
+
+
+def _compiled_ops(instance: Instance, placed: Score) -> str | None:
+    pairs = zip(instance.flow.ops, instance.problem.host_sites.tolist(), strict=True)
+    kinds = dict.fromkeys(op.kind for op, site in pairs if site != CPU and compiled_for(op))
+    if not kinds:
+        return None
+    return (
+        f"A compiled op ({first_few(list(kinds), _NAMED)}) runs only on its chip, under every "
+        "strategy. It hides its work, so unless it was measured, its price is far too low."
+    )
+
+
+def _streamed_weights(instance: Instance, placed: Score) -> str | None:
+    streamed = [
+        f"{size(term.streamed(placed))} of the {instance.devices[term.weights.device].name}'s "
+        f"weights do not fit its cache. Streaming them is {amount(term.cost(placed)['transfers'])} "
+        "of the transfers."
+        for term in instance.problem.find(Streaming)
+        if term.streamed(placed)
+    ]
+    return " ".join(streamed) or None
+
+
+def _generous_rules(instance: Instance, placed: Score) -> str | None:
+    used = (instance.devices[device] for device in placed.partitions)
+    if not any((device.spec.rule_set or "").lower() == "edgetpu" for device in used):
+        return None
+    return (
+        "The Edge TPU rules are an upper bound: its compiler has limits that are not published, "
+        "and may leave more ops on the CPU. Check its log."
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tac_opt.base import Clock
-from tac_opt.formulation.instance import Instance, formulate
+from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import Function, raise_functions
@@ -37,8 +37,7 @@ class Outcome:
 
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
-    instance = formulate(request)  # cleans up the graph, and prices it
-    found = search(instance, clock)
+    found = search(request, clock)
     reasons = op_reasons(found, clock)
     clock.report("Raising functions")
     return materialize(found, reasons)

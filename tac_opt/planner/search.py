@@ -1,11 +1,19 @@
-"""From an instance to its best placement: baselines, the optimizer, and the error budget."""
+"""From a request to its best placement: baselines, the optimizer, and the error budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tac_opt.base import Clock, TimeLimitError
-from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, formulate_as_stored
+from tac_opt.formulation.instance import (
+    NOTHING_KNOWN,
+    Instance,
+    Known,
+    formulate,
+    formulate_as_stored,
+    rival_forms,
+)
+from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.conflicts import infeasibility
@@ -18,40 +26,66 @@ class Found:
     """A search's result. It always has a feasible placement."""
 
     instance: Instance  # with the bound on errors, if one was needed
-    solution: Solution
-    stored: Instance  # which the baselines place; `instance` itself if nothing was cleaned up
+    solution: Solution  # of that instance
+    lower_bound: float  # on every plan that meets the request; a bound on errors is only a guess
+    stored: Instance  # which the baselines place
     baselines: dict[str, Score]
-    accuracy: Accuracy | None
+    accuracy: Accuracy | None = None
 
     @property
     def best(self) -> Score:
         assert self.solution.best is not None
         return self.solution.best
 
+    @property
+    def is_optimal(self) -> bool:
+        return bool(self.solution.proved_by) and self.lower_bound >= self.best.total
+
 
 def search(
-    instance: Instance, clock: Clock, known: Known = NOTHING_KNOWN, measure_error: bool = True
+    request: Request, clock: Clock, known: Known = NOTHING_KNOWN, measure_error: bool = True
 ) -> Found:
     """Raises InfeasibleError or TimeLimitError if it has no placement to return."""
-    request, accuracy = instance.request, None
-    stored = formulate_as_stored(request, known) if instance.op_map.changes else instance
+    found = _cheapest_form(request, clock, known)
+    if request.precision is None or not measure_error:
+        return found
+    from tac_opt.planner.accuracy import judged, within_budget
+
+    baselines = judged(found.stored, found.baselines, clock)
+    starts = [
+        carried_over(b, found.stored, found.instance) for b in baselines.values() if b.feasible
+    ]
+    instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
+    # Without ranges, no narrowed candidate was priced.
+    bound = 0.0 if request.precision.spans is None else found.lower_bound
+    return Found(instance, solution, bound, found.stored, baselines, accuracy)
+
+
+def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
+    """The clean-up wins a tie."""
+    clean = formulate(request, known)
+    stored = formulate_as_stored(request, known) if clean.op_map.changes else clean
     baselines = score_baselines(stored)
-    starts = [carried_over(baseline, stored, instance) for baseline in baselines.values()]
-    solution = optimize(instance.problem, starts, clock, request.presolve)
-    if solution.best is None:
-        if solution.proved_by:
-            raise infeasibility(instance, clock)
+    tried = []
+    for instance in [clean, *rival_forms(clean, stored, known)]:
+        starts = [carried_over(baseline, stored, instance) for baseline in baselines.values()]
+        tried.append((instance, optimize(instance.problem, starts, clock, request.presolve)))
+    placed = [(own.best.total, number) for number, (_, own) in enumerate(tried) if own.best]
+    if not placed and all(solution.proved_by for _, solution in tried):
+        # The stored form has refusals that folding would lift, so they are not to blame.
+        raise infeasibility(
+            [own for own, _ in tried if own is clean or own is not stored][-1], clock
+        )
+    if not placed:
         raise TimeLimitError(
             "the search stopped before it found a placement that meets the constraints; "
             "allow a longer --time-limit"
         )
-    if request.precision is not None and measure_error:
-        from tac_opt.planner.accuracy import within_budget
-
-        instance, solution, accuracy = within_budget(instance, solution, starts, clock)
-        if accuracy.binding and not instance.op_map.changes:
-            stored, baselines = instance, score_baselines(instance)
-    return Found(instance, solution, stored, baselines, accuracy)
+    (total, number), bound = min(placed), min(solution.lower_bound for _, solution in tried)
+    instance, solution = tried[number]
+    if bound < total:
+        solution = replace(solution, lower_bound=bound, proved_by=None)
+    return Found(instance, solution, bound, stored, baselines)
 
 
 def carried_over(baseline: Score, stored: Instance, instance: Instance) -> Score:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
+from tac_opt.base.text import amount, first_few, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.schemas.plan import Cost, Plan
 
@@ -37,6 +38,48 @@ class Strategy:
 
 def plan_name(plan: Plan) -> str:
     return "optimal" if plan.status == "optimal" else "best found"
+
+
+def describe_sources(plan: Plan) -> str:
+    """What the total rests on."""
+    if not (plan.measured or plan.compiler_estimate):
+        return "estimated"
+    measured, compiled = (
+        part / plan.cost.total for part in (plan.measured, plan.compiler_estimate)
+    )
+    if not compiled:
+        return f"{measured:.0%} measured, {1 - measured:.0%} estimated"
+    shares = {
+        "measured": measured,
+        "the compiler's estimate": compiled,
+        "the profile's estimate": round(1 - measured - compiled, 9),
+    }
+    return ", ".join(f"{share:.0%} {source}" for source, share in shares.items() if share)
+
+
+def describe_signatures(plan: Plan) -> str | None:
+    if len(plan.signatures) < 2:
+        return None
+    totals = [f"{shorten(own.key, 30)!r} {amount(own.total or 0)}" for own in plan.signatures]
+    return (
+        f"The total covers {len(totals):,} signatures. One call costs: {first_few(totals)}. "
+        "--signature plans and exports one alone."
+    )
+
+
+def describe_export(plan: Plan) -> str:
+    assert plan.sizes is not None
+    count, sizes = sum(function.file is not None for function in plan.functions), plan.sizes
+    text = (
+        f"Exported {plural(count, 'function')} ({size(sizes.functions)}) "
+        f"and the whole model ({size(sizes.model)})."
+    )
+    if sizes.function_weights - sizes.input_weights > max(sizes.input_weights // 10, 1000):
+        text += (
+            f" The functions hold {size(sizes.function_weights)} of weights, against the input's "
+            f"{size(sizes.input_weights)}: widening, rewrites and copies of shared weights add to them."
+        )
+    return text
 
 
 def strategies(plan: Plan) -> list[Strategy]:

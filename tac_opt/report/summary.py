@@ -11,7 +11,7 @@ from rich.text import Text
 from tac_opt.base import amount, plural
 from tac_opt.base.text import describe_places, ranges
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report.comparison import COST_PARTS, strategies
+from tac_opt.report.comparison import COST_PARTS, describe_signatures, describe_sources, strategies
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
 from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
@@ -37,17 +37,13 @@ def print_summary(outcome: Outcome, console: Console) -> None:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
-    for lines in filter(None, (_selections(plan), plan.notes)):
+    notes = [*filter(None, [describe_signatures(plan)]), *plan.notes]
+    for lines in filter(None, (_selections(plan), notes)):
         console.print("", *map(plain, lines), sep="\n")
 
 
 def _verdict(plan: Plan) -> Text:
-    total = f"{amount(plan.cost.total)} {unit_name(plan.unit)}"
-    if plan.measured:
-        share = plan.measured / plan.cost.total
-        total += f" ({share:.0%} measured, {1 - share:.0%} estimated)"
-    else:
-        total += " (estimated)"
+    total = f"{amount(plan.cost.total)} {unit_name(plan.unit)} ({describe_sources(plan)})"
     if plan.status == "optimal":
         prices, proof = f" under these prices: {total}", f", proved by {prover_name(plan)}"
         return Text.assemble(("Optimal", "bold green"), plain(prices), (proof, "dim"))
@@ -139,7 +135,8 @@ def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
             cells = (f"{trial.error:.3g}", amount(trial.total), f"{trial.retyped_ops:,}")
             rows.add_row(*cells, "this plan" * is_chosen, style="bold" * is_chosen)
         least = min(least, trial.error)
-    return [plain(f"{text}. Optimality is relative to the ops' measured sensitivities."), rows]
+    doubt = "" if plan.status == "optimal" else " A cheaper one within the budget may exist."
+    return [plain(f"{text}. These plans were run.{doubt}"), rows]
 
 
 def _selections(plan: Plan) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tac_opt.base import Array, InputError, PathLike
+from tac_opt.base import Array, Clock, InputError, PathLike
 from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.ports import signature_ports
 from tac_opt.model import Model, Signature
@@ -44,14 +44,23 @@ class Calibration:
         samples = [dict(zip(columns, row, strict=True)) for row in rows]
         return cls(model_bytes(replace(model, archive=None)), entry.key, samples)
 
-    def spans(self) -> dict[tuple[int, int], Span]:
+    def spans(self, clock: Clock) -> dict[tuple[int, int], Span]:
         """By (subgraph, tensor index), for each float activation that stayed finite."""
-        return run_isolated(_spans, self, seconds=_SECONDS, what="calibrating")
+        return run_isolated(_spans, self, seconds=_seconds(clock), what="calibrating")
 
-    def errors(self, variants: list[bytes], sample_limit: int = MAX_SAMPLES) -> list[float]:
+    def errors(
+        self, variants: list[bytes], clock: Clock, sample_limit: int = MAX_SAMPLES
+    ) -> list[float]:
         """For each variant of the model, the largest relative RMS error of any output."""
         some = replace(self, samples=self.samples[:: math.ceil(len(self.samples) / sample_limit)])
-        return run_isolated(_errors, some, variants, seconds=_SECONDS, what="measuring errors")
+        return run_isolated(
+            _errors, some, variants, seconds=_seconds(clock), what="measuring errors"
+        )
+
+
+def _seconds(clock: Clock) -> float:
+    clock.check()
+    return min(_SECONDS, clock.remaining)
 
 
 def _samples(array: Array, port: Port, where: str) -> Array:

@@ -1,5 +1,6 @@
 """The plan: a solve's result, and the schema of its JSON. docs/reports.md describes every field."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -18,7 +19,14 @@ _REMEDY = "make one with tac-opt solve"
 
 Prover = Literal["presolve", "cp-sat"]
 # A plan names only files of its own kind inside its own folder.
-FileName = Annotated[str, Meta(pattern=r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z")]
+_FILE_NAMES = r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z"
+FileName = Annotated[str, Meta(pattern=_FILE_NAMES)]
+
+
+def is_export_name(name: str) -> bool:
+    """Whether an export may write such a file, on a file system that ignores letter case too."""
+    fixed = (PLAN_FILE, MODEL_FILE, RTMETA_FILE, HANDOFF_FILE)
+    return name.lower() in fixed or bool(re.match(_FILE_NAMES, name.lower()))
 
 
 class Cost(Struct):
@@ -90,6 +98,7 @@ class PlannedSignature(Struct):
     subgraph: int
     inputs: list[Port]
     outputs: list[Port]
+    total: float | None = None  # of its subgraph and those that it calls, once each
 
 
 class StoredValue(Struct, omit_defaults=True):
@@ -121,8 +130,17 @@ class AccuracyTrial(Struct):
 class Accuracy(Struct):
     max_error: float | None
     measured_error: float
-    binding: bool  # if so, the plan is optimal only relative to the ops' measured sensitivities
+    binding: bool  # if so, the cheapest placement was beyond the budget
     trials: list[AccuracyTrial]
+
+
+class Sizes(Struct):
+    """In bytes."""
+
+    input_weights: int
+    function_weights: int  # in the functions' files together
+    functions: int
+    model: int
 
 
 class Plan(Struct, kw_only=True):
@@ -138,6 +156,7 @@ class Plan(Struct, kw_only=True):
     cost: Cost
     lower_bound: float
     measured: float  # the part of the total that is not an estimate
+    compiler_estimate: float = 0.0  # the part that a vendor's compiler predicted
     partitions: dict[str, int]
     baselines: dict[str, Baseline]
     ops: list[PlacedOp]
@@ -151,6 +170,7 @@ class Plan(Struct, kw_only=True):
     accuracy: Accuracy | None = None
     explanation: Explanation | None = None
     exported: bool = False
+    sizes: Sizes | None = None  # of the export
 
     @property
     def gap(self) -> float:

@@ -19,6 +19,7 @@ class Settings(TypedDict, total=False):
     overrides: Mapping[str, object]  # --set, as in {"GPU.launch_cost": 500}
     costs: PathLike | None
     input_shapes: Mapping[str, Sequence[int]]
+    signature: str | None
     pins: Sequence[str]
     max_partitions: int | Mapping[str, int] | None  # the key "*" stands for every accelerator
     io_device: str

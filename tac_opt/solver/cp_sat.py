@@ -3,41 +3,97 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import numpy as np
 from ortools.sat.python import cp_model
 
 from tac_opt.base import Clock
-from tac_opt.encode import encode
-from tac_opt.placement import Score, score
+from tac_opt.encode import Encoding, encode
+from tac_opt.placement import Limit, Problem, Score, WeightMemory, Weights, score
+from tac_opt.placement.weights import weight_terms
 from tac_opt.solver.state import SearchState
+
+_MOST_RETRIED_OPS = 5000  # summed over the searches that follow an undercount of weights
+_TIGHTENINGS = 5
 
 
 def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = None) -> None:
-    """Records CP-SAT's best placement and its bound in `state`."""
+    """Records CP-SAT's best placement and its bound in `state`.
+
+    The model may count fewer copies of shared weights than the scorer's order makes. A placement
+    that owes its lead to that is ruled out, and the search runs again.
+    """
+    encoding, offset = _model(state, state.problem, most_launches)
+    for attempt in range(1 + _MOST_RETRIED_OPS // max(state.problem.op_count, 1)):
+        solver = tuned_solver(state.clock.remaining)
+        if state.clock.is_watched:
+            solver.best_bound_callback = lambda bound: state.on_bound(bound + offset)
+        status = _solve_interruptibly(solver, encoding.model, state.clock)
+        if status == cp_model.UNKNOWN:
+            return
+        found, bound = None, math.inf
+        if status != cp_model.INFEASIBLE:
+            found = state.consider(encoding.sites(solver))
+            bound = solver.response_proto.inner_objective_lower_bound + offset
+        # The best placement may be among those ruled out.
+        state.raise_bound(min(bound, state.upper_bound) if attempt else bound, "cp-sat")
+        if found is None or not _undercounts(encoding, solver, found):
+            return
+        if not attempt:
+            _make_room(state, encoding, solver, found)
+        if not state.is_open:
+            return
+        encoding.exclude(found.sites)
+        encoding.model.clear_hints()  # type: ignore[no-untyped-call]
+
+
+def _model(
+    state: SearchState, problem: Problem, most_launches: Mapping[int, int] | None = None
+) -> tuple[Encoding, int]:
+    """Also returns the objective's constant, which CP-SAT would round to a double."""
     hint = _hint(state)
-    encoding = encode(state.problem, hint, most_launches)
-    # Whole columns are far quicker than `add_hint` and `minimize`. The objective's constant stays
-    # here, because CP-SAT would keep it as a double, which may not hold it exactly.
+    encoding = encode(problem, hint, most_launches)
+    # Whole columns are far quicker than `add_hint` and `minimize`.
     proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
     proto.objective.vars.extend([variable.index for variable in objective.vars])
     proto.objective.coeffs.extend(objective.coeffs)
-    if hint.feasible:
+    if hint.feasible and problem is state.problem:
         proto.solution_hint.vars.extend([*encoding.hinted_values])
         proto.solution_hint.values.extend([*encoding.hinted_values.values()])
+    return encoding, objective.offset
 
-    solver = tuned_solver(state.clock.remaining)
-    if state.clock.is_watched:
-        solver.best_bound_callback = lambda bound: state.on_bound(bound + objective.offset)
-    status = _solve_interruptibly(solver, encoding.model, state.clock)
-    if status == cp_model.MODEL_INVALID:
-        raise AssertionError(f"CP-SAT refused the model: {encoding.model.validate()}")
-    if status == cp_model.INFEASIBLE:
-        state.raise_bound(math.inf, "cp-sat")
-    elif status != cp_model.UNKNOWN:
-        state.consider(encoding.sites(solver))
-        bound = solver.response_proto.inner_objective_lower_bound + objective.offset
-        state.raise_bound(bound, "cp-sat")
+
+def _undercounts(encoding: Encoding, solver: cp_model.CpSolver, found: Score) -> dict[Weights, int]:
+    """The bytes that the model overlooked, for the devices where that matters."""
+    missed = {}
+    for term in weight_terms(encoding.problem):
+        held, room = term.weights.held(found), term.most if isinstance(term, Limit) else term.cache
+        if held > max(room, counted := solver.value(encoding.held[term.weights][0])):
+            missed[term.weights] = held - counted
+    return missed
+
+
+def _make_room(
+    state: SearchState, encoding: Encoding, solver: cp_model.CpSolver, found: Score
+) -> None:
+    """Looks for a placement that fits, under limits lowered by what was overlooked."""
+    for _ in range(_TIGHTENINGS):
+        missed = _undercounts(encoding, solver, found)
+        if found.feasible or not (missed and state.is_open):
+            return
+        terms = [
+            replace(term, most=max(0, min(term.most, limit.most - missed.get(term.weights, 0))))
+            if isinstance(term, WeightMemory) and isinstance(limit, WeightMemory)
+            else term
+            for term, limit in zip(encoding.problem.terms, state.problem.terms, strict=True)
+        ]
+        encoding, _offset = _model(state, replace(state.problem, terms=tuple(terms)))
+        solver = tuned_solver(state.clock.remaining)
+        status = _solve_interruptibly(solver, encoding.model, state.clock)
+        if status in (cp_model.UNKNOWN, cp_model.INFEASIBLE):
+            return
+        found = state.consider(encoding.sites(solver))
 
 
 def _hint(state: SearchState) -> Score:
@@ -91,4 +147,6 @@ def _solve_interruptibly(
                     solver.stop_search()
         finally:
             solver.stop_search()
-        return search.result()
+    if (status := search.result()) == cp_model.MODEL_INVALID:
+        raise AssertionError(f"CP-SAT refused the model: {model.validate()}")
+    return status

@@ -1,4 +1,4 @@
-"""The one pass over the graph before pricing: exact changes that never make a placement dearer."""
+"""The one pass over the graph before pricing: exact changes that leave less to run."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +19,12 @@ class OpMap:
     def identity(cls, flow: Dataflow) -> "OpMap":
         return cls(range(len(flow.ops)), range(len(flow.ops)), {})
 
+    def heir(self, input_op: int) -> int:
+        """The input's op that its carrier stands for."""
+        return self.origins[self.carriers[input_op]]
+
     def is_removed(self, input_op: int) -> bool:
-        return self.origins[self.carriers[input_op]] != input_op
+        return self.heir(input_op) != input_op
 
     @property
     def removed(self) -> list[int]:

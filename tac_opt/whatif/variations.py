@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, plural
 from tac_opt.constraints.pins import pinned
 from tac_opt.constraints.rules import settle
-from tac_opt.formulation.instance import formulate
 from tac_opt.formulation.memory import memory_name
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.conditions import Refusal
@@ -32,7 +31,7 @@ class WhatIf:
         groups: dict[tuple[int, str], list[tuple[Place, Refusal]]] = {}
         for op, candidates in enumerate(instance.candidates.by_op):
             kind = instance.flow.ops[op].profile_name
-            if candidates.host_only or kind.startswith("BUILTIN_"):
+            if candidates.is_fixed or kind.startswith("BUILTIN_"):
                 continue  # no profile can offer these
             for device, refusal in candidates.refusals.items():
                 if instance.problem.allowed[op, device]:
@@ -107,7 +106,7 @@ class WhatIf:
                 if op.profile_name != kind
             }
             has_budget = request.precision is not None and request.precision.max_error is not None
-            found = search(formulate(request, known), self.clock, known, measure_error=has_budget)
+            found = search(request, self.clock, known, measure_error=has_budget)
             if found.solution.proved_by:
                 return found
         raise TimeLimitError

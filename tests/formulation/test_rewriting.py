@@ -164,8 +164,8 @@ def test_an_index_counts_the_ops_that_are_folded_away(tmp_path):
     assert (plan.ops[6].type, plan.ops[6].device, plan.rules[0].ops) == ("ABS", "GPU", [(0, 6)])
 
 
-def test_a_pinned_op_is_not_folded(tmp_path):
-    plan = tac_opt.solve(flattening_model(tmp_path), pins=["type:SHAPE=CPU"])
+def test_an_op_pinned_apart_from_its_reader_is_not_folded(tmp_path):
+    plan = tac_opt.solve(flattening_model(tmp_path), pins=["type:SHAPE=CPU", "index:5=GPU"])
     assert (plan.ops[2].device, plan.ops[2].rewrite) == ("CPU", None)
 
 

@@ -105,7 +105,7 @@ def test_a_profile_as_people_save_it(tmp_path):
 
 
 @pytest.mark.parametrize("limit", [0, 3_000, 10_000, 20_000, 40_000])
-def test_weight_memory_matches_enumeration_and_counts_shared_buffers_once(tmp_path, limit):
+def test_weight_memory_matches_enumeration_and_counts_a_buffer_once_a_partition(tmp_path, limit):
     graph = Graph()
     x = graph.input([1, 32, 32, 16])
     for size in (3, 1, 3, 5, 3):
@@ -115,8 +115,9 @@ def test_weight_memory_matches_enumeration_and_counts_shared_buffers_once(tmp_pa
     model, settings = graph.save(tmp_path), {"profile": "tac", "rewrites": False}
     totals = []
     for devices in itertools.product(["CPU", "GPU"], repeat=len(ops)):
-        held = {op.inputs[1].data for op, d in zip(ops, devices, strict=True) if d == "GPU"}
-        if sum(buffer.size for buffer in held) <= limit:
+        runs = itertools.groupby(zip(ops, devices, strict=True), lambda pair: pair[1])
+        held = [{op.inputs[1].data for op, _ in run} for device, run in runs if device == "GPU"]
+        if sum(buffer.size for partition in held for buffer in partition) <= limit:
             pins = [f"index:{index}={device}" for index, device in enumerate(devices)]
             totals.append(tac_opt.solve(model, **settings, pins=pins).cost.total)
     plan = tac_opt.solve(model, **settings, overrides={"GPU.weight_memory": limit})

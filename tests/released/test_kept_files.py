@@ -88,7 +88,7 @@ def test_a_profile_with_rule_sets_opens():
     [
         ("CPU", "index:1=CPU", 2.745, 2.745),
         ("GPU", "index:1-4=GPU", 561.971, 561.971),
-        ("NPU", "index:1=NPU", 40.258, 1.258),
+        ("NPU", "index:1=NPU", 40.258, 0.442),  # the release also counted Vela's estimate
     ],
 )
 def test_the_cost_file_gives_the_releases_total(device, pin, total, measured):

@@ -12,7 +12,7 @@ def delegate_sites(instance: Instance) -> Array:
     """Each accelerator claims what it can of the rest, and keeps its largest groups."""
     problem, all_sites = instance.plain_problem, instance.candidates.sites
     usable = problem.usable
-    sites = np.full(problem.op_count, CPU)
+    sites = problem.host_sites
     # The runtime replaces each delegated group by one node, which later delegates cannot split.
     node_of = np.arange(problem.op_count)
     for device in range(CPU + 1, problem.device_count):

@@ -13,7 +13,7 @@ from tac_opt.placement import CPU, Boundaries, Problem
 def greedy_sites(problem: Problem) -> Array:
     """Target annotation: the first listed device that may run the op as stored, else the CPU."""
     usable = problem.usable
-    sites = np.full(problem.op_count, CPU)
+    sites = problem.host_sites
     for device in reversed(range(CPU + 1, problem.device_count)):
         sites[usable[:, device]] = device
     return sites

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Term
+from tac_opt.placement import (
+    Boundaries,
+    Budget,
+    Launches,
+    OpCosts,
+    PartitionCap,
+    Streaming,
+    Term,
+    WeightMemory,
+)
 from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
 from tac_opt.solver.presolve.dominance import drop_dominated
 from tac_opt.solver.presolve.min_cut import fix_regions
@@ -17,11 +26,12 @@ class Reduction(NamedTuple):
     handles: set[type[Term]]
 
 
+_USUAL: set[type[Term]] = {OpCosts, Boundaries, Launches, PartitionCap, Budget}
 REDUCTIONS = [
-    Reduction(drop_dominated, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
+    Reduction(drop_dominated, _USUAL),
     Reduction(fix_regions, {OpCosts, Boundaries}),
-    Reduction(solve_relaxation, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
-    Reduction(bound_by_devices_used, {OpCosts, Boundaries, Launches, PartitionCap, Budget}),
+    Reduction(solve_relaxation, {*_USUAL, WeightMemory, Streaming}),
+    Reduction(bound_by_devices_used, {*_USUAL, WeightMemory, Streaming}),
 ]
 
 

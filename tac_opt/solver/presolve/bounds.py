@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tac_opt.placement import Launches, Problem, launch_costs
+from tac_opt.placement import Boundaries, Launches, OpCosts, Problem, launch_costs
 from tac_opt.solver.presolve.elimination import UNSOLVED
 from tac_opt.solver.presolve.relaxation import Relaxed, solve_relaxed
 from tac_opt.solver.state import SearchState
@@ -21,7 +21,7 @@ def solve_relaxation(state: SearchState) -> None:
     relaxed = solve_relaxed(problem, state.clock)
     if (relaxed.sites != UNSOLVED).all():
         state.raise_bound(_value(state, relaxed), "presolve")
-    elif not problem.limits and not problem.find(Launches):
+    elif not problem.without(OpCosts, Boundaries).terms:
         # With nothing to couple them, the solved components are final.
         sites = relaxed.sites[:, None]
         state.keep_only((sites == UNSOLVED) | (sites == np.arange(len(problem.site_devices))))
@@ -58,8 +58,8 @@ def _bound(state: SearchState, problem: Problem, once: list[int]) -> float:
 
 def _value(state: SearchState, relaxed: Relaxed) -> float:
     """The relaxed optimum's cost. Its placement may also be the best so far."""
-    parts = state.consider(relaxed.sites).parts
-    return parts["ops"] + parts["transfers"] + parts["conversions"] + relaxed.launches
+    found, problem = state.consider(relaxed.sites), state.problem
+    return found.parts["ops"] + sum(Boundaries.of(problem).cost(found).values()) + relaxed.launches
 
 
 def _subsets(items: list[int]) -> Iterator[frozenset[int]]:

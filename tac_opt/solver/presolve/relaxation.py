@@ -37,14 +37,17 @@ def solve_relaxed(problem: Problem, clock: Clock) -> Relaxed:
     graph.unary[:-1] += np.take_along_axis(problem.op_costs.prices, sites[:-1], axis=1)
     _add_boundaries(graph, boundaries, sites)
     steps, entry_costs = _longest_paths(problem), _entry_costs(problem)
-    # The caller starts each path, and is no launch of any device.
-    sources = np.where(steps[:, :1] == problem.op_count, -1, sites[steps[:, 0]])
+    # No call goes on from the caller, who starts each path, or into another group.
+    groups = np.append(np.zeros(problem.op_count, int), -1)
+    groups[list(problem.groups)] = list(problem.groups.values())
+    is_cut = groups[steps[:, 0]] != groups[steps[:, 1]]
+    sources = np.where(is_cut[:, None], -1, sites[steps[:, 0]])
     graph.add(steps, entry_costs[sources[:, :, None], sites[steps[:, 1]][:, None, :]])
 
     values = minimize(graph, clock)[: problem.op_count]
     chosen = np.where(values == UNSOLVED, UNSOLVED, sites[np.arange(len(values)), values])
     ends = np.append(chosen, -1)[steps]
-    return Relaxed(chosen, float(entry_costs[ends[:, 0], ends[:, 1]].sum()))
+    return Relaxed(chosen, float(entry_costs[np.where(is_cut, -1, ends[:, 0]), ends[:, 1]].sum()))
 
 
 def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
@@ -92,7 +95,7 @@ def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
 
 
 def _entry_costs(problem: Problem) -> Array:
-    """[previous site, site]; the last row is for the first op of a path."""
+    """[previous site, site]; the last row is for an op that must start a call."""
     devices = problem.site_devices
     launches = launch_costs(problem)[devices]
     return np.where(np.append(devices, -1)[:, None] == devices, 0, launches)

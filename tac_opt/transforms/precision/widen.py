@@ -1,7 +1,7 @@
 """Runs an 8-bit op in float."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -94,6 +94,18 @@ def as_float(tensor: Tensor) -> Tensor:
     wide.shape_signature = tensor.shape_signature
     wide.data = tensor.data and Buffer(wide.nbytes, load, tensor.data.outside)
     return wide
+
+
+class FloatCopies:
+    """Like `as_float`, but weights that several ops or subgraphs share stay shared."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, Buffer | None] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        copy = as_float(tensor)
+        copy.data = self._buffers.setdefault((tensor.data, tensor.encoding), copy.data)
+        return copy
 
 
 def widen(op: Op, retype: Callable[[Tensor], Tensor] = as_float) -> Op:

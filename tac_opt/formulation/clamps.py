@@ -1,0 +1,61 @@
+"""The ops that keep a widened result within its 8-bit range, when it stays in float."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from tac_opt.formulation.boundaries import WIDENED, Clamp
+from tac_opt.formulation.candidates import CandidateTable
+from tac_opt.formulation.rewriting import estimate
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import Op, Tensor
+from tac_opt.placement import round_price
+from tac_opt.transforms.precision.widen import (
+    conversion,
+    is_eight_bit,
+    saturate,
+    stays_in_range,
+    widen,
+)
+
+
+def clamped(device: Hardware, op: Op, stored: Tensor, result: Tensor) -> list[Op]:
+    """The widened `op`, and then its clamp. A device that lacks the ops for one rounds instead."""
+    ops = saturate(op, stored, result)
+    if not any(map(device.refusal, ops[1:])):
+        return ops
+    free = replace(result, name=f"{result.name}_before_rounding")
+    rounded = replace(stored, name=f"{stored.name}_rounded", index=-1)
+    return [op.with_tensors({result: free}), conversion(free, rounded), conversion(rounded, result)]
+
+
+def list_clamps(
+    flow: Dataflow, table: CandidateTable, devices: Sequence[Hardware]
+) -> Iterator[Clamp]:
+    """Every one that some placement may need."""
+    for number, site in enumerate(table.sites):
+        if site.dtype != WIDENED:
+            continue
+        known: dict[Hashable, tuple[float, int]] = {}
+        for activation, producer in enumerate(flow.producers.tolist()):
+            candidate = table.by_op[producer].by_site.get(site) if producer != flow.caller else None
+            tensor = flow.activations[activation]
+            if candidate is None or candidate.dequantized or not is_eight_bit(tensor):
+                continue
+            if not stays_in_range(op := flow.ops[producer], tensor):
+                if (key := (id(candidate), tensor.encoding)) not in known:
+                    known[key] = _price_and_size(devices[site.device], op, tensor)
+                yield Clamp(activation, number, *known[key])
+
+
+def _price_and_size(device: Hardware, op: Op, stored: Tensor) -> tuple[float, int]:
+    wide = widen(op)
+    _, *added = clamped(device, wide, stored, wide.outputs[op.outputs.index(stored)])
+    prices = (
+        device.conversion_cost(stored.elements)
+        if own.type in ("QUANTIZE", "DEQUANTIZE")
+        else estimate(own, device) * device.spec.op_cost_scale
+        for own in added
+    )
+    nbytes = sum(tensor.nbytes for own in added for tensor in own.operands if tensor.is_constant)
+    return round_price(sum(map(round_price, prices))), nbytes
