@@ -9,6 +9,7 @@ from tac_opt.formulation.instance import formulate
 from tac_opt.formulation.request import make_request
 from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, score
 from tac_opt.placement.terms import Charge
+from tac_opt.placement.weights import Item, Streaming, WeightMemory, Weights
 
 
 def problem_of(model, **settings):
@@ -73,3 +74,23 @@ def feasible_scores(problem):
     choices = [np.flatnonzero(row).tolist() for row in problem.usable]
     scores = (score(problem, np.array(sites)) for sites in itertools.product(*choices))
     return [each for each in scores if each.feasible]
+
+
+def with_groups_and_weights(problem, random):
+    """Some ops may not share a call, and devices hold buffers that several ops share."""
+    count, terms = problem.op_count, []
+    groups = {op: int(random.integers(1, 3)) for op in range(count) if random.random() < 0.3}
+    for device in (1, 2):
+        sites = np.flatnonzero(problem.site_devices == device).tolist()
+        items = []
+        for ops in filter(None, [*problem.subgraphs] * 2):
+            uses = [(op, site) for op in ops for site in sites if random.random() < 0.6]
+            items.append(Item(int(random.integers(1, 9)), uses))
+            use, reader = ((int(op), sites[0]) for op in random.choice(ops, 2))
+            items.append(Item(1, [use], (reader,)))
+        weights, room = Weights(device, items), int(random.integers(0, 25))
+        if random.random() < 0.6:
+            terms.append(WeightMemory("memory", device, weights, room))
+        if random.random() < 0.5:
+            terms.append(Streaming(random.integers(1, 9, 1).astype(float), weights, room // 2))
+    return replace(problem.adding(*terms), groups=groups if random.random() < 0.7 else {})

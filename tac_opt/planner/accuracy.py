@@ -6,7 +6,6 @@ the best of them is not known to be the best plan within the budget.
 """
 
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -161,7 +160,7 @@ def _trial(instance: Instance, placed: Score, clock: Clock) -> AccuracyTrial:
     clock.report("Measuring the plan's error")
     retyped = sum(instance.candidates.sites[site].dtype != STORED for site in placed.sites.tolist())
     (error,) = _errors(instance, [placed.sites], clock, 1)
-    return AccuracyTrial(round(placed.total, 3), min(error, sys.float_info.max), retyped)
+    return AccuracyTrial(round(placed.total, 3), error, retyped)
 
 
 def _lossy_uses(instance: Instance) -> list[list[tuple[int, int]]]:

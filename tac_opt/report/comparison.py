@@ -77,7 +77,8 @@ def describe_export(plan: Plan) -> str:
     if sizes.function_weights - sizes.input_weights > max(sizes.input_weights // 10, 1000):
         text += (
             f" The functions hold {size(sizes.function_weights)} of weights, against the input's "
-            f"{size(sizes.input_weights)}: widening, rewrites and copies of shared weights add to them."
+            f"{size(sizes.input_weights)}: each has its own copy of shared ones, and widened "
+            "weights take four times the room."
         )
     return text
 

@@ -20,6 +20,7 @@ from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.precision.narrow import Span
 
 MAX_SAMPLES = 100_000
+MAX_ERROR = 1e6  # also stands for a NaN or an infinity where the original has none
 _SECONDS = 3600
 Sample = dict[str, Array]
 
@@ -116,16 +117,21 @@ def _errors(calibration: Calibration, variants: list[bytes]) -> list[float]:
             ]
 
     expected = list(outputs(calibration.content))
-    power = np.sum([[np.sum(value**2) for value in row] for row in expected], axis=0)
+    power = np.sum([[np.sum(v[np.isfinite(v)] ** 2) for v in row] for row in expected], axis=0)
+    # An output that is always zero has no size to compare with, so its error is absolute.
+    power = np.where(power, power, np.sum([[v.size for v in row] for row in expected], axis=0))
     errors = []
     for variant in variants:
         rows = zip(expected, outputs(variant), strict=True)
-        noise = np.sum([list(map(_squared_gap, *pair)) for pair in rows], axis=0)
         with np.errstate(all="ignore"):
-            ratios = np.where(noise == 0, 0, noise / power)
-        errors.append(math.sqrt(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max(initial=0)))
+            noise = np.sum([list(map(_squared_gap, *pair)) for pair in rows], axis=0)
+            ratios = np.nan_to_num(np.where(noise == 0, 0, noise / power), nan=np.inf)
+        errors.append(min(math.sqrt(ratios.max(initial=0)), MAX_ERROR))
     return errors
 
 
 def _squared_gap(expected: Array, actual: Array) -> float:
-    return float(np.sum((expected - actual) ** 2)) if expected.shape == actual.shape else math.inf
+    if expected.shape != actual.shape:
+        return math.inf
+    is_same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    return float(np.sum(np.where(is_same, 0, expected - actual) ** 2))

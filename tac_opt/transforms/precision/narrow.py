@@ -1,5 +1,6 @@
 """Runs a float op in int8 or int16, with spans from calibration."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,7 +23,8 @@ STATISTICS_OPS = frozenset(
 # Their kernels dictate the output's quantization: the int8 scale and zero point.
 FIXED_OUTPUT_OPS = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
 _NO_INT16_KERNEL = {"GELU", "HARD_SWISH", "PRELU", "SQUARED_DIFFERENCE", "RELU6", "RELU_N1_TO_1"}
-_SMALLEST_SPAN = 1e-9  # a tensor that was always zero still needs a positive scale
+_BY_TABLE = ("EXP", "GELU", *FIXED_OUTPUT_OPS)  # they look results up, at any scale
+_SMALLEST_SPAN = 1e-9  # a constant of zeros still needs a positive scale
 
 
 def float_values(tensor: Tensor) -> Array:
@@ -94,17 +96,37 @@ class Narrower:
             others = self._spans.get(root := self._root(tensor), (low, high))
             self._spans[root] = (min(low, others[0]), max(high, others[1]))
         self._fixed_by = {self._root(tensor): kind for tensor, kind in self._fixed_by.items()}
+        made = {self._root(tensor) for op in ops for tensor in op.outputs}
+        for root, span in self._spans.items():
+            if root not in made and span == (0, 0):
+                self._spans[root] = (0, 1)
         for op in ops:
-            if op.type in ("ADD", "SUB", "SQUARED_DIFFERENCE") and op.outputs:
+            if op.outputs and self._root(op.outputs[0]) in self._spans:
                 self._keep_from_vanishing(op)
 
     def _keep_from_vanishing(self, op: Op) -> None:
-        """These kernels abort if the output's scale is far below the inputs', as for x - x."""
-        spans = (self._spans.get(self._root(tensor), (0, 0)) for tensor in op.operands)
-        peak = max((max(-low, high) for low, high in spans), default=0)
-        least = peak**2 / 10_000 if op.type == "SQUARED_DIFFERENCE" else peak / 1000
-        if span := self._spans.get(root := self._root(op.outputs[0])):
-            self._spans[root] = (span[0], max(span[1], least + span[0]))
+        """Kernels abort or overflow if the output's scale is far below what the inputs' imply, as
+        for x - x or a RELU that never fires. Their rounding leaves it no finer steps anyway."""
+        low, high = self._spans[root := self._root(op.outputs[0])]
+        least = 0.0
+        if op.type in self._op_types and op.type not in (*self._value_identity, *_BY_TABLE):
+            factors = WEIGHTED_OPS.get(op.type, range(len(op.inputs)))[:2]
+            peaks = [self._peak(t) for t in map(op.input, factors) if t and t.dtype == "float32"]
+            if op.type in (*WEIGHTED_OPS, "MUL", "BATCH_MATMUL"):
+                least = math.prod(peaks) / 1000
+            elif op.type == "SQUARED_DIFFERENCE":
+                least = max(peaks, default=0) ** 2 / 10_000
+            else:
+                least = max(peaks[: 1 if op.type == "PRELU" else 2], default=0) / 1000
+        if low == high == 0:
+            least = 1000 * least or 1  # other inputs may wake it, so it gets a usual range
+        self._spans[root] = (low, max(high, least + min(low, 0)))
+
+    def _peak(self, tensor: Tensor) -> float:
+        low, high = self._spans.get(self._root(tensor), (0, 0))
+        if tensor.is_constant and _has_values(tensor):
+            low, high = _span(float_values(tensor))
+        return max(-low, high)
 
     def can_narrow(self, op: Op, dtype: str) -> bool:
         """Whether the op is a float one with every range and weight that it needs."""
