@@ -16,6 +16,7 @@ def op_signature(op: Op) -> Hashable:
         *op.options.values(),
         len(op.intermediates),
         len(op.inputs),
+        len(set(op.inputs)),  # a GPU refuses SUB(x, x)
         *[tensor and _tensor_signature(tensor) for tensor in op.inputs + op.outputs],
     )
 

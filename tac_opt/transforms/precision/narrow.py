@@ -8,6 +8,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.base.disjoint_sets import DisjointSets
 from tac_opt.model import FLOAT, Buffer, Op, Quantization, Tensor
+from tac_opt.transforms.precision.kernels import QUANTIZED_KERNELS
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS, bias_quantization, dequantized
 from tac_opt.transforms.versions import needed_version
 
@@ -21,7 +22,6 @@ STATISTICS_OPS = frozenset(
 ).union(WEIGHTED_OPS)
 # Their kernels dictate the output's quantization: the int8 scale and zero point.
 FIXED_OUTPUT_OPS = {"SOFTMAX": (1 / 256, -128), "LOGISTIC": (1 / 256, -128), "TANH": (1 / 128, 0)}
-_NO_INT16_KERNEL = {"GELU", "HARD_SWISH", "PRELU", "SQUARED_DIFFERENCE", "RELU6", "RELU_N1_TO_1"}
 _SMALLEST_SPAN = 1e-9  # a tensor that was always zero still needs a positive scale
 
 
@@ -109,7 +109,7 @@ class Narrower:
     def can_narrow(self, op: Op, dtype: str) -> bool:
         """Whether the op is a float one with every range and weight that it needs."""
         floats = [tensor for tensor in op.tensors if tensor.dtype == "float32"]
-        if op.inference_type != FLOAT or (dtype == "int16" and op.type in _NO_INT16_KERNEL):
+        if op.inference_type != FLOAT or op.type not in QUANTIZED_KERNELS[dtype]:
             return False
         if op.type not in self._op_types or {t.dtype for t in op.outputs} != {"float32"}:
             return False

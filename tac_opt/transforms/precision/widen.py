@@ -165,7 +165,7 @@ def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
             ops[-1] = ops[-1].with_tensors({result: free})
             values = np.full([1] * bool(result.shape), bound, np.float32)
             limit = Tensor.constant(f"{result.name}_{op_type.lower()}", values)
-            ops.append(Op(op_type, (free, limit), (result,)))
+            ops.append(make(op_type, (free, limit), result))
     return ops
 
 

@@ -98,6 +98,4 @@ class FlattenFullyConnected(Rewrite):
         flat = like(output, "flat", lambda shape: (_rows(shape, channels), channels))
         inputs = (*op.inputs[:2], op.input(2))
         product = make(op.type, inputs, flat, **{**op.options, "keep_num_dims": False})
-        if op.inference_type not in (FLOAT, INT8, UINT8) or op.version > 6:
-            product.version = op.version  # other features than keep_num_dims may need it
         return [product, reshape_op(flat, output)]
