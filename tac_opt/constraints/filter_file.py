@@ -1,6 +1,7 @@
 """Loads `TacFilters` from a text or binary protobuf file."""
 
 import re
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,22 +16,53 @@ MAX_FILTER_BYTES = 4 * MIB
 MAX_FILTERS = 10_000
 _BINARY_SUFFIXES = (".pb", ".binpb")
 _WELL_KNOWN = ("any", "duration", "empty", "struct", "timestamp", "wrappers")
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|[{}<>\n]|_name_pattern""")
+
+
+@dataclass(frozen=True)
+class FilterFile:
+    path: PathLike
+    filters: proto.TacFilters
+    lines: list[int]  # of each filter's pattern; empty for a binary file
+
+    def place(self, number: int) -> str:
+        """Where a filter stands. They count from 1."""
+        line = f":{self.lines[number - 1]}" if self.lines else ""
+        return f"{self.path}{line}: filter {number}"
 
 
 def load_filters(path: PathLike, descriptor_set: PathLike | None = None) -> proto.TacFilters:
+    return read_filter_file(path, descriptor_set).filters
+
+
+def read_filter_file(path: PathLike, descriptor_set: PathLike | None = None) -> FilterFile:
     data = read_bytes(path, "filter file", MAX_FILTER_BYTES)
-    filters = _parse_binary(data)
+    filters, lines = _parse_binary(data), []
     if filters is None:
         if Path(path).suffix.lower() in _BINARY_SUFFIXES:
             raise InputError(
                 f"{path}: not a binary TacFilters message; if it is text, name it .pbtxt"
             )
-        filters = _parse_text(decode(data, path), path, _option_types(descriptor_set))
+        text = decode(data, path)
+        filters, lines = _parse_text(text, path, _option_types(descriptor_set)), _lines(text)
     if len(filters.tac_filters) > MAX_FILTERS:
         raise InputError(
             f"{path}: {len(filters.tac_filters):,} filters; the limit is {MAX_FILTERS:,}"
         )
-    return filters
+    return FilterFile(path, filters, lines)
+
+
+def _lines(text: str) -> list[int]:
+    """The line of each filter's pattern, or else of its start. Protobuf keeps no places."""
+    lines, line, depth = [], 1, 0
+    for token in _TOKEN.findall(text):
+        line += token == "\n"
+        if token in ("{", "<") and depth == 0:
+            lines.append(line)
+        elif token == "_name_pattern" and depth == 2:
+            lines[-1] = line
+        depth += (token in ("{", "<")) - (token in ("}", ">"))
+    return lines
 
 
 def _parse_binary(data: bytes) -> proto.TacFilters | None:

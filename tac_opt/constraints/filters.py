@@ -1,53 +1,89 @@
 """Applies TAC filters to a model."""
 
-from tac_opt.base import InputError, PathLike
+from dataclasses import replace
+
+from tac_opt.base import InputError
 from tac_opt.constraints import tac_filter_pb2 as proto
-from tac_opt.constraints.rules import CustomOptions, Rule, match_names, matcher
+from tac_opt.constraints.effort import Effort
+from tac_opt.constraints.filter_file import FilterFile
+from tac_opt.constraints.patterns import Matches, Pattern, match_names, read_pattern
+from tac_opt.constraints.posix import portability_warning
+from tac_opt.constraints.rules import CustomOptions, Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.placement import CPU
 
 _ONLY_CPU = frozenset({CPU})
 
 
-def filter_rules(
-    filters: proto.TacFilters, path: PathLike, flow: Dataflow, device_count: int
-) -> list[Rule]:
+def filter_rules(file: FilterFile, flow: Dataflow, device_count: int, effort: Effort) -> list[Rule]:
     """One rule for each filter, as if it were the only one."""
-    everywhere = frozenset(range(device_count))
-    rules: list[Rule] = []
-    for number, entry in enumerate(filters.tac_filters, 1):
+    entries, everywhere = file.filters.tac_filters, frozenset(range(device_count))
+    patterns, warnings = _read_patterns(file, effort)
+    of_ops = [p for p, entry in zip(patterns, entries, strict=True) if entry.HasField("op_filter")]
+    in_ops = match_names(of_ops, [op.name for op in flow.ops], effort)
+    of_functions = [
+        p for p, e in zip(patterns, entries, strict=True) if not e.HasField("op_filter")
+    ]
+    in_functions = _match_functions(of_functions, flow, effort)
+    rules = []
+    for number, (entry, pattern) in enumerate(zip(entries, patterns, strict=True), 1):
         label = f"filter {number}"
-        where = f"{path}: {label}"
         if entry.HasField("op_filter"):
-            rules.append(_op_rule(entry.op_filter, label, where, flow, everywhere))
-            continue
-        if not entry.HasField("function_filter"):
-            raise InputError(f"{where} is empty; give it an op_filter or a function_filter")
-        function = entry.function_filter
-        _check_enums(function, where)
-        matches = matcher(function.function_name_pattern, where)
-        selected = [
-            op
-            for index, ops in enumerate(flow.subgraphs)
-            if any(map(matches, flow.model.subgraph_names(index)))
-            for op in ops
-        ]
-        label += f" (function {function.function_name_pattern!r})"
-        if function.filter_type == function.INCLUDE_TARGET_ANNOTATION:
-            rules.append(Rule("include", label, "free of any SKIP", everywhere, selected))
+            rule = _op_rule(entry.op_filter, label, in_ops[pattern], len(flow.ops), everywhere)
         else:
-            rules.append(Rule("skip", label, "on the CPU", _ONLY_CPU, selected))
+            selected = [op for index in in_functions[pattern] for op in flow.subgraphs[index]]
+            rule = _function_rule(entry.function_filter, label, selected, everywhere)
+        effort.visit(len(flow.ops))
+        rules.append(replace(rule, warning=warnings.get(number)))
     return rules
 
 
-def _op_rule(
-    entry: proto.OpFilter, label: str, where: str, flow: Dataflow, everywhere: frozenset[int]
+def _read_patterns(file: FilterFile, effort: Effort) -> tuple[list[Pattern], dict[int, str]]:
+    """Each filter's pattern, and a warning for the first use of one that is not portable."""
+    patterns, warnings = [], {}
+    known: dict[str, Pattern] = {}
+    for number, entry in enumerate(file.filters.tac_filters, 1):
+        where = f"{file.path}: filter {number}"
+        if (kind := entry.WhichOneof("filter")) is None:
+            raise InputError(f"{where} is empty; give it an op_filter or a function_filter")
+        _check_enums(getattr(entry, kind), where)
+        text = entry.op_filter.op_name_pattern or entry.function_filter.function_name_pattern
+        if text not in known:
+            known[text] = read_pattern(text, where, effort)
+            if warning := portability_warning(text):
+                warnings[number] = f"{file.place(number)}: {warning}"
+        patterns.append(known[text])
+    return patterns, warnings
+
+
+def _match_functions(
+    patterns: list[Pattern], flow: Dataflow, effort: Effort
+) -> dict[Pattern, list[int]]:
+    """The subgraphs that each pattern selects by any of their names."""
+    if not patterns:
+        return {}
+    subgraphs = range(len(flow.subgraphs))
+    named = [(index, name) for index in subgraphs for name in flow.model.subgraph_names(index)]
+    found = match_names(patterns, [name for _, name in named], effort)
+    return {p: sorted({named[n][0] for n in matches.selected}) for p, matches in found.items()}
+
+
+def _function_rule(
+    entry: proto.FunctionFilter, label: str, selected: list[int], everywhere: frozenset[int]
 ) -> Rule:
-    _check_enums(entry, where)
-    selected, joined = match_names(flow.ops, matcher(entry.op_name_pattern, where))
+    label += f" (function {entry.function_name_pattern!r})"
+    if entry.filter_type == entry.INCLUDE_TARGET_ANNOTATION:
+        return Rule("include", label, "free of any SKIP", everywhere, selected)
+    return Rule("skip", label, "on the CPU", _ONLY_CPU, selected)
+
+
+def _op_rule(
+    entry: proto.OpFilter, label: str, matches: Matches, op_count: int, everywhere: frozenset[int]
+) -> Rule:
+    selected, joined = matches
     pattern = repr(entry.op_name_pattern)
     if entry.match_type == entry.INVERT_MATCH:
-        selected = sorted(set(range(len(flow.ops))).difference(selected))
+        selected = sorted(set(range(op_count)).difference(selected))
         pattern = f"not {pattern}"
     label += f" ({entry.tag or pattern})"
     options = None

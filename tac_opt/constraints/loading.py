@@ -1,7 +1,8 @@
 """From the user's filter file and pins to rules, and to what reports say of them."""
 
-from tac_opt.base import plural
-from tac_opt.constraints.pins import pin_rule
+from tac_opt.base import Clock, plural
+from tac_opt.constraints.effort import Effort
+from tac_opt.constraints.pins import pin_rules
 from tac_opt.constraints.rules import Rule, settle
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.placement import CPU
@@ -9,22 +10,29 @@ from tac_opt.schemas.plan import Selection
 from tac_opt.schemas.settings import Settings
 
 
-def read_rules(flow: Dataflow, devices: list[str], settings: Settings) -> list[Rule]:
-    """The filters in the file's order, and then the pins."""
-    rules = []
+def read_rules(
+    flow: Dataflow, devices: list[str], settings: Settings, clock: Clock | None = None
+) -> list[Rule]:
+    """The filters in the file's order, and then the pins.
+
+    Raises TimeLimitError if the clock expires while a great many are matched.
+    """
+    rules, effort = [], Effort(clock)
     if (path := settings.get("filters")) is not None:
         # Protobuf is slow to import, and most runs have no filters.
-        from tac_opt.constraints.filter_file import load_filters
+        from tac_opt.constraints.filter_file import read_filter_file
         from tac_opt.constraints.filters import filter_rules
 
-        filters = load_filters(path, settings.get("descriptor_set"))
-        rules = filter_rules(filters, path, flow, len(devices))
-    return settle(rules + [pin_rule(pin, flow, devices) for pin in settings.get("pins", ())])
+        file = read_filter_file(path, settings.get("descriptor_set"))
+        rules = filter_rules(file, flow, len(devices), effort)
+    return settle(rules + pin_rules(settings.get("pins", ()), flow, devices, effort), effort)
 
 
 def rule_warnings(rules: list[Rule], flow: Dataflow) -> list[str]:
     warnings = []
     for rule in rules:
+        if rule.warning:
+            warnings.append(rule.warning)
         if not rule.selected:
             warnings.append(f"{rule.label} selects nothing; `tac-opt ops` lists what there is")
         if rule.joined:

@@ -1,11 +1,14 @@
 """`--pin SELECTOR=DEVICE`."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tac_opt.base import InputError, shorten, suggest
-from tac_opt.constraints.rules import Rule, match_names, matcher
+from tac_opt.constraints.effort import Effort
+from tac_opt.constraints.patterns import match_names, read_pattern
+from tac_opt.constraints.rules import Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.profile import find_device
 from tac_opt.tflite.schema import OP_CODES
@@ -13,22 +16,36 @@ from tac_opt.tflite.schema import OP_CODES
 _USAGE = "write type:SUM=CPU, name:REGEX=GPU, index:7=CPU, index:7-12=CPU or index:2:7=CPU"
 
 
-def pin_rule(pin: str, flow: Dataflow, devices: Sequence[str]) -> Rule:
-    where = f"--pin {pin}"
-    selector, equals, device = pin.rpartition("=")
-    kind, colon, argument = selector.partition(":")
-    kind = kind.strip().lower()
-    if not (equals and colon and kind in ("type", "name", "index")):
-        raise InputError(f"{where}: {_USAGE}")
-    device = find_device(device, devices, where)
-    joined: list[int] = []
-    if kind == "name":
-        selected, joined = match_names(flow.ops, matcher(argument, where))
-    elif kind == "type":
-        selected = _of_type(argument.strip(), flow, where)
-    else:
-        selected = _at_indices(argument.strip(), flow, where)
-    return replace(pinned(selector, device, devices, selected), joined=joined)
+def pin_rules(
+    pins: Sequence[str], flow: Dataflow, devices: Sequence[str], effort: Effort
+) -> list[Rule]:
+    rules, patterns = [], {}
+    of_type: dict[str, list[int]] = {}
+    for number, pin in enumerate(pins):
+        where = f"--pin {pin}"
+        selector, equals, device = pin.rpartition("=")
+        kind, colon, argument = selector.partition(":")
+        kind = kind.strip().lower()
+        if not (equals and colon and kind in ("type", "name", "index")):
+            raise InputError(f"{where}: {_USAGE}")
+        device = find_device(device, devices, where)
+        selected: list[int] = []
+        if kind == "name":
+            patterns[number] = read_pattern(argument, where, effort)
+        elif kind == "type":
+            if argument not in of_type:
+                effort.visit(len(flow.ops))
+                of_type[argument] = _of_type(argument.strip(), flow, where)
+            selected = of_type[argument]
+        else:
+            selected = _at_indices(argument.strip(), flow, where)
+            effort.visit(len(selected))
+        rules.append(pinned(selector, device, devices, selected))
+    found = match_names(patterns.values(), [op.name for op in flow.ops], effort) if patterns else {}
+    for number, pattern in patterns.items():
+        selected, joined = found[pattern]
+        rules[number] = replace(rules[number], selected=selected, joined=joined)
+    return rules
 
 
 def pinned(selector: str, device: str, devices: Sequence[str], ops: list[int]) -> Rule:
@@ -59,7 +76,11 @@ def _at_indices(text: str, flow: Dataflow, where: str) -> list[int]:
             f"{where}: subgraph {subgraph} has {count} ops, counted from 0, and a range goes "
             "upwards; `tac-opt ops` lists them"
         )
-    return [n for n in flow.subgraphs[subgraph] if first <= flow.ops[n].index <= last]
+    ops = flow.subgraphs[subgraph]
+    start, stop = (
+        bisect_left(ops, n, key=lambda op: flow.ops[op].index) for n in (first, last + 1)
+    )
+    return list(ops[start:stop])
 
 
 def find_op(flow: Dataflow, text: str) -> int:

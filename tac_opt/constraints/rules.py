@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
-import re2
 
-from tac_opt.base import Array, InputError
-from tac_opt.model import Op
+from tac_opt.base import Array
+from tac_opt.constraints.effort import Effort
 from tac_opt.placement import CPU
 
 
@@ -39,23 +38,33 @@ class Rule:
     overruled: list[int] = field(default_factory=list)  # selected, but another filter wins
     joined: list[int] = field(default_factory=list)  # matched inside a name joined with ";"
     custom_options: CustomOptions | None = None
+    warning: str | None = None  # about how its pattern is written
 
     @property
     def held(self) -> list[int]:
         """The ops that it binds."""
         overruled = set(self.overruled)
-        return [op for op in self.selected if op not in overruled]
+        return [op for op in self.selected if op not in overruled] if overruled else self.selected
 
 
-def settle(rules: Sequence[Rule]) -> list[Rule]:
+def settle(rules: Sequence[Rule], effort: Effort | None = None) -> list[Rule]:
     """Works out which filter wins: INCLUDE undoes SKIP, and the CPU beats an accelerator."""
+    visit = (effort or Effort()).visit
 
     def overruled(rule: Rule, ops: Collection[int]) -> Rule:
-        return replace(rule, overruled=[op for op in rule.selected if op in ops])
+        visit(len(rule.selected))
+        return replace(rule, overruled=[op for op in rule.selected if op in ops] if ops else [])
 
-    included = {op for rule in rules if rule.kind == "include" for op in rule.selected}
+    def held_by(some: Iterable[Rule]) -> set[int]:
+        ops: set[int] = set()
+        for rule in some:
+            visit(len(rule.selected))
+            ops.update(rule.held)
+        return ops
+
+    included = held_by(rule for rule in rules if rule.kind == "include")
     rules = [overruled(rule, included if rule.kind == "skip" else ()) for rule in rules]
-    on_cpu = {op for r in rules if r.kind != "pin" and r.devices == {CPU} for op in r.held}
+    on_cpu = held_by(r for r in rules if r.kind != "pin" and r.devices == {CPU})
     return [overruled(r, on_cpu) if r.kind != "pin" and CPU not in r.devices else r for r in rules]
 
 
@@ -74,28 +83,3 @@ def rules_by_op(rules: Sequence[Rule]) -> dict[int, list[Rule]]:
         for op in rule.held:
             holding.setdefault(op, []).append(rule)
     return holding
-
-
-def matcher(pattern: str, where: str) -> Callable[[str], bool]:
-    """Searches names for a pattern, in time linear in the name whatever the pattern."""
-    options = re2.Options()
-    options.log_errors = False
-    options.dot_nl = True
-    try:
-        search = re2.compile(pattern.encode(errors="replace"), options).search
-    except re2.error as error:
-        cause = error.args[0].decode(errors="replace")
-        raise InputError(
-            f"{where}: bad pattern {pattern!r}: {cause}; patterns are regular expressions, "
-            "so write .* for any text, and [(] for a literal bracket"
-        ) from None
-    return lambda name: search(name.encode()) is not None
-
-
-def match_names(ops: Sequence[Op], matches: Callable[[str], bool]) -> tuple[list[int], list[int]]:
-    """The ops whose names match, and those among them where only a part of a joined name does."""
-    matched = [number for number, op in enumerate(ops) if matches(op.name)]
-    joined = [
-        n for n in matched if ";" in ops[n].name and not all(map(matches, ops[n].name.split(";")))
-    ]
-    return matched, joined

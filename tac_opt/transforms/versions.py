@@ -113,6 +113,7 @@ def _for_weights(op: Op, data: Tensor, weights: Tensor) -> int:
     channels = weights.shape[3:] if op.type == "DEPTHWISE_CONV_2D" else weights.shape[:1]
     by_channel = weights.quantization is not None and weights.quantization.scales.shape == channels
     is_16x8 = dtypes == ("int16", "int8")
+    cases: dict[int, object]
     if op.type == "CONV_2D":
         is_grouped = data.shape and data.shape[3:] != weights.shape[3:]
         cases = {8: is_16x8, 6: is_grouped, 5: is_hybrid and by_channel, 2: is_hybrid}

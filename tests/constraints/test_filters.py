@@ -81,6 +81,27 @@ def test_warnings(model):
     assert "a CPU filter wins for 1 op" in warnings
 
 
+def test_a_pattern_that_upstream_misreads_works_and_is_warned_of_once(model, command):
+    text = "# op_name_pattern { \\d\n" + op_filter("head", 'tag: "}_name_pattern{"')
+    text += 'tac_filters <\n op_filter {\n op_name_pattern: "a\\\\d" } >\n' + op_filter(r"a\\d")
+    text += "tac_filters: [{ op_filter { op_name_pattern: '(?i)B2' } },\n"
+    text += "{ function_filter { filter_type: INCLUDE_TARGET_ANNOTATION } }]"
+    plan, path = solve(model, text), model.with_name("f.pbtxt")
+    assert devices(plan) == "CCGC"
+    expected = [(5, 2, "'a[[:digit:]]'"), (7, 4, "'[Bb]2'"), (8, 5, "'.*'")]
+    for warning, (line, number, spelling) in zip(plan.warnings, expected, strict=True):
+        assert warning.startswith(f"{path}:{line}: filter {number}: ")
+        assert warning.endswith(f"write {spelling}")
+    for name in ("solve", "ops"):
+        assert "a[[:digit:]]" in command(name, model, "--filters", path).stderr
+
+
+def test_a_binary_file_is_warned_of_without_a_line_and_a_pin_not_at_all(model):
+    binary = text_format.Parse(op_filter(r"b\\w"), tac_filter_pb2.TacFilters()).SerializeToString()
+    (warning,) = solve(model, binary, pins=[r"name:a\d=CPU"]).warnings
+    assert "f.pbtxt: filter 1: " in warning
+
+
 def test_a_function_is_known_by_its_signature_key(tmp_path):
     graphs = [Graph(""), Graph("")]
     for graph in graphs:
