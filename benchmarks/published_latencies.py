@@ -1,10 +1,20 @@
-"""The `phone` profile against Pixel 3 latencies from LiteRT's measurement.md, and its refit."""
+"""The `phone` profile against Pixel 3 latencies from LiteRT's measurement.md, and its refit.
+Then `coral` against Coral's benchmarks of networks that overflow its cache."""
 
 import math
 
 from benchmarks.common import print_table
+from tac_opt.base import Clock
+from tac_opt.formulation.request import make_request
 from tac_opt.hardwares.work import work_of
+from tac_opt.planner.pipeline import make_plan
+from testkit import networks
 from testkit.published import DEVICES, LEFT_OUT, PUBLISHED_MS, QUANTIZED, predicted_ms
+
+CORAL_MS = {
+    "Inception V4": (networks.inception_v4("uint8"), 85),
+    "ResNet-50 at 299x299": (networks.resnet_50(299, "uint8"), 49),
+}
 
 
 def fit(device: str, key: str, names: list[str], low: float, high: float) -> float:
@@ -38,6 +48,13 @@ def main() -> None:
         if device != "GPU":
             speedup = fit(device, "type_speedup.uint8", [QUANTIZED], 0.5, 50)
             print(f"refit {device}.type_speedup.uint8 = {speedup:.2f}")
+
+    rows = []
+    for name, (model, real) in CORAL_MS.items():
+        plan = make_plan(make_request(model, name, {"profile": "coral"}), Clock()).plan
+        ours, on_cpu = plan.cost.total / 1000, sum(op.device == "CPU" for op in plan.ops)
+        rows.append([name, f"{on_cpu}", f"{ours:.1f} / {real} ({ours / real - 1:+.0%})"])
+    print_table(["Network", "Ops on the CPU", "Estimated / published ms"], rows)
 
 
 if __name__ == "__main__":

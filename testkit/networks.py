@@ -1,4 +1,4 @@
-"""The architectures whose Pixel 3 latencies are published, rebuilt with random weights."""
+"""The architectures whose latencies are published, rebuilt with random weights."""
 
 import math
 
@@ -110,8 +110,21 @@ def squeezenet() -> Model:
 ROW, COLUMN, SHRINK = (1, 7), (7, 1), (3, 2, VALID)
 
 
-def inception_v4() -> Model:
-    n = Net(299)
+def resnet_50(size: int, dtype: str) -> Model:
+    n = Net(size, dtype)
+    x = n.pool(n.conv(n.input, 64, 7, 2), padding=SAME)
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride = 2 if block == blocks - 1 and width < 512 else 1  # as in TF-Slim
+            update = n.convs(x, (width,), (width, 3, stride), (4 * width,))
+            if stride > 1:
+                x = n.pool(x, size=1, padding=SAME)
+            x = n.op("ADD", [x if block else n.conv(x, 4 * width), update], update.shape)
+    return n.classify(x)
+
+
+def inception_v4(dtype: str = "float32") -> Model:
+    n = Net(299, dtype)
     c, convs = n.conv, n.convs
     x = convs(n.input, (32, *SHRINK), (32, 3, 1, VALID), (64, 3))
     x = n.join(n.pool(x), c(x, 96, *SHRINK))

@@ -23,6 +23,12 @@ class Site(NamedTuple):
 
     device: int
     dtype: str = STORED
+    rewritten: bool = False  # for ops that also have a candidate there in their stored form
+
+
+def twins(sites: Sequence[Site], number: int) -> list[int]:
+    """The sites with the same device and dtype as that one."""
+    return [other for other, site in enumerate(sites) if site[:2] == sites[number][:2]]
 
 
 class Transfer(NamedTuple):
@@ -42,7 +48,7 @@ class Conversion(NamedTuple):
 
 
 class Clamp(NamedTuple):
-    """Ops that run if an activation's producer and any of its readers are both at the site."""
+    """Ops that run if an activation is made at the site, and read there or at its twin."""
 
     activation: int
     site: int
@@ -137,7 +143,7 @@ def price_boundaries(
                 steps_by_dtypes[dtypes].append((columns[key], number, step))
     clamping = sorted({clamp.site for clamp in clamps if clamp.price})
     clamp_columns = {site: column for column, site in enumerate(clamping, len(charges))}
-    charges += [Charge(True, 1 << site) for site in clamping]
+    charges += [Charge(True, sum(1 << twin for twin in twins(sites, site))) for site in clamping]
 
     prices = np.zeros((len(distinct), len(charges), len(sites)))
     for (dtypes, stored, elements, own_clamps), row in distinct.items():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -41,7 +41,7 @@ class Candidate:
     @property
     def written_site(self) -> Site:
         """Its device, and the dtype in which it is exported."""
-        return Site(self.site.device) if self.dequantized else self.site
+        return Site(self.site.device, STORED if self.dequantized else self.site.dtype)
 
     @property
     def is_lossy(self) -> bool:
@@ -127,7 +127,7 @@ def _ask_devices(
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
                 answer = _ask(device, site, running, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
-                    by_site[site] = answer
+                    by_site |= {own.site: own for own in _forms(answer, device, request)}
                 elif dtype != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest dtype has the most telling reason
         is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
@@ -137,6 +137,18 @@ def _ask_devices(
     for site in by_site:
         refusals.pop(site.device, None)
     return OpCandidates(by_site, refusals, stored_type, bool(host_only))
+
+
+def _forms(cheapest: Candidate, device: Hardware, request: Request) -> list[Candidate]:
+    """The stored form stays a choice where a limit may rule the cheaper one out."""
+    if cheapest.recipe is None or cheapest.plain_cost == math.inf:
+        return [cheapest]
+    if not (device.counts_weights or (cheapest.recipe.lossy and request.precision)):
+        return [cheapest]
+    return [
+        replace(cheapest, cost=cheapest.plain_cost, recipe=None),
+        replace(cheapest, site=cheapest.site._replace(rewritten=True), plain_cost=math.inf),
+    ]
 
 
 def _on_its_chip(

@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 
-from tac_opt.formulation.boundaries import STORED, WIDENED, Clamp
+from tac_opt.formulation.boundaries import STORED, WIDENED, Clamp, twins
 from tac_opt.formulation.candidates import Candidate, CandidateTable
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.extraction import with_weight_ops
@@ -89,4 +90,4 @@ def _bounds(
         ops = [op for op in readers.get(activation, ()) if op != flow.caller]
         if nbytes and ops and table.sites[site].device == device:
             use = (int(flow.producers[activation]), site)
-            yield Item(nbytes, [use], tuple((op, site) for op in ops))
+            yield Item(nbytes, [use], tuple(product(ops, twins(table.sites, site))))

@@ -97,7 +97,7 @@ def make_request(
     profile, flow = _profile(settings, costs), trace(model)
     devices = _capped(profile.select(device_names(settings)), settings.get("max_partitions"))
     names = [device.name for device in devices]
-    rules = read_rules(flow, names, settings)
+    rules = read_rules(flow, names, settings, clock)
     warnings = rule_warnings(rules, flow)
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")

@@ -31,7 +31,11 @@ narrows = []
 unsupported = {lacks}
 rewrites = ["SubToAdd", "SquaredDifference", "LowerPackIntoConcatReshape"]
 conversion_per_element = 0.125
-prices = [{{ ops = ["QUANTIZE", "DEQUANTIZE"], each = 0.125 }}, {{ fixed = 3, each = 0.25 }}]
+prices = [
+  {{ ops = ["QUANTIZE", "DEQUANTIZE"], each = 0.125 }},
+  {{ ops = ["PACK"], fixed = 200 }},
+  {{ fixed = 3, each = 0.25 }},
+]
 rules = [{{ ops = ["QUANTIZE", "DEQUANTIZE"], types = ["float32", "int8"] }}, {{ ops = {ops} }}]
 [devices.DSP]
 types = ["float32"]
@@ -47,7 +51,7 @@ narrows = ["int8"]
 unsupported = ["MAXIMUM", "SQUARED_DIFFERENCE"]
 prices = [{{ fixed = 1, each = 0.5 }}]
 """
-GPU_OPS = "ABS ADD SUB MUL MAXIMUM MINIMUM CONV_2D CONCATENATION RESHAPE MEAN".split()
+GPU_OPS = "ABS ADD SUB MUL MAXIMUM MINIMUM CONV_2D CONCATENATION RESHAPE PACK".split()
 OPTIONS = """tac_filters {{ op_filter {{ op_name_pattern: "^{}$" device_type: OTHER
   custom_options {{ type_url: "x/Options" value: "{}" }} }} }}"""
 
@@ -221,6 +225,32 @@ def test_the_optimum_under_a_memory_limit_is_the_cheapest_export_that_fits(seed,
     for limit in {size for size, _ in exports}:
         plan = tac_opt.solve(model, profile="tac", overrides={"GPU.weight_memory": limit})
         assert plan.cost.total <= min(total for size, total in exports if size <= limit)
+
+
+def test_a_cheaper_form_that_does_not_fit_yields_to_the_stored_one(tmp_path):
+    (tmp_path / "p.toml").write_text(PROFILE.format(lacks=[], ops=GPU_OPS))
+    graph = Graph()
+    x = graph.input(SHAPE)
+    graph.op("PACK", x, x, shape=(2, *SHAPE), values_count=2, axis=0)
+    model, settings = graph.save(tmp_path), {"profile": tmp_path / "p.toml", "devices": "GPU"}
+    # The rewrite adds a shape of five int32.
+    for limit, rewrite in ((20, "LowerPackIntoConcatReshape"), (19, None)):
+        plan = tac_opt.solve(model, **settings, overrides={"GPU.weight_memory": limit})
+        assert (plan.ops[0].device, plan.ops[0].rewrite) == ("GPU", rewrite)
+        assert plan.baselines["greedy"].feasible
+
+
+def test_the_random_cases_have_what_they_are_meant_to_try(tmp_path):
+    seen = set()
+    for seed in range(60):
+        _, model, settings = random_case(seed, tmp_path, calibrated=False)
+        plan = tac_opt.solve(model, **settings, output=tmp_path / "out")
+        whole = read_model(tmp_path / "out/model.tflite")
+        seen |= {op.rewrite for op in plan.ops} | {op.device for op in plan.ops}
+        seen |= {t.name.rpartition("_")[2] for t in whole.subgraphs[0].tensors}
+        seen |= {"copies"} if plan.sizes.function_weights > plan.sizes.input_weights else set()
+    assert {"SubToAdd", "LowerPackIntoConcatReshape", "DSP", "NPU", "copies"} <= seen
+    assert {"float32", "minimum", "rounded"} <= seen  # widened tensors, and both kinds of clamp
 
 
 def test_negated_and_shared_weights_count_against_the_limit(tmp_path):
