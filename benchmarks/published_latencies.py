@@ -51,10 +51,13 @@ def main() -> None:
 
     rows = []
     for name, (model, real) in CORAL_MS.items():
-        plan = make_plan(make_request(model, name, {"profile": "coral"}), Clock()).plan
-        ours, on_cpu = plan.cost.total / 1000, sum(op.device == "CPU" for op in plan.ops)
-        rows.append([name, f"{on_cpu}", f"{ours:.1f} / {real} ({ours / real - 1:+.0%})"])
-    print_table(["Network", "Ops on the CPU", "Estimated / published ms"], rows)
+        requests = (
+            make_request(model, name, {"profile": "coral", "pins": pins})
+            for pins in (["name:.=EDGETPU"], [])
+        )
+        whole, best = (make_plan(own, Clock()).plan.cost.total / 1000 for own in requests)
+        rows.append([name, f"{whole:.1f} / {real} ({whole / real - 1:+.0%})", f"{best:.1f}"])
+    print_table(["Network", "All on the Edge TPU", "Optimum"], rows)
 
 
 if __name__ == "__main__":

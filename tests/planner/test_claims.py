@@ -97,7 +97,7 @@ def test_custom_options_that_part_two_ops_cost_a_launch(tmp_path, profile):
 
 def shape_arithmetic(folder, random=None):
     graph = Graph()
-    x = graph.op("ABS", graph.input([8, 64]))
+    x = graph.op("ABS", graph.input([100, 100]))
     for _ in range(random.randint(1, 3) if random else 1):
         shape = graph.op("SHAPE", x, shape=[2], dtype="int32", out_type=2)
         if random and random.random() < 0.6:
@@ -239,9 +239,11 @@ def test_an_unknown_signature_lists_the_known(command, tmp_path):
 @pytest.mark.slow
 def test_coral_streams_what_its_cache_cannot_hold(tmp_path):
     (model := tmp_path / "resnet.tflite").write_bytes(model_bytes(networks.resnet_50(299, "int8")))
+    whole = tac_opt.solve(model, profile="coral", pins=["name:.=EDGETPU"])
+    assert whole.cost.total == pytest.approx(49_000, rel=0.15)  # as Coral publishes
     plan = tac_opt.solve(model, profile="coral")
-    assert {op.device for op in plan.ops if op.type == "CONV_2D"} == {"EDGETPU"}
-    assert plan.cost.total == pytest.approx(49_000, rel=0.2)  # as Coral publishes
+    # The classifier is all weights and hardly any work, so it is not worth streaming.
+    assert [op.type for op in plan.ops if op.device == "CPU"] == ["CONV_2D", "RESHAPE", "SOFTMAX"]
     assert any("do not fit its cache" in note for note in plan.notes)
     assert any("rules are an upper bound" in note for note in plan.notes)
     limit = {"EDGETPU.weight_memory": 7_000_000}
