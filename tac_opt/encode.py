@@ -1,9 +1,10 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
-Each numbered step is the row of the same number in docs/formulation.md.
+Each numbered step is the row of the same number in docs/formulation.md. Those for weights are in
+`solver/weights.py`.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, singledispatch
 from itertools import accumulate, groupby, pairwise
 from typing import TypeAlias
@@ -20,15 +21,12 @@ from tac_opt.placement import (
     OpCosts,
     PartitionCap,
     Problem,
-    Streaming,
     Term,
-    WeightMemory,
     Weights,
 )
 from tac_opt.placement.problem import Placement
 from tac_opt.placement.schedule import direct_predecessors
 from tac_opt.placement.terms import partition_caps
-from tac_opt.placement.weights import Item
 
 Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
 
@@ -57,7 +55,6 @@ class Encoding:
         self._payments: list[Expression] = []
         self._prices: list[int] = []
         self._partitions: dict[tuple[int, Lane], cp_model.IntVar] = {}
-        self._calls: dict[tuple[int, Lane], dict[int, Expression]] = {}
         self.held: dict[Weights, tuple[Expression, int]] = {}  # bytes, and those under the hint
         self._at: dict[tuple[int, int], Expression] = {}
         usable, hinted = problem.usable.tolist(), hint.sites.tolist()
@@ -107,10 +104,10 @@ class Encoding:
         for lane in (lane for lane in lanes if (subgraph, lane) not in self._partitions):
             hinted, most = (
                 self.hint.schedules[subgraph].lanes.count(lane),
-                self._most(subgraph, lane),
+                self.most_partitions(subgraph, lane),
             )
             count = self.variable(f"partitions{subgraph}_on{device}", hinted, most)
-            levels = self._levels(subgraph, [lane], most)
+            levels = self.levels(subgraph, [lane], most)
             followed = {earlier for op in levels for earlier in self._predecessors[op]}
             for op in levels:
                 if op not in followed:
@@ -118,19 +115,19 @@ class Encoding:
             self._partitions[subgraph, lane] = count
         return _sum(self._partitions[subgraph, lane] for lane in lanes)
 
-    def _most(self, subgraph: int, lane: Lane) -> int:
-        """Of its partitions. Small domains search faster."""
+    def most_partitions(self, subgraph: int, lane: Lane) -> int:
+        """Small domains search faster."""
         ops = self._spans[subgraph][lane.group]
         return partition_caps(self.problem).get(lane.device, len(ops))
 
-    def _levels(
+    def levels(
         self, subgraph: int, lanes: Collection[Lane], most: int, may_rise: bool = False
     ) -> dict[int, Expression]:
         """By op: at least the number of times that any path to it enters the lanes.
 
         Unless it `may_rise` further, a level with one short lower bound is that bound.
         """
-        on, schedule = self._on(subgraph, lanes), self.hint.schedules[subgraph]
+        on, schedule = self.on(subgraph, lanes), self.hint.schedules[subgraph]
         hinted = [0, *accumulate(lane in lanes for lane in schedule.lanes)]
         levels: dict[int, Expression] = {}
         for op, is_on in on.items():
@@ -151,62 +148,8 @@ class Encoding:
                 self.model.add(levels[op] >= floor)
         return levels
 
-    def weight_bytes(self, weights: Weights) -> tuple[Expression, int]:
-        """8. At most the bytes that a device holds, and that figure under the hint."""
-        if weights not in self.held:
-            copies = [(item.size, *copy) for item in weights.items for copy in self._copies(item)]
-            total = _sum(size * is_held for size, is_held, _ in copies)
-            self.held[weights] = total, sum(size * hinted for size, _, hinted in copies)
-        return self.held[weights]
-
-    def _copies(self, item: Item) -> Iterator[tuple[Expression, bool]]:
-        """Whether each op needs a new copy of the item, and whether it does under the hint."""
-        masks: dict[Lane, dict[int, int]] = {}
-        for op, site in (use for use in item.uses if use[1] in self.takes[use[0]]):
-            lane = Lane(int(self.problem.site_devices[site]), self.problem.groups.get(op, 0))
-            masks.setdefault(lane, {})[op] = masks.get(lane, {}).get(op, 0) | 1 << site
-        for lane, own in masks.items():
-            if len(own) > 1:
-                yield from self._copies_in_lane(lane, own)
-                continue
-            ((op, mask),) = own.items()
-            is_held, hinted = self.at(op, mask), self._is_hinted(op, mask)
-            if item.readers:
-                hinted &= any(self._is_hinted(op, 1 << site) for op, site in item.readers)
-                is_taken, is_held = is_held, self.variable(f"op{op}_holds", hinted)
-                for reader, site in item.readers:
-                    self.model.add(is_held >= is_taken + self.at(reader, 1 << site) - 1)
-            yield is_held, hinted
-
-    def _copies_in_lane(
-        self, lane: Lane, masks: dict[int, int]
-    ) -> Iterator[tuple[Expression, bool]]:
-        """An op needs a new copy if its call comes after the latest one that has a copy."""
-        model, first = self.model, min(masks)
-        subgraph = next(n for n, ops in enumerate(self.problem.subgraphs) if first in ops)
-        most = self._most(subgraph, lane)
-        if (subgraph, lane) not in self._calls:
-            self._calls[subgraph, lane] = self._levels(subgraph, [lane], most, may_rise=True)
-        latest: Expression = 0
-        hinted_latest = 0
-        for op, mask in masks.items():
-            call, is_taken = self._calls[subgraph, lane][op], self.at(op, mask)
-            assert isinstance(call, cp_model.IntVar)
-            hinted_call = self.hinted_values[call.index] * self._is_hinted(op, mask)
-            hinted, hinted_latest = hinted_call > hinted_latest, max(hinted_call, hinted_latest)
-            is_new = self.variable(f"op{op}_copies", hinted)
-            earlier, latest = latest, self.variable(f"op{op}_latest", hinted_latest, most)
-            model.add(is_new <= is_taken)
-            model.add(latest <= call).only_enforce_if(is_new)
-            model.add(latest <= earlier).only_enforce_if(~is_new)
-            model.add(call <= latest + most * (1 - is_taken))
-            yield is_new, hinted
-
-    def _is_hinted(self, op: int, sites: int) -> bool:
-        return bool(sites >> int(self.hint.sites[op]) & 1)
-
     def share_one_order(self, subgraph: int, most: int) -> None:
-        """10. Lays out launches of one lane each, and puts every op of those lanes into one."""
+        """8. Lays out launches of one lane each, and puts every op of those lanes into one."""
         model, schedule = self.model, self.hint.schedules[subgraph]
         lanes = sorted(lane for own, lane in self._partitions if own == subgraph)
         hinted = [(2 * k + 1, lane) for k, lane in enumerate(schedule.lanes) if lane in lanes]
@@ -220,8 +163,8 @@ class Encoding:
         for lane in lanes:
             model.add(self._partitions[subgraph, lane] >= _sum(own[lane] for own in launches))
 
-        levels = self._levels(subgraph, lanes, most, may_rise=True)
-        for op, is_on in self._on(subgraph, lanes).items():
+        levels = self.levels(subgraph, lanes, most, may_rise=True)
+        for op, is_on in self.on(subgraph, lanes).items():
             if _is(is_on, 0):
                 continue
             stage = schedule.stages[op - self.problem.subgraphs[subgraph].start]
@@ -235,7 +178,7 @@ class Encoding:
                     for is_in, launch in zip(inside, launches, strict=True):
                         model.add(launch[lane] >= is_in + on - 1)
 
-    def _on(self, subgraph: int, lanes: Collection[Lane]) -> dict[int, Expression]:
+    def on(self, subgraph: int, lanes: Collection[Lane]) -> dict[int, Expression]:
         """By op, from the first that may be in one of the lanes to the last."""
         groups, spans = self.problem.groups, [self._spans[subgraph][own.group] for own in lanes]
         sites = dict.fromkeys(self._spans[subgraph], 0)
@@ -354,22 +297,6 @@ def _stay_within_budget(term: Budget, encoding: Encoding) -> None:
                 encoding.model.add(used >= is_taken)
         total.append(size * used)
     encoding.model.add(_sum(total) <= term.most)
-
-
-@encode_term.register
-def _hold_weights(term: WeightMemory, encoding: Encoding) -> None:
-    """8. The copies of a device's weights must fit."""
-    encoding.model.add(encoding.weight_bytes(term.weights)[0] <= term.most)
-
-
-@encode_term.register
-def _pay_for_streaming(term: Streaming, encoding: Encoding) -> None:
-    """9. A device pays for each byte of weights beyond its cache."""
-    held, hinted = encoding.weight_bytes(term.weights)
-    most = term.most_payments(encoding.problem)
-    streamed = encoding.variable("streamed", max(0, hinted - term.cache), most)
-    encoding.model.add(streamed >= held - term.cache)
-    encoding.pay(term.prices[0], streamed)
 
 
 def _sites_by_price(prices: list[float]) -> list[tuple[float, int]]:

@@ -10,9 +10,9 @@ from ortools.sat.python import cp_model
 
 from tac_opt.base import Clock
 from tac_opt.encode import Encoding, encode
-from tac_opt.placement import Limit, Problem, Score, WeightMemory, Weights, score
-from tac_opt.placement.weights import weight_terms
+from tac_opt.placement import Problem, Score, WeightMemory, score
 from tac_opt.solver.state import SearchState
+from tac_opt.solver.weights import undercounts
 
 _MOST_RETRIED_OPS = 5000  # summed over the searches that follow an undercount of weights
 _TIGHTENINGS = 5
@@ -38,7 +38,7 @@ def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = Non
             bound = solver.response_proto.inner_objective_lower_bound + offset
         # The best placement may be among those ruled out.
         state.raise_bound(min(bound, state.upper_bound) if attempt else bound, "cp-sat")
-        if found is None or not _undercounts(encoding, solver, found):
+        if found is None or not undercounts(encoding, solver, found):
             return
         if not attempt:
             _make_room(state, encoding, solver, found)
@@ -64,22 +64,12 @@ def _model(
     return encoding, objective.offset
 
 
-def _undercounts(encoding: Encoding, solver: cp_model.CpSolver, found: Score) -> dict[Weights, int]:
-    """The bytes that the model overlooked, for the devices where that matters."""
-    missed = {}
-    for term in weight_terms(encoding.problem):
-        held, room = term.weights.held(found), term.most if isinstance(term, Limit) else term.cache
-        if held > max(room, counted := solver.value(encoding.held[term.weights][0])):
-            missed[term.weights] = held - counted
-    return missed
-
-
 def _make_room(
     state: SearchState, encoding: Encoding, solver: cp_model.CpSolver, found: Score
 ) -> None:
     """Looks for a placement that fits, under limits lowered by what was overlooked."""
     for _ in range(_TIGHTENINGS):
-        missed = _undercounts(encoding, solver, found)
+        missed = undercounts(encoding, solver, found)
         if found.feasible or not (missed and state.is_open):
             return
         terms = [
