@@ -1,66 +1,30 @@
-import shutil
 from dataclasses import replace
 
 import msgspec
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tac_opt.api import solve_outcome
 from tac_opt.base.text import amount, printable
 from tac_opt.model import Model
-from tac_opt.report.html import render_html
 from tac_opt.report.html.data import page_data
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from testkit.graphs import Graph, chain, save
-from tests.resources import DETECTOR, EXAMPLES, real_model, require
+from tests.report.pages import search_and_jump, solved, texts
+from tests.resources import real_model
 
 AWKWARD_NAMES = [
     "<img src=x onerror=alert(1)>",
     "</script><!--<script>",
     "[bold]x[/] {{ 7*7 }} &amp; \"'",
     "a\x1b[31m\x00\n\u202eb",
+    "a `b` (`c`) d",
     "卷积/слой/طبقة",
 ]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    require(chromium, "chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Opens an outcome's page. Any console message, error, dialog or request fails the test."""
-    path, page, complaints = tmp_path / "report.html", browser.new_page(), []
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda complaint: complaints.append(complaint))
-    page.on("request", lambda r: r.url == path.as_uri() or complaints.append(r.url))
-
-    def open_page(outcome):
-        path.write_text(render_html(outcome), encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not complaints
-
-
-@pytest.fixture(scope="module")
 def detector():
-    return solve_outcome(DETECTOR, {"filters": EXAMPLES / "filters.pbtxt"})
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def search_and_jump(page, words):
-    page.fill("#search", words)
-    page.press("#search", "Enter")
+    return solved("detector")
 
 
 @pytest.mark.slow
@@ -81,7 +45,8 @@ def test_search_open_a_function_and_switch_baseline(visit, detector):
     assert texts(page, "#ops button")[0].endswith(" ADD")
     search_and_jump(page, "DECODE/wrap cpu")
     [wrap] = [op for op in plan.ops if op.name == "decode/wrap"]
-    assert texts(page, "#ops .reason") == [wrap.reason]
+    [reason] = texts(page, "#ops .reason")
+    assert reason.startswith(wrap.reason)
     assert texts(page, ".node.selected > title") == [wrap.name] * 2
 
     assert len(texts(page, "#baseline-pane .group")) > 1
@@ -139,6 +104,7 @@ def test_awkward_names_appear_as_text(visit, tmp_path):
 
     assert texts(page, "h1") == [printable(file_name)]
     assert page.title().startswith(printable(file_name))
+    page.check("#everywhere")
     for number, name in enumerate(map(printable, AWKWARD_NAMES)):
         page.locator("#ops button").nth(2 * number).click()
         assert page.input_value("#subgraph") == str(number)
@@ -165,6 +131,15 @@ def test_an_unproved_plan_is_never_called_optimal(visit, detector):
     assert "optimal" not in text.lower()
     for expected in ("gap 10.00%", "25% measured, 75% estimated", "0.0321 (budget 0.05)", "0.777"):
         assert expected in text
+
+
+def test_notes_and_warnings_set_backticks_as_code(visit, detector):
+    notes, warnings = ["`tac-opt explain` says why."], ["Avoid `\\d` (`<b>`), and a lone ` too."]
+    plan = msgspec.structs.replace(detector.plan, notes=notes, warnings=warnings)
+    page = visit(replace(detector, plan=plan))
+    assert texts(page, "code") == ["\\d", "<b>", "tac-opt explain"]
+    assert page.inner_text("header .warning") == "Warning: Avoid \\d (<b>), and a lone ` too."
+    assert "tac-opt explain says why." in texts(page, ".lines li")
 
 
 def test_a_model_without_ops(visit, tmp_path):
@@ -202,7 +177,7 @@ def test_many_functions_are_paged(visit, tmp_path):
 
 @pytest.mark.slow
 def test_any_op_of_the_largest_model_can_be_reached(visit):
-    outcome = solve_outcome(real_model("visqol_lattice"), {"profile": "tac"})
+    outcome = solved("large")
     page, op = visit(outcome), outcome.plan.ops[3000]
     page.click("#open-all")
     search_and_jump(page, f"{op.index} {op.name}")

@@ -9,11 +9,15 @@ from tac_opt.base import amount, plural, printable
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import COST_PARTS, strategies
 from tac_opt.report.html.data import page_data
+from tac_opt.report.html.prose import code_marker
 from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
 
 # They share one module scope, so each may use what those before it define.
-_SCRIPTS = ("common.js", "folding.js", "layout.js", "viewport.js", "pane.js", "table.js", "main.js")
+_SCRIPTS = (
+    "common folding layers alignment layout shapes viewport gestures pane "
+    "search table details controls main"
+).split()
 
 
 def render_html(outcome: Outcome) -> str:
@@ -26,9 +30,9 @@ def render_html(outcome: Outcome) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(amount=amount, plural=plural)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     plan = outcome.plan
+    environment.filters.update(amount=amount, plural=plural, with_code=code_marker(plan))
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html.j2").render(
         plan=plan,
         prover=prover_name(plan),
@@ -39,7 +43,7 @@ def render_html(outcome: Outcome) -> str:
         rules=list(map(describe_selection, plan.rules)),
         data=page_data(outcome),
         style=Markup(_asset("page.css")),
-        script=Markup("\n".join([_layout_library(), *map(_asset, _SCRIPTS)])),
+        script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),
     )
 
 
@@ -49,9 +53,3 @@ def _spell_out_controls(value: object) -> object:
 
 def _asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
-
-
-def _layout_library() -> str:
-    """Netron's edition of dagre: one module with no imports, which defines `dagre`."""
-    credit = "// dagre (Chris Pettitt) as shipped in Netron (Lutz Roeder), both MIT licensed."
-    return credit + (files("netron") / "dagre.js").read_text(encoding="utf-8")

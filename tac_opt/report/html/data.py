@@ -7,13 +7,17 @@ import numpy as np
 
 from tac_opt.base import Array, amount, printable
 from tac_opt.formulation.instance import Instance
+from tac_opt.model import SUBGRAPH_OPTIONS, Op
 from tac_opt.placement import Boundaries
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import plan_name
 from tac_opt.report.style import device_colours, unit_name
 from tac_opt.schemas.json_files import Json
+from tac_opt.schemas.plan import PlacedOp
 
 _CALLER = -1
+# What a called subgraph is to its caller, where the first word of the option does not say it.
+_ROLES = {"cond_subgraph_index": "condition", "subgraph": "callee", "called_computations": "callee"}
 
 
 def page_data(outcome: Outcome) -> Json:
@@ -23,14 +27,23 @@ def page_data(outcome: Outcome) -> Json:
     flows = [stored_flow]
     if outcome.instance.op_map.changes:
         flows.append(_folded_flow(outcome, stored_flow))
+    refusals = _refusals(outcome)
     return {
         "unit": printable(unit_name(plan.unit)),
-        "devices": [{"name": printable(name), "colour": colours[name]} for name in plan.devices],
+        "devices": [
+            {
+                "name": printable(name),
+                "colour": colours[name],
+                "refuses": [op for op, own in enumerate(refusals) if name in own],
+            }
+            for name in plan.devices
+        ],
         "subgraphs": [
             {"name": printable(graph.name), "start": ops.start, "stop": ops.stop}
             for graph, ops in zip(stored.model.subgraphs, stored.flow.subgraphs, strict=True)
         ],
-        **_ops(outcome),
+        **_ops(outcome, refusals),
+        "calls": {n: _calls(op) for n, op in enumerate(stored.flow.ops) if op.called_subgraphs},
         "flows": flows,
         "plan": {**_plan_placement(outcome), "flow": len(flows) - 1},
         "baselines": {
@@ -39,7 +52,31 @@ def page_data(outcome: Outcome) -> Json:
     }
 
 
-def _ops(outcome: Outcome) -> Json:
+def _refusals(outcome: Outcome) -> list[dict[str, str]]:
+    """For each op, the words of each device that refuses it. A folded op is offered to none."""
+    instance = outcome.instance
+    refusals: list[dict[str, str]] = [{} for _ in outcome.plan.ops]
+    for op, candidates in zip(instance.op_map.origins, instance.candidates.by_op, strict=True):
+        for device in sorted(candidates.refusals):
+            refusals[op][instance.devices[device].name] = instance.refusal(candidates, device)
+    return refusals
+
+
+def _full_reason(op: PlacedOp, refusals: dict[str, str]) -> str:
+    """The plan's reason leaves out the devices that a filter or pin rules out anyway."""
+    return "; ".join([op.reason, *(words for words in refusals.values() if words not in op.reason)])
+
+
+def _calls(op: Op) -> list[Json]:
+    return [
+        {"role": _ROLES.get(key, key.split("_")[0]), "subgraph": int(subgraph)}
+        for key, value in op.options.items()
+        if key in SUBGRAPH_OPTIONS and value is not None
+        for subgraph in np.ravel(value)
+    ]
+
+
+def _ops(outcome: Outcome, refusals: list[dict[str, str]]) -> Json:
     """Columns. Wording that repeats is listed once, in `phrases`."""
     ops = outcome.plan.ops
     phrases: dict[str, int] = {}
@@ -54,7 +91,7 @@ def _ops(outcome: Outcome) -> Json:
         "cost": [op.cost for op in ops],
         "kind": numbered([op.custom_code or op.type for op in ops]),
         "rewrite": numbered([op.rewrite or "" for op in ops]),
-        "reason": numbered([op.reason for op in ops]),
+        "reason": numbered(list(map(_full_reason, ops, refusals))),
     }
     return {"ops": columns, "phrases": [printable(phrase) for phrase in phrases]}
 

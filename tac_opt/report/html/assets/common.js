@@ -8,7 +8,32 @@ const byId = (id) => document.getElementById(id);
 const range = (start, stop) => Array.from({ length: stop - start }, (_, n) => start + n);
 const whole = (value) => Math.round(value).toLocaleString("en-US");
 const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const deviceOf = (placement, op) => report.devices[placement.groups[placement.groupOf[op]].device];
+const sum = (values) => values.reduce((a, b) => a + b, 0);
+const mean = (values) => sum(values) / values.length;
+const pairs = (items) => items.slice(1).map((item, n) => [items[n], item]);
+const positions = (items) => new Map(items.map((item, n) => [item, n]));
+const classes = (wanted) => Object.keys(wanted).filter((name) => wanted[name]).join(" ");
+
+const groupOf = (placement, op) => placement.groups[placement.groupOf[op]];
+const deviceOf = (placement, op) => report.devices[groupOf(placement, op).device];
+const differs = (placement, rival, op) => deviceOf(placement, op) !== deviceOf(rival, op);
+
+function lookUp(map, key, make) {
+  if (!map.has(key)) map.set(key, make());
+  return map.get(key);
+}
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) lookUp(groups, keyOf(item), () => []).push(item);
+  return groups;
+}
+
+// Converters put the distinctive part of a name last.
+function shorten(text, length) {
+  const letters = [...text];
+  return letters.length <= length ? text : `…${letters.slice(1 - length).join("")}`;
+}
 
 function amount(value) {
   if (value >= 1e15) return value.toPrecision(4);
@@ -16,10 +41,9 @@ function amount(value) {
   return value >= 10 ? value.toFixed(1) : String(Number(value.toPrecision(3)));
 }
 
-function opLabel(op) {
-  const subgraph = report.subgraphs.length > 1 ? `${ops.subgraph[op]}:` : "";
-  return `${subgraph}${ops.index[op]} ${phrases[ops.kind[op]]}`;
-}
+const opNumber = (op) => (report.subgraphs.length > 1 ? `${ops.subgraph[op]}:` : "") + ops.index[op];
+const opLabel = (op) => `${opNumber(op)} ${phrases[ops.kind[op]]}`;
+const subgraphLabel = (number) => `${number}: ${shorten(report.subgraphs[number].name || "unnamed", 32)}`;
 
 function opReason(op) {
   const rewrite = phrases[ops.rewrite[op]];
@@ -40,4 +64,21 @@ const svg = (tag, attributes, ...children) =>
 function deviceChip(device, text = device.name) {
   const swatch = html("i", { class: "swatch", style: `background: ${device.colour}` });
   return html("span", {}, swatch, text);
+}
+
+function pageLink(text, onFollow) {
+  const element = html("a", { href: "#graph" }, text);
+  element.addEventListener("click", (event) => {
+    event.preventDefault();
+    onFollow();
+  });
+  return element;
+}
+
+// Links to the subgraphs that an op calls, such as a loop's condition and body.
+function callLinks(op, openSubgraph) {
+  const links = (report.calls[op] ?? []).map(({ role, subgraph }) =>
+    pageLink(`${role} → ${subgraphLabel(subgraph)}`, () => openSubgraph(subgraph)),
+  );
+  return links.length ? [html("div", { class: "calls" }, ...links)] : [];
 }

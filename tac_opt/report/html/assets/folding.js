@@ -1,83 +1,79 @@
 // Decides what of one subgraph is drawn. Limits keep the layout quick on a model of any size.
 
-const PAGE = 60; // groups of a subgraph, or ops of a group
-const MAX_OPEN_OPS = 300;
+const GROUPS_PER_PAGE = 60;
+const OPS_PER_PAGE = [200, 100, 50, 25, 12, 6]; // the most that keeps within the next limit
+const MAX_OPEN_OPS = 400;
 
-const pageStart = (position) => position - (position % PAGE);
+const pageStart = (position, size) => position - (position % size);
 
 class Folding {
   constructor(placement, subgraph) {
     this.placement = placement;
     this.subgraph = report.subgraphs[subgraph];
-    this.members = new Map();
-    for (const op of range(this.subgraph.start, this.subgraph.stop)) {
-      const group = placement.groupOf[op];
-      if (!this.members.has(group)) this.members.set(group, []);
-      this.members.get(group).push(op);
-    }
+    const all = range(this.subgraph.start, this.subgraph.stop);
+    this.members = grouped(all, (op) => placement.groupOf[op]);
     this.groups = [...this.members.keys()].sort((a, b) => a - b);
     this.firstGroup = 0;
-    this.opened = new Map(); // each open group's first drawn op, the oldest group first
+    this.opened = new Map(); // for each open group, the position of an op on its drawn page
   }
 
   get shownGroups() {
-    return this.groups.slice(this.firstGroup, this.firstGroup + PAGE);
+    return this.groups.slice(this.firstGroup, this.firstGroup + GROUPS_PER_PAGE);
   }
 
-  opsDrawnIn(groups) {
-    return groups.reduce((sum, group) => sum + Math.min(PAGE, this.members.get(group).length), 0);
+  get openSizes() {
+    const open = this.shownGroups.filter((group) => this.opened.has(group));
+    return open.map((group) => this.members.get(group).length);
   }
 
-  open(group, first = 0) {
-    this.opened.delete(group);
-    this.opened.set(group, first);
-    while (this.opsDrawnIn([...this.opened.keys()]) > MAX_OPEN_OPS) {
-      this.opened.delete(this.opened.keys().next().value);
-    }
+  get opsPerPage() {
+    const sizes = this.openSizes;
+    return OPS_PER_PAGE.find((most) => sum(sizes.map((size) => Math.min(size, most))) <= MAX_OPEN_OPS);
+  }
+
+  open(group, position = 0) {
+    this.opened.set(group, position);
   }
 
   openAll() {
-    for (const group of this.shownGroups.reverse()) this.open(group);
+    for (const group of this.groups) this.open(group, this.opened.get(group));
   }
 
   reveal(op) {
     const group = this.placement.groupOf[op];
-    this.firstGroup = pageStart(this.groups.indexOf(group));
-    this.open(group, pageStart(this.members.get(group).indexOf(op)));
+    this.firstGroup = pageStart(this.groups.indexOf(group), GROUPS_PER_PAGE);
+    this.open(group, this.members.get(group).indexOf(op));
   }
 
   // The nodes, in an order that runs; a frame for each open group; and the merged edges.
   visible() {
     const nodes = [];
     const frames = [];
-    const nodeOf = new Map();
-    const add = (node, members) => {
-      nodes.push(node);
-      for (const op of members) nodeOf.set(op, node);
-    };
-    const addPage = ({ items, first, id, noun, group, opsOf, addItem, turnTo }) => {
+    const { opsPerPage } = this;
+    const addPage = ({ items, first, size, noun, frame, opsOf, addItem, turnTo }) => {
       const addRest = (side, rest, target) => {
         if (!rest.length) return;
-        const text = plural(rest.length, `${side} ${noun}`);
-        const turn = () => turnTo(target);
-        add({ v: `${id}-${side}`, kind: "more", group, side, text, turn }, rest.flatMap(opsOf));
+        const [id, text] = [`${frame?.id ?? "groups"}-${side}`, plural(rest.length, `${side} ${noun}`)];
+        const [members, turn] = [rest.flatMap(opsOf), () => turnTo(target)];
+        nodes.push({ id, kind: "more", group: frame?.group, frame, members, text, turn });
       };
-      addRest("earlier", items.slice(0, first), first - PAGE);
-      items.slice(first, first + PAGE).forEach(addItem);
-      addRest("later", items.slice(first + PAGE), first + PAGE);
+      addRest("earlier", items.slice(0, first), first - size);
+      items.slice(first, first + size).forEach(addItem);
+      addRest("later", items.slice(first + size), first + size);
     };
     const addGroup = (group) => {
-      const [v, members] = [`group${group}`, this.members.get(group)];
-      if (!this.opened.has(group)) return add({ v, kind: "group", group }, members);
-      frames.push({ v, kind: "header", group });
+      const [id, members] = [`group${group}`, this.members.get(group)];
+      if (!this.opened.has(group)) return nodes.push({ id, kind: "group", group, members });
+      const frame = { id, group, header: { id, kind: "header", group, members: [] } };
+      frames.push(frame);
       addPage({
         items: members,
-        first: this.opened.get(group),
-        id: v,
+        first: pageStart(this.opened.get(group), opsPerPage),
+        size: opsPerPage,
         noun: "op",
-        group,
+        frame,
         opsOf: (op) => op,
-        addItem: (op) => add({ v: `op${op}`, kind: "op", group, op }, [op]),
+        addItem: (op) => nodes.push({ id: `op${op}`, kind: "op", group, frame, op, members: [op] }),
         turnTo: (first) => {
           this.open(group, first);
           return `op${members[first]}`;
@@ -87,7 +83,7 @@ class Folding {
     addPage({
       items: this.groups,
       first: this.firstGroup,
-      id: "groups",
+      size: GROUPS_PER_PAGE,
       noun: this.placement.groupNoun,
       opsOf: (group) => this.members.get(group),
       addItem: addGroup,
@@ -96,14 +92,12 @@ class Folding {
         return `group${this.groups[first]}`;
       },
     });
-    for (const node of nodes) {
-      if (this.opened.has(node.group)) node.parent = `group${node.group}`;
-    }
-    if (!nodes.length) return { nodes, frames, edges: [] };
-    const [inputs, outputs] = ["inputs", "outputs"].map((v) => ({ v, kind: "port", text: v }));
+    const nodeOf = new Map(nodes.flatMap((node) => node.members.map((op) => [op, node])));
+    const port = (id) => ({ id, kind: "port", text: id, members: [] });
+    const [inputs, outputs] = [port("inputs"), port("outputs")];
     const edges = this.edges(nodeOf, inputs, outputs);
-    if (edges.some((edge) => edge.v === inputs.v)) nodes.unshift(inputs);
-    if (edges.some((edge) => edge.w === outputs.v)) nodes.push(outputs);
+    if (edges.some((edge) => edge.from === inputs)) nodes.unshift(inputs);
+    if (edges.some((edge) => edge.to === outputs)) nodes.push(outputs);
     return { nodes, frames, edges };
   }
 
@@ -121,11 +115,8 @@ class Folding {
         from.conversion = (from.conversion ?? 0) + converted;
         return;
       }
-      const key = `${from.v} ${to.v}`;
-      if (!edges.has(key)) {
-        edges.set(key, { v: from.v, w: to.v, tensors: new Set(), transfer: 0, conversion: 0 });
-      }
-      const edge = edges.get(key);
+      const fresh = () => ({ from, to, tensors: new Set(), transfer: 0, conversion: 0 });
+      const edge = lookUp(edges, `${from.id} ${to.id}`, fresh);
       edge.tensors.add(flow.tensor[read]);
       edge.transfer += transfers[read] ?? 0;
       edge.conversion += converted;
@@ -137,18 +128,14 @@ class Folding {
   omissions() {
     const noun = this.placement.groupNoun;
     const shown = this.shownGroups;
-    const open = shown.filter((group) => this.opened.has(group));
     const said = [];
     if (!this.groups.length) said.push("This subgraph has no op to place.");
-    if (this.groups.length > PAGE) {
+    if (this.groups.length > GROUPS_PER_PAGE) {
       const span = `${whole(this.firstGroup + 1)}–${whole(this.firstGroup + shown.length)}`;
       said.push(`Showing ${span} of ${plural(this.groups.length, noun)}.`);
     }
-    if (open.some((group) => this.members.get(group).length > PAGE)) {
-      said.push(`An open ${noun} shows ${PAGE} ops at a time; dashed boxes turn the page.`);
-    }
-    if (open.length > 1 && this.opsDrawnIn(shown) > MAX_OPEN_OPS) {
-      said.push(`At most ${MAX_OPEN_OPS} ops are open at once.`);
+    if (Math.max(...this.openSizes) > this.opsPerPage) {
+      said.push(`An open ${noun} shows ${this.opsPerPage} ops at a time; dashed boxes turn the page.`);
     }
     return said;
   }

@@ -3,62 +3,76 @@
 const planPane = new Pane(byId("plan-pane"), selectOp);
 const baselinePane = new Pane(byId("baseline-pane"), selectOp);
 const panes = [planPane, baselinePane];
-const opTable = new OpTable(jumpToOp);
+const opTable = new OpTable(jumpToOp, openSubgraph);
 let selectedOp = null;
 
 const chosenSubgraph = () => Number(byId("subgraph").value);
 const chosenBaseline = () => report.baselines[byId("baseline").value];
 
 function showSubgraph() {
-  selectedOp = null;
-  byId("selection").hidden = true;
-  opTable.select(null);
-  planPane.show(report.plan, chosenSubgraph());
-  baselinePane.show(chosenBaseline(), chosenSubgraph());
+  selectOp(null);
+  showCallers(chosenSubgraph(), jumpToOp);
+  planPane.show(report.plan, chosenBaseline(), chosenSubgraph());
+  showBaseline();
 }
 
-function showComparison() {
+function showBaseline() {
   for (const card of document.querySelectorAll("[data-saving]")) {
     card.hidden = card.dataset.saving !== chosenBaseline().name;
   }
-  opTable.compareWith(chosenBaseline());
+  baselinePane.show(chosenBaseline(), report.plan, chosenSubgraph());
+  opTable.show(chosenBaseline(), chosenSubgraph());
 }
 
 function selectOp(op) {
   selectedOp = op;
-  const cost = `${amount(ops.cost[op])} ${report.unit}`;
-  byId("selection").hidden = false;
-  byId("selection").replaceChildren(
-    html("strong", {}, opLabel(op)),
-    ` ${ops.name[op]} · `,
-    deviceChip(deviceOf(report.plan, op)),
-    ` · ${cost} · ${opReason(op)}`,
-  );
+  showDetails(op, chosenBaseline(), openSubgraph);
   for (const part of [...panes, opTable]) part.select(op);
 }
 
-function jumpToOp(op) {
-  if (ops.subgraph[op] !== chosenSubgraph()) {
-    byId("subgraph").value = ops.subgraph[op];
-    showSubgraph();
-  }
-  selectOp(op);
-  byId("graph").scrollIntoView();
-  planPane.drawn.get(`op${op}`).element.focus({ preventScroll: true });
+function chooseSubgraph(subgraph) {
+  byId("subgraph").value = subgraph;
+  showSubgraph();
+  saveControls();
 }
 
-report.subgraphs.forEach(({ name, start, stop }, value) => {
-  const label = `${value}: ${name || "unnamed"} (${plural(stop - start, "op")})`;
+function openSubgraph(subgraph) {
+  byId("everywhere").checked = false;
+  chooseSubgraph(subgraph);
+  byId("graph").scrollIntoView();
+  planPane.viewport.frame.focus({ preventScroll: true });
+}
+
+function jumpToOp(op) {
+  if (ops.subgraph[op] !== chosenSubgraph()) chooseSubgraph(ops.subgraph[op]);
+  byId("graph").scrollIntoView();
+  selectOp(op);
+  planPane.focus(`op${op}`);
+  for (const pane of panes) pane.viewport.closeUp(pane.drawn.get(`op${op}`));
+}
+
+report.subgraphs.forEach(({ start, stop }, value) => {
+  const label = `${subgraphLabel(value)} (${plural(stop - start, "op")})`;
   byId("subgraph").append(html("option", { value }, label));
 });
-byId("subgraph").addEventListener("change", showSubgraph);
+byId("subgraph").addEventListener("change", () => {
+  byId("everywhere").checked = false;
+  chooseSubgraph(chosenSubgraph());
+});
 byId("baseline").addEventListener("change", () => {
-  showComparison();
-  baselinePane.show(chosenBaseline(), chosenSubgraph());
-  if (selectedOp !== null) baselinePane.select(selectedOp);
+  planPane.compareWith(chosenBaseline());
+  showBaseline();
+  selectOp(selectedOp);
 });
 byId("open-all").addEventListener("click", () => panes.forEach((pane) => pane.setAllOpen(true)));
 byId("close-all").addEventListener("click", () => panes.forEach((pane) => pane.setAllOpen(false)));
+byId("deselect").addEventListener("click", () => {
+  const node = planPane.drawn.get(`op${selectedOp}`);
+  selectOp(null);
+  // The focus would otherwise be lost with the button.
+  if (planPane.viewport.exposed) node?.element.focus({ preventScroll: true });
+});
+document.addEventListener("input", saveControls);
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === byId("search")) return;
   event.preventDefault();
@@ -66,5 +80,5 @@ document.addEventListener("keydown", (event) => {
   byId("search").focus();
 });
 
-showComparison();
+restoreControls();
 showSubgraph();

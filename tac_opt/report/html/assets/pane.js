@@ -1,51 +1,46 @@
-// Draws one placement of one subgraph.
+// Draws one placement of one subgraph, and marks the ops that its rival places elsewhere.
 
-const LINE_HEIGHT = 15;
-const LINE_LENGTH = 30;
-const READABLE_SCALE = 0.75;
 const LISTED_TENSORS = 8;
 const OPEN_AT_FIRST = 8; // a subgraph with no more ops than this starts open
-
-const ruler = document.createElement("canvas").getContext("2d");
-const pageFont = getComputedStyle(document.body).fontFamily;
-
-function textWidth(text, isTitle) {
-  ruler.font = `${isTitle ? "600 12px" : "11px"} ${pageFont}`;
-  return ruler.measureText(text).width;
-}
-
-// Converters put the distinctive part of a name last.
-function shorten(text) {
-  const letters = [...text];
-  return letters.length <= LINE_LENGTH ? text : `…${letters.slice(1 - LINE_LENGTH).join("")}`;
-}
-
-function textLines(lines, hasTitle) {
-  return lines.map((line, n) => {
-    const y = (n - (lines.length - 1) / 2) * LINE_HEIGHT;
-    return svg("text", { y, class: hasTitle && n === 0 ? "title" : "" }, line);
-  });
-}
-
-function box({ x = 0, y = 0, width, height }, attributes) {
-  return svg("rect", { x: x - width / 2, y: y - height / 2, width, height, ...attributes });
-}
 
 class Pane {
   constructor(element, onSelect) {
     this.element = element;
     this.onSelect = onSelect;
-    this.viewport = new Viewport(element.querySelector(".canvas"));
+    this.viewport = new Viewport(element);
+    this.listenForFocus();
   }
 
-  show(placement, subgraph) {
-    this.placement = placement;
+  listenForFocus() {
+    // Left to Tab, the browser would scroll the page to where a node lies outside its graph.
+    this.element.addEventListener("keydown", (event) => {
+      if (event.key !== "Tab" || event.ctrlKey || event.metaKey) return;
+      const stops = [...this.element.querySelectorAll("[tabindex], button")];
+      const next = stops[stops.indexOf(event.target) + (event.shiftKey ? -1 : 1)];
+      if (!next?.dataset.node) return;
+      event.preventDefault();
+      this.focus(next.dataset.node);
+    });
+    // The focus may come by other means too, as from a screen reader.
+    let keptFocus = null; // while another window is in front; coming back must move nothing
+    this.element.addEventListener("focusout", () => (keptFocus = document.activeElement));
+    this.element.addEventListener("focusin", ({ target }) => {
+      const node = this.drawn.get(target.dataset.node);
+      if (node && target !== keptFocus && target.matches(":focus-visible")) this.viewport.follow(node);
+    });
+  }
+
+  show(placement, rival, subgraph) {
+    [this.placement, this.rival, this.selected] = [placement, rival, null];
     this.folding = new Folding(placement, subgraph);
-    this.selected = null;
     const { start, stop } = this.folding.subgraph;
     if (stop - start <= OPEN_AT_FIRST) this.folding.openAll();
-    this.drawHead();
     this.drawFromTop();
+  }
+
+  compareWith(rival) {
+    this.rival = rival;
+    this.draw();
   }
 
   setAllOpen(isOpen) {
@@ -55,11 +50,44 @@ class Pane {
   }
 
   select(op) {
-    const isInSight = this.drawn.has(`op${op}`) && this.viewport.shows(this.drawn.get(`op${op}`));
     this.selected = op;
+    this.element.querySelector(".selected")?.classList.remove("selected");
+    if (op === null) return;
     this.folding.reveal(op);
+    if (!this.drawn.has(`op${op}`)) this.draw();
+    this.drawn.get(`op${op}`).element.classList.add("selected");
+    this.viewport.reveal(this.drawn.get(`op${op}`));
+  }
+
+  focus(id) {
+    const node = this.drawn.get(id);
+    node.element.focus({ preventScroll: true });
+    this.viewport.follow(node);
+  }
+
+  drawFromTop() {
     this.draw();
-    if (!isInSight) this.viewport.centre(this.drawn.get(`op${op}`));
+    if (this.viewport.fit(READABLE_SCALE)) return;
+    const topmost = [...this.drawn.values()].reduce((a, b) => (b.y < a.y ? b : a));
+    this.viewport.centre(topmost, 0);
+  }
+
+  draw() {
+    const { nodes, frames, edges } = this.folding.visible();
+    for (const node of nodes) Object.assign(node, textBox(this.nodeLines(node), true, [22, 10]));
+    for (const { header } of frames) Object.assign(header, textBox(this.nodeLines(header), true, [16, 5]));
+    const links = layOut({ nodes, frames, edges }, chargeLabel);
+    // A shared lane takes the colour of the last link drawn in it.
+    links.sort((a, b) => isCharged(a) - isCharged(b));
+    const inTabOrder = new Set(nodes.flatMap((node) => (node.frame ? [node.frame.header, node] : node)));
+    this.drawn = new Map([...inTabOrder].map((node) => [node.id, node]));
+    this.viewport.scene.replaceChildren(
+      ...frames.map((frame) => this.drawFrame(frame)),
+      ...links.map((link) => this.drawLink(link)),
+      ...[...inTabOrder].map((node) => (node.element = this.drawNode(node))),
+    );
+    this.drawHead();
+    this.element.querySelector(".limits").textContent = this.folding.omissions().join(" ");
   }
 
   drawHead() {
@@ -67,46 +95,18 @@ class Pane {
     const verdict = violations.length ? [html("small", { class: "caution" }, " · infeasible")] : [];
     const cost = html("small", {}, `${total} ${report.unit}`);
     this.element.querySelector("h3").replaceChildren(`${name} `, cost, ...verdict);
-    const counts = report.devices.map(() => 0);
-    for (const [group, members] of this.folding.members) {
-      counts[this.placement.groups[group].device] += members.length;
-    }
-    const chips = report.devices.flatMap((device, n) =>
-      counts[n] ? [deviceChip(device, `${device.name} ${plural(counts[n], "op")}`)] : [],
-    );
+    const all = range(this.folding.subgraph.start, this.folding.subgraph.stop);
+    const byDevice = grouped(all, (op) => deviceOf(this.placement, op));
+    const chips = report.devices
+      .filter((device) => byDevice.has(device))
+      .map((device) => deviceChip(device, `${device.name} ${plural(byDevice.get(device).length, "op")}`));
+    const moved = this.countMoved(all);
+    if (moved) chips.push(html("span", {}, html("b", { class: "badge" }, "≠"), plural(moved, "op")));
     this.element.querySelector(".tally").replaceChildren(...chips);
   }
 
-  drawFromTop() {
-    this.draw();
-    if (this.viewport.fit(READABLE_SCALE)) return;
-    const topmost = [...this.drawn.values()].reduce((a, b) => (b.y < a.y ? b : a));
-    if (!this.viewport.shows(topmost)) this.viewport.centre(topmost, 0.08);
-  }
-
-  draw() {
-    const { nodes, frames, edges } = this.folding.visible();
-    for (const node of nodes) this.measureNode(node);
-    for (const edge of edges) this.measureEdge(edge);
-    layOut({ nodes, frames, edges });
-    const headers = frames.map((frame) => this.header(frame));
-    const inTabOrder = nodes.flatMap((node, n) =>
-      node.parent && node.parent !== nodes[n - 1]?.parent
-        ? [headers.find((header) => header.v === node.parent), node]
-        : [node],
-    );
-    const focused = this.viewport.scene.querySelector(":focus")?.dataset.node;
-    this.drawn = new Map(inTabOrder.map((node) => [node.v, node]));
-    this.viewport.scene.replaceChildren(
-      ...frames.map((frame) => box(frame, { class: "frame", rx: 8, style: this.tint(frame) })),
-      ...edges.map((edge) => this.drawEdge(edge)),
-      ...inTabOrder.map((node) => (node.element = this.drawNode(node))),
-    );
-    this.drawn.get(focused)?.element.focus({ preventScroll: true });
-    const omissions = this.folding.omissions();
-    const unrouted = edges.filter((edge) => edge.unrouted).length;
-    if (unrouted) omissions.push(`${plural(unrouted, "long edge")} drawn straight.`);
-    this.element.querySelector(".limits").textContent = omissions.join(" ");
+  countMoved(members) {
+    return members.filter((op) => differs(this.placement, this.rival, op)).length;
   }
 
   tint({ group }) {
@@ -114,76 +114,59 @@ class Pane {
     return device ? `--device: ${device.colour}` : "";
   }
 
-  header(frame) {
-    const lines = [`▾ ${shorten(this.placement.groups[frame.group].name)}`];
-    const y = frame.y - frame.height / 2;
-    return { ...frame, lines, y, width: textWidth(lines[0], true) + 16, height: 18 };
-  }
-
-  nodeLines({ kind, group, op, text, conversion }) {
+  nodeLines({ kind, group, op, text, members, conversion }) {
     const converts = conversion ? [`convert ${amount(conversion)} inside`] : [];
     if (text) return [text, ...converts];
     const { name, device, cost } = this.placement.groups[group];
+    if (kind === "header") return [`▾ ${name}`];
     const facts = [report.devices[device].name];
-    if (kind === "group") facts.push(plural(this.folding.members.get(group).length, "op"));
+    if (kind === "group") facts.push(plural(members.length, "op"));
     if (cost !== undefined) facts.push(`cost ${amount(kind === "op" ? ops.cost[op] : cost)}`);
-    if (kind === "group") return [`▸ ${shorten(name)}`, facts.join(" · "), ...converts];
-    return [shorten(opLabel(op)), shorten(ops.name[op]), facts.join(" · ")].filter(Boolean);
+    if (kind === "group") return [`▸ ${name}`, facts.join(" · "), ...converts];
+    const title = `${opNumber(op)} ${shorten(phrases[ops.kind[op]], LINE_LENGTH)}`;
+    const called = (report.calls[op] ?? []).map(({ subgraph }) => subgraph);
+    const calls = called.length && shorten(`calls subgraph ${called.join(", ")}`, LINE_LENGTH);
+    return [title, shorten(ops.name[op], LINE_LENGTH), facts.join(" · "), calls].filter(Boolean);
   }
 
-  measureNode(node) {
-    node.lines = this.nodeLines(node);
-    // An open group's header must fit over its frame.
-    const least = node.parent ? this.header({ group: node.group }).width - 24 : 0;
-    node.width = Math.max(least, ...node.lines.map((line, n) => textWidth(line, n === 0) + 22));
-    node.height = node.lines.length * LINE_HEIGHT + 10;
+  drawFrame(frame) {
+    // The top border runs through the middle of the header.
+    const inset = frame.header.height / 2;
+    const outline = { ...frame, y: frame.y + inset / 2, height: frame.height - inset };
+    return rectangle(outline, { class: "frame", "data-frame": frame.id, rx: 8, style: this.tint(frame) });
   }
 
-  measureEdge(edge) {
-    edge.lines = [];
-    if (edge.transfer) edge.lines.push(`transfer ${amount(edge.transfer)}`);
-    if (edge.conversion) edge.lines.push(`convert ${amount(edge.conversion)}`);
-    edge.width = Math.max(0, ...edge.lines.map((line) => textWidth(line, false)));
-    edge.height = edge.lines.length * LINE_HEIGHT;
-    edge.labeloffset = 8;
-  }
-
-  drawEdge(edge) {
+  drawLink(link) {
     const { names, types } = report.flows[this.placement.flow];
-    const tensors = [...edge.tensors].slice(0, LISTED_TENSORS).map((t) => `${names[t]} ${types[t]}`);
-    const unlisted = edge.tensors.size - tensors.length;
-    if (unlisted) tensors.push(`and ${whole(unlisted)} more`);
-    const isCharged = edge.lines.length > 0;
-    const marks = [isCharged && "charged", edge.conversion && "converts", edge.unrouted && "unrouted"];
-    const element = svg(
+    const tensors = [...new Set(link.edges.flatMap((edge) => [...edge.tensors]))];
+    const listed = tensors.slice(0, LISTED_TENSORS).map((t) => `${names[t]} ${types[t]}`);
+    if (tensors.length > listed.length) listed.push(`and ${whole(tensors.length - listed.length)} more`);
+    const converts = link.edges.some((edge) => edge.conversion);
+    return svg(
       "g",
-      { class: ["edge", ...marks].filter(Boolean).join(" ") },
-      svg("title", {}, tensors.join("\n")),
-      svg("path", { d: curve(edge.points) }),
-      svg("path", { d: arrowhead(edge.points), class: "arrow" }),
+      { class: classes({ edge: true, charged: isCharged(link), converts }) },
+      svg("title", {}, listed.join("\n")),
+      ...drawLine(link),
+      ...(link.label ? [drawTextBox(link.label, 4, {})] : []),
     );
-    if (isCharged) {
-      const transform = `translate(${edge.x} ${edge.y})`;
-      element.append(svg("g", { transform }, ...textLines(edge.lines, false)));
-    }
-    return element;
   }
 
   drawNode(node) {
-    const { v, kind, op, x, y, width, height, lines } = node;
-    const element = svg(
-      "g",
-      {
-        class: `node ${kind}${op === this.selected ? " selected" : ""}`,
-        "data-node": v,
-        transform: `translate(${x} ${y})`,
-        style: this.tint(node),
-      },
-      box({ width, height }, { rx: kind === "port" ? height / 2 : 5 }),
-      ...textLines(lines, true),
-    );
+    const { id, kind, op, members, height, lines } = node;
+    const moved = this.countMoved(members);
+    const element = drawTextBox(node, kind === "port" ? height / 2 : 5, {
+      class: classes({ node: true, [kind]: true, differs: moved, selected: op === this.selected }),
+      "data-node": id,
+      style: this.tint(node),
+    });
     if (kind === "port") return element;
-    filled(element, { role: "button", tabindex: 0, "aria-label": lines.join(", ") }, []);
+    const spoken = [...lines];
+    if (moved) {
+      const place = kind === "op" ? `on the ${deviceOf(this.rival, op).name}` : `${plural(moved, "op")} elsewhere`;
+      spoken.push(`${place} under ${this.rival.name}`);
+      element.append(drawBadge(node, kind === "op" ? "≠" : `≠ ${whole(moved)}`));
+    }
+    filled(element, { role: "button", tabindex: 0, "aria-label": spoken.join(", ") }, []);
     if (kind === "op") element.append(svg("title", {}, ops.name[op]));
     else if (kind !== "more") element.setAttribute("aria-expanded", kind === "header");
     element.addEventListener("click", () => this.activate(node));
@@ -192,23 +175,29 @@ class Pane {
       event.preventDefault();
       this.activate(node);
     });
-    element.addEventListener("keyup", (event) => {
-      if (event.key === "Tab" && !this.viewport.shows(node)) this.viewport.centre(node);
-    });
     return element;
   }
 
   activate(node) {
-    if (node.kind === "op") return this.onSelect(node.op);
+    if (node.kind === "op") {
+      this.onSelect(node.op);
+      return this.focus(node.id);
+    }
     if (node.kind === "group") this.folding.open(node.group);
     if (node.kind === "header") this.folding.opened.delete(node.group);
-    const target = node.kind === "more" ? node.turn() : node.v;
+    const target = node.kind === "more" ? node.turn() : node.id;
     this.draw();
-    const landed = this.drawn.get(target);
-    landed.element.focus({ preventScroll: true });
-    if (this.viewport.fit(READABLE_SCALE)) return;
-    // A wide frame may be empty below its header, so aim at the first op.
-    const first = [...this.drawn.values()].find((each) => each.parent === target);
-    this.viewport.centre(first ?? landed, 0.25);
+    if (!this.viewport.fit(READABLE_SCALE)) this.viewport.centre(this.drawn.get(target), 0.15);
+    this.focus(target);
   }
+}
+
+const isCharged = (link) => link.edges.some((edge) => edge.transfer || edge.conversion);
+
+function chargeLabel(edges) {
+  const lines = [["transfer", "transfer"], ["convert", "conversion"]].flatMap(([word, charge]) => {
+    const paid = sum(edges.map((edge) => edge[charge]));
+    return paid ? `${word} ${amount(paid)}` : [];
+  });
+  return lines.length ? textBox(lines, false, [6, 2]) : null;
 }

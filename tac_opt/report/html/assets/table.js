@@ -1,25 +1,40 @@
 // The op table: searched in full, and shown a page at a time.
 
 const ROWS = 50;
+const NAME_LENGTH = 64;
+
+// A long name keeps all its text, and shows its end until its op is selected.
+function clippedName(name) {
+  const letters = [...name];
+  if (letters.length <= NAME_LENGTH) return [name];
+  const [start, end] = [letters.slice(0, -NAME_LENGTH), letters.slice(-NAME_LENGTH)];
+  return [html("span", { class: "clipped" }, html("span", {}, start.join(""))), end.join("")];
+}
 
 class OpTable {
-  constructor(onSelect) {
+  constructor(onSelect, openSubgraph) {
     this.onSelect = onSelect;
+    this.openSubgraph = openSubgraph;
     this.all = range(0, ops.index.length);
-    for (const id of ["search", "order", "differing"]) {
+    for (const id of ["search", "device", "refuser", "order", "differing", "everywhere"]) {
       byId(id).addEventListener("input", () => this.filter());
     }
     byId("search").addEventListener("keydown", (event) => {
-      if (event.key === "Enter" && this.matches.length) onSelect(this.matches[this.first]);
+      const op = this.matches[this.first] ?? this.elsewhere[0];
+      if (event.key !== "Enter" || op === undefined) return;
+      event.preventDefault();
+      onSelect(op);
     });
     byId("previous").addEventListener("click", () => this.showFrom(this.first - ROWS));
     byId("next").addEventListener("click", () => this.showFrom(this.first + ROWS));
   }
 
-  compareWith(baseline) {
-    this.baseline = baseline;
+  show(baseline, subgraph) {
+    const isSame = baseline === this.baseline && byId("everywhere").checked;
+    [this.baseline, this.subgraph] = [baseline, subgraph];
     byId("baseline-column").textContent = `Under ${baseline.name}`;
-    this.filter();
+    // A jump from a list of all subgraphs leaves that list on its page.
+    if (!isSame) this.filter();
   }
 
   select(op) {
@@ -29,43 +44,27 @@ class OpTable {
     }
   }
 
-  functionName(op) {
-    return report.plan.groups[report.plan.groupOf[op]].name;
-  }
-
-  differs(op) {
-    return deviceOf(report.plan, op) !== deviceOf(this.baseline, op);
-  }
-
-  searchedText(op) {
-    this.texts ??= this.all.map((each) =>
-      [opLabel(each), ops.name[each], this.functionName(each), opReason(each)].join(" ").toLowerCase(),
-    );
-    return this.texts[op];
-  }
-
   filter() {
-    const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+    const { filters, texts } = parseSearch(byId("search").value);
+    const [device, refuser] = ["device", "refuser"].map((id) => report.devices[byId(id).value]);
+    if (device) filters.push(runsOn(device));
+    if (refuser) filters.push(refusedBy(refuser));
     const onlyDiffering = byId("differing").checked;
-    this.matches = this.all.filter(
+    let found = this.all.filter(
       (op) =>
-        (!onlyDiffering || this.differs(op)) &&
-        words.every((word) => this.searchedText(op).includes(word)),
+        (!onlyDiffering || differs(report.plan, this.baseline, op)) &&
+        filters.every(({ holds }) => holds(op)) &&
+        texts.every((text) => searchedText(op).includes(text)),
     );
-    if (byId("order").value === "cost") this.matches.sort((a, b) => ops.cost[b] - ops.cost[a]);
-    else if (words.length) this.putDirectMatchesFirst(words);
+    if (byId("order").value === "cost") found.sort((a, b) => ops.cost[b] - ops.cost[a]);
+    else if (texts.length) found = directMatchesFirst(found, texts);
+    const isEverywhere = byId("everywhere").checked;
+    const listed = grouped(found, (op) => isEverywhere || ops.subgraph[op] === this.subgraph);
+    [this.matches, this.elsewhere] = [listed.get(true) ?? [], listed.get(false) ?? []];
+    const conditions = new Set(filters.map(({ words }) => words));
+    if (!isEverywhere && report.subgraphs.length > 1) conditions.add(`in subgraph ${this.subgraph}`);
+    this.conditions = [...conditions].join(", ");
     this.showFrom(0);
-  }
-
-  // A search for "add" means the op before it means a reason with that word.
-  putDirectMatchesFirst(words) {
-    const ranks = [[], [], []];
-    for (const op of this.matches) {
-      const [label, name] = [opLabel(op).toLowerCase(), ops.name[op].toLowerCase()];
-      if (words.every((word) => label.includes(word))) ranks[0].push(op);
-      else ranks[words.every((word) => `${label} ${name}`.includes(word)) ? 1 : 2].push(op);
-    }
-    this.matches = ranks.flat();
   }
 
   showFrom(first) {
@@ -73,9 +72,9 @@ class OpTable {
     const shown = this.matches.slice(first, first + ROWS);
     const stop = first + shown.length;
     byId("ops").tBodies[0].replaceChildren(...shown.map((op) => this.row(op)));
-    byId("matches").textContent = shown.length
-      ? `${whole(first + 1)}–${whole(stop)} of ${plural(this.matches.length, "op")}`
-      : "No ops";
+    const span = `${whole(first + 1)}–${whole(stop)} of ${plural(this.matches.length, "op")}`;
+    const others = this.elsewhere.length ? `; ${whole(this.elsewhere.length)} in other subgraphs` : "";
+    byId("matches").textContent = `${shown.length ? span : "No ops"} ${this.conditions}`.trim() + others;
     byId("previous").disabled = first === 0;
     byId("next").disabled = stop === this.matches.length;
     this.select(this.selected);
@@ -84,16 +83,19 @@ class OpTable {
   row(op) {
     const jump = html("button", { title: "Show in the graph" }, opLabel(op));
     jump.addEventListener("click", () => this.onSelect(op));
-    const elsewhere = deviceChip(deviceOf(this.baseline, op));
+    const rival = {
+      class: classes({ rival: true, differs: differs(report.plan, this.baseline, op) }),
+      "data-label": this.baseline.name,
+    };
     return html(
       "tr",
       { "data-op": op },
-      html("td", {}, jump),
-      html("td", { class: "name", title: ops.name[op] }, html("div", {}, ops.name[op])),
-      html("td", {}, deviceChip(deviceOf(report.plan, op))),
-      html("td", { class: this.differs(op) ? "differs" : "" }, elsewhere),
-      html("td", { class: "function" }, this.functionName(op)),
-      html("td", { class: "number" }, amount(ops.cost[op])),
+      html("td", { class: "label" }, jump, ...callLinks(op, this.openSubgraph)),
+      html("td", { class: "name", title: ops.name[op] }, ...clippedName(ops.name[op])),
+      html("td", { class: "device" }, deviceChip(deviceOf(report.plan, op))),
+      html("td", rival, deviceChip(deviceOf(this.baseline, op))),
+      html("td", { class: "function" }, groupOf(report.plan, op).name),
+      html("td", { class: "number", "data-label": "cost" }, amount(ops.cost[op])),
       html("td", { class: "reason" }, opReason(op)),
     );
   }

@@ -1,60 +1,37 @@
-// Pan and zoom, by pointer and by keyboard.
+// Which part of a graph is in view.
 
 const MARGIN = 18;
-const ZOOM_STEP = 1.3;
-const DRAG_THRESHOLD = 4;
-const PAN_KEYS = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] };
+const READABLE_SCALE = 0.8;
+const LEAST_HEIGHT = 130; // of a graph's part in the window, for a node to be shown there
 
 class Viewport {
-  constructor(canvas) {
-    this.frame = canvas.querySelector("svg");
+  constructor(pane) {
+    this.pane = pane;
+    this.frame = pane.querySelector("svg");
     this.scene = this.frame.appendChild(svg("g", {}));
     [this.x, this.y, this.scale] = [0, 0, 1];
-    const actions = {
-      in: () => this.zoom(ZOOM_STEP),
-      out: () => this.zoom(1 / ZOOM_STEP),
-      fit: () => this.fit(),
-    };
-    for (const button of canvas.querySelectorAll("button")) {
-      button.addEventListener("click", actions[button.dataset.do]);
-    }
-    const zoomKeys = { "+": actions.in, "=": actions.in, "-": actions.out, 0: actions.fit };
-    this.frame.addEventListener("keydown", (event) => {
-      if (event.ctrlKey || event.metaKey || event.altKey) return;
-      if (event.key in PAN_KEYS) this.pan(...PAN_KEYS[event.key]);
-      else if (event.key in zoomKeys) zoomKeys[event.key]();
-      else return;
-      event.preventDefault();
+    listenForGestures(this);
+    let { width } = this.size;
+    window.addEventListener("resize", () => {
+      this.pan((this.size.width - width) / 2, 0);
+      width = this.size.width;
     });
-    this.frame.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    this.frame.addEventListener("pointerdown", (event) => (this.grip = event));
-    this.frame.addEventListener("pointermove", (event) => this.drag(event));
-    window.addEventListener("pointerup", () => (this.grip = null));
   }
 
   get size() {
     return this.frame.getBoundingClientRect();
   }
 
-  // The plain wheel is left to the page, so that scrolling past the graph works.
-  wheel(event) {
-    if (!event.ctrlKey && !event.metaKey) return;
-    event.preventDefault();
-    const { left, top } = this.size;
-    const turn = Math.max(-30, Math.min(30, event.deltaY));
-    this.zoom(Math.exp(-turn / 120), event.clientX - left, event.clientY - top);
+  // The band of the graph that is in the window, and not behind the selected op's details.
+  get exposed() {
+    const [{ top, height }, details] = [this.size, byId("selection")];
+    const floor = Math.min(innerHeight, details.hidden ? Infinity : details.getBoundingClientRect().top);
+    const band = { top: Math.max(0, -top), bottom: Math.min(height, floor - top) };
+    return band.bottom - band.top >= LEAST_HEIGHT ? band : null;
   }
 
-  drag(event) {
-    if (!this.grip || !event.buttons) return;
-    const [dx, dy] = [event.clientX - this.grip.clientX, event.clientY - this.grip.clientY];
-    if (!this.frame.hasPointerCapture(event.pointerId)) {
-      if (Math.hypot(dx, dy) < DRAG_THRESHOLD) return;
-      // Capture also keeps the drag from ending in a click on a node.
-      this.frame.setPointerCapture(event.pointerId);
-    }
-    this.grip = event;
-    this.pan(dx, dy);
+  get band() {
+    return this.exposed ?? { top: 0, bottom: this.size.height };
   }
 
   pan(dx, dy) {
@@ -62,7 +39,7 @@ class Viewport {
   }
 
   zoom(factor, x = this.size.width / 2, y = this.size.height / 2) {
-    const scale = Math.max(0.01, Math.min(4, this.scale * factor));
+    const scale = Math.max(Math.min(0.01, this.scale), Math.min(4, this.scale * factor));
     const ratio = scale / this.scale;
     this.moveTo(x - (x - this.x) * ratio, y - (y - this.y) * ratio, scale);
   }
@@ -77,15 +54,48 @@ class Viewport {
     return room >= leastScale;
   }
 
-  // Brings a point of the scene to the middle, or to the given share of the height.
-  centre({ x, y }, down = 0.5) {
-    const [{ width, height }, scale] = [this.size, Math.max(this.scale, 1)];
-    this.moveTo(width / 2 - x * scale, height * down - y * scale, scale);
+  // Brings a node to the middle, or the given share of the way down, at a size that can be read.
+  centre(node, down = 0.5) {
+    const scale = this.isReadable(node) ? this.scale : Math.min(1, this.scaleToHold(node));
+    const { top, bottom } = this.band;
+    const inset = MARGIN + (node.height * scale) / 2;
+    const y = top + inset + (bottom - top - 2 * inset) * down;
+    this.moveTo(this.size.width / 2 - node.x * scale, y - node.y * scale, scale);
   }
 
-  shows({ x, y }) {
-    const [left, top] = [this.x + x * this.scale, this.y + y * this.scale];
-    return left > 0 && top > 0 && left < this.size.width && top < this.size.height;
+  // Centres a node at no less than its natural size.
+  closeUp(node) {
+    this.scale = Math.max(1, this.scale);
+    this.centre(node);
+  }
+
+  // Pans no further than it takes to show a node that is near, and centres one that is not.
+  reveal(node) {
+    const [{ width }, { top, bottom }] = [this.size, this.band];
+    const shift = (centre, size, low, high) => {
+      const reach = (size * this.scale) / 2 + MARGIN;
+      return Math.max(0, low + reach - centre) + Math.min(0, high - reach - centre);
+    };
+    const dx = shift(this.x + node.x * this.scale, node.width, 0, width);
+    const dy = shift(this.y + node.y * this.scale, node.height, top, bottom);
+    const isNear = Math.abs(dx) < width / 2 && Math.abs(dy) < (bottom - top) / 2;
+    if (isNear && this.isReadable(node)) this.pan(dx, dy);
+    else this.centre(node);
+  }
+
+  // As `reveal`, but first scrolls the page if too little of the graph is in the window.
+  follow(node) {
+    if (!this.exposed) this.pane.scrollIntoView();
+    this.reveal(node);
+  }
+
+  isReadable(node) {
+    return READABLE_SCALE <= this.scale && this.scale <= this.scaleToHold(node);
+  }
+
+  scaleToHold({ width, height }) {
+    const { top, bottom } = this.band;
+    return Math.min((this.size.width - 2 * MARGIN) / width, (bottom - top - 2 * MARGIN) / height);
   }
 
   moveTo(x, y, scale) {
