@@ -11,8 +11,8 @@ from tests.resources import require
 def browser():
     chromium = shutil.which("chromium")
     require(chromium, "chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as launched:
+        yield launched
 
 
 @pytest.fixture

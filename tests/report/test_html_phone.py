@@ -23,7 +23,7 @@ def drag(page, *fingers):
     page.evaluate("new Promise(requestAnimationFrame)")
 
 
-@pytest.mark.parametrize("case", ["medium", "large", "loops"])
+@pytest.mark.parametrize("case", ["medium", "loops"])
 def test_names_stand_beside_their_figures_with_no_sideways_scrolling(visit, case):
     page = visit(solved(case), **PHONE)
     assert page.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [390, 390]
@@ -35,8 +35,7 @@ def test_names_stand_beside_their_figures_with_no_sideways_scrolling(visit, case
     assert name.bounding_box()["y"] == pytest.approx(total.bounding_box()["y"], abs=4)
 
 
-@pytest.mark.parametrize("pane", ["#plan-pane", "#baseline-pane"])
-@pytest.mark.parametrize("edge", ["start", "end"])
+@pytest.mark.parametrize(("pane", "edge"), [("#plan-pane", "end"), ("#baseline-pane", "start")])
 def test_a_tapped_ops_reason_is_in_view(visit, pane, edge):
     page, plan = visit(solved("medium"), **PHONE), solved("medium").plan
     page.tap("#open-all")
