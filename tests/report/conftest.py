@@ -11,7 +11,9 @@ from tests.resources import require
 def browser():
     chromium = shutil.which("chromium")
     require(chromium, "chromium on PATH")
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as launched:
+    # Emulating a GPU would cost more than drawing without one.
+    options = {"executable_path": chromium, "args": ["--disable-gpu"]}
+    with sync_playwright() as playwright, playwright.chromium.launch(**options) as launched:
         yield launched
 
 
