@@ -80,17 +80,10 @@ def rival_forms(clean: Instance, stored: Instance, known: Known) -> Iterator[Ins
     """The graph with less of the clean-up, wherever that might place more cheaply."""
     if clean is stored:
         return
-    request, flow, op_map = clean.request, clean.flow, clean.op_map
+    request = clean.request
     allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
-    protected = set(custom_options(request.rules))
-    # An op is spared if its rules would bind the op that it feeds.
-    while binding := {
-        op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any()
-    }:
-        protected |= binding
-        flow, op_map = clean_up(request.flow, protected)
-    if op_map is not clean.op_map:
-        yield _price(request, flow, op_map, known)
+    if (spared := form_that_allows(clean, allowed, known)) is not clean:
+        yield spared
     pairs = zip(clean.candidates.by_op, clean.op_map.origins, strict=True)
     is_dearer = any(
         site not in now.by_site or now.by_site[site].cost > before.cost
@@ -99,6 +92,20 @@ def rival_forms(clean: Instance, stored: Instance, known: Known) -> Iterator[Ins
     )
     if is_dearer or any(device.counts_weights for device in request.devices):
         yield stored
+
+
+def form_that_allows(clean: Instance, allowed: Array, known: Known) -> Instance:
+    """Folds an op only if it may run wherever the op that it feeds may. `allowed` is
+    [the request's op, device]."""
+    request, flow, op_map = clean.request, clean.flow, clean.op_map
+    protected = set(custom_options(request.rules))
+    while True:
+        binding = (op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any())
+        # Only the last of a chain is spared, since earlier ones may fold into it.
+        if not (last := {op_map.heir(op): op for op in binding}):
+            return clean if op_map is clean.op_map else _price(request, flow, op_map, known)
+        protected.update(last.values())
+        flow, op_map = clean_up(request.flow, protected)
 
 
 def _price(request: Request, flow: Dataflow, op_map: OpMap, known: Known) -> Instance:

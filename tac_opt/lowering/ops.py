@@ -17,6 +17,7 @@ from tac_opt.transforms.precision.widen import (
     conversion,
     stays_in_range,
     widen,
+    with_loadable_bias,
 )
 
 
@@ -53,7 +54,7 @@ class Lowering:
 
     def lower(self, number: int) -> Lowered:
         op, candidate, lowered = self._instance.flow.ops[number], self.chosen[number], Lowered([])
-        site = candidate.written_site
+        op, site = with_loadable_bias(op) if candidate.dequantized else op, candidate.written_site
         body = [op] if site.dtype == STORED else self._retype(op, site, lowered)
         if candidate.recipe is not None:
             body[:1] = candidate.recipe.apply(body[0])

@@ -9,6 +9,7 @@ from tac_opt.formulation.instance import (
     NOTHING_KNOWN,
     Instance,
     Known,
+    form_that_allows,
     formulate,
     formulate_as_stored,
     rival_forms,
@@ -36,6 +37,11 @@ class Found:
     def best(self) -> Score:
         assert self.solution.best is not None
         return self.solution.best
+
+    @property
+    def devices(self) -> list[int]:
+        """By op of the request."""
+        return _devices(self.instance, self.solution)
 
     @property
     def is_optimal(self) -> bool:
@@ -66,11 +72,19 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     clean = formulate(request, known)
     stored = formulate_as_stored(request, known) if clean.op_map.changes else clean
     baselines = score_baselines(stored)
-    tried = []
-    for instance in [clean, *rival_forms(clean, stored, known)]:
-        starts = [carried_over(baseline, stored, instance) for baseline in baselines.values()]
-        tried.append((instance, optimize(instance.problem, starts, clock, request.presolve)))
-    placed = [(own.best.total, number) for number, (_, own) in enumerate(tried) if own.best]
+    tried: list[tuple[Instance, Solution]] = []
+    forms = [clean, *rival_forms(clean, stored, known)]
+    while forms:
+        for instance in forms:
+            starts = [carried_over(baseline, stored, instance) for baseline in baselines.values()]
+            tried.append((instance, optimize(instance.problem, starts, clock, request.presolve)))
+        placed = [(own.best.total, number) for number, (_, own) in enumerate(tried) if own.best]
+        forms = []
+        if placed and (winner := tried[min(placed)[1]])[0] is not clean and not clock.expired:
+            # Ops that ended up beside the op that they feed can be folded after all.
+            on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
+            form = form_that_allows(clean, on_own_device, known)
+            forms = [form] * all(form.op_map.removed != own.op_map.removed for own, _ in tried)
     if not placed and all(solution.proved_by for _, solution in tried):
         # The stored form has refusals that folding would lift, so they are not to blame.
         raise infeasibility(
@@ -86,6 +100,12 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     if bound < total:
         solution = replace(solution, lower_bound=bound, proved_by=None)
     return Found(instance, solution, bound, stored, baselines)
+
+
+def _devices(instance: Instance, solution: Solution) -> list[int]:
+    assert solution.best is not None
+    devices = instance.problem.site_devices[solution.best.sites].tolist()
+    return [devices[carrier] for carrier in instance.op_map.carriers]
 
 
 def carried_over(baseline: Score, stored: Instance, instance: Instance) -> Score:

@@ -1,4 +1,4 @@
-"""The plan and its baselines, as the terminal and the page compare them."""
+"""What the terminal and the page both say of a plan and its baselines."""
 
 import math
 from dataclasses import dataclass
@@ -67,8 +67,9 @@ def describe_signatures(plan: Plan) -> str | None:
     )
 
 
-def describe_export(plan: Plan) -> str:
-    assert plan.sizes is not None
+def describe_export(plan: Plan) -> str | None:
+    if plan.sizes is None:
+        return None
     count, sizes = sum(function.file is not None for function in plan.functions), plan.sizes
     text = (
         f"Exported {plural(count, 'function')} ({size(sizes.functions)}) "

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from tac_opt.base.disjoint_sets import DisjointSets
-from tac_opt.placement import Boundaries
+from tac_opt.placement import Boundaries, Streaming
 from tac_opt.planner.search import Found, carried_over
 from tac_opt.schemas.explanation import Region
 
@@ -17,6 +17,7 @@ def regions(found: Found) -> list[Region]:
     ops, term = np.arange(problem.op_count), Boundaries.of(problem)
     plain_costs = instance.candidates.plain_costs
     savings = plain_costs[ops, theirs] - problem.op_costs.paid(placed.sites)
+    savings[np.isinf(savings)] = 0  # greedy's place for the op is gone with the clean-up
     differs = np.append((theirs != placed.sites) | (savings != 0), False)
 
     # Ops that share a tensor share its charges, so they belong to one region.
@@ -42,6 +43,12 @@ def regions(found: Found) -> list[Region]:
     if launches := greedy.parts["launches"] - placed.parts["launches"]:
         counts = f"{greedy.partitions.total()} to {placed.partitions.total()}"
         listed.append(Region(f"launches, from {counts}", [], round(launches, 9)))
+    streamed = [
+        sum(own.cost(plan)["transfers"] for own in priced.problem.find(Streaming))
+        for priced, plan in ((found.stored, greedy), (instance, placed))
+    ]
+    if streamed[0] != streamed[1]:
+        listed.append(Region("streamed weights", [], round(streamed[0] - streamed[1], 9)))
     if instance.op_map.changes:
         rest = greedy.total - placed.total - sum(region.saving for region in listed)
         stored_places = found.stored.flow.places()

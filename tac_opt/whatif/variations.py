@@ -72,7 +72,7 @@ class WhatIf:
 
     def moves(self, op: int) -> Iterator[Move]:
         """`op` is one of the request's."""
-        request, now = self.request, _devices(self.base)
+        request, now = self.request, self.base.devices
         names, places = [device.name for device in request.devices], request.flow.places()
         subgraph, index = places[op]
         for name in (name for name in [*names[1:], names[0]] if name != names[now[op]]):
@@ -86,7 +86,7 @@ class WhatIf:
                 obstacle = "; ".join(error.conflict) or str(error)
                 yield Move(places[op], name, None, None, [], obstacle, flags)
                 continue
-            then, total = _devices(found), tidy(found.best.total)
+            then, total = found.devices, tidy(found.best.total)
             running = found.instance.op_map.origins
             moved = [places[n] for n in running if n != op and then[n] != now[n]]
             yield Move(places[op], name, total, -self._below(total) + 0.0, moved, None, flags)
@@ -113,9 +113,3 @@ class WhatIf:
 
     def _below(self, total: float) -> float:
         return round(tidy(self.base.best.total) - total, 9)
-
-
-def _devices(found: Found) -> list[int]:
-    """By op of the request."""
-    devices = found.instance.problem.site_devices[found.best.sites].tolist()
-    return [devices[carrier] for carrier in found.instance.op_map.carriers]

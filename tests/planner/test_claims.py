@@ -189,6 +189,15 @@ def test_a_gpu_that_dequantizes_gets_the_stored_weights(tmp_path):
     np.testing.assert_allclose(on_gpu, on_cpu, atol=8)
 
 
+@pytest.mark.slow
+def test_a_bias_with_its_weights_axis_is_repaired_for_the_gpu(tmp_path):
+    require_gpu()
+    model, pins = real_model("person_detect_int8"), ["name:.=GPU"]
+    (function,) = tac_opt.solve(model, **ACCELERATOR, pins=pins, output=tmp_path).functions
+    (scores,) = GpuModel(tmp_path / function.file)([np.zeros((1, 96, 96, 1), np.int8)])
+    assert abs(scores.astype(int).sum()) <= 1  # two probabilities, each 128 below its share of 256
+
+
 def test_the_report_gives_the_size_of_widened_weights(command, tmp_path):
     graph = Graph()
     graph.conv(graph.input([1, 8, 8, 32], "int8"), 32, bias=False)
@@ -262,6 +271,9 @@ def test_streaming_costs_its_price_for_each_byte_beyond_the_cache(tmp_path):
     plan = tac_opt.solve(graph.save(tmp_path), **settings, overrides=overrides)
     assert plan.cost.total - cached.cost.total == pytest.approx((32 * 32 * 9 + 128 - 1000) * 0.5)
     assert plan.signatures[0].total == pytest.approx(plan.cost.total)
+    free = tac_opt.explain(graph.save(tmp_path), profile="coral", overrides=overrides)
+    saving = free.baselines["greedy"].total - free.cost.total
+    assert sum(region.saving for region in free.explanation.regions) == pytest.approx(saving)
 
 
 @pytest.mark.parametrize(

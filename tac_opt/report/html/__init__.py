@@ -7,7 +7,13 @@ from markupsafe import Markup
 
 from tac_opt.base import amount, plural, printable
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report.comparison import COST_PARTS, strategies
+from tac_opt.report.comparison import (
+    COST_PARTS,
+    describe_export,
+    describe_signatures,
+    describe_sources,
+    strategies,
+)
 from tac_opt.report.html.data import page_data
 from tac_opt.report.html.prose import code_marker
 from tac_opt.report.style import device_colours, prover_name, unit_name
@@ -41,6 +47,8 @@ def render_html(outcome: Outcome) -> str:
         strategies=strategies(plan),
         cost_parts=COST_PARTS,
         rules=list(map(describe_selection, plan.rules)),
+        sources=describe_sources(plan),
+        notes=[*filter(None, [describe_signatures(plan), describe_export(plan)]), *plan.notes],
         data=page_data(outcome),
         style=Markup(_asset("page.css")),
         script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),

@@ -118,6 +118,17 @@ def widen(op: Op, retype: Callable[[Tensor], Tensor] = as_float) -> Op:
     return widened
 
 
+def with_loadable_bias(op: Op) -> Op:
+    """Some converters gave a bias the channel axis of its weights, which LiteRT refuses."""
+    repaired = {
+        tensor: replace(tensor, quantization=replace(tensor.quantization, axis=0), index=-1)
+        for tensor in op.operands
+        if tensor.data and tensor.quantization and tensor.quantization.axis
+        if len(tensor.shape) == 1 and len(tensor.quantization.scales) > 1
+    }
+    return op.with_tensors(repaired) if repaired else op
+
+
 def _with_scaled_bias(op: Op) -> list[Tensor | None]:
     """Kernels derive a bias's scale from the other operands, whatever the file says of it."""
     inputs = list(op.inputs)
