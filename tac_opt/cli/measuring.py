@@ -56,7 +56,7 @@ _SECONDS = click.FloatRange(0, 1e6, min_open=True)
 @flags.threads
 @_number("--op-time-limit SECONDS", "Give up on an op that takes longer to measure.", _SECONDS, 30)
 @option("--import FILE", "A benchmark_model op profile: text, CSV or proto.", "profile")
-@option("--vela", "Take the device NPU from Arm's Ethos-U compiler.", is_flag=True)
+@option("--vela", "Take the device NPU from the estimates of Arm's Ethos-U compiler.", is_flag=True)
 @option("--accelerator-config NAME", "With --vela: the NPU.", default="ethos-u55-128")
 @_number("--clock-mhz MHZ", "With --vela: the NPU's clock.", click.FloatRange(1, 1e5), 500)
 def measure(
@@ -72,7 +72,7 @@ def measure(
     accelerator_config: str,
     clock_mhz: float,
 ) -> None:
-    """Time each op on this machine, or import a phone's or Vela's figures, for solve --costs."""
+    """Time each op here, or import a phone's times or Vela's estimates, for solve --costs."""
     from tac_opt.runtime.resizing import read_sized_model
 
     devices = None if named is None else _device_names(named)
@@ -149,5 +149,7 @@ def _summary(device: DeviceCosts) -> str:
     refused = sum(op.refusal is not None for op in device.ops)
     blank = sum(op.us is None and op.refusal is None for op in device.ops)
     parts = [f"{plural(len(times), 'op')} in {amount(sum(times))} us"]
+    if device.is_estimate:
+        parts[0] += " by the compiler's estimates"
     parts += [f"{refused:,} refused"] * bool(refused) + [f"{blank:,} with no figure"] * bool(blank)
     return f"{', '.join(parts)} ({device.source})"

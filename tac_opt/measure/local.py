@@ -24,6 +24,7 @@ _CPU_ROUNDS = 3  # far apart in time, so that a busy spell spoils only one
 _SHORT_US = 10.0
 _MAX_COPIES = 16
 _FIT_SECONDS = 120
+_MAX_CAUSES = 3
 _BUSY = "measure when the machine is idle"
 
 
@@ -55,12 +56,24 @@ def measure_here(
             with Worker(_FIT_SECONDS, remedy=_BUSY) as fitter:
                 conversion = fit_cpu_conversion(fitter, threads)
             costs, how = op_costs(model, bench.on_cpu(threads)), plural(threads, "thread")
-            found["CPU"] = DeviceCosts(f"{source}, {how}", costs, conversion_per_element=conversion)
+            found["CPU"] = DeviceCosts(
+                f"{source}, {how}", costs, conversion_per_element=conversion, threads=threads
+            )
         if overheads is not None:
             costs = op_costs(model, bench.on_gpu(overheads))
             found["GPU"] = DeviceCosts(f"{source}, float32", costs, **asdict(overheads))
-    warnings += [f"{cause}: {first_few(ops)}" for cause, ops in bench.failures.items()]
+    for outcome, causes in bench.failures.items():
+        warnings += _failure_warnings(outcome, causes)
     return Measurement(found, warnings)
+
+
+def _failure_warnings(outcome: str, causes: dict[str, list[str]]) -> list[str]:
+    """A cause may name its op, so there can be as many causes as ops."""
+    warnings = [f"{outcome} ({cause}): {first_few(ops)}" for cause, ops in causes.items()]
+    if len(causes) <= _MAX_CAUSES:
+        return warnings
+    rest = [op for ops in list(causes.values())[1:] for op in ops]
+    return [f"{warnings[0]}; likewise, for {len(causes) - 1:,} other causes: {first_few(rest)}"]
 
 
 class _Bench:
@@ -75,7 +88,7 @@ class _Bench:
         self._workloads = OpWorkloads(model)
         progress("Running the model", 0, 1)
         self._workloads.record(self._alike, worker)
-        self.failures: dict[str, list[str]] = {}  # ops by what became of them
+        self.failures: dict[str, dict[str, list[str]]] = {}  # ops by outcome, and by cause
 
     def on_cpu(self, threads: int) -> dict[Op, Verdict]:
         times: dict[Op, list[float]] = {op: [] for op in self._alike}
@@ -87,7 +100,7 @@ class _Bench:
                     times[op].append(self._cpu_us(op, threads))
                 except TacOptError as error:
                     del times[op]
-                    self._note(op, f"no CPU figure ({error})")
+                    self._note(op, "no CPU figure", error)
         return {
             alike: Verdict(min(times[op]) if op in times else None)
             for op, group in self._alike.items()
@@ -122,12 +135,12 @@ class _Bench:
         except DeviceUnavailable as error:
             return Verdict(refusal=" ".join(str(error).split()), widened=widened)
         except TacOptError as error:
-            self._note(op, f"kept off the GPU ({error})")
+            self._note(op, "kept off the GPU", error)
             return Verdict(refusal=str(error), widened=widened)
         uploads = [value.nbytes for value in workload.inputs]
         downloads = [4 * t.elements if widened and t.is_quantized else t.nbytes for t in op.outputs]
         return Verdict(us - overheads.of_call(uploads, downloads), widened=widened)
 
-    def _note(self, op: Op, outcome: str) -> None:
+    def _note(self, op: Op, outcome: str, error: TacOptError) -> None:
         described = [alike.describe(self._subgraphs[alike]) for alike in self._alike[op]]
-        self.failures.setdefault(outcome, []).extend(described)
+        self.failures.setdefault(outcome, {}).setdefault(str(error), []).extend(described)

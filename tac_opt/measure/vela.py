@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from tac_opt.base import InputError, suggest
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
+from tac_opt.base.text import ranges
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.extraction import extract, interfaces
 from tac_opt.measure.verdicts import Measurement, Progress, Verdict, op_costs
@@ -50,7 +51,8 @@ def ask_vela(
                 pending += [ops[len(ops) // 2 :], ops[: len(ops) // 2]]
                 split.add(index)
     source = f"Vela {version('ethos-u-vela')} estimates for {accelerator} at {megahertz:g} MHz"
-    warnings = [f"Vela fails on subgraph {i}, so it was compiled in parts" for i in sorted(split)]
+    failed = f"subgraph{'s' * (len(split) > 1)} {ranges(split)}"
+    warnings = [f"Vela fails on {failed}, which it compiled in parts"] if split else []
     return Measurement({NPU: DeviceCosts(source, op_costs(model, verdicts))}, warnings)
 
 

@@ -1,0 +1,85 @@
+"""Reads a whole profile against a model: which ops ran, and on what."""
+
+from dataclasses import dataclass, field
+
+from tac_opt.base import first_few
+from tac_opt.measure.builtin_rows import check_partitions, tie_builtins
+from tac_opt.measure.flat_table import is_flat, with_subgraphs
+from tac_opt.measure.kernel_names import Engine, engine_of
+from tac_opt.measure.kernel_recipes import is_attention
+from tac_opt.measure.nodes import COMPOSITE, Node, nodes_of, placed_ops
+from tac_opt.measure.profile_rows import INTERNAL, OtherModelError, Row
+from tac_opt.measure.replay import Run, replay
+from tac_opt.model import Model
+
+
+@dataclass
+class Trace(Run):
+    """The runs of all the subgraphs that have rows."""
+
+    nodes: list[Node] = field(default_factory=list)
+    builtins: dict[Row, Node] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+    def engine_of(self, row: Row) -> Engine | None:
+        """None stands for the interpreter's own kernels and steps."""
+        is_own = row in self.builtins or "flex" in row.op_type
+        return engine_of(row) if (row.is_kernel or row.is_partition) and not is_own else None
+
+
+def trace_of(model: Model, rows: list[Row]) -> Trace:
+    """LiteRT's own summary does not say which signature was called."""
+    if not is_flat(rows):
+        return _trace(model, rows)
+    traces, errors = [], []
+    for entry in dict.fromkeys(signature.subgraph for signature in model.entries()):
+        try:
+            traces.append(_trace(model, with_subgraphs(model, rows, entry)))
+        except OtherModelError as error:
+            errors.append(error)
+    if not traces:
+        raise errors[0]
+    return min(traces, key=lambda trace: len(trace.untied))
+
+
+def _trace(model: Model, rows: list[Row]) -> Trace:
+    tables: dict[int, list[Row]] = {}
+    for row in rows:
+        if row.is_builtin or row.is_kernel or row.is_partition:
+            if not INTERNAL <= row.subgraph < len(model.subgraphs):
+                raise OtherModelError(f"{row.place} is in subgraph {row.subgraph}, which it lacks")
+            tables.setdefault(row.subgraph, []).append(row)
+    check_partitions(model, rows)
+    internal = tables.pop(INTERNAL, [])
+    owners = [index for index, own in tables.items() if any(row.is_partition for row in own)]
+    if internal and len(owners) <= 1:  # otherwise the kernels of several subgraphs share rows
+        tables.setdefault(owners[0] if owners else 0, []).extend(internal)
+
+    trace = Trace(rows=rows)
+    is_delegated = any(row.is_kernel or row.is_partition for row in rows)
+    for index, own in tables.items():
+        nodes = _nodes(model, index, own)
+        builtins = tie_builtins(model, index, nodes, own)
+        if not is_delegated and all(row.number is not None for row in own):
+            timed = set(builtins.values())
+            rest = placed_ops(node for node in nodes if node not in timed and len(node.path) == 1)
+            if rest:
+                raise OtherModelError(
+                    f"no row for {first_few([op.describe(index) for op in rest])}"
+                )
+        run = replay(nodes, own, builtins)
+        trace.nodes += nodes
+        trace.builtins |= builtins
+        trace.calls |= run.calls
+        trace.untied |= run.untied
+        trace.engines |= run.engines
+        trace.folded |= run.folded
+    return trace
+
+
+def _nodes(model: Model, subgraph: int, rows: list[Row]) -> list[Node]:
+    """LiteRT inlines the composites that no delegate takes. Old versions call them."""
+    is_called = any(row.op_type == COMPOSITE.casefold() for row in rows)
+    has_xnnpack = any(row.is_kernel and engine_of(row) is Engine.XNNPACK for row in rows)
+    graph = model.subgraphs[subgraph]
+    return nodes_of(model, graph, lambda op: is_called or (has_xnnpack and is_attention(op)))
