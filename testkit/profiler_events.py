@@ -55,8 +55,8 @@ class _Option(ctypes.Structure):
     _fields_ = (("tag", c_uint64), ("type", c_uint64), ("value", c_char_p))
 
 
-def record(path: Path, xnnpack: bool, gpu: bool = False, runs: int = 3) -> Recording:
-    """Calls the first signature on zeros. It frees nothing, so call it in a child process."""
+def record(path: Path, xnnpack: bool, gpu: bool = False, runs: int = 2) -> Recording:
+    """Calls the first signature on zeros. It leaks small objects, so use a child process."""
     environment = _make(
         "CreateEnvironment", int(gpu), byref(_Option(_LIBRARY_FOLDER, _TEXT, bytes(_WHEEL)))
     )
@@ -88,7 +88,9 @@ def record(path: Path, xnnpack: bool, gpu: bool = False, runs: int = 3) -> Recor
         _call("StopProfiler", profiler)
         events.append(_events(profiler))
         summary = _make("GetProfileSummary", profiler, compiled, of=c_char_p)  # of all runs so far
-    return Recording(events, summary.value.decode())
+    recording = Recording(events, summary.value.decode())
+    _library().LiteRtDestroyCompiledModel(compiled)  # its profiler holds about 100 MB
+    return recording
 
 
 @contextmanager

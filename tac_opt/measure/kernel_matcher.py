@@ -23,11 +23,12 @@ class _Role(IntEnum):
 
 
 class _Match(NamedTuple):
-    """Matches compare by their first three fields, and the least is the likeliest."""
+    """Matches compare by their first four fields, and the least is the likeliest."""
 
     is_rare: bool
     position: int
     role: _Role
+    is_unusual: bool
     node: Node
     skipped: list[Node]
 
@@ -52,10 +53,20 @@ class KernelMatcher:
         self._steps_done: dict[Node, int] = {}
         self._effort = _EFFORT * (len(nodes) + 1000)
         self._last: list[Node] = []  # the ops of the kernel before, in this partition
+        self._finished: list[Node] = []  # in this partition
         self._cursor = 0
 
     def start_partition(self) -> None:
-        self._last, self._cursor = [], 0
+        self._last, self._cursor, self._finished = [], 0, []
+
+    def end_partition(self, engine: Engine) -> None:
+        """A partition holds every op that is ready, so those still without a kernel were folded."""
+        recipes, is_alone = self.recipes[engine], len(self.recipes) == 1
+        for node in (reader for done in self._finished for reader in done.readers):
+            if node in self.pending and node in recipes and self.pending.isdisjoint(node.after):
+                recipe = recipes[node]
+                if recipe.may_fold if is_alone else recipe.rare >= recipe.steps[0]:
+                    self.finish([node], engine)
 
     def tie(self, rows: list[Row], engine: Engine, is_certain: bool = False) -> Row | None:
         """Ties one call of the row that fits best. A lone row may be certain to have run here."""
@@ -65,7 +76,7 @@ class KernelMatcher:
                 return self._record(row, last, engine)
         matches = [(self._next(kinds_of(row)[0], engine, self._cursor), row) for row in rows]
         if found := [(match, row) for match, row in matches if match]:
-            best, row = min(found, key=lambda pair: pair[0][:3])
+            best, row = min(found, key=lambda pair: pair[0][:4])
             return self._record(row, self._advance(best, engine), engine)
         if not is_certain:
             return None
@@ -80,6 +91,7 @@ class KernelMatcher:
             if node not in self._builtin:
                 self.pending.discard(node)
                 self.engines[node] = engine
+                self._finished.append(node)
 
     def unfinished(self, nodes: list[Node], with_weighted: bool = True) -> Iterator[Node]:
         """The pending ops that `nodes` wait for, nearest first."""
@@ -113,8 +125,9 @@ class KernelMatcher:
             if (role := self._role(node, kind, engine)) is None:
                 continue
             if (skipped := self._skipped(node, engine, allowed, past_builtins)) is not None:
-                is_rare = kind in self.recipes[engine][node].rare
-                match = _Match(is_rare, node.position, role, node, skipped)
+                recipe = self.recipes[engine][node]
+                is_rare = kind in recipe.rare
+                match = _Match(is_rare, node.position, role, kind != recipe.usual, node, skipped)
                 if not is_rare:
                     return match
                 rare = rare or match

@@ -60,6 +60,7 @@ class Recipe(NamedTuple):
     spare: Set[str] = frozenset()  # possible anywhere around them
     rare: Set[str] = frozenset()  # more likely another op's, if one can take it
     may_fold: bool = False  # a neighbour's kernel may do its work
+    usual: str = ""  # the likeliest kind of its step
 
     @property
     def kinds(self) -> set[str]:
@@ -74,11 +75,14 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
         matrices = sum(t.is_constant and len(t.shape) == 2 for t in op.operands)
         return Recipe((frozenset({DENSE, CONV}),) * max(matrices, 1), spare=_IN_LSTM)
 
-    own = {op.kind, *_KINDS.get(op.kind, ())}
+    own, usual = {op.kind, *_KINDS.get(op.kind, ())}, op.kind
     if op.type in (CONV, DEPTHWISE) and (weights := op.input(1)) and weights.shape[1:3] == (1, 1):
         own.add(DENSE)
+        usual = DENSE if on_cpu and op.options.get("stride_h") == 1 else usual
     if _is_square(op):
-        own |= {"SQUARE", "unary"}
+        own, usual = own | {"SQUARE", "unary"}, "SQUARE"
+    if op.type == "ADD" and len(set(op.operands)) == 1 and not on_cpu:
+        own.add("MUL")  # by two
     if is_tabulated(op) and op.operands[0].is_quantized:
         own.add(LOOKUP)
     before, after, spare = set(), set(), set()
@@ -102,7 +106,7 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
     rare = own if folds else {"copy"} if op.type in _RESHAPES else set()  # old XNNPACK's name
     may_fold = folds or op.type in (*_ACTIVATIONS, *_RESHAPES, *_VARIABLES, "PAD")
     may_fold |= not on_cpu and op.type in ("QUANTIZE", "DEQUANTIZE")
-    return Recipe((own,), before, after, spare, rare, may_fold)
+    return Recipe((own,), before, after, spare, rare, may_fold, usual)
 
 
 def is_attention(op: Op) -> bool:
@@ -138,6 +142,8 @@ def _folds(node: Node, on_cpu: bool) -> bool:
         return is_float and len(sizes) == 8 and not any(sizes[:2] + sizes[6:])
     if on_cpu and op.type in _ACTIVATIONS and source:
         return source.type in (*WEIGHTED, *_POOLS, *_ACTIVATIONS, "MINIMUM", "MAXIMUM")
+    if on_cpu and op.type in _RESHAPES and reader:
+        return reader.type in _RESHAPES
     if on_cpu and _is_square(op) and reader:
         return reader.type in ("MEAN", "SUM")
     if not on_cpu and op.type in ("ADD", "MUL") and source and source.type in WEIGHTED:

@@ -132,6 +132,7 @@ class _Replay:
                     rows.remove(row)
             elif (holes := holes + 1) > max_holes and number >= end:
                 break
+        self._matcher.end_partition(engine)
         self._share(row for row in fresh.values() if row in self._untied)
         return fitted
 

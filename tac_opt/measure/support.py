@@ -23,12 +23,11 @@ def proven_support(trace: Trace) -> dict[Op, Verdict]:
     taken = {node for node, engine in trace.engines.items() if engine is Engine.ACCELERATOR}
     cpu_rows = [row for row in trace.calls if trace.engine_of(row) is not Engine.ACCELERATOR]
     on_cpu = {node for row in cpu_rows for nodes in trace.calls[row] for node in nodes}
-    if not any(row.is_kernel for row in trace.rows):
+    if not any(row.is_kernel for row in cpu_rows):  # XNNPACK printed only its partitions
         on_cpu |= trace.engines.keys() - taken
-        # A lone op as the largest partition means that the delegate could join no two ops.
-        left = on_cpu if len(taken) == 1 else _refused(trace.nodes, taken, on_cpu)
-    else:
-        left = _refused(trace.nodes, taken, on_cpu)
+    # With no kernels to go by, a lone op as the largest partition counts as all that it takes.
+    is_lone = len(taken) == 1 and not any(row.is_kernel for row in trace.rows)
+    left = on_cpu if is_lone else _refused(trace.nodes, taken, on_cpu)
     verdicts = dict.fromkeys(placed_ops(left), _LEFT) | dict.fromkeys(placed_ops(taken), Verdict())
     alike: dict[Hashable, set[Verdict]] = {}
     for op, verdict in verdicts.items():
@@ -54,8 +53,8 @@ def _refused(nodes: list[Node], taken: Container[Node], on_cpu: set[Node]) -> se
         waiting = min((needed_by[reader] for reader in node.readers), default=math.inf)
         needed_by[node] = partition[node] if node in taken else waiting
 
-    left = {node.op for node in on_cpu}
-    free = [node for node in nodes if not _waits_for_weights(node.op, left)]
+    # An op that reads unpacked weights waits for the CPU too, and that may end a partition.
+    free = [node for node in nodes if not any(tensor.weight_op for tensor in node.op.operands)]
     starts_at_once = any(node in taken and not node.after for node in free)
     found = {node.after[0] for node in free if node in taken and len(node.after) == 1}
     for node in free:
@@ -65,9 +64,3 @@ def _refused(nodes: list[Node], taken: Container[Node], on_cpu: set[Node]) -> se
         elif starts_at_once and not node.after:
             found.add(node)
     return found & on_cpu
-
-
-def _waits_for_weights(op: Op, left: set[Op]) -> bool:
-    """Whether the CPU unpacks a weight first. Delegates look through plain float16 weights."""
-    sources = [t.weight_op.operands[0] for t in op.operands if t.weight_op and t.weight_op in left]
-    return any(source.dtype != "float16" or source.weight_op for source in sources)

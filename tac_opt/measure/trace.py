@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from tac_opt.base import first_few
-from tac_opt.measure.builtin_rows import check_partitions, tie_builtins
-from tac_opt.measure.flat_table import is_flat, with_subgraphs
+from tac_opt.measure.builtin_rows import RepeatedRowError, check_partitions, tie_builtins
+from tac_opt.measure.flat_table import is_flat, readings
 from tac_opt.measure.kernel_names import Engine, engine_of
 from tac_opt.measure.kernel_recipes import is_attention
 from tac_opt.measure.nodes import COMPOSITE, Node, nodes_of, placed_ops
@@ -28,15 +28,15 @@ class Trace(Run):
 
 
 def trace_of(model: Model, rows: list[Row]) -> Trace:
-    """LiteRT's own summary does not say which signature was called."""
-    if not is_flat(rows):
-        return _trace(model, rows)
+    """If the rows name no subgraphs, the reading that ties the most of them counts."""
     traces, errors = [], []
-    for entry in dict.fromkeys(signature.subgraph for signature in model.entries()):
+    for reading in readings(model, rows) if is_flat(rows) else [rows]:
         try:
-            traces.append(_trace(model, with_subgraphs(model, rows, entry)))
-        except OtherModelError as error:
+            traces.append(_trace(model, reading))
+        except (OtherModelError, RepeatedRowError) as error:
             errors.append(error)
+        if traces and not traces[-1].untied:
+            break
     if not traces:
         raise errors[0]
     return min(traces, key=lambda trace: len(trace.untied))

@@ -1,10 +1,10 @@
 import json
 import random
+import struct
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
 
 import tac_opt
 from tac_opt.base import InputError
@@ -13,82 +13,12 @@ from tac_opt.measure import local, overheads, profile_rows, vela
 from tac_opt.measure.imported import import_profile
 from tac_opt.measure.verdicts import Verdict, op_costs
 from tac_opt.measure.workloads import OpWorkloads
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable
-from tac_opt.schemas.costs import load_costs
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
+from tests.measure.profiles import ROWS, TIMES, as_csv, as_proto, as_text, times
 from tests.resources import real_model, require, require_gpu, shared
-
-ROWS = [("ABS", 0.25, "[a, b]:0"), ("NEG", 1.5, "[c]:1"), ("ABS", 0.004, "[d]:2")]
-TIMES = [250, 1500, 4]
-
-
-@pytest.fixture
-def model(tmp_path):
-    return chain(tmp_path, "ABS", "NEG", "ABS", names=["a, b", "c", "d"])
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "costs.json"
-
-
-@pytest.fixture
-def measure(command, output):
-    def run(model, *flags):
-        result = command("measure", model, "-o", output, *flags)
-        assert result.exit_code == 0, result.stderr
-        return load_costs(output, model).devices, result.stderr
-
-    return run
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content):
-        path = tmp_path / "profile"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return save
-
-
-def times(device):
-    return [op.us for op in device.ops]
-
-
-def log(header, row, rows):
-    def table(title, rows):
-        return [f"===== {title} =====", header, *(row(*fields) for fields in rows), ""]
-
-    lines = ["INFO: STARTING!", "Profiling Info for Benchmark Initialization:"]
-    lines += table("Run Order", [("AllocateTensors", 9, "AllocateTensors/0")])
-    lines += ["Operator-wise Profiling Info for Regular Benchmark Runs:"]
-    lines += table("Run Order", rows) + table("Top by Computation Time", rows[::-1])
-    return "\n".join([*lines, f"Number of nodes executed: {len(rows)}", ""])
-
-
-def as_text(rows=ROWS):
-    header = "\t [node type]\t[first]\t[avg ms]\t[%]\t[cdf%]\t[mem KB]\t[times called]\t[Name]"
-    return log(header, "\t  {}\t 7.000\t {}\t 1.000%\t 2.000%\t 0.000\t 1\t{}".format, rows)
-
-
-def as_csv(rows=ROWS):
-    def row(kind, ms, name):
-        return f"{kind}, 7, {ms}, 1e-05%, 2%, 0, 1, " + name.replace(",", "\t")
-
-    return log("node type, first, avg_ms, %, cdf%, mem KB, times called, name", row, rows)
-
-
-def as_proto(rows=ROWS):
-    data = BenchmarkProfilingData()
-    data.init_profile.subgraph_profiles.add().per_op_profiles.add(node_type="AllocateTensors")
-    table = data.runtime_profile.subgraph_profiles.add(subgraph_index=0)
-    for kind, ms, name in rows:
-        stat = {"avg": int(ms * 1000), "sum": int(ms * 10_000), "count": 10}
-        table.per_op_profiles.add(node_type=kind, name=name, inference_microseconds=stat)
-    return data.SerializeToString()
 
 
 def test_cpu_costs_drive_a_solve_and_equal_ops_share_a_figure(measure, model, output):
@@ -152,6 +82,33 @@ def test_an_op_that_cannot_run_costs_only_its_own_figure(measure, tmp_path):
     assert [us is None for us in times(devices["CPU"])] == [False, True, False]
     assert "op 1 Mystery" in stderr
     assert "\x1b" not in stderr
+
+
+def test_many_causes_of_one_outcome_are_one_warning(measure, tmp_path):
+    graph = Graph()
+    x = graph.input([8])
+    for number in range(6):
+        x = graph.op("CUSTOM", x)
+        graph.subgraph.ops[-1].custom_code = f"Mystery{number}"
+    _, stderr = measure(graph.save(tmp_path), "--devices", "CPU")
+    assert stderr.count("\n") == 1
+    assert "5 other causes" in stderr
+
+
+def test_custom_ops_that_differ_only_in_options_are_timed_apart(measure, tmp_path):
+    graph = Graph()
+    x = graph.input([1, 4, 4, 2])
+    for stride in (2, 0):  # no kernel takes a stride of 0
+        graph.op("CUSTOM", x, graph.weights((2, 2, 2, 2)), graph.weights((2,)), shape=(1, 8, 8, 2))
+        op = graph.subgraph.ops[-1]
+        op.custom_code = "Convolution2DTransposeBias"
+        op.custom_options = Buffer.of(struct.pack("<3i", 1, stride, stride))
+    devices, _ = measure(graph.save(tmp_path), "--devices", "CPU")
+    assert [us is None for us in times(devices["CPU"])] == [False, True]
+
+
+def test_a_cost_file_states_the_threads_that_were_timed(measure, model):
+    assert measure(model, "--devices", "CPU", "--threads", 4)[0]["CPU"].threads == 4
 
 
 def test_ops_are_tried_on_the_models_own_values():
@@ -277,7 +234,7 @@ def test_the_sample_profiles(measure, command, output):
     devices, stderr = measure(resnet, "--import", xnnpack)
     assert times(devices["CPU"])[:5] == [29, 121, 120, 2 + 2, 56]  # op 3 is an ADD and its clamp
     assert "by type and run order" in stderr
-    assert stderr.count("'Delegate/Static Reshape (NC)' (0 us) is not tied") == 2
+    assert None not in times(devices["CPU"])
     for profile in (builtin, xnnpack):
         result = command("measure", real_model("vww_int8"), "-o", output, "--import", profile)
         assert "not a whole profile of this model" in result.stderr
@@ -317,6 +274,7 @@ def test_vela_gives_refusals_and_cycles_whatever_the_names(measure, command, tmp
     assert "dimension" in malformed.refusal
     slower = measure(model, "--vela", "--clock-mhz", 250)[0]["NPU"].ops[0]
     assert slower.us == pytest.approx(2 * conv.us)
+    assert "by the compiler's estimates" in command("measure", model, "-o", output, "--vela").stdout
     result = command("measure", model, "-o", output, "--vela", "--accelerator-config", "u55-128")
     assert "did you mean ethos-u55-128" in result.stderr
 
