@@ -71,7 +71,7 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
     op, on_cpu = node.op, engine is Engine.XNNPACK
     if is_attention(op):
         return Recipe((_MATMULS, _MATMULS, frozenset({"TRANSPOSE"})), spare=_IN_ATTENTION)
-    if op.type == "LSTM":
+    if op.type == "LSTM" and not on_cpu:
         matrices = sum(t.is_constant and len(t.shape) == 2 for t in op.operands)
         return Recipe((frozenset({DENSE, CONV}),) * max(matrices, 1), spare=_IN_LSTM)
 

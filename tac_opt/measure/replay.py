@@ -6,6 +6,7 @@ different partitions that agree in name and number share a row, which stands whe
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from tac_opt.base import plural
 from tac_opt.measure.builtin_rows import bare
@@ -27,7 +28,7 @@ class Run:
     folded: set[Node] = field(default_factory=set)  # their work is in a neighbour's kernel
 
 
-@dataclass
+@dataclass(eq=False)
 class _Partition:
     engine: Engine
     row: Row | None = None  # its own, if the delegate prints one
@@ -47,7 +48,8 @@ class _Replay:
         passes = max(min(row.calls for row in builtins or rows), 1)
         self._untied = {row: max(round(row.calls / passes), 1) for row in kernels}
         self._kernels = [row for row in kernels if kinds_of(row) != (TRANSFER,)]
-        self._steps = list(_steps(rows, builtins, set(self._kernels)))
+        steps = list(_steps(rows, builtins, set(self._kernels)))
+        self._steps = steps[: len(nodes) + 1]  # each takes an op, so further ones cannot be tied
         self._partitions = [step for step in self._steps if isinstance(step, _Partition)]
         self._engines = {*(p.engine for p in self._partitions), *map(engine_of, self._kernels)}
         self._matcher = KernelMatcher(nodes, set(builtins.values()), self._engines)
@@ -112,8 +114,8 @@ class _Replay:
         if len(self._engines) == 1 or partition.row is None:
             return False
         later = self._partitions[self._partitions.index(partition) :]
-        ahead = {*(other.engine for other in later), *map(engine_of, self._untied)}
-        return ahead != {partition.engine}
+        ahead = chain((other.engine for other in later), map(engine_of, self._untied))
+        return any(engine is not partition.engine for engine in ahead)
 
     def _run_kernels(self, partition: _Partition) -> bool:
         """Returns whether any kernel fits."""

@@ -56,17 +56,11 @@ def _trace(model: Model, rows: list[Row]) -> Trace:
         tables.setdefault(owners[0] if owners else 0, []).extend(internal)
 
     trace = Trace(rows=rows)
-    is_delegated = any(row.is_kernel or row.is_partition for row in rows)
     for index, own in tables.items():
         nodes = _nodes(model, index, own)
         builtins = tie_builtins(model, index, nodes, own)
-        if not is_delegated and all(row.number is not None for row in own):
-            timed = set(builtins.values())
-            rest = placed_ops(node for node in nodes if node not in timed and len(node.path) == 1)
-            if rest:
-                raise OtherModelError(
-                    f"no row for {first_few([op.describe(index) for op in rest])}"
-                )
+        if all(row.number is not None for row in own):
+            _check_whole(index, nodes, set(builtins.values()), rows)
         run = replay(nodes, own, builtins)
         trace.nodes += nodes
         trace.builtins |= builtins
@@ -83,3 +77,12 @@ def _nodes(model: Model, subgraph: int, rows: list[Row]) -> list[Node]:
     has_xnnpack = any(row.is_kernel and engine_of(row) is Engine.XNNPACK for row in rows)
     graph = model.subgraphs[subgraph]
     return nodes_of(model, graph, lambda op: is_called or (has_xnnpack and is_attention(op)))
+
+
+def _check_whole(subgraph: int, nodes: list[Node], timed: set[Node], rows: list[Row]) -> None:
+    """An op without a row must be a delegate's, and a loop only a whole partition's."""
+    rest = placed_ops(node for node in nodes if node not in timed and len(node.path) == 1)
+    if rest and any(row.is_kernel for row in rows):
+        rest = [op for op in rest if op.type in ("WHILE", "IF")]
+    if rest and not any(row.is_partition for row in rows):
+        raise OtherModelError(f"no row for {first_few([op.describe(subgraph) for op in rest])}")
