@@ -1,20 +1,29 @@
-"""Puts one damaged model through the commands. Only the tool's own errors may come out."""
+"""Puts one damaged model, container or MLIR module through the commands. Only the tool's own errors may come out."""
 
+import shlex
 import shutil
 import warnings
+from contextlib import contextmanager
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 from click.testing import CliRunner
 
+from tac_opt.base.isolation import NativeError, NativeTimeoutError, Worker
 from tac_opt.cli import cli
 from tac_opt.graph.extraction import extract
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
+from tac_opt.translate import translation
 from testkit.fuzzing import mutant
 
 PROFILES = ("phone", "tac", "coral", "ethos-u55")
 SMALL_BYTES = 200_000
 EXCERPT_OPS = 6
+MLIR_BYTES = 30_000
+CONVERTER_SECONDS = 5
 
 
 def originals(paths):
@@ -39,31 +48,35 @@ def _excerpt(model, ops):
     return model_bytes(extract(model, ops, [t for op in ops for t in op.outputs if t not in read]))
 
 
-def write_mutant(sources, seed, folder):
+def write_mutant(sources, seed, folder, mutate=mutant):
     """Returns the file, and a label that says how it was made."""
     random = Random(seed)
     name, content = random.choice(sources)
-    content, changes = mutant(content, random)
+    content, changes = mutate(content, random)
     # A new file each time, because the last one may still be mapped.
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    (folder / "bad.tflite").write_bytes(content)
-    return folder / "bad.tflite", f"seed {seed}: {name}: {', '.join(changes)}"
+    (folder / "mutant").write_bytes(content)
+    return folder / "mutant", f"seed {seed}: {name}: {', '.join(changes)}"
 
 
 def run_quietly(*arguments):
     """The command's exit code. A traceback, a warning or an unexplained failure raises."""
+    return _run(*arguments).exit_code
+
+
+def _run(*arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         result = CliRunner().invoke(cli, [str(a) for a in arguments], catch_exceptions=False)
     assert result.exit_code in (0, 1) or result.stderr.startswith("error: "), result.output
     assert "Traceback" not in result.stderr
-    return result.exit_code
+    return result
 
 
-def try_commands(path, seed):
+def try_commands(path, seed, folder=None):
     """Says how far the model got."""
-    random, folder = Random(f"commands {seed}"), path.parent
+    random, folder = Random(f"commands {seed}"), folder or path.parent
     flags = ["--profile", PROFILES[seed % len(PROFILES)], "--json", folder / "plan.json"]
     if random.random() < 0.2 and run_quietly("ops", path):
         return "refused"
@@ -79,3 +92,66 @@ def try_commands(path, seed):
         for written in (folder / "out").glob("*.tflite"):
             read_model(written)
     return "exported" if exported else "solved"
+
+
+def _is_one_line(result):
+    return result.stderr.removesuffix("\n").isprintable()
+
+
+def try_container(path, seed):
+    """Like `try_commands`. If the error shows how to choose a member, that advice must work."""
+    result = _run("ops", path)
+    assert not result.exit_code or _is_one_line(result), result.stderr
+    if "; choose one by its path" not in result.stderr:
+        return "refused" if result.exit_code else try_commands(path, seed)
+    (member,) = shlex.split(result.stderr.partition("; choose one by its path, as in ")[2])
+    result = _run("ops", member)
+    assert "has no member" not in result.stderr, result.stderr
+    return "refused" if result.exit_code else try_commands(member, seed, path.parent)
+
+
+@contextmanager
+def one_converter():
+    """Lets all trials share the converter's process, which takes far longer to start than to run."""
+
+    def call(function, *arguments, what):
+        try:
+            return worker.call(function, *arguments)
+        except NativeTimeoutError as error:
+            raise AssertionError(f"{what}: {error}") from None
+        except NativeError as error:
+            # Signals are the converter's own faults, and an exit code is an exception in our code.
+            assert "exit code" not in str(error) or function.__name__ != "mlir_to_flatbuffer", error
+            raise
+
+    with (
+        Worker(CONVERTER_SECONDS, "the converter") as worker,
+        mock.patch.object(translation, "run_converter", call),
+    ):
+        yield
+
+
+def mlir_originals(sources):
+    """The small models that the dialect can express, inlined and with their functions kept."""
+    modules = []
+    with TemporaryDirectory() as folder:
+        for number, (name, content) in enumerate(sources):
+            if len(content) < MLIR_BYTES:
+                path = Path(folder, str(number))
+                path.write_bytes(content)
+                result = _run("translate", path, "-output-mlir", f"-inline-subgraphs={number % 2}")
+                modules += [] if result.exit_code else [(name, result.stdout_bytes)]
+    return modules
+
+
+def try_mlir(path, seed):
+    """Says how far the module got. A crash of the converter is an error like any other."""
+    output, to_mlir = path.with_name("out"), Random(f"commands {seed}").random() < 0.2
+    result = _run("translate", path, "-input-mlir", f"-output-mlir={to_mlir}", "-o", output)
+    if result.exit_code:
+        assert _is_one_line(result), result.stderr
+        assert not output.exists()
+        return "converter crashed" if "the converter crashed" in result.stderr else "refused"
+    if not to_mlir:
+        read_model(output)
+    return "exported"

@@ -1,6 +1,7 @@
 """Reading the user's files, and writing results without harming them."""
 
 import io
+import mmap
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -28,10 +29,16 @@ def reporting(path: PathLike, action: str) -> Iterator[None]:
 
 def read_bytes(path: PathLike, kind: str, limit: int) -> bytes:
     with reporting(path, f"read the {kind}"), Path(path).open("rb") as file:
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise InputError(f"{path}: too large for a {kind}; the limit is {limit // MIB} MiB")
-    return data
+        return read_limited(file, path, kind, limit)
+
+
+def read_limited(file: BinaryIO, label: PathLike, kind: str, limit: int) -> bytes:
+    """In parts, because one read would set aside the whole limit."""
+    data = io.BytesIO()
+    while chunk := file.read(MIB):
+        if data.tell() + data.write(chunk) > limit:
+            raise InputError(f"{label}: too large for a {kind}; the limit is {limit // MIB} MiB")
+    return data.getvalue()
 
 
 def decode(data: bytes, path: PathLike) -> str:
@@ -47,17 +54,38 @@ def read_text(path: PathLike, kind: str, limit: int) -> str:
     return decode(read_bytes(path, kind, limit), path)
 
 
+def passing_chunks(data: memoryview) -> Iterator[memoryview]:
+    """The data in parts. A mapped file's pages are dropped once read, and do not pile up."""
+    for start in range(0, len(data), 16 * MIB):
+        yield data[start : start + 16 * MIB]
+        if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            data.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def split_at_file(path: PathLike) -> tuple[Path, str]:
+    """For a path that leads into a container, that file and the rest. Otherwise the rest is ""."""
+    whole = Path(path)
+    for parent in whole.parents:
+        if os.path.isfile(parent):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            return parent, "/".join(whole.parts[len(parent.parts) :])
+    return whole, ""
+
+
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
     """Refuses, before any work is done, an output that would replace an input or another output."""
-    sources = [Path(path) for path in inputs if path is not None and Path(path).exists()]
+    files = (split_at_file(path)[0] for path in inputs if path is not None)
+    sources = list(filter(os.path.exists, files))
     seen = set()
     for output in (Path(path) for path in outputs if path is not None and path != "-"):
-        for source in sources:
-            if output.exists() and output.samefile(source):
-                raise InputError(f"{output} is also an input; choose another name for the output")
-        if output.resolve() in seen:
+        # As it will be written: resolving turns `a.task/../a.task` into `a.task`.
+        target = os.path.realpath(output)
+        file, inside = split_at_file(target)
+        if os.path.exists(file) and any(map(file.samefile, sources)):  # noqa: PTH110
+            fault = "lies inside an input" if inside else "is also an input"
+            raise InputError(f"{output} {fault}; choose another name for the output")
+        if target in seen:
             raise InputError(f"{output} is named for two outputs; give each its own name")
-        seen.add(output.resolve())
+        seen.add(target)
 
 
 def scratch_beside(path: Path) -> Path:

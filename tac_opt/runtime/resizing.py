@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tac_opt.base import InputError, PathLike, suggest
 from tac_opt.graph.shapes import close_open_sizes, mark_dynamic
 from tac_opt.model import Model, Tensor
+from tac_opt.tflite.container import model_source
 from tac_opt.tflite.reader import MAX_ELEMENTS, read_model
 
 Shapes = Mapping[str, Sequence[int]]
@@ -69,9 +71,11 @@ def _propagate(path: PathLike, entries: _Entries) -> list[dict[int, tuple[int, .
     """Each subgraph's shapes by tensor index, as LiteRT finds them."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+    source = model_source(path)
+    file, content = (str(source), None) if isinstance(source, Path) else (None, source)
     try:
         resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+        interpreter = Interpreter(file, content, experimental_op_resolver_type=resolver)
         # Only the wrapped interpreter can address a subgraph that has no signature.
         native: Any = interpreter._interpreter
         for subgraph, shapes in entries:

@@ -1,13 +1,14 @@
 """The cost file that `tac-opt measure` writes and `solve --costs` reads."""
 
 import hashlib
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tac_opt.base import MIB, InputError, PathLike, reporting
+from tac_opt.base import MIB, InputError, PathLike
+from tac_opt.base.containers.opening import locate_model
+from tac_opt.base.files import passing_chunks
 from tac_opt.schemas.json_files import load_json
 
 COSTS_FORMAT = 1
@@ -61,8 +62,11 @@ class Costs(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def file_sha256(path: PathLike) -> str:
-    with reporting(path, "read the model"), Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """Of the model alone, so that its costs hold inside a container and outside it."""
+    data, digest = locate_model(path).data, hashlib.sha256()
+    for chunk in passing_chunks(data):
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def load_costs(path: PathLike, model: PathLike) -> Costs:

@@ -1,27 +1,22 @@
 """The zip of associated files, such as labels, that may follow a model."""
 
 import copy
-import io
-import lzma
-import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tac_opt.base import MIB, InputError, PathLike
+from tac_opt.base import MIB, InputError
+from tac_opt.base.containers import zips
 from tac_opt.model import Buffer
 
 MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked
-# What zipfile and its codecs raise for a damaged, encrypted or exotic file.
-_CODEC_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error)
-ZIP_ERRORS = (*_CODEC_ERRORS, EOFError, OSError, OverflowError, RuntimeError, ValueError)
+ZIP_ERRORS = zips.ZIP_ERRORS
 
 
-def find_archive(path: PathLike, data: memoryview) -> Buffer | None:
+def find_archive(data: memoryview) -> Buffer | None:
     """The bytes of the zip at the file's end, if there is one."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(zips.ViewFile(data)) as archive:
             start = min(member.header_offset for member in archive.infolist())
     except ZIP_ERRORS:
         return None
@@ -37,11 +32,13 @@ def append_archive(archive: Buffer, file: BinaryIO) -> None:
 
 def _members(archive: Buffer) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
     try:
-        with zipfile.ZipFile(io.BytesIO(archive.load())) as old:
+        with zipfile.ZipFile(zips.ViewFile(archive.load())) as old:
             members = {member.filename: member for member in old.infolist()}.values()
             if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
                 raise ValueError(f"they unpack to over {MAX_ARCHIVE_BYTES // MIB} MiB")
             for member in members:
+                if member.compress_type not in zips.BOUNDED_METHODS:
+                    raise ValueError("one is compressed by another method than deflate")
                 with old.open(member) as content:
                     yield member, content.read(member.file_size + 1)
     except ZIP_ERRORS as error:

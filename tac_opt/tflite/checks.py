@@ -2,10 +2,9 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-from tac_opt.base import shorten
 from tac_opt.model import HOST_DTYPES, Model, Subgraph
 from tac_opt.tflite.operands import operand_fault
-from tac_opt.tflite.tables import MalformedError
+from tac_opt.tflite.tables import MAX_VECTOR_ENTRIES, MalformedError
 
 MAX_NESTING = 64
 
@@ -34,16 +33,10 @@ def _check_constants(graph: Subgraph) -> None:
 
 
 def _check_signatures(model: Model) -> None:
-    ends = [(set(graph.inputs), set(graph.outputs)) for graph in model.subgraphs]
-    for signature in model.signatures:
-        sides = ("input", "output"), (signature.inputs, signature.outputs), ends[signature.subgraph]
-        for side, named, ports in zip(*sides, strict=True):
-            for tensor in named.values():
-                if tensor not in ports:
-                    raise MalformedError(
-                        f"signature {shorten(signature.key)!r} lists tensor {tensor.index}, "
-                        f"which is not an {side} of its subgraph"
-                    )
+    """Mending may list every port of a subgraph in each of its signatures."""
+    graphs = (model.subgraphs[signature.subgraph] for signature in model.signatures)
+    if sum(len(graph.inputs) + len(graph.outputs) for graph in graphs) > MAX_VECTOR_ENTRIES:
+        raise MalformedError(f"its signatures have over {MAX_VECTOR_ENTRIES:,} inputs and outputs")
 
 
 def _check_order(graph: Subgraph, subgraph: int) -> None:

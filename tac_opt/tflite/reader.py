@@ -1,21 +1,21 @@
 """Reads a `.tflite` file into the graph. Weights stay in the memory-mapped file."""
 
 import math
-import mmap
 import struct
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.base import InputError, PathLike
+from tac_opt.base.containers.opening import Located, locate_model
 from tac_opt.model import DTYPE_BITS, Buffer, Model, Op, Quantization, Signature, Subgraph, Tensor
 from tac_opt.tflite import dispatch, schema
 from tac_opt.tflite.archive import find_archive
 from tac_opt.tflite.checks import check_model
 from tac_opt.tflite.schema import generated
+from tac_opt.tflite.signatures import mend_signatures
 from tac_opt.tflite.tables import MAX_VECTOR_ENTRIES, MalformedError, Tables
 
 MAX_OPS = 1_000_000
@@ -29,20 +29,25 @@ Item = TypeVar("Item")
 
 
 def read_model(path: PathLike) -> Model:
-    with reporting(path, "read the model"):
-        if Path(path).exists() and not Path(path).is_file():
-            raise InputError(f"{path}: not a regular file; give the path of a .tflite file")
-        if not Path(path).stat().st_size:
-            raise InputError(f"{path}: the file is empty; export or download the model again")
-        with Path(path).open("rb") as file:
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    model = parse_model(data, str(path))
-    model.archive = find_archive(path, data)
+    """`path` may be a container, or lead into one."""
+    return read_located(locate_model(path))
+
+
+def read_located(found: Located) -> Model:
+    model = parse_model(found.data, found.label)
+    model.archive = find_archive(found.data)
     return model
 
 
 def parse_model(data: memoryview, label: str) -> Model:
     """`label` names the data in messages."""
+    model = parse_as_stored(data, label)
+    mend_signatures(model)
+    return model
+
+
+def parse_as_stored(data: memoryview, label: str) -> Model:
+    """Its signatures may list tensors that are not their subgraphs' inputs and outputs."""
     if data[4:8] != schema.FILE_IDENTIFIER:
         raise InputError(
             f"{label}: not a TFLite model: bytes 4 to 7 are {bytes(data[4:8])!r}, not b'TFL3'; "

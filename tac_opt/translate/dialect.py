@@ -3,12 +3,13 @@
 import importlib.util
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from tac_opt.base import InputError
+from tac_opt.base import MIB, InputError
+from tac_opt.base.isolation import Worker
 from tac_opt.model import Model, Subgraph
 from tac_opt.tflite.writer import model_bytes
 
@@ -20,6 +21,9 @@ FINGERPRINT = "tac.custom_options_fingerprint"
 PER_DEVICE_COSTS = "per_device_costs"
 
 _LONGEST_DIAGNOSTIC = 400  # one can quote a whole tensor
+_SECONDS, _SECONDS_PER_MIB = 120, 2
+
+Result = TypeVar("Result")
 
 
 def require_converter() -> None:
@@ -28,6 +32,15 @@ def require_converter() -> None:
             "MLIR needs litert-converter, which is an optional extra; "
             "in a clone of tac-opt, run: pip install '.[mlir]'"
         )
+
+
+def run_converter(
+    function: Callable[..., Result], content: bytes, *arguments: Any, what: str
+) -> Result:
+    """Calls the function in a child process, with far more time than sound content needs."""
+    seconds = _SECONDS + _SECONDS_PER_MIB * (len(content) // MIB)
+    with Worker(seconds, what, "export the model again, or work on its .tflite alone") as worker:
+        return worker.call(function, content, *arguments)
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from typing import Any
 
 from tac_opt.base import InputError
+from tac_opt.base.containers.member import HEAD_BYTES
+from tac_opt.base.containers.opening import is_container
 from tac_opt.translate import dialect
 from tac_opt.translate.dialect import body_of, functions_of, name_of, nested_ops
 
@@ -15,6 +17,8 @@ def mlir_to_flatbuffer(source: bytes, label: str) -> bytes:
 
     if source[4:8] == b"TFL3":
         raise InputError(f"{label}: this is a .tflite model, not MLIR; leave out -input-mlir")
+    if is_container(source[:HEAD_BYTES]):
+        raise InputError(f"{label}: this is a container of models, not MLIR; leave out -input-mlir")
     with dialect.tfl_context(f"{label}: not valid MLIR of the TFL dialect"):
         module = ir.Module.parse(source)
         _inline_calls(module, label)

@@ -15,7 +15,8 @@ from tac_opt.base import (
     read_bytes,
     write_bytes,
 )
-from tac_opt.base.isolation import run_isolated
+from tac_opt.base.containers.opening import locate_in_stream
+from tac_opt.base.files import read_limited
 from tac_opt.export.rtmeta import runtime_metadata
 from tac_opt.export.whole import writable_model
 from tac_opt.formulation.request import make_request
@@ -23,10 +24,10 @@ from tac_opt.hardwares.profile import find_device, load_profile
 from tac_opt.model import Model
 from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.schemas.settings import Settings, device_names
-from tac_opt.tflite.reader import parse_model, read_model
+from tac_opt.tflite.reader import parse_model, read_located, read_model
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.translate.arrangement import arrange_functions, arrange_inlined
-from tac_opt.translate.dialect import require_converter
+from tac_opt.translate.dialect import require_converter, run_converter
 from tac_opt.translate.from_mlir import mlir_to_flatbuffer
 from tac_opt.translate.quirks import check_expressible, restore_wide_biases
 from tac_opt.translate.to_mlir import flatbuffer_to_mlir
@@ -115,15 +116,15 @@ def _read(flags: Translation) -> Model:
     if flags.input == STREAM:
         if sys.stdin.isatty():
             raise InputError("no model to read; name a file, or pipe one in")
-        data = sys.stdin.buffer.read()
+        data = read_limited(sys.stdin.buffer, flags.label, "model", MAX_INPUT_BYTES)
     elif flags.input_mlir:
         data = read_bytes(flags.input, "model", MAX_INPUT_BYTES)
     else:
         return read_model(flags.input)
     if not flags.input_mlir:
-        return parse_model(memoryview(data), flags.label)
+        return read_located(locate_in_stream(data, flags.label))
     what = f"converting the MLIR in {flags.label} to a flatbuffer"
-    flatbuffer = run_isolated(mlir_to_flatbuffer, data, flags.label, what=what)
+    flatbuffer = run_converter(mlir_to_flatbuffer, data, flags.label, what=what)
     model = parse_model(memoryview(flatbuffer), flags.label)
     restore_wide_biases(model)
     return model
@@ -133,5 +134,5 @@ def _mlir(outcome: Outcome, flags: Translation) -> bytes:
     arrange = arrange_inlined if flags.inline_subgraphs else arrange_functions
     model, marks = arrange(outcome, flags.export_runtime_metadata)
     what = f"importing {flags.label} into the TFL dialect"
-    text: str = run_isolated(flatbuffer_to_mlir, model_bytes(model), marks, flags.label, what=what)
+    text = run_converter(flatbuffer_to_mlir, model_bytes(model), marks, flags.label, what=what)
     return text.encode()

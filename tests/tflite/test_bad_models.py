@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 
 import numpy as np
@@ -149,16 +150,17 @@ def test_wrong_operands_and_options(content, refusal, fields, cause):
     assert cause in refusal(changed(content, "operators", 0, **fields))
 
 
-def test_a_signature_of_other_tensors(content, refusal):
+def test_a_signature_of_a_missing_tensor(content, refusal):
     model = unpack(content)
-    model.signatureDefs = [generated.SignatureDefT([], [generated.TensorMapT("y", 3)], "key")]
-    assert "tensor 3, which is not an output" in refusal(pack(model))
+    model.signatureDefs = [generated.SignatureDefT([], [generated.TensorMapT("y", 5)], "key")]
+    assert "tensor 5, but has 5" in refusal(pack(model))
 
 
 def test_a_bad_archive_stops_only_the_export(content, refusal, tmp_path, monkeypatch):
     assert "Bad CRC" in refusal(zipped(content).replace(b"cat", b"cow"), "-o", tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert run_quietly("solve", tmp_path / "bad.tflite") == 0
+    assert "another method" in refusal(zipped(content, zipfile.ZIP_BZIP2), "-o", tmp_path / "out")
     monkeypatch.setattr(archive, "MAX_ARCHIVE_BYTES", 10)
     assert "unpack to over" in refusal(zipped(content), "-o", tmp_path / "out")
 

@@ -1,0 +1,112 @@
+"""LiteRT-LM's files: a fixed prefix, a flatbuffer that lists the sections, and the sections.
+
+Numeric slots are those of `litertlm_header_schema.fbs`.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from flatbuffers.number_types import Uint8Flags, Uint64Flags
+from flatbuffers.table import Table
+
+from tac_opt.base.containers.member import (
+    DAMAGED,
+    HEAD_BYTES,
+    TOO_MUCH,
+    Allowance,
+    ContainerError,
+    Member,
+    check_index_size,
+)
+
+_MAGIC = b"LITERTLM"
+_PREFIX = struct.Struct("<8xI12xQ")  # the major version, and where the flatbuffer ends
+_MAJOR_VERSION = 1
+_MODEL_SECTION = 3
+_STRING_VALUE = 9
+_LONGEST_NAME = 200
+
+
+def matches(head: bytes) -> bool:
+    return head.startswith(_MAGIC)
+
+
+def members(data: memoryview, allowance: Allowance) -> list[Member]:
+    """The model sections, each named by its `model_type`."""
+    try:
+        version, end = _PREFIX.unpack_from(data)
+        if version != _MAJOR_VERSION:
+            raise ContainerError(
+                f"it is a .litertlm of version {version}, and tac-opt reads version "
+                f"{_MAJOR_VERSION}; {TOO_MUCH}"
+            )
+        if end > len(data):
+            raise _damaged(f"its header ends past the file's {len(data):,} bytes")
+        check_index_size(end)
+        header = data[_PREFIX.size : end]
+        root = Table(header, struct.unpack_from("<I", header)[0])
+        return [
+            _member(section, position, data, allowance)
+            for position, section in enumerate(_tables(_child(root, 1), 0, allowance))
+            if section.GetSlot(_entry(3), 0, Uint8Flags) == _MODEL_SECTION
+        ]
+    except (struct.error, TypeError):  # the second is how flatbuffers refuses a negative offset
+        raise _damaged("its header cannot be read") from None
+
+
+def _member(section: Table, position: int, data: memoryview, allowance: Allowance) -> Member:
+    start, end = (section.GetSlot(_entry(slot), 0, Uint64Flags) for slot in (1, 2))
+
+    def load() -> memoryview:
+        if not start <= end <= len(data):
+            raise _damaged(
+                f"the section spans bytes {start:,} to {end:,}, in a size of {len(data):,}"
+            )
+        return data[start:end]
+
+    name = _model_type(section, allowance) or f"section_{position}"
+    return Member(name, position, lambda: bytes(data[start:end][:HEAD_BYTES]), load, True)
+
+
+def _model_type(section: Table, allowance: Allowance) -> str:
+    for item in _tables(section, 0, allowance):
+        is_text = item.GetSlot(_entry(1), 0, Uint8Flags) == _STRING_VALUE
+        if is_text and _text(item, 0).lower() == "model_type":
+            return _text(_child(item, 2), 0)
+    return ""
+
+
+def _entry(slot: int) -> int:
+    return 4 + 2 * slot
+
+
+def _child(table: Table, slot: int) -> Table:
+    if not (field := table.Offset(_entry(slot))):
+        raise _damaged("its header lacks a table")
+    return Table(table.Bytes, table.Indirect(table.Pos + field))
+
+
+def _vector(table: Table, slot: int, item_size: int) -> range:
+    """Where each of the vector's items lies."""
+    if not (field := table.Offset(_entry(slot))):
+        return range(0)
+    start = table.Vector(field)
+    end = start + table.VectorLen(field) * item_size
+    if end > len(table.Bytes):
+        raise _damaged("a list runs past the end of its header")
+    return range(start, end, item_size)
+
+
+def _tables(table: Table, slot: int, allowance: Allowance) -> Iterator[Table]:
+    places = _vector(table, slot, 4)
+    allowance.count(len(places))
+    return (Table(table.Bytes, table.Indirect(place)) for place in places)
+
+
+def _text(table: Table, slot: int) -> str:
+    span = _vector(table, slot, 1)[:_LONGEST_NAME]
+    return str(table.Bytes[span.start : span.stop], "utf-8", "replace")
+
+
+def _damaged(cause: str) -> ContainerError:
+    return ContainerError(f"the .litertlm is truncated or invalid: {cause}; {DAMAGED}")
