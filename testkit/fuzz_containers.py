@@ -39,7 +39,7 @@ def container_mutant(model, random):
 def _zip(members, random):
     """The container, and the places of its own structure."""
     content = zip_of(members, random.choice(METHODS), bytes(random.choice([0, 2, 2, 4])))
-    headers = [found.start() for found in re.finditer(rb"PK(\3\4|\1\2|\5\6)", content)]
+    headers = [found.start() for found in re.finditer(b"PK(\3\4|\1\2|\5\6)", content)]
     return content, [at for start in headers for at in range(start, min(start + 60, len(content)))]
 
 

@@ -1,5 +1,6 @@
-"""Puts one damaged model, container or MLIR module through the commands. Only the tool's own errors may come out."""
+"""Puts one damaged file through the commands. Only the tool's own errors may come out."""
 
+import re
 import shlex
 import shutil
 import warnings
@@ -112,7 +113,7 @@ def try_container(path, seed):
 
 @contextmanager
 def one_converter():
-    """Lets all trials share the converter's process, which takes far longer to start than to run."""
+    """Lets all trials share the converter's process, which is slow to start."""
 
     def call(function, *arguments, what):
         try:
@@ -120,8 +121,9 @@ def one_converter():
         except NativeTimeoutError as error:
             raise AssertionError(f"{what}: {error}") from None
         except NativeError as error:
-            # Signals are the converter's own faults, and an exit code is an exception in our code.
-            assert "exit code" not in str(error) or function.__name__ != "mlir_to_flatbuffer", error
+            # A signal is the converter's own fault, but an exception is for our code to handle.
+            if re.search(r"exit code 1\): [\w.]+(Error|Exception)", str(error)):
+                raise AssertionError(f"{what}: {error}") from None
             raise
 
     with (

@@ -59,6 +59,8 @@ def tfl_context(failure: str) -> Iterator[Any]:
             yield context
         except ir.MLIRError as error:
             raise InputError(f"{failure}: {_first_diagnostic(error)}") from None
+        except UnicodeDecodeError:  # from a diagnostic that quotes it
+            raise InputError(f"{failure}: a name or a string in it is not UTF-8") from None
 
 
 def _first_diagnostic(error: Any) -> str:

@@ -7,6 +7,7 @@ from tac_opt.base.containers.member import HEAD_BYTES
 from tac_opt.base.containers.opening import is_container
 from tac_opt.translate import dialect
 from tac_opt.translate.dialect import body_of, functions_of, name_of, nested_ops
+from tac_opt.translate.exportable import check_exportable
 
 MAX_INLINED_OPS = 1_000_000
 
@@ -20,16 +21,25 @@ def mlir_to_flatbuffer(source: bytes, label: str) -> bytes:
     if is_container(source[:HEAD_BYTES]):
         raise InputError(f"{label}: this is a container of models, not MLIR; leave out -input-mlir")
     with dialect.tfl_context(f"{label}: not valid MLIR of the TFL dialect"):
-        module = ir.Module.parse(source)
-        _inline_calls(module, label)
-        for op in nested_ops(module.operation):
-            _drop_placement(op)
         try:
+            module = ir.Module.parse(source)
+            _inline_calls(module, label)
+            check_exportable(module, label)
+            for op in nested_ops(module.operation):
+                _drop_placement(op)
             return bytes(converter_api_ext.export_flatbuffer_to_bytes(module.operation))
+        except InputError:
+            raise
         except (ValueError, RuntimeError) as error:
-            raise InputError(
-                f"{label}: the MLIR is not a TFLite model: {dialect.one_line(str(error))}"
-            ) from None
+            raise InputError(f"{label}: the MLIR is not a TFLite model: {_cause(error)}") from None
+        except MemoryError:
+            raise InputError(f"{label}: converting it ran out of memory; free some") from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError) or "str(): conversion error" in str(error):
+        return "a name or a string in it is not UTF-8"
+    return dialect.one_line(str(error))
 
 
 def _inline_calls(module: Any, label: str) -> None:

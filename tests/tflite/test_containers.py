@@ -10,6 +10,7 @@ import shlex
 import struct
 import tracemalloc
 import zipfile
+from collections import Counter
 from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
@@ -24,6 +25,8 @@ from tac_opt.tflite.container import model_source
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.containers import MODEL_SECTION, TOKENIZER_SECTION, litertlm_of, task_of, zip_of
+from testkit.fuzz_containers import container_mutant
+from testkit.fuzz_trials import try_container, write_mutant
 from testkit.fuzzing import zipped
 from testkit.graphs import Graph
 from tests.resources import real_model, require
@@ -304,3 +307,13 @@ def test_translate_takes_a_container_from_a_pipe(bundle, write, command, refusal
     assert "as in FILE/abs.tflite" in refusal("translate", input=bundle.read_bytes())
     assert tac_opt.run_tac(bundle / "abs.tflite", ["GPU", "CPU"], tmp_path / "out.tflite")
     assert (tmp_path / "out.tflite").read_bytes() == plain
+
+
+@pytest.mark.slow
+def test_seeded_damaged_containers_are_placed_or_refused(tmp_path):
+    sources, ends = [("plain", ABS), ("with labels", zipped(NEG))], Counter()
+    for seed in range(250):
+        path, label = write_mutant(sources, seed, tmp_path / "trial", container_mutant)
+        print(label)  # the last one shows if it fails
+        ends[try_container(path, seed)] += 1
+    assert min(ends[end] for end in ("refused", "solved", "exported")) > 10
