@@ -126,7 +126,7 @@ def string(text, random):
 @_mutator
 def attribute(text, random):
     if random.random() < 0.4:
-        return _replace(r'[\w.]+ = (?:"[^"]*"|[\w.]+(?: : \w+)?), ', text, random, [""])
+        return _replace(r'(?<=[ {])[\w.]+ = (?:"[^"]*"|[\w.]+(?: : \w+)?), ', text, random, [""])
     return _replace(r"(?<= \{)(?=t[af])", text, random, [f"{own}, " for own in ATTRIBUTES])
 
 
