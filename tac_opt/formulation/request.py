@@ -78,7 +78,9 @@ def load_request(path: PathLike, settings: Settings, clock: Clock | None = None)
                 f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
             )
         shapes = costs.input_shapes
-    return make_request(read_sized_model(path, shapes), Path(path).name, settings, costs, clock)
+    return make_request(
+        read_sized_model(path, shapes, clock), Path(path).name, settings, costs, clock
+    )
 
 
 def make_request(

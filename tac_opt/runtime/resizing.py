@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.base import InputError, PathLike, suggest
+from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.graph.shapes import close_open_sizes, mark_dynamic
 from tac_opt.model import Model, Tensor
 from tac_opt.tflite.container import model_source
@@ -17,18 +17,21 @@ from tac_opt.tflite.reader import MAX_ELEMENTS, read_model
 Shapes = Mapping[str, Sequence[int]]
 _Entries = list[tuple[int, dict[int, tuple[int, ...]]]]  # subgraphs, and shapes by tensor index
 _SECONDS = 120
+_LEAST_SECONDS = 5  # so that `--time-limit 0` still gives a plan
 
 
-def read_sized_model(path: PathLike, input_shapes: Shapes | None = None) -> Model:
+def read_sized_model(
+    path: PathLike, input_shapes: Shapes | None = None, clock: Clock | None = None
+) -> Model:
     """The model at those input shapes, with its dynamic tensors marked."""
     model = read_model(path)
     if input_shapes:
-        _resize(model, path, input_shapes)
+        _resize(model, path, input_shapes, clock or Clock())
     mark_dynamic(model)
     return model
 
 
-def _resize(model: Model, path: PathLike, input_shapes: Shapes) -> None:
+def _resize(model: Model, path: PathLike, input_shapes: Shapes, clock: Clock) -> None:
     from tac_opt.base.isolation import run_isolated
 
     resized = _find_inputs(model, input_shapes)
@@ -36,7 +39,8 @@ def _resize(model: Model, path: PathLike, input_shapes: Shapes) -> None:
         (entry.subgraph, {t.index: resized[t] for t in entry.inputs.values() if t in resized})
         for entry in model.entries()
     ]
-    found = run_isolated(_propagate, path, entries, seconds=_SECONDS, what="propagating shapes")
+    seconds = min(_SECONDS, max(_LEAST_SECONDS, round(clock.remaining, 1)))
+    found = run_isolated(_propagate, path, entries, seconds=seconds, what="propagating shapes")
     for graph, shapes in zip(model.subgraphs, found, strict=True):
         for index, shape in shapes.items():
             if index < len(graph.tensors) and not graph.tensors[index].is_constant:
