@@ -6,9 +6,11 @@ import numpy as np
 
 from tac_opt.base import MIB, Array, InputError, shorten
 from tac_opt.base.isolation import run_isolated
-from tac_opt.export.pieces import new_handle
+from tac_opt.export.resources import new_handle
 from tac_opt.graph.extraction import extract
-from tac_opt.lowering.state import Variable, variable_key
+from tac_opt.graph.state import StateMap
+from tac_opt.graph.state_order import in_file_order
+from tac_opt.lowering.state import Variable
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.litert import evaluate
 from tac_opt.runtime.samples import MAX_ARRAY_BYTES
@@ -27,17 +29,19 @@ def constant_value(model: Model, tensor: Tensor) -> Array:
 
 
 def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
-    """What the model's CALL_ONCE ops leave in each variable; zeros where they leave nothing."""
-    ops = [op for _, op in model.all_ops() if op.type == "CALL_ONCE"]
-    initializers = [op for index in model.called_by(ops) for op in model.subgraphs[index].ops]
-    named = {variable_key(op) for op in initializers if op.type == "VAR_HANDLE"}
-    reads = {v: replace(v.after) for v in variables if variable_key(v.handle) in named}
+    """What the early initializers leave in each variable; zeros where they leave nothing."""
+    if not variables:
+        return []
+    state = StateMap(model)
+    ops = list(state.early.values())
+    assigned = state.effects(ops).writes
+    reads = {v: replace(v.after) for v in variables if v.resource in assigned}
     for variable, tensor in reads.items():
         handle = new_handle(variable)
         ops += [handle, Op("READ_VARIABLE", handle.outputs, (tensor,))]
-    computed = _computed(model, ops, [*reads.values()]) if reads else []
+    computed = _computed(in_file_order(model), ops, [*reads.values()]) if reads else []
     values = dict(zip(reads, computed, strict=True))
-    return [values[v] if v in values else _zeros(v.after) for v in variables]
+    return [values[v] if v in values else _zeros(v.before) for v in variables]
 
 
 def _zeros(tensor: Tensor) -> Array:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.graph.state import RANDOM_OPS, VARIABLE_OPS, stateful_subgraphs
 from tac_opt.model import HOST_DTYPES, Model, Op, Tensor
 
-_RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
-_STATEFUL_CALLS = {"CALL", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_WHILE"}
+_CONTROL_FLOW = {"CALL", "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_WHILE"}
+_ALWAYS_ORDERED = RANDOM_OPS | VARIABLE_OPS | _CONTROL_FLOW
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def trace(model: Model) -> Dataflow:
     numbers: dict[Tensor, int] = {}
     producers: list[int] = []
     reads: list[int] = []
+    stateful = stateful_subgraphs(model) if len(model.subgraphs) > 1 else set()
 
     for graph, own in zip(model.subgraphs, placed, strict=True):
         subgraphs.append(range(len(predecessors), len(predecessors) + len(own)))
@@ -73,7 +75,7 @@ def trace(model: Model) -> Dataflow:
         for number, op in zip(subgraphs[-1], own, strict=True):
             before = set()
             states: list[Tensor | None] = []
-            if op.type in _STATEFUL_CALLS or op.type in _RANDOM_OPS:
+            if op.type in _ALWAYS_ORDERED or (stateful and stateful & {*op.called_subgraphs}):
                 states.append(None)
             for operand in op.inputs:
                 if operand is None:

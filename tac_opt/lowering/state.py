@@ -3,46 +3,54 @@ functions touch becomes a value that is passed in and out of them."""
 
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TypeAlias
 
-from tac_opt.graph.extraction import handle_makers
+from tac_opt.graph.state import VARIABLE_OPS, Resource, StateMap, is_stateful
+from tac_opt.graph.state_order import ordered_forms
 from tac_opt.lowering.raising import Function
-from tac_opt.model import Model, Op, Tensor
-
-VariableKey: TypeAlias = tuple[object, ...]  # a variable's container and name
+from tac_opt.model import OPEN, Model, Op, Tensor
 
 
 @dataclass(eq=False)
 class Variable:
     """A resource variable, and the functions that touch it."""
 
+    resource: Resource
     handle: Op  # a VAR_HANDLE that names it
     before: Tensor  # its value as a function's input
     after: Tensor  # and as an output
+    initializer: int | None = None  # if set, the tool added it, to say if that subgraph has run
     readers: list[Function] = field(default_factory=list)
     writers: list[Function] = field(default_factory=list)
 
 
-def variable_key(handle: Op) -> VariableKey:
-    return (handle.options.get("container") or b"", handle.options.get("shared_name") or b"")
-
-
 def make_state_explicit(model: Model, functions: list[Function]) -> list[Variable]:
-    """Takes handles off the boundaries of the entry functions, and puts shared variables on."""
-    makers = handle_makers(op for _, op in model.all_ops())
-    if not makers:
+    """Takes handles off the boundaries of the entry functions, and puts shared variables on.
+
+    Also gives every function's ops their `ordered_forms`.
+    """
+    if not any(is_stateful(op) for _, op in model.all_ops()):
         return []
-    entries = {entry.subgraph for entry in model.entries()}
-    variables = _variables(model, makers)
+    ordered = ordered_forms(model)
+    for function in functions:
+        function.ops = [ordered.get(op, op) for op in function.ops]
+    state, entries = StateMap(model), {entry.subgraph for entry in model.entries()}
+    variables = _variables(state)
+    flags: dict[int, Variable] = {}
     for function in (f for f in functions if f.subgraph in entries):
-        function.inputs = [tensor for tensor in function.inputs if tensor not in makers]
-        function.outputs = [tensor for tensor in function.outputs if tensor not in makers]
-        read, written = _accesses(model, function, makers)
-        for key in read & variables.keys():
-            variables[key].readers.append(function)
-        for key in written & variables.keys():
-            variables[key].writers.append(function)
-    shared = [v for v in variables.values() if len({*v.readers, *v.writers}) > 1]
+        function.inputs = [tensor for tensor in function.inputs if state.maker(tensor) is None]
+        function.outputs = [tensor for tensor in function.outputs if state.maker(tensor) is None]
+        effects = state.effects(function.ops, without=state.early)
+        for resource in effects.reads & variables.keys():
+            variables[resource].readers.append(function)
+        for resource in effects.writes & variables.keys():
+            variables[resource].writers.append(function)
+        for initializer in sorted(effects.initializers):
+            flag = flags.setdefault(initializer, _flag(initializer))
+            flag.readers.append(function)
+            flag.writers.append(function)
+    shared = [
+        v for v in (*variables.values(), *flags.values()) if len({*v.readers, *v.writers}) > 1
+    ]
     for variable in shared:
         for function in variable.readers:
             function.inputs.append(variable.before)
@@ -51,34 +59,36 @@ def make_state_explicit(model: Model, functions: list[Function]) -> list[Variabl
     return shared
 
 
-def _variables(model: Model, makers: dict[Tensor, Op]) -> dict[VariableKey, Variable]:
-    """The variables whose type and shape some read or assignment shows."""
-    variables: dict[VariableKey, Variable] = {}
-    for _, op in model.all_ops():
-        if op.type in ("READ_VARIABLE", "ASSIGN_VARIABLE") and len(op.tensors) == 2:
-            handle, value = op.tensors
-            if handle in makers and (key := variable_key(makers[handle])) not in variables:
-                name = (makers[handle].options.get("shared_name") or b"").decode(errors="replace")
-                before = Tensor(name, value.dtype, value.shape, value.quantization)
-                variables[key] = Variable(makers[handle], before, replace(before))
+def _variables(state: StateMap) -> dict[Resource, Variable]:
+    """The variables to which all reads and assignments give one type."""
+    values: dict[Resource, list[Tensor]] = {}
+    for op in state.ops:
+        if op.type in VARIABLE_OPS and len(op.tensors) == 2:
+            for resource in sorted(state.targets(op.tensors[0]), key=lambda own: own.name):
+                values.setdefault(resource, []).append(op.tensors[1])
+    variables = {}
+    for resource, seen in values.items():
+        if resource.kind != "variable" or len({tensor.dtype for tensor in seen}) > 1:
+            continue
+        first = max(seen, key=lambda tensor: len(tensor.shape))
+        before = Tensor(resource.name, first.dtype, first.shape, first.quantization)
+        after = replace(before)
+        if any(t.shape != first.shape or t.dynamic or OPEN in t.sizes for t in seen):
+            # READ_VARIABLE resizes its result only if the file gives that no rank.
+            before.shape_signature, after.shape = (OPEN,) * len(first.shape), ()
+        if resource in state.makers:
+            variables[resource] = Variable(resource, state.makers[resource], before, after)
     return variables
 
 
-def _accesses(
-    model: Model, function: Function, makers: dict[Tensor, Op]
-) -> tuple[set[VariableKey], set[VariableKey]]:
-    """What a function reads and writes. A called subgraph may do both to anything that it names."""
-    ops = [op for op in function.ops if op.type != "CALL_ONCE"]
-    inner = [op for index in model.called_by(ops) for op in model.subgraphs[index].ops]
-    read = {variable_key(op) for op in inner if op.type == "VAR_HANDLE"}
-    written = set(read)
-    for op in ops:
-        for key in (variable_key(makers[t]) for t in op.operands if t in makers):
-            if op.type != "ASSIGN_VARIABLE":
-                read.add(key)
-            if op.type != "READ_VARIABLE":
-                written.add(key)
-    return read, written
+def _flag(initializer: int) -> Variable:
+    """LiteRT keeps this in the interpreter, where other files cannot see it."""
+    name = f"subgraph_{initializer}_has_run"
+    options = {"container": b"tac_opt", "shared_name": name.encode()}
+    handle = Op("VAR_HANDLE", (), (Tensor(name, "resource", ()),), options)
+    before = Tensor(name, "bool", (1,))
+    resource = Resource("variable", initializer, name)
+    return Variable(resource, handle, before, replace(before), initializer)
 
 
 class ValueIds:

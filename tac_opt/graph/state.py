@@ -1,0 +1,215 @@
+"""What outlasts a call, and which ops touch it, directly or through the subgraphs they call."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from tac_opt.model import Model, Op, Tensor
+
+RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
+VARIABLE_OPS = frozenset({"READ_VARIABLE", "ASSIGN_VARIABLE"})
+_LOOPS = frozenset({"WHILE", "STABLEHLO_WHILE"})
+_READ_ONLY = frozenset(
+    "READ_VARIABLE HASHTABLE_FIND HASHTABLE_SIZE "
+    "FlexReadVariableOp FlexLookupTableFindV2 FlexLookupTableSizeV2".split()
+)
+
+
+class Resource(NamedTuple):
+    """One piece of state. Equal resources are the same state, in any subgraph."""
+
+    kind: Literal["variable", "hash table", "variable tensor", "random generator", "resource"]
+    key: Hashable
+    name: str
+
+
+@dataclass(slots=True)
+class Effects:
+    """What some ops do to state."""
+
+    reads: set[Resource] = field(default_factory=set)  # whose earlier value may matter
+    writes: set[Resource] = field(default_factory=set)
+    initializers: set[int] = field(default_factory=set)  # the subgraphs of their CALL_ONCE ops
+
+    @property
+    def touched(self) -> set[Resource]:
+        return self.reads | self.writes
+
+
+def is_unseeded(op: Op) -> bool:
+    """Whether it draws other numbers in every interpreter."""
+    return op.type in RANDOM_OPS and not (op.options.get("seed") or op.options.get("seed2"))
+
+
+def is_stateful(op: Op) -> bool:
+    """Whether the op itself touches state, whatever it calls."""
+    if op.type in RANDOM_OPS or op.type in VARIABLE_OPS or op.type == "CALL_ONCE":
+        return True
+    return any(tensor.is_variable or tensor.dtype == "resource" for tensor in op.tensors)
+
+
+def with_callees(model: Model, ops: Collection[Op]) -> Iterator[Op]:
+    """The ops, and those of every subgraph that they call."""
+    yield from ops
+    for index in model.called_by(ops):
+        yield from model.subgraphs[index].ops
+
+
+def touches_state(model: Model, ops: Collection[Op]) -> bool:
+    return any(map(is_stateful, with_callees(model, ops)))
+
+
+def stateful_subgraphs(model: Model, counts: Callable[[Op], bool] = is_stateful) -> set[int]:
+    """Those that touch state, or call one that does."""
+    found: dict[int, bool] = {}
+
+    def visit(index: int) -> bool:
+        if index not in found:
+            ops = model.subgraphs[index].ops
+            found[index] = any(counts(op) or any(map(visit, op.called_subgraphs)) for op in ops)
+        return found[index]
+
+    return set(filter(visit, range(len(model.subgraphs))))
+
+
+def initializer_of(op: Op) -> int | None:
+    return next(iter(op.called_subgraphs), None) if op.type == "CALL_ONCE" else None
+
+
+class StateMap:
+    """Follows handles through the calls of a model."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._entries = list(dict.fromkeys(entry.subgraph for entry in model.entries()))
+        top = [op for index in self._entries for op in model.subgraphs[index].ops]
+        self._called = model.called_by(top)
+        # Every op that can run and touches state.
+        self.ops = list(dict.fromkeys(filter(is_stateful, with_callees(model, top))))
+        self.makers: dict[Resource, Op] = {}  # ops that any file can repeat to get a handle
+        self._targets: dict[Tensor, set[Resource]] = {}
+        self._follow_handles()
+
+    def targets(self, handle: Tensor) -> set[Resource]:
+        """What a handle may stand for."""
+        if handle.dtype != "resource":
+            return {Resource("resource", "numbered", "a numbered variable")}
+        return self._targets.get(handle) or {Resource("resource", handle, handle.name)}
+
+    def maker(self, handle: Tensor) -> Op | None:
+        """An op that makes the same handle from nothing, if it always stands for one resource."""
+        first, *others = self.targets(handle)
+        return None if others else self.makers.get(first)
+
+    def users(self, resource: Resource, kind: str) -> list[Op]:
+        """The ops of one kind that may act on a resource."""
+        ops = (op for op in self.ops if op.kind == kind and op.operands)
+        return [op for op in ops if resource in self.targets(op.operands[0])]
+
+    def effects(self, ops: Iterable[Op], without: Collection[int] = ()) -> Effects:
+        """Leaves out the CALL_ONCE ops of the subgraphs `without`."""
+        own, effects = [op for op in ops if initializer_of(op) not in without], Effects()
+        for position, op in enumerate(with_callees(self._model, own)):
+            if (initializer := initializer_of(op)) is not None:
+                effects.initializers.add(initializer)
+            touched = self._touched_by(op)
+            if op.kind not in _READ_ONLY:
+                effects.writes |= touched
+            # An assignment in a called subgraph may not happen, and then the old value stays.
+            if op.type != "ASSIGN_VARIABLE" or position >= len(own):
+                effects.reads |= touched
+        return effects
+
+    @cached_property
+    def early(self) -> dict[int, Op]:
+        """The initializers that may as well run when the model is loaded, each with a CALL_ONCE.
+
+        Converters write only such ones. Any other acts at a moment that depends on the calls.
+        """
+        graphs = self._model.subgraphs
+        calls = {index: op for op in self.ops if (index := initializer_of(op)) is not None}
+        nested = {initializer_of(op) for index in self._called for op in graphs[index].ops}
+        touched = {index: self.effects([op]).touched for index, op in calls.items()}
+        counts = Counter(resource for own in touched.values() for resource in own)
+
+        def is_early(index: int) -> bool:
+            inner = with_callees(self._model, graphs[index].ops)
+            return (
+                index not in nested
+                and not any(is_unseeded(op) or op.type == "CALL_ONCE" for op in inner)
+                and all(counts[resource] == 1 for resource in touched[index])
+                and self.comes_first(lambda op: initializer_of(op) == index, touched[index])
+            )
+
+        return {index: op for index, op in calls.items() if is_early(index)}
+
+    def comes_first(self, is_wanted: Callable[[Op], bool], resources: set[Resource]) -> bool:
+        """Whether no entry point touches the resources before it has run a wanted op."""
+        for index in self._entries:
+            for op in self._model.subgraphs[index].ops:
+                if is_wanted(op):
+                    break
+                if resources & self.effects([op]).touched:
+                    return False
+        return True
+
+    def _touched_by(self, op: Op) -> set[Resource]:
+        touched = {Resource("variable tensor", t, t.name) for t in op.operands if t.is_variable}
+        if op.type in RANDOM_OPS and not is_unseeded(op):
+            touched.add(Resource("random generator", op, op.name))
+        if op.type in VARIABLE_OPS:
+            return touched.union(*map(self.targets, op.operands[:1]))
+        if op.called_subgraphs:
+            return touched  # it only passes its handles on
+        return touched.union(*(self.targets(t) for t in op.operands if t.dtype == "resource"))
+
+    def _follow_handles(self) -> None:
+        flows: dict[Tensor, list[Tensor]] = {}
+        for op in self.ops:
+            for source, handle in self._passes(op):
+                if source is not None and source.dtype == handle.dtype == "resource":
+                    flows.setdefault(source, []).append(handle)
+            if not op.called_subgraphs and all(t.dtype != "resource" for t in op.operands):
+                for handle in (t for t in op.outputs if t.dtype == "resource"):
+                    resource = made_by(op, handle)
+                    self._targets[handle] = {resource}
+                    if not op.inputs and len(op.outputs) == 1:
+                        self.makers.setdefault(resource, op)
+        pending = list(self._targets)
+        for source in pending:
+            for handle in flows.get(source, ()):
+                if not self._targets[source] <= self._targets.setdefault(handle, set()):
+                    self._targets[handle] |= self._targets[source]
+                    pending.append(handle)
+
+    def _passes(self, op: Op) -> Iterator[tuple[Tensor | None, Tensor]]:
+        """Pairs of tensors, of which the second may get the value of the first."""
+        callees = [self._model.subgraphs[index] for index in op.called_subgraphs]
+        if not callees:
+            yield from ((source, result) for source in op.inputs for result in op.outputs)
+        for graph in callees:
+            # A condition or a branch's number comes before the arguments.
+            yield from zip(reversed(op.inputs), reversed(graph.inputs), strict=False)
+            yield from zip(graph.outputs, op.outputs, strict=False)
+            if op.type in _LOOPS:
+                yield from zip(op.inputs, op.outputs, strict=False)
+                yield from zip(op.outputs, graph.inputs, strict=False)
+
+
+def made_by(op: Op, handle: Tensor) -> Resource:
+    """What a handle stands for, if its op takes none."""
+    if op.type == "VAR_HANDLE":
+        # LiteRT reads both as C strings.
+        names = [
+            (op.options.get(k) or b"").partition(b"\0")[0] for k in ("container", "shared_name")
+        ]
+        return Resource("variable", tuple(names), names[1].decode(errors="replace"))
+    if op.type == "HASHTABLE":
+        number = op.options.get("table_id", 0)
+        return Resource("hash table", number, str(number))
+    if op.inputs:
+        return Resource("resource", handle, handle.name)
+    options = op.custom_options and bytes(op.custom_options.load())
+    return Resource("resource", (op.kind, options), op.kind)
