@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tac_opt.base import check_outputs
+from tac_opt.base import check_outputs, shorten
 from tac_opt.base.files import atomic_file
 from tac_opt.cli import flags, terminal
 from tac_opt.cli.flags import option
@@ -34,7 +34,7 @@ def run(
     """Execute an exported plan on this machine's devices, and time each function."""
     from tac_opt.base.isolation import run_isolated
     from tac_opt.report.running import print_run
-    from tac_opt.runtime.samples import save_arrays
+    from tac_opt.runtime.samples import array_names, save_arrays
     from tac_opt.runtime.timing import time_plan
 
     check_outputs([outputs, json_path], [options["inputs"], *_plan_files(folder)])
@@ -45,6 +45,11 @@ def run(
     if outputs is not None:
         with atomic_file(outputs) as file:
             save_arrays(timed.outputs, file)
+        terminal.warn(
+            f"output {shorten(name)!r} is saved as {shorten(saved)!r}, which is safe as a file name"
+            for name, saved in array_names(timed.outputs).items()
+            if saved != name
+        )
     document = {"signature": timed.signature, "unit": timed.unit, "functions": timed.functions}
     if terminal.write_json(json_path, document):
         print_run(timed, terminal.console())

@@ -32,8 +32,15 @@ def print_verification(result: Verification, console: Console) -> None:
         console.print("Types or forms changed, so the functions are judged, not the outputs.")
     parts = _checks("on the original's tensors", result.functions + result.whole)
     console.print("", parts, "", sep="\n")
+    for note in result.notes:
+        console.print(plain(note))
     if (fault := result.fault) is None:
         console.print(Text.assemble(("Verified", "bold green"), ": the plan matches the model."))
+    elif not fault.differs:
+        where = f" at {shorten(fault.tensor)!r}" if fault.tensor else ""
+        cause = f"{shorten(fault.name)} gave {fault.uncompared}{where}, so nothing was compared"
+        remedy = "pass --inputs or a --signature for which the model gives numbers"
+        console.print(Text.assemble(("Not verified", "bold red"), plain(f": {cause}; {remedy}.")))
     else:
         cause = f"{fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}"
         console.print(Text.assemble(("Mismatch", "bold red"), plain(f": {cause}.")))
@@ -44,8 +51,10 @@ def _checks(header: str, checks: list[Check]) -> Table:
     worst = sorted(checks, key=lambda check: (check.ok, -check.error))[:_SHOWN_CHECKS]
     for check in checks if header == "output" else filter(worst.__contains__, checks):
         tolerance = "" if check.tolerance is None else _size(check.tolerance, check)
-        verdict = "" if check.tolerance is None else "ok" if check.ok else plain("FAIL", "bold red")
-        rows.add_row(plain(shorten(check.name, 40)), _size(check.error, check), tolerance, verdict)
+        verdict = plain("FAIL", "bold red") if not check.ok else "ok" if tolerance else ""
+        is_known = check.differs or not check.uncompared
+        error = _size(check.error, check) if is_known else "not compared"
+        rows.add_row(plain(shorten(check.name, 40)), error, tolerance, verdict)
     if hidden := len(checks) - rows.row_count:
         rows.add_row(plain(f"and {plural(hidden, 'smaller error')}", "dim"))
     return rows

@@ -7,14 +7,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tac_opt.base import Array, TacOptError
-from tac_opt.model import Signature
+from tac_opt.model import Model, Signature
+from tac_opt.tflite.reader import parse_model, read_model
 
 
 class RuntimeFailure(TacOptError):  # noqa: N818
@@ -47,23 +48,39 @@ def native_log() -> Iterator[Callable[[], str]]:
 class CpuModel:
     """The stock interpreter. State lasts from call to call."""
 
-    def __init__(self, source: Path | bytes, threads: int = 1) -> None:
+    def __init__(self, source: Path | bytes, threads: int = 1, label: str = "the model") -> None:
         self._source, self._threads = source, threads
-        self._label = str(source) if isinstance(source, Path) else "the model"
+        self._label = str(source) if isinstance(source, Path) else label
         self._interpreter: Any = None
-        self._runners: dict[str, Any] = {}
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Runs the first subgraph, with inputs and outputs in its own order."""
-        return self._attempt(self._invoke, inputs)  # type: ignore[no-any-return]
+        return self._attempt(self._run_first, inputs)  # type: ignore[no-any-return]
 
     def call(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self._attempt(self._invoke_entry, entry, inputs)  # type: ignore[no-any-return]
+        """Runs this file's signature with the entry's key, or else the first subgraph."""
+        if (own := self._signatures.get(entry.key)) is None:
+            outputs = self([inputs[name] for name in entry.inputs])
+            return dict(zip(entry.outputs, outputs, strict=True))
+        self.invoke(own.subgraph, {t.index: inputs[name] for name, t in own.inputs.items()})
+        return {name: self.read(own.subgraph, t.index) for name, t in own.outputs.items()}
+
+    def invoke(self, subgraph: int, inputs: Mapping[int, Array]) -> None:
+        """Goes by tensor indices, since LiteRT's bindings cut a name at a NUL, and refuse some."""
+        self._attempt(self._invoke, subgraph, inputs)
+
+    def read(self, subgraph: int, tensor: int) -> Array:
+        """An output of the last `invoke`."""
+        return self._attempt(self._read, subgraph, tensor)  # type: ignore[no-any-return]
 
     def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
         """Runs once, and returns a call that runs again on the same inputs and copies nothing."""
         self(inputs)
         return self._interpreter.invoke  # type: ignore[no-any-return]
+
+    @cached_property
+    def _signatures(self) -> dict[str, Signature]:
+        return {own.key: own for own in read_source(self._source, self._label).signatures}
 
     def _attempt(self, invoke: Any, *arguments: Any) -> Any:
         try:
@@ -88,48 +105,48 @@ class CpuModel:
         source, kinds = self._source, OpResolverType
         path, content = (str(source), None) if isinstance(source, Path) else (None, source)
         resolver = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._runners = {}
+        self._interpreter = None  # frees the last one's memory first
         self._interpreter = Interpreter(
             path, content, num_threads=self._threads, experimental_op_resolver_type=resolver
         )
-        details = self._interpreter.get_input_details()
-        self._inputs = [entry["index"] for entry in details]
-        self._shapes = [tuple(entry["shape"]) for entry in details]
-        self._outputs = [entry["index"] for entry in self._interpreter.get_output_details()]
-        self._allocated = False
+        self._allocated: tuple[int, list[tuple[int, ...]]] | None = None  # subgraph, input shapes
 
-    def _invoke(self, inputs: Sequence[Array]) -> list[Array]:
-        interpreter = self._interpreter
-        for position, (index, value) in enumerate(zip(self._inputs, inputs, strict=True)):
-            if value.shape != self._shapes[position]:
-                interpreter.resize_tensor_input(index, value.shape)
-                self._shapes[position], self._allocated = value.shape, False
-        if not self._allocated:
-            interpreter.allocate_tensors()
-            self._allocated = True
-        for index, value in zip(self._inputs, inputs, strict=True):
+    def _run_first(self, inputs: Sequence[Array]) -> list[Array]:
+        native = self._interpreter._interpreter
+        self._invoke(0, dict(zip(native.InputIndices().tolist(), inputs, strict=True)))
+        return [self._read(0, index) for index in native.OutputIndices().tolist()]
+
+    def _invoke(self, subgraph: int, inputs: Mapping[int, Array]) -> None:
+        """The public methods reach other subgraphs only by name, so this uses what they wrap."""
+        native, wanted = self._interpreter._interpreter, [value.shape for value in inputs.values()]
+        if self._allocated != (subgraph, wanted):
+            for index, value in inputs.items():
+                if value.shape != tuple(native.TensorSize(index, subgraph)):
+                    native.ResizeInputTensor(
+                        index, np.array(value.shape, np.int32), False, subgraph
+                    )
+            native.AllocateTensors(subgraph)
+            self._allocated = subgraph, wanted
+        for index, value in inputs.items():
             if value.size:
-                interpreter.set_tensor(index, value)
-        interpreter.invoke()
-        return [self._read(position, index) for position, index in enumerate(self._outputs)]
+                native.SetTensor(index, value, subgraph)
+        native.Invoke(subgraph)
 
-    def _read(self, position: int, index: int) -> Array:
+    def _read(self, subgraph: int, index: int) -> Array:
+        native = self._interpreter._interpreter
         try:
-            return np.asarray(self._interpreter.get_tensor(index))
+            return np.asarray(native.GetTensor(index, subgraph))
         except ValueError:
             # The interpreter will not return an empty tensor.
-            details = self._interpreter.get_output_details()[position]
-            if details["shape"].all():
+            if (shape := native.TensorSize(index, subgraph)).all():
                 raise
-            return np.zeros(details["shape"], details["dtype"])
+            return np.zeros(shape, native.TensorType(index, subgraph))
 
-    def _invoke_entry(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        if entry.key not in self._interpreter.get_signature_list():
-            outputs = self._invoke([inputs[name] for name in entry.inputs])
-            return dict(zip(entry.outputs, outputs, strict=True))
-        if entry.key not in self._runners:
-            self._runners[entry.key] = self._interpreter.get_signature_runner(entry.key)
-        return {name: np.asarray(v) for name, v in self._runners[entry.key](**inputs).items()}
+
+def read_source(source: Path | bytes, label: str) -> Model:
+    return (
+        read_model(source) if isinstance(source, Path) else parse_model(memoryview(source), label)
+    )
 
 
 def evaluate(content: bytes) -> list[Array]:

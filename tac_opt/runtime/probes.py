@@ -1,17 +1,16 @@
 """Models that expose or replace intermediate tensors, to judge a plan one op at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tac_opt.base import Array, InputError
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import Model, Op, Signature, Subgraph, Tensor
+from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
 from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
-from tac_opt.runtime.litert import CpuModel
+from tac_opt.runtime.execution import Execution
+from tac_opt.runtime.repeatable import open_repeatable
 from tac_opt.schemas.plan import PlannedFunction
-from tac_opt.tflite.reader import read_model
-from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.precision.narrow import float_values, quantized
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized
 
@@ -19,26 +18,35 @@ from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized
 class Tapped:
     """A model that also returns some of its intermediate tensors."""
 
-    def __init__(self, model: Model, taps: Iterable[Tensor]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        taps: Iterable[Tensor],
+        source: Path | bytes | None = None,
+        label: str = "the model",
+    ) -> None:
+        """`source`, if there is one, holds the model as it is."""
         wanted = set(taps)
-        graphs = list(model.subgraphs)
-        self._entries: dict[str, Signature] = {}
-        for entry in model.entries():
-            graph = graphs[entry.subgraph]
+        results: dict[int, dict[Tensor, None]] = {}
+        self._entries = {entry.key: entry for entry in model.entries()}
+        for entry in self._entries.values():
+            wanted.update(entry.outputs.values())
+        for entry in self._entries.values():
+            graph = model.subgraphs[entry.subgraph]
             made = [t for op in graph.ops for t in op.outputs if t in wanted]
-            outputs = list(dict.fromkeys([*graph.outputs, *made]))
-            graphs[entry.subgraph] = replace(graph, outputs=outputs)
-            named = {str(tensor.index): tensor for tensor in outputs}
-            self._entries[entry.key] = replace(entry, outputs=named)
-        signatures = [self._entries[signature.key] for signature in model.signatures]
-        tapped = replace(model, subgraphs=graphs, signatures=signatures, archive=None)
-        self._model = CpuModel(model_bytes(tapped))
+            own = results.setdefault(entry.subgraph, {})
+            own.update(dict.fromkeys([*entry.outputs.values(), *made]))
+        self.execution = Execution(model, source, {n: [*own] for n, own in results.items()}, label)
 
     def __call__(self, key: str, inputs: Mapping[str, Array]) -> dict[Tensor, Array]:
+        return dict(self.stream(key, inputs))
+
+    def stream(self, key: str, inputs: Mapping[str, Array]) -> Iterator[tuple[Tensor, Array]]:
+        """The inputs, the outputs and the taps, one at a time."""
         entry = self._entries[key]
-        outputs = self._model.call(entry, inputs)
-        values = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
-        return values | {tensor: outputs[name] for name, tensor in entry.outputs.items()}
+        fed = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
+        yield from fed.items()
+        yield from self.execution(entry.subgraph, fed.get)
 
 
 class FunctionProbe:
@@ -49,8 +57,9 @@ class FunctionProbe:
     """
 
     def __init__(self, function: PlannedFunction, path: Path, model: Model, changed: bool) -> None:
-        piece, original = read_model(path), model.subgraphs[function.subgraph]
-        graph = piece.subgraphs[0]
+        (piece, source), original = open_repeatable(path), model.subgraphs[function.subgraph]
+        graph = self._graph = piece.subgraphs[0]
+        self.as_exported = Execution(piece, source, {0: graph.outputs}, str(path))
         try:
             origins = {graph.tensors[own]: original.tensors[its] for own, its in function.origins}
             self._ids = dict(zip(graph.inputs, function.inputs, strict=True))
@@ -68,12 +77,14 @@ class FunctionProbe:
         self._outputs = list(dict.fromkeys([*graph.outputs, *made]))
         probe = replace(graph, ops=ops, inputs=self._inputs, outputs=self._outputs)
         rebuilt = replace(piece, subgraphs=[probe, *piece.subgraphs[1:]], signatures=[])
-        self._model = CpuModel(model_bytes(rebuilt) if changed else path)
+        runs = (rebuilt, None) if changed else (piece, source)
+        self._execution = Execution(*runs, {0: self._outputs}, str(path))
+        fed = set(self._inputs)
         # Conversions, by result: what they read stands for the same tensor as what they write.
         self._sources = {
             op.outputs[0]: op.operands[0]
             for op in ops
-            if op.type in ("QUANTIZE", "DEQUANTIZE") and op.operands[0] in self._inputs
+            if op.type in ("QUANTIZE", "DEQUANTIZE") and op.operands[0] in fed
             if self._origins.get(op.operands[0], op) is self._origins.get(op.outputs[0])
         }
         results = [(t, op) for op in graph.ops for t in op.outputs if t not in self._sources]
@@ -89,34 +100,45 @@ class FunctionProbe:
         own = [self._origins[t] for t in self._inputs + self._outputs if t in self._origins]
         return own + self._float_ops.needs
 
+    @property
+    def executions(self) -> list[Execution]:
+        """Those that `judge` runs."""
+        return [self._execution, self._float_ops.execution]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The function as it was exported, for a `Runner`."""
+        results = dict(self.as_exported(0, dict(zip(self._graph.inputs, inputs, strict=True)).get))
+        return [results[tensor] for tensor in self._graph.outputs]
+
     def judge(
         self, reference: Mapping[Tensor, Array], state: dict[int, Array]
     ) -> list[tuple[Difference, Tensor]]:
-        inputs = [
-            _in_dtype_of(tensor, self._origins[tensor], reference[self._origins[tensor]])
-            if tensor in self._origins
-            else state[self._ids[tensor]]
-            for tensor in self._inputs
-        ]
-        fed = dict(zip(self._inputs, inputs, strict=True))
-        rounded = {
-            self._origins[tensor]: dequantized(tensor, value)
-            for tensor, value in fed.items()
-            if tensor in self._origins and is_narrowed(tensor, self._origins[tensor])
-        }
-        in_float = self._float_ops({**reference, **rounded})
-        findings = []
-        for tensor, actual in zip(self._outputs, self._model(inputs), strict=True):
+        """In the order of the ops. Updates `state`."""
+        before = dict(state)
+
+        def fed(tensor: Tensor) -> Array:
+            if (origin := self._origins.get(tensor)) is None:
+                return before[self._ids[tensor]]
+            return _in_dtype_of(tensor, origin, reference[origin])
+
+        pairs = ((t, self._origins[t]) for t in self._inputs if t in self._origins)
+        rounded = {origin: tensor for tensor, origin in pairs if is_narrowed(tensor, origin)}
+        in_float = self._float_ops(
+            lambda t: dequantized(rounded[t], fed(rounded[t])) if t in rounded else reference[t]
+        )
+        findings = {}
+        for tensor, actual in self._execution(0, fed):
             if (origin := self._origins.get(tensor)) is None:
                 state[self._ids[tensor]] = actual
                 continue
-            expected = reference[origin]
             if (source := self._sources.get(tensor)) is not None and not origin.is_quantized:
-                expected = real_values(source, fed[source])
+                expected = real_values(source, fed(source))
             elif is_narrowed(tensor, origin):
                 expected = in_float[origin]
-            findings.append((difference(origin, expected, tensor, actual, self._changed), origin))
-        return findings
+            else:
+                expected = reference[origin]
+            findings[tensor] = difference(origin, expected, tensor, actual, self._changed), origin
+        return [findings[tensor] for tensor in self._outputs if tensor in findings]
 
 
 class _FloatOps:
@@ -128,15 +150,17 @@ class _FloatOps:
         self._outputs = [tensor for op in ops for tensor in op.outputs]
         body = with_weight_ops(_reading(self._stand_ins, ops))
         graph = Subgraph("main", body, list(self._stand_ins.values()), self._outputs)
-        self._model = CpuModel(model_bytes(Model([graph], extras=model.extras))) if ops else None
+        self.execution = Execution(Model([graph], extras=model.extras), None, {0: self._outputs})
 
     @property
     def needs(self) -> list[Tensor]:
         return list(self._stand_ins)
 
-    def __call__(self, values: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        outputs = self._model([values[tensor] for tensor in self._stand_ins]) if self._model else []
-        return dict(zip(self._outputs, outputs, strict=True))
+    def __call__(self, value_of: Callable[[Tensor], Array]) -> dict[Tensor, Array]:
+        origins = {copy: tensor for tensor, copy in self._stand_ins.items()}
+        return (
+            dict(self.execution(0, lambda copy: value_of(origins[copy]))) if self._outputs else {}
+        )
 
 
 def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
@@ -144,10 +168,15 @@ def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
     weights, stored = op.input(1), narrowed.input(1)
     if op.type != narrowed.type or op.type not in WEIGHTED_OPS or not (weights and stored):
         return op
-    if stored.quantization is None or stored.shape != weights.shape:
+    if (steps := stored.quantization) is None or stored.shape != weights.shape:
         return op
-    rounded = dequantized(stored, quantized(float_values(weights), stored.quantization, "int32"))
-    return op.with_tensors({weights: Tensor.constant(weights.name, rounded)})
+
+    def load() -> memoryview:
+        rounded = dequantized(stored, quantized(float_values(weights), steps, "int32"))
+        return memoryview(rounded.tobytes())
+
+    data = Buffer(4 * weights.elements, load)
+    return op.with_tensors({weights: Tensor(weights.name, "float32", weights.shape, data=data)})
 
 
 def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:

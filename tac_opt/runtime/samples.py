@@ -3,9 +3,10 @@
 import math
 import tokenize
 import zipfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
+from urllib.parse import quote
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tac_opt.schemas.plan import Port
 from tac_opt.tflite.archive import ZIP_ERRORS
 
 MAX_ARRAY_BYTES = 4096 * MIB
+_LONGEST_NAME = 16_000  # characters, of which a zip's 65,535 bytes hold any
 # NumPy reads an array's header as Python source.
 _ARRAY_ERRORS = (*ZIP_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError)
 
@@ -76,6 +78,9 @@ def by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> d
     if list(arrays) == ["arr_0"] and len(ports) == 1:
         return {ports[0].name: arrays["arr_0"]}
     if set(arrays) != {port.name for port in ports}:
+        escaped = array_names([port.name for port in ports])
+        if set(arrays) == set(escaped.values()):
+            return {name: arrays[own] for name, own in escaped.items()}
         found = ", ".join(map(repr, arrays)) or "no array"
         raise InputError(f"{where}: has {found}; expected {describe_ports(ports)}")
     return dict(arrays)
@@ -103,6 +108,26 @@ def check_inputs(
 def save_arrays(arrays: Mapping[str, Array], file: BinaryIO) -> None:
     """Like numpy.savez, which would take an output called `file` for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
+        for array, name in zip(arrays.values(), array_names(arrays).values(), strict=True):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(bytes) if array.dtype == object else array)
+
+
+def array_names(names: Collection[str]) -> dict[str, str]:
+    """What each array is called in an `.npz` file, where its name is also a path.
+
+    A name that a zip cannot hold, or that would unpack outside its folder, is percent-encoded.
+    """
+    chosen = {name: name for name in names}
+    taken = set(names)
+    for name in names:
+        path = f"{name}.npy"
+        is_plain = path.isprintable() and "\\" not in path and not PureWindowsPath(path).drive
+        if is_plain and {"", ".", ".."}.isdisjoint(path.split("/")) and len(path) <= _LONGEST_NAME:
+            continue
+        escaped = quote(name, safe="")[:_LONGEST_NAME]
+        while escaped in taken:
+            escaped += "_"
+        taken.add(escaped)
+        chosen[name] = escaped
+    return chosen

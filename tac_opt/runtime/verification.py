@@ -1,65 +1,40 @@
-"""`tac-opt verify`: the original model against an exported plan, on the CPU interpreter."""
+"""`tac-opt verify`: the original model against an exported plan, on the CPU interpreter.
 
-from dataclasses import dataclass
+The original, the chained functions, `model.tflite` and the probes each make all of their calls in
+turn, so that only one of them holds weights at a time. Their results wait on a shelf.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from tac_opt.base import InputError, PathLike
+from tac_opt.base import Array, InputError, PathLike, first_few, plural, shorten
 from tac_opt.graph.ports import signature_ports
-from tac_opt.model import Model
-from tac_opt.runtime.difference import Difference, difference
-from tac_opt.runtime.litert import CpuModel
+from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.state import is_unseeded
+from tac_opt.graph.state_order import in_file_order
+from tac_opt.model import Model, Signature, Tensor
+from tac_opt.runtime.checks import Check, Tally, Verification
+from tac_opt.runtime.difference import difference
+from tac_opt.runtime.execution import room_for, within
+from tac_opt.runtime.litert import read_source
 from tac_opt.runtime.probes import FunctionProbe, Tapped
+from tac_opt.runtime.repeatable import open_repeatable, with_fixed_draws
 from tac_opt.runtime.runner import Runner
-from tac_opt.runtime.samples import load_array, make_inputs
+from tac_opt.runtime.samples import load_array
+from tac_opt.runtime.shelf import Shelf
+from tac_opt.runtime.stimuli import Call, Stimuli
 from tac_opt.schemas.plan import MODEL_FILE, Plan, PlannedSignature
-from tac_opt.tflite.reader import read_model
+
+__all__ = ["Check", "Verification", "compare"]
 
 
 @dataclass(frozen=True)
-class Check:
-    """The largest error of one thing that was compared."""
+class _Result:
+    """What the original made of one call."""
 
-    name: str  # of an output, a function or a file
-    tensor: str  # where its error is largest
-    error: float
-    unit: str
-    tolerance: float | None  # None if the error is only reported
-
-    @property
-    def ok(self) -> bool:
-        return self.tolerance is None or self.error <= self.tolerance
-
-
-@dataclass(frozen=True)
-class Verification:
-    outputs: list[Check]  # the chained functions against the original
-    functions: list[Check]  # each on the original's intermediate tensors, in execution order
-    whole: list[Check]  # model.tflite against the chained functions
-
-    @property
-    def fault(self) -> Check | None:
-        """The first function at fault, or else any other check that failed."""
-        return next((c for c in self.functions + self.outputs + self.whole if not c.ok), None)
-
-    @property
-    def ok(self) -> bool:
-        return self.fault is None
-
-
-class _Worst(dict[str, tuple[Difference, str]]):
-    """The largest difference seen under each name."""
-
-    def add(self, name: str, found: Difference, tensor: str) -> None:
-        if name not in self or found.severity > self[name][0].severity:
-            self[name] = (found, tensor)
-
-    def checks(self, judged: bool = True) -> list[Check]:
-        return [
-            Check(name, tensor, found.error, found.unit, found.tolerance if judged else None)
-            for name, (found, tensor) in self.items()
-        ]
+    call: Call
+    values: Mapping[Tensor, Array]
 
 
 def compare(
@@ -71,41 +46,149 @@ def compare(
     calls: int,
 ) -> Verification:
     """Runs in a child process, since a bad export can crash LiteRT."""
-    model, runner = read_model(model_path), Runner(folder)
-    plan = runner.plan
-    changed = _changed_functions(model, plan, f"{folder} was not exported from {model_path}")
-    for device in plan.devices:
-        runner.register(device, lambda _, path: CpuModel(path))
+    if calls < 1:
+        raise InputError(f"--calls: {calls} would compare nothing; ask for 1 or more")
+    source: Path | bytes = Path(model_path)
+    stored, runner = read_source(source, str(model_path)), Runner(folder)
+    mark_dynamic(stored)
+    plan, room = runner.plan, room_for(stored, source)
+    changed = _changed_functions(stored, plan, f"{folder} was not exported from {model_path}")
+    model = with_fixed_draws(in_file_order(stored))
     probes = [
         FunctionProbe(f, runner.path_of(f), model, f.name in changed)
         for f in plan.functions
         if f.file is not None
     ]
-    original, whole = CpuModel(Path(model_path)), CpuModel(Path(folder, MODEL_FILE))
-    tapped = Tapped(model, (tensor for probe in probes for tensor in probe.needs))
-    state = {stored.id: load_array(runner.path_of(stored)) for stored in plan.state}
-    keys = [runner.signature(signature).key] if signature or inputs else None
-    entries = [entry for entry in model.entries() if keys is None or entry.key in keys]
-    random = np.random.default_rng(seed)
+    whole, whole_source = open_repeatable(Path(folder, MODEL_FILE))
+    ports = [runner.signature(signature)] if signature is not None or inputs else plan.signatures
+    entries = {entry.key: entry for entry in model.entries()}
+    needs = [tensor for probe in probes for tensor in probe.needs]
 
-    outputs, functions, file = _Worst(), _Worst(), _Worst()
-    for entry in entries * calls:
-        arrays = make_inputs(runner.signature(entry.key).inputs, inputs, random)
-        expected, chained = original.call(entry, arrays), runner(arrays, entry.key)
-        in_one_file = whole.call(entry, arrays)
+    def tapped(taps: list[Tensor]) -> Tapped:
+        return Tapped(model, needs + taps, source if model is stored else None, str(model_path))
+
+    with Shelf() as shelf:
+        stimuli = Stimuli([(entries[own.key], own) for own in ports], calls, seed, shelf)
+        original = tapped([])
+        results = _run_original(original, stimuli.calls(inputs), shelf, room)
+        is_in_doubt = inputs is None and stimuli.may_give_blanks(model, [r.values for r in results])
+        if is_in_doubt and (better := stimuli.search(model, tapped, room)):
+            # NaN may stay in a variable, so the inputs that give numbers go first.
+            results = _run_original(original, better + [r.call for r in results], shelf, room)
+        chained = _run_chain(runner, probes, results, shelf, room)
+        outputs = _judge_outputs(results, chained, len(ports) > 1)
+        in_one_file = Tapped(whole, [], whole_source, str(Path(folder, MODEL_FILE)))
+        file = _judge_file(in_one_file, whole, results, chained, bool(changed), room)
+        functions = _judge_functions(runner, probes, results, room)
+    checks = outputs.checks(judged=not changed), functions.checks(), file.checks()
+    if not any(check.compared for check in checks[0]):
+        checks = (
+            _failed(checks[0]),
+            checks[1],
+            _failed(checks[2] or [Check(MODEL_FILE, "", 0, "absolute", 0)]),
+        )
+    return Verification(*checks, _notes(stored, plan, checks[0]))
+
+
+def _run_original(original: Tapped, calls: list[Call], shelf: Shelf, room: int) -> list[_Result]:
+    with within(room, [original.execution]):
+        return [_Result(c, shelf.keep(original.stream(c.entry.key, c.inputs))) for c in calls]
+
+
+def _run_chain(
+    runner: Runner, probes: list[FunctionProbe], results: list[_Result], shelf: Shelf, room: int
+) -> list[Mapping[str, Array]]:
+    by_file = {runner.path_of(probe.function): probe for probe in probes}
+    for device in runner.plan.devices:
+        runner.register(device, lambda _, path: by_file[path].run)
+    with within(room, [probe.as_exported for probe in probes]):
+        return [shelf.keep(runner(dict(r.call.inputs), r.call.entry.key).items()) for r in results]
+
+
+def _judge_outputs(
+    results: list[_Result], chained: list[Mapping[str, Array]], name_signatures: bool
+) -> Tally:
+    tally = Tally(infinity_counts=False)
+    for result, actual in zip(results, chained, strict=True):
+        entry = result.call.entry
         for name, tensor in entry.outputs.items():
-            label = name if len(entries) == 1 else f"{entry.key}: {name}"
-            found = difference(tensor, expected[name], tensor, chained[name], False)
-            outputs.add(label, found, name)
-            found = difference(tensor, chained[name], tensor, in_one_file[name], bool(changed))
-            file.add(MODEL_FILE, found, name)
-        reference = tapped(entry.key, arrays)
-        for probe in (probe for probe in probes if probe.function.subgraph == entry.subgraph):
-            findings = probe.judge(reference, state)
-            # Within a function, too, the first fault is the cause and the rest may be effects.
-            for found, origin in [f for f in findings if not f[0].ok][:1] or findings:
-                functions.add(probe.function.name, found, origin.name)
-    return Verification(outputs.checks(judged=not changed), functions.checks(), file.checks())
+            found = difference(tensor, result.values[tensor], tensor, actual[name], False)
+            tally.add(f"{entry.key}: {name}" if name_signatures else name, found, tensor, name)
+    return tally
+
+
+def _judge_file(
+    file: Tapped,
+    whole: Model,
+    results: list[_Result],
+    chained: list[Mapping[str, Array]],
+    changed: bool,
+    room: int,
+) -> Tally:
+    tally = Tally(infinity_counts=False)
+    with within(room, [file.execution]):
+        for result, expected in zip(results, chained, strict=True):
+            entry = result.call.entry
+            own = _counterpart(entry, whole)
+            actual = file(own.key, result.call.inputs)
+            for name, tensor in entry.outputs.items():
+                found = difference(
+                    tensor, expected[name], tensor, actual[own.outputs[name]], changed
+                )
+                tally.add(MODEL_FILE, found, tensor, name)
+            del actual
+    return tally
+
+
+def _counterpart(entry: Signature, whole: Model) -> Signature:
+    for own in whole.entries():
+        if (own.key, {*own.inputs}, {*own.outputs}) == (
+            entry.key,
+            {*entry.inputs},
+            {*entry.outputs},
+        ):
+            return own
+    raise InputError(f"{MODEL_FILE} lacks the signature {shorten(entry.key)!r}; export again")
+
+
+def _judge_functions(
+    runner: Runner, probes: list[FunctionProbe], results: list[_Result], room: int
+) -> Tally:
+    # Inside a model, a tensor of infinities may be a mask that later ops need exactly so.
+    tally = Tally(infinity_counts=True)
+    state = {stored.id: load_array(runner.path_of(stored)) for stored in runner.plan.state}
+    with within(room, [execution for probe in probes for execution in probe.executions]):
+        for result in results:
+            for probe in (p for p in probes if p.function.subgraph == result.call.entry.subgraph):
+                is_effect = False
+                for found, origin in probe.judge(result.values, state):
+                    # Within a function, too, the first fault is the cause and the rest may follow.
+                    shown = replace(found, error=0) if is_effect else found
+                    tally.add(probe.function.name, shown, origin, origin.name)
+                    is_effect |= not found.ok
+    return tally
+
+
+def _failed(checks: list[Check]) -> list[Check]:
+    """For a run in which no output had a value."""
+    return [replace(check, uncompared=check.uncompared or "no value") for check in checks]
+
+
+def _notes(model: Model, plan: Plan, outputs: list[Check]) -> list[str]:
+    notes = []
+    listed = {signature.key for signature in plan.signatures}
+    if absent := [repr(shorten(e.key)) for e in model.entries() if e.key not in listed]:
+        notes.append(f"Signatures that the plan does not hold: {first_few(absent)}.")
+    if dice := [op.describe(n) for n, op in model.all_ops() if is_unseeded(op)]:
+        notes.append(
+            f"Unseeded random numbers cannot be compared, so both sides got the same fixed ones "
+            f"for {first_few(dice)}."
+        )
+    if partly := [check for check in outputs if check.skipped and check.compared]:
+        count = plural(sum(check.skipped for check in partly), "value")
+        names = first_few([repr(shorten(check.name)) for check in partly])
+        notes.append(f"Not compared, being NaN or infinite on both sides: {count} of {names}.")
+    return notes
 
 
 def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
@@ -116,13 +199,19 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
             (s.key, [(p.name, p.id, p.dtype) for p in s.inputs + s.outputs]) for s in signatures
         ]
 
-    ops = {(subgraph, op.index): op for subgraph, op in model.all_ops() if not op.is_weight_op}
+    # A plan may hold only some of the signatures, and then only the subgraphs that they need.
+    listed = {signature.key for signature in plan.signatures}
+    ports = [signature for signature in signature_ports(model) if signature.key in listed]
+    held = {signature.subgraph for signature in ports}
+    held.update(model.called_by(op for index in list(held) for op in model.subgraphs[index].ops))
+    held.update(op.subgraph for op in plan.ops)
+    ops = {(n, op.index): op for n, op in model.all_ops() if n in held and not op.is_weight_op}
     planned = {(op.subgraph, op.index): op.type for op in plan.ops}
     if planned != {place: op.type for place, op in ops.items()}:
         raise InputError(f"{mismatch}: the ops differ")
     if not all(0 <= function.subgraph < len(model.subgraphs) for function in plan.functions):
         raise InputError(f"{mismatch}: the subgraphs differ")
-    if interface(plan.signatures) != interface(signature_ports(model)):
+    if interface(plan.signatures) != interface(ports):
         raise InputError(f"{mismatch}: the inputs or outputs differ")
     pairs = [(op, ops[op.subgraph, op.index]) for op in plan.ops]
     altered = [op for op, own in pairs if op.rewrite or op.inference_type != own.inference_type]

@@ -1,0 +1,96 @@
+"""The findings of `tac-opt verify`."""
+
+from dataclasses import dataclass, field
+
+from tac_opt.model import OPEN, Tensor
+from tac_opt.runtime.difference import Difference
+
+
+@dataclass(frozen=True)
+class Check:
+    """The largest error of one thing that was compared."""
+
+    name: str  # of an output, a function or a file
+    tensor: str  # where its error is largest, or where nothing could be compared
+    error: float
+    unit: str
+    tolerance: float | None  # None if the error is only reported
+    compared: int = 0  # values, in all calls
+    skipped: int = 0  # values that were not numbers on either side
+    uncompared: str | None = None  # what `tensor` held, if in no call it held a value to compare
+    ok: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ok", not (self.differs or self.uncompared))
+
+    @property
+    def differs(self) -> bool:
+        return self.tolerance is not None and not self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Verification:
+    outputs: list[Check]  # the chained functions against the original
+    functions: list[Check]  # each on the original's intermediate tensors, in execution order
+    whole: list[Check]  # model.tflite against the chained functions
+    notes: list[str] = field(default_factory=list)  # what could not be compared
+
+    @property
+    def fault(self) -> Check | None:
+        """The first function that differs, or else any other check that failed."""
+        failed = [check for check in self.functions + self.outputs + self.whole if not check.ok]
+        return min(failed, key=lambda check: not check.differs, default=None)
+
+    @property
+    def ok(self) -> bool:
+        return self.fault is None
+
+
+def is_always_empty(tensor: Tensor) -> bool:
+    """If so, its shape is all that there is to compare."""
+    return not (tensor.elements or tensor.dynamic or OPEN in tensor.sizes)
+
+
+@dataclass
+class _Count:
+    name: str
+    compared: int = 0
+    skipped: int = 0
+
+
+class Tally:
+    """The largest difference seen under each name, and how many values of each tensor it saw."""
+
+    def __init__(self, infinity_counts: bool) -> None:
+        self._infinity_counts = infinity_counts
+        self._worst: dict[str, tuple[Difference, str]] = {}
+        self._counts: dict[str, dict[Tensor, _Count]] = {}
+
+    def add(self, name: str, found: Difference, tensor: Tensor, tensor_name: str) -> None:
+        if name not in self._worst or found.severity > self._worst[name][0].severity:
+            self._worst[name] = (found, tensor_name)
+        count = self._counts.setdefault(name, {}).setdefault(tensor, _Count(tensor_name))
+        skipped = found.nans + (0 if self._infinity_counts else found.infinities)
+        count.compared += found.size - skipped
+        count.skipped += skipped
+
+    def checks(self, judged: bool = True) -> list[Check]:
+        return [self._check(name, judged) for name in self._worst]
+
+    def _check(self, name: str, judged: bool) -> Check:
+        (found, where), counts = self._worst[name], self._counts[name]
+        blanks = [own for t, own in counts.items() if not (own.compared or is_always_empty(t))]
+        uncompared = None
+        if blanks and (found.ok or not judged):
+            where = blanks[0].name
+            uncompared = "only NaN or infinity" if blanks[0].skipped else "no value"
+        return Check(
+            name,
+            where,
+            found.error,
+            found.unit,
+            found.tolerance if judged else None,
+            sum(own.compared for own in counts.values()),
+            sum(own.skipped for own in counts.values()),
+            uncompared,
+        )

@@ -1,0 +1,151 @@
+"""The calls that `verify` makes, and a search for inputs on which a model gives numbers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tac_opt.base import MIB, Array, PathLike
+from tac_opt.model import Model, Signature, Tensor
+from tac_opt.runtime.checks import is_always_empty
+from tac_opt.runtime.execution import weight_bytes, within
+from tac_opt.runtime.litert import RuntimeFailure
+from tac_opt.runtime.probes import Tapped
+from tac_opt.runtime.samples import make_inputs, random_array
+from tac_opt.runtime.shelf import Shelf
+from tac_opt.schemas.plan import PlannedSignature
+from tac_opt.transforms.precision.narrow import quantized
+
+Range: TypeAlias = tuple[float, float]
+Ranges: TypeAlias = Mapping[str, Range]  # by input; one that is absent gets the usual values
+# The likeliest first: the domains of logarithms and roots, then ranges that do not overflow.
+_RANGES: list[Range] = [
+    (0.1, 1),
+    (1, 4),
+    (-1, -0.1),
+    (0.001, 0.01),
+    (-4, -1),
+    (10, 100),
+    (-100, -10),
+    (200, 1000),
+]
+_MIXED_TRIALS = 24  # with a range for each input
+_LARGE_MODEL, _LARGE_MODEL_TRIALS = 100 * MIB, 3
+# These make NaN or infinity from numbers, which a later op may turn into a number again.
+_PARTIAL_OPS = frozenset({"LOG", "SQRT", "RSQRT", "POW", "DIV", "FLOOR_DIV", "FLOOR_MOD", "EXP"})
+
+
+@dataclass(frozen=True)
+class Call:
+    entry: Signature
+    inputs: Mapping[str, Array]
+
+
+class Stimuli:
+    """Rounds of calls, each of which calls every entry once."""
+
+    def __init__(
+        self,
+        entries: Sequence[tuple[Signature, PlannedSignature]],
+        rounds: int,
+        seed: int,
+        shelf: Shelf,
+    ) -> None:
+        self._entries, self._rounds, self._seed, self._shelf = entries, rounds, seed, shelf
+
+    def calls(self, inputs: PathLike | None) -> list[Call]:
+        """On the file's arrays, or else on random ones."""
+        random = np.random.default_rng(self._seed)
+        return [
+            Call(entry, self._shelf.keep(make_inputs(ports.inputs, inputs, random).items()))
+            for _ in range(self._rounds)
+            for entry, ports in self._entries
+        ]
+
+    def may_give_blanks(self, model: Model, results: Iterable[Mapping[Tensor, Array]]) -> bool:
+        """Whether a `search` is called for, after these results of `calls`."""
+        outputs = {tensor for entry, _ in self._entries for tensor in entry.outputs.values()}
+        return bool(self._partial_results(model)) or any(
+            _blankness(tensor, value, tensor in outputs)
+            for values in results
+            for tensor, value in values.items()
+        )
+
+    def search(
+        self, model: Model, tapped: Callable[[list[Tensor]], Tapped], room: int
+    ) -> list[Call]:
+        """Calls that give more numbers than the usual ones; none if it finds no such calls."""
+        watched = tapped(self._partial_results(model))
+        chosen: dict[str, Ranges] = {entry.key: {} for entry, _ in self._entries}
+        least = self._try(watched, chosen, room)
+        is_large = weight_bytes(model) > _LARGE_MODEL
+        for trial in list(self._trials())[: _LARGE_MODEL_TRIALS if is_large else None]:
+            if not any(least.values()):
+                break
+            tried = {key: trial[key] if least[key] else chosen[key] for key in chosen}
+            for key, blanks in self._try(watched, tried, room).items():
+                if blanks < least[key]:
+                    chosen[key], least[key] = tried[key], blanks
+        if not any(chosen.values()):
+            return []
+        return [Call(c.entry, self._shelf.keep(c.inputs.items())) for c in self._drawn(chosen)]
+
+    def _partial_results(self, model: Model) -> list[Tensor]:
+        ops = (op for entry, _ in self._entries for op in model.subgraphs[entry.subgraph].ops)
+        results = (tensor for op in ops if op.type in _PARTIAL_OPS for tensor in op.outputs)
+        return [tensor for tensor in results if tensor.dtype.startswith("float")]
+
+    def _trials(self) -> Iterator[dict[str, Ranges]]:
+        entries = [entry for entry, _ in self._entries]
+        for own in _RANGES:
+            yield {entry.key: dict.fromkeys(entry.inputs, own) for entry in entries}
+        random = np.random.default_rng(self._seed)
+        for _ in range(_MIXED_TRIALS * any(len(entry.inputs) > 1 for entry in entries)):
+            yield {e.key: {name: _RANGES[random.integers(3)] for name in e.inputs} for e in entries}
+
+    def _try(self, watched: Tapped, ranges: Mapping[str, Ranges], room: int) -> dict[str, float]:
+        """By entry, how many tensors' worth of values are not numbers."""
+        blanks = dict.fromkeys(ranges, 0.0)
+        try:
+            with within(room, [watched.execution]):
+                for call in self._drawn(ranges):
+                    outputs = set(call.entry.outputs.values())
+                    for tensor, value in watched.stream(call.entry.key, call.inputs):
+                        blanks[call.entry.key] += _blankness(tensor, value, tensor in outputs)
+        except RuntimeFailure:
+            return dict.fromkeys(ranges, np.inf)  # such as an index that is out of range
+        return blanks
+
+    def _drawn(self, ranges: Mapping[str, Ranges]) -> Iterator[Call]:
+        random = np.random.default_rng(self._seed)
+        for _ in range(self._rounds):
+            for entry, _ports in self._entries:
+                own = ranges[entry.key]
+                yield Call(
+                    entry, {n: _draw(t, own.get(n), random) for n, t in entry.inputs.items()}
+                )
+
+
+def _draw(tensor: Tensor, between: Range | None, random: np.random.Generator) -> Array:
+    usual = random_array(tensor.dtype, tensor.shape, random)
+    if between is None or usual.dtype.kind not in "biuf":
+        return usual
+    values = np.asarray(random.uniform(*between, tensor.shape), np.float32)
+    if usual.dtype.kind == "f":
+        return values.astype(usual.dtype)
+    if tensor.quantization is not None and len(tensor.quantization.scales) == 1:
+        return np.asarray(quantized(values, tensor.quantization, tensor.dtype))
+    return np.asarray(values > 0, usual.dtype)
+
+
+def _blankness(tensor: Tensor, value: Array, is_output: bool) -> float:
+    """The share of its values that say nothing. Inside a model, some infinities may be a mask."""
+    if not value.size:
+        return float(not is_always_empty(tensor))
+    if value.dtype.kind not in "fc":
+        return 0.0
+    finite = np.isfinite(value)
+    if is_output or not finite.any():
+        return 1 - np.count_nonzero(finite) / value.size
+    return np.count_nonzero(np.isnan(value)) / value.size
