@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.graph.state import Resource, StateMap, initializer_of
-from tac_opt.graph.state_order import ordered_call
+from tac_opt.graph.state_order import hidden_from_xnnpack
 from tac_opt.lowering.raising import Function
 from tac_opt.lowering.state import Variable
 from tac_opt.model import Model, Op, Subgraph, Tensor
@@ -37,13 +37,10 @@ def with_resources(
         """One for each resource: XNNPACK mixes up a variable that has two."""
         if resource not in handles:
             maker = shared[resource].handle if resource in shared else state.makers[resource]
-            made = handles[resource] = replace(maker.outputs[0])
-            start.append(replace(maker, outputs=(made,)))
-            if resource in shared and shared[resource].before.shape_signature:
-                # XNNPACK never resizes a variable, but takes none whose handle an op returned.
-                passed, handles[resource] = replace(made), replace(made)
-                start.append(ordered_call(len(graphs), [made], [handles[resource]]))
-                graphs.append(Subgraph("same_handle", [], [passed], [passed]))
+            handles[resource] = replace(maker.outputs[0])
+            maker = replace(maker, outputs=(handles[resource],))
+            is_resized = resource in shared and shared[resource].before.shape_signature
+            start.extend(hidden_from_xnnpack(maker, graphs) if is_resized else [maker])
         return handles[resource]
 
     def on_handles(op: Op) -> Op:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import OPEN, Model, Op, Tensor
 
 RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
 VARIABLE_OPS = frozenset({"READ_VARIABLE", "ASSIGN_VARIABLE"})
@@ -107,6 +107,20 @@ class StateMap:
         """The ops of one kind that may act on a resource."""
         ops = (op for op in self.ops if op.kind == kind and op.operands)
         return [op for op in ops if resource in self.targets(op.operands[0])]
+
+    @cached_property
+    def values(self) -> dict[Resource, list[Tensor]]:
+        """What is read from each variable, or assigned to it."""
+        values: dict[Resource, list[Tensor]] = {}
+        for op in self.ops:
+            if op.type in VARIABLE_OPS and len(op.tensors) == 2:
+                for resource in sorted(self.targets(op.tensors[0]), key=lambda own: own.name):
+                    values.setdefault(resource, []).append(op.tensors[1])
+        return values
+
+    def may_resize(self, variable: Resource) -> bool:
+        seen = self.values.get(variable, [])
+        return any(t.shape != seen[0].shape or t.dynamic or OPEN in t.sizes for t in seen)
 
     def effects(self, ops: Iterable[Op], without: Collection[int] = ()) -> Effects:
         """Leaves out the CALL_ONCE ops of the subgraphs `without`."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.graph.state import Resource, is_stateful, is_unseeded, made_by, stateful_subgraphs
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import Model, Op, Subgraph, Tensor
 
 _KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
 
@@ -58,6 +58,16 @@ def in_file_order(model: Model) -> Model:
         return model
     graphs = [replace(g, ops=[forms.get(op, op) for op in g.ops]) for g in model.subgraphs]
     return replace(model, subgraphs=graphs)
+
+
+def hidden_from_xnnpack(maker: Op, graphs: list[Subgraph]) -> list[Op]:
+    """A VAR_HANDLE whose handle passes through a subgraph, which is added to `graphs`.
+
+    XNNPACK never resizes a variable, but it leaves alone one whose handle comes from a call.
+    """
+    made, passed = replace(maker.outputs[0]), replace(maker.outputs[0])
+    graphs.append(Subgraph("same_handle", [], [passed], [passed]))
+    return [replace(maker, outputs=(made,)), ordered_call(len(graphs) - 1, [made], maker.outputs)]
 
 
 def ordered_call(subgraph: int, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Op:

@@ -4,7 +4,7 @@ functions touch becomes a value that is passed in and out of them."""
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from tac_opt.graph.state import VARIABLE_OPS, Resource, StateMap, is_stateful
+from tac_opt.graph.state import Resource, StateMap, is_stateful
 from tac_opt.graph.state_order import ordered_forms
 from tac_opt.lowering.raising import Function
 from tac_opt.model import OPEN, Model, Op, Tensor
@@ -61,19 +61,14 @@ def make_state_explicit(model: Model, functions: list[Function]) -> list[Variabl
 
 def _variables(state: StateMap) -> dict[Resource, Variable]:
     """The variables to which all reads and assignments give one type."""
-    values: dict[Resource, list[Tensor]] = {}
-    for op in state.ops:
-        if op.type in VARIABLE_OPS and len(op.tensors) == 2:
-            for resource in sorted(state.targets(op.tensors[0]), key=lambda own: own.name):
-                values.setdefault(resource, []).append(op.tensors[1])
     variables = {}
-    for resource, seen in values.items():
+    for resource, seen in state.values.items():
         if resource.kind != "variable" or len({tensor.dtype for tensor in seen}) > 1:
             continue
         first = max(seen, key=lambda tensor: len(tensor.shape))
         before = Tensor(resource.name, first.dtype, first.shape, first.quantization)
         after = replace(before)
-        if any(t.shape != first.shape or t.dynamic or OPEN in t.sizes for t in seen):
+        if state.may_resize(resource):
             # READ_VARIABLE resizes its result only if the file gives that no rank.
             before.shape_signature, after.shape = (OPEN,) * len(first.shape), ()
         if resource in state.makers:

@@ -1,7 +1,4 @@
-"""Stand-ins for unseeded random ops, so that two interpreters can be compared.
-
-A seed would not do: a subgraph that two files hold would draw its first numbers twice.
-"""
+"""Takes out of a model what would make two right interpreters disagree."""
 
 import math
 import zlib
@@ -10,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.graph.state import is_unseeded
+from tac_opt.graph.state import StateMap, is_unseeded
+from tac_opt.graph.state_order import hidden_from_xnnpack
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.schema import DTYPE_CODES
@@ -19,14 +17,30 @@ _MOST_DRAWS = 1 << 22
 
 
 def open_repeatable(path: Path) -> tuple[Model, Path | None]:
-    """A file's model `with_fixed_draws`, and the path if the file holds just that."""
+    """A file's model made `repeatable`, and the path if the file holds just that."""
     stored = read_model(path)
-    model = with_fixed_draws(stored)
+    model = repeatable(stored)
     return model, path if model is stored else None
 
 
-def with_fixed_draws(model: Model) -> Model:
-    """The same object if it has no unseeded op."""
+def repeatable(model: Model) -> Model:
+    """The same object if it needs no change."""
+    return _with_resizable_variables(_with_fixed_draws(model))
+
+
+def _with_resizable_variables(model: Model) -> Model:
+    state, graphs = StateMap(model), list(model.subgraphs)
+    handles = (op for op in state.ops if op.type == "VAR_HANDLE" and len(op.outputs) == 1)
+    resized = [op for op in handles if any(map(state.may_resize, state.targets(op.outputs[0])))]
+    if not resized:
+        return model
+    hidden = {op: hidden_from_xnnpack(op, graphs) for op in resized}
+    graphs = [replace(g, ops=[new for op in g.ops for new in hidden.get(op, [op])]) for g in graphs]
+    return replace(model, subgraphs=graphs)
+
+
+def _with_fixed_draws(model: Model) -> Model:
+    """A seed would not do: a subgraph that two files hold would draw its first numbers twice."""
     if not any(is_unseeded(op) for _, op in model.all_ops()):
         return model
     graphs = [replace(g, ops=[new for op in g.ops for new in _fixed(op)]) for g in model.subgraphs]

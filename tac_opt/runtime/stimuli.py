@@ -20,18 +20,11 @@ from tac_opt.transforms.precision.narrow import quantized
 Range: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[str, Range]  # by input; one that is absent gets the usual values
 # The likeliest first: the domains of logarithms and roots, then ranges that do not overflow.
-_RANGES: list[Range] = [
-    (0.1, 1),
-    (1, 4),
-    (-1, -0.1),
-    (0.001, 0.01),
-    (-4, -1),
-    (10, 100),
-    (-100, -10),
-    (200, 1000),
-]
-_MIXED_TRIALS = 24  # with a range for each input
-_LARGE_MODEL, _LARGE_MODEL_TRIALS = 100 * MIB, 3
+_RANGES: list[Range] = [(0.1, 1), (1, 4), (0.001, 0.01), (-1, -0.1)]
+_RANGES += [(-4, -1), (10, 100), (-100, -10), (200, 1000)]
+_MIXED_RANGES: list[Range] = [(0.1, 1), (1, 4), (-1, -0.1)]  # one for each input
+_MIXED_TRIALS = 24
+_LARGE_MODEL, _LARGE_MODEL_TRIALS = 100 * MIB, 4
 # These make NaN or infinity from numbers, which a later op may turn into a number again.
 _PARTIAL_OPS = frozenset({"LOG", "SQRT", "RSQRT", "POW", "DIV", "FLOOR_DIV", "FLOOR_MOD", "EXP"})
 
@@ -102,7 +95,12 @@ class Stimuli:
             yield {entry.key: dict.fromkeys(entry.inputs, own) for entry in entries}
         random = np.random.default_rng(self._seed)
         for _ in range(_MIXED_TRIALS * any(len(entry.inputs) > 1 for entry in entries)):
-            yield {e.key: {name: _RANGES[random.integers(3)] for name in e.inputs} for e in entries}
+            yield {
+                e.key: {
+                    name: _MIXED_RANGES[random.integers(len(_MIXED_RANGES))] for name in e.inputs
+                }
+                for e in entries
+            }
 
     def _try(self, watched: Tapped, ranges: Mapping[str, Ranges], room: int) -> dict[str, float]:
         """By entry, how many tensors' worth of values are not numbers."""

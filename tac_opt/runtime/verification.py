@@ -19,7 +19,7 @@ from tac_opt.runtime.difference import difference
 from tac_opt.runtime.execution import room_for, within
 from tac_opt.runtime.litert import read_source
 from tac_opt.runtime.probes import FunctionProbe, Tapped
-from tac_opt.runtime.repeatable import open_repeatable, with_fixed_draws
+from tac_opt.runtime.repeatable import open_repeatable, repeatable
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import load_array
 from tac_opt.runtime.shelf import Shelf
@@ -53,7 +53,7 @@ def compare(
     mark_dynamic(stored)
     plan, room = runner.plan, room_for(stored, source)
     changed = _changed_functions(stored, plan, f"{folder} was not exported from {model_path}")
-    model = with_fixed_draws(in_file_order(stored))
+    model = repeatable(in_file_order(stored))
     probes = [
         FunctionProbe(f, runner.path_of(f), model, f.name in changed)
         for f in plan.functions

@@ -27,7 +27,8 @@ class Body(Graph):
         """`results` are (dtype, shape) pairs."""
         name = f"{self.subgraph.name}/{kind.lower()}{len(self.subgraph.ops)}"
         outputs = tuple(Tensor(f"{name}_{n}", *result) for n, result in enumerate(results))
-        self.subgraph.ops.append(Op(kind, tuple(inputs), outputs, options))
+        table = "RandomOptions" if "seed" in options else ""
+        self.subgraph.ops.append(Op(kind, tuple(inputs), outputs, options, options_table=table))
         return outputs
 
     def handle(self, name):
