@@ -6,6 +6,7 @@ The figure is the sum of the peak resident sizes of the command and its children
 included. It needs Linux, and ten times the weights on disk.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -103,9 +104,14 @@ def _note_peaks(process: str, peaks: dict[str, int]) -> None:
                 _note_peaks(child, peaks)
 
 
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def tac_opt(*arguments: object) -> tuple[int, float]:
-    """Runs the command, and returns its bytes and its seconds."""
-    command, start = [sys.executable, "-m", "tac_opt", *map(str, arguments)], time.monotonic()
+    """Runs the command, and returns its bytes and its seconds of CPU time."""
+    command, start = [sys.executable, "-m", "tac_opt", *map(str, arguments)], _cpu_seconds()
     child, peaks = subprocess.Popen(command, stdout=subprocess.DEVNULL), {}
     while child.poll() is None:
         _note_peaks(str(child.pid), peaks)
@@ -114,7 +120,7 @@ def tac_opt(*arguments: object) -> tuple[int, float]:
         sys.exit(f"failed: {' '.join(command)}")
     if arguments[0] == "verify" and len(peaks) < 2:
         sys.exit("this kernel does not list a process's children under /proc")
-    return sum(peaks.values()), time.monotonic() - start
+    return sum(peaks.values()), _cpu_seconds() - start
 
 
 def main() -> None:
@@ -132,7 +138,7 @@ def main() -> None:
         rows.append([name, len(files), *sizes, f"{seconds:.0f} s"])
         print(*rows[-1], sep=", ", file=sys.stderr)
         over += [name] * (peak > limit)
-    print_table(["Case", "Functions", "Weights", "Exported", "Peak", "Limit", "Time"], rows)
+    print_table(["Case", "Functions", "Weights", "Exported", "Peak", "Limit", "CPU time"], rows)
     if over:
         sys.exit(f"over the limit: {', '.join(over)}")
 

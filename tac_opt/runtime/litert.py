@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tac_opt.base import Array, TacOptError
+from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.model import Model, Signature
 from tac_opt.tflite.reader import parse_model, read_model
 
@@ -59,7 +60,8 @@ class CpuModel:
 
     def call(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Runs this file's signature with the entry's key, or else the first subgraph."""
-        if (own := self._signatures.get(entry.key)) is None:
+        own = next((own for own in self._model.signatures if own.key == entry.key), None)
+        if own is None:
             outputs = self([inputs[name] for name in entry.inputs])
             return dict(zip(entry.outputs, outputs, strict=True))
         self.invoke(own.subgraph, {t.index: inputs[name] for name, t in own.inputs.items()})
@@ -79,21 +81,26 @@ class CpuModel:
         return self._interpreter.invoke  # type: ignore[no-any-return]
 
     @cached_property
-    def _signatures(self) -> dict[str, Signature]:
-        return {own.key: own for own in read_source(self._source, self._label).signatures}
+    def _model(self) -> Model:
+        return read_source(self._source, self._label)
 
     def _attempt(self, invoke: Any, *arguments: Any) -> Any:
         try:
             if self._interpreter is not None:
-                return invoke(*arguments)
-            with native_log():
                 try:
-                    self._load(xnnpack=True)
                     return invoke(*arguments)
                 except RuntimeError:
-                    # XNNPACK fails on some dynamic shapes that the builtin kernels handle.
-                    self._load(xnnpack=False)
-                    return invoke(*arguments)
+                    # Starting again would lose the state.
+                    if not self._uses_xnnpack or stateful_subgraphs(self._model):
+                        raise
+            with native_log():
+                if self._interpreter is None:
+                    with suppress(RuntimeError):
+                        self._load(xnnpack=True)
+                        return invoke(*arguments)
+                # XNNPACK fails on some dynamic shapes that the builtin kernels handle.
+                self._load(xnnpack=False)
+                return invoke(*arguments)
         except (RuntimeError, ValueError, MemoryError) as error:
             self._interpreter = None
             cause = " ".join(str(error).split())
@@ -106,6 +113,7 @@ class CpuModel:
         path, content = (str(source), None) if isinstance(source, Path) else (None, source)
         resolver = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._interpreter = None  # frees the last one's memory first
+        self._uses_xnnpack: bool = xnnpack
         self._interpreter = Interpreter(
             path, content, num_threads=self._threads, experimental_op_resolver_type=resolver
         )

@@ -13,6 +13,7 @@ from tac_opt.runtime.verification import compare
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain, save
 from testkit.stateful import SHAPE, Program, floats
+from tests.resources import real_model
 
 ROW = [64]
 
@@ -184,6 +185,12 @@ def test_no_calls_is_an_error(tmp_path, calls):
         tac_opt.verify(model, tmp_path / "out", calls=calls)
 
 
+@pytest.mark.slow
+def test_a_model_on_which_xnnpack_fails_for_some_inputs_verifies(tmp_path):
+    export(real_model("dynamic_shapes"), tmp_path)
+    assert verified(real_model("dynamic_shapes"), tmp_path).ok
+
+
 def uniform(program, body, x):
     return body.draw()
 
@@ -288,8 +295,8 @@ def test_signatures_and_ports_may_have_any_name(tmp_path, name):
     assert (result.ok, [check.compared for check in result.outputs]) == (True, [4, 4])
 
 
-def test_the_interpreter_is_called_by_a_signature_with_a_nul(tmp_path):
-    model = with_names(tmp_path, "k\0", ["x\0a", "x\0b"], ["y\0"])
+def test_the_interpreter_is_called_with_ports_that_hold_a_nul(tmp_path):
+    model = with_names(tmp_path, "k", ["x\0a", "x\0b"], ["y\0"])
     (entry,) = read_model(model).signatures
     inputs = {"x\0a": np.float32([5, 7]), "x\0b": np.float32([1, 2])}
     assert CpuModel(model).call(entry, inputs)["y\0"].tolist() == [4, 5]
