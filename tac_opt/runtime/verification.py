@@ -60,8 +60,10 @@ def compare(
         if f.file is not None
     ]
     whole, whole_source = open_repeatable(Path(folder, MODEL_FILE))
-    ports = [runner.signature(signature)] if signature is not None or inputs else plan.signatures
-    entries = {entry.key: entry for entry in model.entries()}
+    keys = [signature] if signature is not None or inputs else [s.key for s in plan.signatures]
+    # Of two signatures with one key, only the first can be called.
+    ports = [runner.signature(key) for key in dict.fromkeys(keys)]
+    entries = {entry.key: entry for entry in reversed(model.entries())}
     needs = [tensor for probe in probes for tensor in probe.needs]
 
     def tapped(taps: list[Tensor]) -> Tapped:

@@ -275,6 +275,13 @@ def test_only_the_signatures_that_the_plan_lists_are_verified(tmp_path):
     assert result.notes == ["Signatures that the plan does not hold: 'a'."]
 
 
+def test_of_two_signatures_with_one_key_the_first_is_verified(tmp_path):
+    model = read_model(signature_and_branch(tmp_path))
+    model.signatures[1] = Signature("a", 1, {"other": model.subgraphs[1].inputs[0]}, {})
+    export(twins := save(model, tmp_path, "twins.tflite"), tmp_path)
+    assert verified(twins, tmp_path).ok
+
+
 def with_names(folder, key, inputs, outputs):
     graph = Graph()
     x, y = graph.input([2]), graph.input([2])
