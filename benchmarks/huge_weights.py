@@ -1,6 +1,6 @@
 """Peak memory of solving and exporting a model with 3 GB of weights.
 
-Needs 10 GB of disk. With --verify it also runs the export, which needs far more memory.
+Needs 10 GB of disk. With --verify it also runs the export.
 """
 
 import os

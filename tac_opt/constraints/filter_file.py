@@ -31,10 +31,6 @@ class FilterFile:
         return f"{self.path}{line}: filter {number}"
 
 
-def load_filters(path: PathLike, descriptor_set: PathLike | None = None) -> proto.TacFilters:
-    return read_filter_file(path, descriptor_set).filters
-
-
 def read_filter_file(path: PathLike, descriptor_set: PathLike | None = None) -> FilterFile:
     data = read_bytes(path, "filter file", MAX_FILTER_BYTES)
     filters, lines = _parse_binary(data), []

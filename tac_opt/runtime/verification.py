@@ -25,6 +25,7 @@ from tac_opt.runtime.samples import load_array
 from tac_opt.runtime.shelf import Shelf
 from tac_opt.runtime.stimuli import Call, Stimuli
 from tac_opt.schemas.plan import MODEL_FILE, Plan, PlannedSignature
+from tac_opt.tflite.container import model_source
 
 __all__ = ["Check", "Verification", "compare"]
 
@@ -48,7 +49,7 @@ def compare(
     """Runs in a child process, since a bad export can crash LiteRT."""
     if calls < 1:
         raise InputError(f"--calls: {calls} would compare nothing; ask for 1 or more")
-    source: Path | bytes = Path(model_path)
+    source = model_source(model_path)
     stored, runner = read_source(source, str(model_path)), Runner(folder)
     mark_dynamic(stored)
     plan, room = runner.plan, room_for(stored, source)

@@ -13,7 +13,7 @@ import pytest
 
 import tac_opt
 from tac_opt.base import TacOptError
-from tac_opt.constraints.filter_file import load_filters
+from tac_opt.constraints.filter_file import read_filter_file
 from tac_opt.hardwares.profile import profile_text
 from tac_opt.runtime.calibration import Calibration
 from tac_opt.runtime.timing import time_plan
@@ -90,7 +90,7 @@ def model(tmp_path):
 
 def test_filter_files(model):
     text = (EXAMPLES / "filters.pbtxt").read_bytes()
-    binary = load_filters(EXAMPLES / "filters.pbtxt").SerializeToString()
+    binary = read_filter_file(EXAMPLES / "filters.pbtxt").filters.SerializeToString()
 
     def trial(random):
         damage, content = random.choice([(damage_text, text), (damage_bytes, binary)])
