@@ -165,7 +165,9 @@ def test_an_index_counts_the_ops_that_are_folded_away(tmp_path):
 
 
 def test_an_op_pinned_apart_from_its_reader_is_not_folded(tmp_path):
-    plan = tac_opt.solve(flattening_model(tmp_path), pins=["type:SHAPE=CPU", "index:5=GPU"])
+    plan = tac_opt.solve(
+        flattening_model(tmp_path), profile="tac", pins=["type:SHAPE=CPU", "index:5=GPU"]
+    )
     assert (plan.ops[2].device, plan.ops[2].rewrite) == ("CPU", None)
 
 
