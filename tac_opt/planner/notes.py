@@ -16,7 +16,7 @@ _NAMED = 3
 def plan_notes(found: Found) -> list[str]:
     instance, placed = found.instance, found.best
     notes = [
-        _all_on_the_cpu(instance, placed),
+        _all_on_the_cpu(instance, placed, found.is_optimal),
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),
         _streamed_weights(instance, placed),
@@ -28,10 +28,12 @@ def plan_notes(found: Found) -> list[str]:
     return [note for note in notes if note]
 
 
-def _all_on_the_cpu(instance: Instance, placed: Score) -> str | None:
+def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str | None:
     problem = instance.problem
     if placed.partitions or len(instance.devices) == 1 or not problem.op_count:
         return None
+    if not is_optimal:
+        return "All ops stay on the CPU: the search found nothing cheaper that meets the limits."
     away = problem.usable & (problem.site_devices != CPU)
     if not away.any():
         return "All ops stay on the CPU: no accelerator may run any of them."

@@ -86,6 +86,7 @@ def test_a_stop_in_any_phase_returns_a_plan_within_the_budget(
     assert len(runs) <= runs_before + (1 if stop == "Ctrl-C" else 2)
     assert (plan.status, plan.accuracy.measured_error) == ("feasible", 0)
     assert plan.lower_bound < plan.cost.total
+    assert "the search found nothing cheaper" in plan.notes[0]
     assert any("calibration was stopped" in own for own in plan.warnings) == (not runs_before)
 
 
