@@ -223,7 +223,9 @@ def test_the_optimum_under_a_memory_limit_is_the_cheapest_export_that_fits(seed,
             continue
         exports.append((weight_bytes(plan, tmp_path / "o")["GPU"], plan.cost.total))
     for limit in {size for size, _ in exports}:
-        plan = tac_opt.solve(model, profile="tac", overrides={"GPU.weight_memory": limit})
+        memory = {"GPU.weight_memory": limit}
+        plan = tac_opt.solve(model, profile="tac", overrides=memory, output=tmp_path / "o")
+        assert weight_bytes(plan, tmp_path / "o")["GPU"] <= limit
         assert plan.cost.total <= min(total for size, total in exports if size <= limit)
 
 
