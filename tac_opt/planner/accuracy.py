@@ -24,7 +24,7 @@ from tac_opt.tflite.writer import model_bytes
 BUDGET_NAME = "the error budget"
 _SENSITIVITY_SAMPLES = 16
 _SENSITIVITY_SHARE = 0.5  # of the time left; the rest is for trying plans
-_ROUNDS = 6
+_ROUNDS = 7
 _BATCH_BYTES = 1 << 28
 _TIMED_BATCH = 8  # models; what a time limit cuts off is lost
 _UNITS = 10_000  # whole units in a squared error of the budget's size

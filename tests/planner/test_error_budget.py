@@ -37,6 +37,7 @@ def test_no_budget_has_a_bound_above_a_plan_that_meets_it(tmp_path):
     )
     assert (tight.status, tight.proved_by, tight.accuracy.binding) == ("feasible", None, True)
     assert tight.lower_bound == loose.lower_bound == free.cost.total < tight.cost.total
+    assert max(tight.cost.total, loose.cost.total) < 89_553  # what the first release found
 
 
 def test_a_baseline_is_feasible_only_if_it_ran_within_the_budget(tmp_path):
