@@ -5,7 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 DETECTOR = ROOT / "examples" / "detector.tflite"
-DEFAULT_MODELS = ROOT.parent / "shared" / "models"
+SHARED = ROOT.parent / "shared"
+DEFAULT_MODELS = SHARED / "models"
 
 
 def real_models() -> list[Path]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tac_opt.report.explorer import node_data
     from tac_opt.report.html import render_html
     from tac_opt.runtime.runner import Runner
+    from tac_opt.schemas.difference import diff
     from tac_opt.schemas.plan import Plan
     from tac_opt.transforms.rewrite import Rewrite
     from tac_opt.translate.translation import run_tac
@@ -31,6 +32,7 @@ __all__ = [
     "TacOptError",
     "Tensor",
     "TimeLimitError",
+    "diff",
     "explain",
     "node_data",
     "render_html",
@@ -42,8 +44,8 @@ __all__ = [
 
 # Names load on first use, lowest layer first, so that `tac-opt --help` waits for no solver.
 _HOMES = (
-    "base model schemas.plan transforms.rewrite hardwares.hardware runtime.runner api "
-    "translate.translation report.explorer report.html"
+    "base model schemas.plan schemas.difference transforms.rewrite hardwares.hardware "
+    "runtime.runner api translate.translation report.explorer report.html"
 )
 
 

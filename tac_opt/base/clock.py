@@ -4,8 +4,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from tac_opt.base.errors import TimeLimitError
+
+Progress: TypeAlias = Callable[[str, int, int], None]  # what is being done, steps done, steps
 
 
 class Clock:

@@ -44,6 +44,13 @@ def amount(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "under 0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
+
+
 def size(nbytes: int) -> str:
     for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= unit:

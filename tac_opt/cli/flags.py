@@ -81,7 +81,9 @@ selection = _together(
         "pins",
         tuple,
     ),
-    option("--profile NAME_OR_FILE", "Devices, op support and prices.", default=DEFAULT_PROFILE),
+    option(
+        "--profile NAME_OR_FILE", f"Devices, op support and prices; {DEFAULT_PROFILE} by default."
+    ),
     option("--devices GPU,CPU", "Devices to use, in greedy's order of preference."),
 )
 solving = _together(
@@ -121,4 +123,9 @@ outputs = _together(
     option("--output DIR", "Export the plan as files that run.", "-o"),
     option("--fail-above-total COST", "Then exit with code 5.", type=float),
     option("--fail-above-partitions N", "Then exit with code 5.", type=click.IntRange(0)),
+    option(
+        "--fail-below-accelerated PERCENT",
+        "Exit with code 5 if less of the arithmetic is on accelerators.",
+        type=float,
+    ),
 )

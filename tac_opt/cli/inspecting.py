@@ -1,11 +1,12 @@
-"""`tac-opt ops` and `tac-opt profiles`."""
+"""`tac-opt ops`, `tac-opt profiles` and `tac-opt diff`."""
 
 from typing import Unpack
 
 import click
 
+from tac_opt.base import check_outputs
 from tac_opt.cli import flags, terminal
-from tac_opt.schemas.settings import Settings, device_names
+from tac_opt.schemas.settings import Settings, device_names, profile_name, profile_notes
 
 
 @click.command()
@@ -21,10 +22,11 @@ def ops(model: str, **settings: Unpack[Settings]) -> None:
 
     flow = trace(read_model(model))
     names = device_names(settings)
-    devices = load_profile(settings["profile"], wanted=names or ()).select(names)
+    chosen = profile_name(settings)
+    devices = load_profile(chosen, wanted=names or ()).select(names)
     rules = read_rules(flow, [device.name for device in devices], settings)
     click.echo("\n".join(op_lines(flow, rules)))
-    terminal.warn(rule_warnings(rules, flow))
+    terminal.warn([*profile_notes(settings, chosen), *rule_warnings(rules, flow)])
 
 
 @click.command()
@@ -41,3 +43,19 @@ def profiles(name: str | None) -> None:
     for profile in map(load_profile, built_in_profiles()):
         rows.add_row(profile.name, ",".join(profile.devices), profile.unit, profile.description)
     terminal.console().print(rows)
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after")
+@flags.json_output
+def diff(before: str, after: str, json_path: str | None) -> None:
+    """Say what changed between two plans, each a JSON file or an exported folder."""
+    from tac_opt.report.difference import print_difference
+    from tac_opt.schemas.difference import diff as compare
+    from tac_opt.schemas.plan import plan_file
+
+    check_outputs([json_path], [plan_file(before), plan_file(after)])
+    difference = compare(before, after)
+    if terminal.write_json(json_path, difference):
+        print_difference(difference, terminal.console())

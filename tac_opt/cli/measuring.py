@@ -59,6 +59,8 @@ _SECONDS = click.FloatRange(0, 1e6, min_open=True)
 @option("--vela", "Take the device NPU from the estimates of Arm's Ethos-U compiler.", is_flag=True)
 @option("--accelerator-config NAME", "With --vela: the NPU.", default="ethos-u55-128")
 @_number("--clock-mhz MHZ", "With --vela: the NPU's clock.", click.FloatRange(1, 1e5), 500)
+@option("--qualcomm", "Take the NPU's op support from Qualcomm's compiler.", is_flag=True)
+@option("--chip NAME", "With --qualcomm: the Snapdragon's number.", default="SM8750")
 def measure(
     model: str,
     output: str,
@@ -71,12 +73,14 @@ def measure(
     vela: bool,
     accelerator_config: str,
     clock_mhz: float,
+    qualcomm: bool,
+    chip: str,
 ) -> None:
-    """Time each op here, or import a phone's times or Vela's estimates, for solve --costs."""
+    """Time each op here, import a phone's times, or ask an NPU's compiler, for solve --costs."""
     from tac_opt.runtime.resizing import read_sized_model
 
     devices = None if named is None else _device_names(named)
-    _check_flags(devices, profile is not None, vela)
+    _check_flags(devices, {"--import": profile is not None, "--vela": vela, "--qualcomm": qualcomm})
     _check_output(output, [model, profile])
     graph = read_sized_model(model, input_shapes)
     costs = _starting_costs(model, input_shapes, output if merge else None)
@@ -86,10 +90,18 @@ def measure(
             from tac_opt.measure.imported import import_profile
 
             measurement = import_profile(graph, profile, devices[0] if devices else "CPU")
-        elif vela:
-            from tac_opt.measure.vela import ask_vela
+        elif vela or qualcomm:
+            from tac_opt.compilers.qualcomm import Qualcomm
+            from tac_opt.compilers.toolchain import installed_toolchain
+            from tac_opt.compilers.vela import Vela
+            from tac_opt.measure.compiled import ask_compiler
 
-            measurement = ask_vela(graph, accelerator_config, clock_mhz, op_time_limit, progress)
+            compiler = (
+                Vela(accelerator_config, clock_mhz, op_time_limit)
+                if vela
+                else Qualcomm(installed_toolchain(), chip, op_time_limit)
+            )
+            measurement = ask_compiler(graph, compiler, progress)
         else:
             from tac_opt.measure.local import measure_here
 
@@ -102,19 +114,22 @@ def measure(
         click.echo(printable(f"Wrote {output}"))
 
 
-def _check_flags(devices: list[str] | None, imports: bool, vela: bool) -> None:
+def _check_flags(devices: list[str] | None, sources: dict[str, bool]) -> None:
     def given(name: str) -> bool:
         return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
 
-    if imports and vela:
-        raise InputError("--import and --vela are two sources; run each alone, then with --merge")
-    if imports and devices and len(devices) > 1:
+    source, *others = [flag for flag, is_given in sources.items() if is_given] or [""]
+    if others:
+        raise InputError(f"{source} and {others[0]} are two sources; run each alone, with --merge")
+    if source == "--import" and devices and len(devices) > 1:
         raise InputError("a profile is of one device; name only that one with --devices")
-    if vela and devices not in (None, ["NPU"]):
-        raise InputError("--vela gives only the device NPU; leave --devices out")
-    if not vela and (given("accelerator_config") or given("clock_mhz")):
+    if source in ("--vela", "--qualcomm") and devices not in (None, ["NPU"]):
+        raise InputError(f"{source} gives only the device NPU; leave --devices out")
+    if source != "--qualcomm" and given("chip"):
+        raise InputError("--chip needs --qualcomm")
+    if source != "--vela" and (given("accelerator_config") or given("clock_mhz")):
         raise InputError("--accelerator-config and --clock-mhz need --vela")
-    if (imports or vela) and given("threads"):
+    if source and given("threads"):
         raise InputError("--threads is for timing on this machine; leave it out")
 
 
@@ -151,5 +166,10 @@ def _summary(device: DeviceCosts) -> str:
     parts = [f"{plural(len(times), 'op')} in {amount(sum(times))} us"]
     if device.is_estimate:
         parts[0] += " by the compiler's estimates"
+    if device.compiler == "Qualcomm":  # which gives no times
+        parts, blank = [f"{plural(blank, 'op')} taken"], 0
     parts += [f"{refused:,} refused"] * bool(refused) + [f"{blank:,} with no figure"] * bool(blank)
+    if device.forms:
+        taken = sum(form.refusal is None for form in device.forms.values())
+        parts.append(f"{taken:,} of {plural(len(device.forms), 'rewritten or retyped form')} taken")
     return f"{', '.join(parts)} ({device.source})"

@@ -11,6 +11,7 @@ import click
 
 from tac_opt.base import InputError, check_outputs, printable, write_bytes
 from tac_opt.base.errors import GateError
+from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
 from tac_opt.schemas.settings import Settings, input_files
 
@@ -31,6 +32,7 @@ class _Outputs:
     output: str | None
     fail_above_total: float | None
     fail_above_partitions: int | None
+    fail_below_accelerated: float | None
 
     @property
     def explorer_files(self) -> dict[str, str]:
@@ -64,6 +66,8 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
     settings = cast(Settings, options)
     if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
         raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
+    if (least := outputs.fail_below_accelerated) is not None and not 0 <= least <= 100:
+        raise InputError(f"--fail-below-accelerated: {least} is not a percentage from 0 to 100")
     paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
     check_outputs(paths, [model, *input_files(settings)])
     _spare_the_export(outputs)
@@ -126,5 +130,11 @@ def _check_gates(plan: Plan, outputs: _Outputs) -> None:
         for what, value, bound in gates
         if bound is not None and value > bound
     ]
+    share, least = 100 * (plan.accelerated or 0), outputs.fail_below_accelerated
+    if least is not None and round(share, 9) < least:
+        passed.append(
+            f"the accelerated share of the arithmetic, {percent(share / 100)}, "
+            f"is below the bound of {least:g}%"
+        )
     if passed:
         raise GateError("; ".join(passed))

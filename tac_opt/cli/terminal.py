@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tac_opt.base import printable, write_bytes
+from tac_opt.base.clock import Progress
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -40,6 +41,20 @@ def live_status(first: str = "", has_bar: bool = False) -> Iterator[Callable[...
         yield lambda message, done=0, total=None: live.update(
             task, description=printable(message), completed=done, total=total
         )
+
+
+@contextmanager
+def steps(first: str) -> Iterator[Progress]:
+    """A bar on a terminal. Elsewhere, as in a CI log, a line for each new step."""
+    with live_status(first, has_bar=True) as shown:
+        said: set[str] = set()
+
+        def say(message: str, _done: int, _total: int) -> None:
+            if message not in said:
+                said.add(message)
+                click.echo(printable(message), err=True)
+
+        yield shown or say
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.judges import Judge, judges
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
 from tac_opt.graph.dataflow import host_only_reason
@@ -85,13 +86,13 @@ def list_candidates(
     """The devices are not asked again about the `known` ops."""
     rows: dict[Hashable, int] = {}
     distinct: list[OpCandidates] = []
-    op_rows = []
+    op_rows, asked = [], judges(request)
     for number, op in enumerate(ops):
         is_unique = number in measured or narrower is not None
         op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
         if op_rows[-1] == len(distinct):
             own = measured.get(number, {})
-            distinct.append(known.get(op) or _ask_devices(op, request, narrower, own))
+            distinct.append(known.get(op) or _ask_devices(op, request, asked, narrower, own))
 
     stored = [Site(device) for device in range(len(request.devices))]
     sites = stored + sorted({site for own in distinct for site in own.by_site} - set(stored))
@@ -107,7 +108,11 @@ def list_candidates(
 
 
 def _ask_devices(
-    op: Op, request: Request, narrower: Narrower | None, measured: Mapping[Site, OpCost]
+    op: Op,
+    request: Request,
+    asked: list[Judge],
+    narrower: Narrower | None,
+    measured: Mapping[Site, OpCost],
 ) -> OpCandidates:
     by_site: dict[Site, Candidate] = {}
     refusals: dict[int, Refusal] = {}
@@ -115,9 +120,13 @@ def _ask_devices(
     if (chip := compiled_for(op)) and (compiled := _on_its_chip(op, chip.name, request, measured)):
         return compiled
     retyped = {STORED: [op]} if host_only or request.keep_types else _retyped(op, narrower)
-    for number, device in enumerate(request.devices):
+    for number, judge in enumerate(asked):
+        device = judge.device
         if host_only and number != CPU:
             refusals[number] = Refusal(f"{host_only}, which only the host can do")
+            continue
+        if judge.failure is not None:
+            refusals[number] = judge.failure
             continue
         rewrites = (request.rewrites or {}).get(number, [])
         for dtype, ops in retyped.items():
@@ -125,7 +134,7 @@ def _ask_devices(
             takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
             if dtype == STORED or takes_dtype or site in measured:
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
-                answer = _ask(device, site, running, form, rewrites, measured.get(site))
+                answer = _ask(judge, site, running, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
                     by_site |= {own.site: own for own in _forms(answer, device, request)}
                 elif dtype != "int16" or number not in refusals:
@@ -194,7 +203,7 @@ def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:
 
 
 def _ask(
-    device: Hardware,
+    judge: Judge,
     site: Site,
     inference_type: str,
     ops: list[Op],
@@ -202,31 +211,29 @@ def _ask(
     measured: OpCost | None,
 ) -> Candidate | Refusal:
     """What was measured, support included, overrides the profile."""
-    written, *requantizing = ops
+    device, (written, *requantizing) = judge.device, ops
     dequantized = site.dtype == WIDENED and device.dequantizes
-    op = device.as_computed(written) if dequantized else written
+    as_run = device.as_computed if dequantized else lambda op: op
     candidate = partial(Candidate, site, inference_type, dequantized=dequantized)
-    for extra in requantizing:
-        if refusal := device.refusal(extra):
-            return refusal
-    refusal = None
-    if measured is None and site != Site(CPU):
-        refusal = device.refusal(op)
-    elif measured is not None and measured.refusal is not None and site != Site(CPU):
-        refusal = Refusal(measured.refusal, "change or remove the op, and measure again")
+    extras = [judge.answer(extra) for extra in requantizing]
+    if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
+        return refusal
 
     def price(cost: float) -> float:
-        cost += sum(estimate(extra, device) for extra in requantizing)
-        return round_price(cost * device.spec.op_cost_scale)
+        return round_price((cost + sum(e.cost for e in extras)) * device.spec.op_cost_scale)
 
-    if not refusal and measured is not None and measured.us is not None:
-        # An estimate for a rewritten form cannot fairly compete with a measurement.
-        cost = price(measured.us)
-        return candidate(cost, cost, measured=True)
-    plain = math.inf if refusal else price(estimate(op, device))
-    # Nor do the rules speak for a real device that has refused the op.
-    if rewrites and measured is None:
-        recipe = best_recipe(written, device, rewrites, dequantized)
+    answer = judge.answer(as_run(written), measured, must_run=site == Site(CPU))
+    plain = math.inf if answer.refusal else price(answer.cost)
+
+    def part_cost(part: Op) -> float:
+        """The rules do not speak for a real tool that has refused the op."""
+        own = judge.answer(as_run(part))
+        return own.cost if own.is_real or not answer.is_real else math.inf
+
+    # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
+    if rewrites and (answer.refusal or not answer.is_real):
+        recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:
-            return candidate(price(recipe.cost), plain, recipe)
-    return refusal or candidate(plain, plain)
+            is_timed = answer.is_real and judge.times_forms
+            return candidate(price(recipe.cost), plain, recipe, measured=is_timed)
+    return answer.refusal or candidate(plain, plain, measured=answer.is_timed)

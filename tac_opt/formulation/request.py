@@ -21,12 +21,14 @@ from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.runtime.resizing import read_sized_model
 from tac_opt.schemas.costs import Costs, OpCost, load_costs
-from tac_opt.schemas.settings import DEFAULT_PROFILE, SOLVERS, Settings, device_names
+from tac_opt.schemas.settings import SOLVERS, Settings, device_names, profile_name, profile_notes
 from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
 
 if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration
+
+_RULE_SET_COMPILERS = {"hexagon": "Qualcomm", "ethos-u55": "Vela"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Request:
     precision: Precision | None
     presolve: bool
     warnings: list[str]
+    notes: list[str]
 
 
 def load_request(path: PathLike, settings: Settings, clock: Clock | None = None) -> Request:
@@ -96,13 +99,15 @@ def make_request(
     clock = clock or Clock()
     if (key := settings.get("signature")) is not None:
         model = only_signature(model, key)
-    profile, flow = _profile(settings, costs), trace(model)
+    chosen = profile_name(settings, costs.devices if costs else ())
+    profile, flow = _profile(chosen, settings, costs), trace(model)
     devices = _capped(profile.select(device_names(settings)), settings.get("max_partitions"))
     names = [device.name for device in devices]
     rules = read_rules(flow, names, settings, clock)
     warnings = rule_warnings(rules, flow)
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")
+    warnings += _other_chips(costs, devices) if costs else []
     return Request(
         name=name.encode(errors="replace").decode(),
         flow=flow,
@@ -116,11 +121,12 @@ def make_request(
         precision=_precision(model, settings, clock),  # last, because it runs the model
         presolve=solver == "auto",
         warnings=warnings,
+        notes=profile_notes(settings, chosen),
     )
 
 
-def _profile(settings: Settings, costs: Costs | None) -> Profile:
-    name, wanted = settings.get("profile", DEFAULT_PROFILE), device_names(settings) or ()
+def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile:
+    wanted = device_names(settings) or ()
     fitted = {device: own.overrides() for device, own in costs.devices.items()} if costs else {}
     profile = load_profile(name, settings.get("overrides"), wanted, fitted)
     if costs and profile.unit != "us":
@@ -130,7 +136,25 @@ def _profile(settings: Settings, costs: Costs | None) -> Profile:
             f"{settings['costs']}: has costs for {absent[0]}, which profile {name} lacks; "
             "choose its profile with --profile"
         )
+    for device, own in costs.devices.items() if costs else ():
+        rule_set = (profile.devices[device].spec.rule_set or "").lower()
+        if own.compiler and _RULE_SET_COMPILERS.get(rule_set, own.compiler) != own.compiler:
+            raise InputError(
+                f"{settings['costs']}: its {device} is from {own.source}, and that of profile "
+                f"{name} is another maker's; choose its profile with --profile"
+            )
     return profile
+
+
+def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
+    asked = {name: own.chip for name, own in costs.devices.items() if own.chip}
+    return [
+        f"the compiler judged the {device.name} of {asked[device.name]}, but the profile prices "
+        f"that of {device.spec.chip}"
+        for device in devices
+        if device.spec.chip
+        and asked.get(device.name, device.spec.chip).upper() != device.spec.chip.upper()
+    ]
 
 
 def _capped(devices: list[Hardware], asked: int | Mapping[str, int] | None) -> list[Hardware]:

@@ -1,7 +1,7 @@
 """The cheapest form in which a device can run an op, over all chains of its rewrites."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tac_opt.base import InputError
@@ -50,25 +50,16 @@ def estimate(op: Op, device: Hardware) -> float:
 
 
 def best_recipe(
-    op: Op,
-    device: Hardware,
-    rewrites: Sequence[Rewrite],
-    dequantized: bool = False,
-    depth: int = MAX_DEPTH,
+    op: Op, price: Callable[[Op], float], rewrites: Sequence[Rewrite], depth: int = MAX_DEPTH
 ) -> Recipe | None:
-    """The cheapest form with at least one rewrite, priced as the ops that it produces.
-
-    If they are `dequantized`, the device computes those 8-bit ops in float.
-    """
+    """The cheapest form with at least one rewrite. A refused op has an infinite `price`."""
     best = None
     for rewrite in rewrites if depth else ():
-        if op.kind not in rewrite.op_types or not _is_well_formed(op) or rewrite.mismatch(op):
+        if not applies(rewrite, op):
             continue
         parts, costs = [], []
         for part in rewrite.build(op):
-            computed = device.as_computed(part) if dequantized else part
-            plain = math.inf if device.refusal(computed) else estimate(computed, device)
-            inner = best_recipe(part, device, rewrites, dequantized, depth - 1)
+            plain, inner = price(part), best_recipe(part, price, rewrites, depth - 1)
             parts.append(inner if inner and inner.cost < plain else None)
             costs.append(min(plain, inner.cost) if inner else plain)
             if costs[-1] == math.inf:
@@ -78,8 +69,9 @@ def best_recipe(
     return best
 
 
-def _is_well_formed(op: Op) -> bool:
-    """What every rewrite may assume: an output, a first input, and no gap before the bias."""
-    if op.type == "CUSTOM" and op.kind in OP_CODES:
-        return False  # it only shares its name with a builtin
-    return bool(op.outputs and op.inputs) and None not in op.inputs[:2]
+def applies(rewrite: Rewrite, op: Op) -> bool:
+    """Every rewrite may assume an output, a first input, and no gap before the bias."""
+    if op.kind not in rewrite.op_types or (op.type == "CUSTOM" and op.kind in OP_CODES):
+        return False  # a custom op may share its name with a builtin
+    is_well_formed = bool(op.outputs and op.inputs) and None not in op.inputs[:2]
+    return is_well_formed and not rewrite.mismatch(op)

@@ -42,3 +42,35 @@ def _tensor_signature(tensor: Tensor) -> Hashable:
 def _origin(weight_op: Op) -> Hashable:
     source = weight_op.operands[0]
     return weight_op.type, source.dtype, source.is_readable, source.weight_op is None
+
+
+def form_key(op: Op) -> str:
+    """Names an op in a cost file, so it must not change between releases.
+
+    It leaves out scales, which depend on calibration data that `measure` does not have.
+    """
+    inputs, outputs = (", ".join(map(_tensor_key, side)) for side in (op.inputs, op.outputs))
+    options = [
+        f" {name}={value:g}"
+        for name, value in sorted(op.options.items())
+        if isinstance(value, int | float) and value
+    ]
+    if op.custom_options:
+        options.append(f" options={hashlib.sha256(op.custom_options.load()).hexdigest()[:16]}")
+    return f"{op.profile_name}({inputs}) -> {outputs}{''.join(options)}"
+
+
+def _tensor_key(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "-"
+    words = [tensor.describe()]
+    if tensor.is_quantized:
+        scales = len(tensor.quantization.scales) if tensor.quantization else 0
+        words.append({0: "by block", 1: "scaled"}.get(scales, "by channel"))
+    if tensor.weight_op:
+        words.append(f"from {tensor.weight_op.type} of {tensor.weight_op.operands[0].dtype}")
+    elif tensor.is_constant:
+        values = None if tensor.is_quantized else tensor.small_integers()
+        words.append("constant" if values is None else f"={','.join(map(str, values))}")
+    words += ["variable"] * tensor.is_variable + ["dynamic"] * tensor.dynamic
+    return " ".join(words)

@@ -12,7 +12,7 @@ from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Support
-from tac_opt.model import Op
+from tac_opt.model import Model, Op
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, can_widen, widen
 
@@ -58,6 +58,10 @@ class Hardware:
                 "it cannot hold float tensors", "pass --calibration, or quantize the model"
             )
         return refusal
+
+    def model_failure(self, model: Model) -> Refusal | None:
+        """Why the device can run no op of this model, or None if it judges them one by one."""
+        return self._support.model_failure(model)
 
     def widens(self, op: Op) -> bool:
         """Whether the device may run this 8-bit op in float."""

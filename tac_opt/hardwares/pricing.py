@@ -26,7 +26,13 @@ class Pricing:
         work = work_of(op, rates.channel_multiple)
         rate: float = getattr(rates, work.family)
         rate *= self._speedups.get(TYPE_NAMES[op.inference_type], 1)
-        time = rates.op_overhead + work.operations / rate + work.traffic / rates.memory
+        time = rates.op_overhead + work.operations / rate
+        if rates.weights is None:
+            time += work.traffic / rates.memory
+        else:
+            time += (work.traffic - work.weights) / rates.memory + work.weights / rates.weights
+        if rates.serial is not None:
+            time += work.depth / rates.serial
         return time / self._spec.speedup
 
 

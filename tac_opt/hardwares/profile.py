@@ -14,7 +14,14 @@ from tac_opt.base import MIB, InputError, PathLike, suggest
 from tac_opt.base.files import read_text
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
-from tac_opt.hardwares.spec import HOST, PROFILE_FORMAT, DeviceSpec, PriceRow, ProfileSpec
+from tac_opt.hardwares.spec import (
+    HOST,
+    PRICE_KEYS,
+    PROFILE_FORMAT,
+    DeviceSpec,
+    PriceRow,
+    ProfileSpec,
+)
 from tac_opt.hardwares.support_rule import RuleSet, SupportRule, Table
 from tac_opt.tflite.schema import OP_CODES
 
@@ -100,7 +107,7 @@ def load_profile(
         if "plugin" in table:
             classes[device] = load_plugin(HARDWARES, str(table["plugin"]), Hardware, where)
             table = _merged(classes[device].defaults, table)
-        tables[device] = _merged(table, (measured or {}).get(device, {}))
+        tables[device] = _changed(table, (measured or {}).get(device, {}))
         specs[device] = _device_spec(device, tables[device], where)
     for setting, value in (overrides or {}).items():
         where = f"--set {setting}"
@@ -108,7 +115,7 @@ def load_profile(
         if not dot:
             raise InputError(f"{where}: expected DEVICE.KEY=VALUE, as in GPU.launch_cost=500")
         device = find_device(device, tables, where)
-        tables[device] = _merged(tables[device], _nested(key.strip().lower().split("."), value))
+        tables[device] = _changed(tables[device], _nested(key.strip().lower().split("."), value))
         specs[device] = _device_spec(device, tables[device], where)
 
     host = classes[HOST](HOST, specs.pop(HOST), None)
@@ -137,13 +144,20 @@ def _read(name: PathLike) -> ProfileSpec:
     own = {device.upper(): table for device, table in spec.devices.items()}
     added = [device for device in own if device not in base.devices]
     spec.default_devices = spec.default_devices or added + (base.default_devices or [])
-    spec.devices = _merged(base.devices, own)
+    spec.devices = base.devices | {d: _changed(base.devices.get(d, {}), own[d]) for d in own}
+    spec.description = spec.description or f"{base.description}, with your changes"
     spec.unit = document.get("unit", base.unit)
     return spec
 
 
 def _nested(keys: list[str], value: object) -> dict[str, Any]:
     return {keys[0]: _nested(keys[1:], value) if keys[1:] else value}
+
+
+def _changed(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A device's table. The error of its old prices says nothing of new ones."""
+    stale = () if PRICE_KEYS.isdisjoint(changes) else ("median_error",)
+    return _merged({key: value for key, value in table.items() if key not in stale}, changes)
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,10 +181,23 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     for row in rows:
         row.ops = row.ops and [op_name(op, where) for op in row.ops]
     if spec.rule_set is not None:
-        spec.rules = _rule_set(spec.rule_set, where).rules + spec.rules
+        _add_rule_set(spec, _rule_set(spec.rule_set, where), where)
+    chip = (spec.chip or "").upper()
+    spec.rules = [r for r in spec.rules if r.chips is None or chip in map(str.upper, r.chips)]
     if device == HOST:
         _check_host(spec, where)
     return spec
+
+
+def _add_rule_set(spec: DeviceSpec, built_in: RuleSet, where: str) -> None:
+    if built_in.chips and spec.chip and spec.chip.upper() not in built_in.chips:
+        raise InputError(
+            f"{where}: the {spec.rule_set} rules know no chip {spec.chip!r}; name the nearest of "
+            f"{', '.join(built_in.chips)}, and ask the compiler about yours with `tac-opt measure`"
+        )
+    spec.rules = built_in.rules + spec.rules
+    if spec.model_checks is None:
+        spec.model_checks = built_in.model_checks
 
 
 def _rule_set(name: str, where: str) -> RuleSet:
@@ -195,7 +222,7 @@ def _check_host(spec: DeviceSpec, where: str) -> None:
     if spec.rates is None and not any(row.ops is None for row in spec.prices):
         raise InputError(
             f"{where}: the CPU needs a price for every op; give it `rates`, or a row of `prices` "
-            'without `ops`, or start the file with extends = "phone"'
+            'without `ops`, or start the file with extends = "galaxy-s25"'
         )
 
 

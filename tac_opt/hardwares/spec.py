@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from tac_opt.hardwares.support_rule import SupportRule, Table, TypeName
+from tac_opt.hardwares.conditions import CHECKS
+from tac_opt.hardwares.support_rule import SupportRule, Table, TypeName, check_names
 from tac_opt.schemas.costs import MAX_PRICE, Count, Price
 
 PROFILE_FORMAT = 1
@@ -37,6 +38,8 @@ class Rates(Table):
     movement: Ratio
     other: Ratio
     memory: Ratio  # bytes a microsecond
+    weights: Ratio | None = None  # the same for constants; None: `memory`
+    serial: Ratio | None = None  # of one output's chain of operations; None: they cost no more
     op_overhead: Price = 0
     channel_multiple: Annotated[int, Meta(ge=1, le=65536)] = 1
 
@@ -58,6 +61,8 @@ class DeviceSpec(Table):
     assume_supported: list[str] = []  # for asking what support would be worth
     rule_set: str | None = None  # built-in rules, which come before `rules`
     rules: list[SupportRule] = []
+    chip: str | None = None  # for rules that name chips
+    model_checks: list[str] | None = None  # which every op must pass; None: the rule set's
     # Prices
     prices: list[PriceRow] = []
     rates: Rates | None = None
@@ -74,12 +79,24 @@ class DeviceSpec(Table):
     weight_cache: Count | None = None
     stream_per_byte: Price = 0
     threads: Count | None = None  # with which the CPU's prices hold
+    median_error: Price | None = None  # of these prices, on networks that they were not fitted to
     # Limits
     max_partitions: Count | None = None
     weight_memory: Count | None = None
     # The `delegate` baseline
     delegate_partitions: Count = 1
     refuses_dynamic_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        check_names("check", self.model_checks or (), CHECKS)
+
+
+# Changing any of these leaves a device's `median_error` unknown.
+PRICE_KEYS = frozenset(
+    "prices rates type_speedup speedup op_cost_scale launch_cost conversion_per_element "
+    "upload_per_byte download_per_byte transfer_fixed transfer_scale weight_cache "
+    "stream_per_byte".split()
+)
 
 
 class ProfileSpec(Table):

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from tac_opt.hardwares.conditions import CHECKS, Condition, Refusal, activations
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support_rule import OPTION_ENUMS, Allowed, Range, SupportRule
-from tac_opt.model import TYPE_NAMES, Op, Tensor
+from tac_opt.model import TYPE_NAMES, Model, Op, Tensor
 
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
@@ -40,6 +40,16 @@ class Support:
         for check, hint in kernel.checks:
             if refusal := check(op):
                 return replace(refusal, hint=hint) if hint else refusal
+        return None
+
+    def model_failure(self, model: Model) -> Refusal | None:
+        """Why the device's compiler stops on the whole model, if it does."""
+        checks = [CHECKS[name] for name in self._spec.model_checks or ()]
+        for subgraph, op in model.all_ops() if checks else ():
+            for check in checks:
+                if fault := check(op):
+                    where = f"in {op.describe(subgraph)} {fault.reason}"
+                    return replace(fault, reason=f"its compiler fails on the whole model: {where}")
         return None
 
     def widens(self, op: Op) -> bool:
@@ -156,6 +166,11 @@ def _rank(limit: int, op: Op) -> Refusal | None:
     return _above(limit, rank, "rank", hint)
 
 
+def _rank_by_dtype(limits: dict[str, int], op: Op) -> Refusal | None:
+    own = [limits[tensor.dtype] for tensor in activations(op) if tensor.dtype in limits]
+    return _rank(min(own), op) if own else None
+
+
 def _batch(limit: int, op: Op) -> Refusal | None:
     batch = max((math.prod(tensor.shape[:-3]) for tensor in activations(op)), default=1)
     return _above(limit, batch, "a batch of", f"export the model with a batch of {limit}")
@@ -182,6 +197,7 @@ _WHOLE_OP: dict[str, Callable[..., Refusal | None]] = {
     "types": _types,
     "dtypes": _dtypes,
     "max_rank": _rank,
+    "max_rank_of": _rank_by_dtype,
     "max_batch": _batch,
     "max_dimension": _dimension,
     "max_inputs": partial(_count, "inputs", None, "split the op into smaller ones"),

@@ -57,7 +57,7 @@ class Operand(Table):
     values: Range | None = None  # of a small integer constant, such as strides
 
     def __post_init__(self) -> None:
-        _check_names("tensor type", self.dtypes or (), DTYPE_BITS)
+        check_names("tensor type", self.dtypes or (), DTYPE_BITS)
 
 
 Allowed = list[bool | float | str] | Range
@@ -67,6 +67,7 @@ class SupportRule(Table):
     """Conditions under which a device runs some ops. Later rules override earlier ones."""
 
     ops: list[str] | None = None  # None: every op
+    chips: list[str] | None = None  # None: every chip
     hint: str | None = None  # for refusals by this rule's own keys
     # Types
     types: list[TypeName] | None = None
@@ -75,6 +76,7 @@ class SupportRule(Table):
     # Shapes
     dynamic_shapes: bool | None = None
     max_rank: Whole | None = None
+    max_rank_of: dict[str, Whole] | None = None  # by dtype
     max_batch: Whole | None = None
     max_dimension: Whole | None = None
     # Operands
@@ -90,14 +92,14 @@ class SupportRule(Table):
     skip_checks: list[str] = []
 
     def __post_init__(self) -> None:
-        _check_names("tensor type", self.dtypes or (), DTYPE_BITS)
-        _check_names("check", self.checks + self.skip_checks, CHECKS)
+        check_names("tensor type", [*(self.dtypes or ()), *(self.max_rank_of or ())], DTYPE_BITS)
+        check_names("check", self.checks + self.skip_checks, CHECKS)
         for option, allowed in self.options.items():
-            _check_names("op option", [option], _option_names())
+            check_names("op option", [option], _option_names())
             words = [] if isinstance(allowed, Range) else [v for v in allowed if isinstance(v, str)]
             if words and option not in OPTION_ENUMS:
                 raise ValueError(f"give the values of {option} as numbers, true or false")
-            _check_names(f"value of {option}", words, OPTION_ENUMS.get(option, ()))
+            check_names(f"value of {option}", words, OPTION_ENUMS.get(option, ()))
 
 
 class RuleSet(Table):
@@ -105,9 +107,11 @@ class RuleSet(Table):
 
     description: str
     rules: list[SupportRule]
+    chips: list[str] = []  # those that it was checked for, if it tells them apart
+    model_checks: list[str] = []
 
 
-def _check_names(noun: str, names: Iterable[str], known: Collection[str]) -> None:
+def check_names(noun: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f"no {noun} is called {name!r}; {suggest(name, known)}")

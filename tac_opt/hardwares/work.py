@@ -11,6 +11,8 @@ class Work(NamedTuple):
     family: str  # a key of a device's `rates`
     operations: float  # a multiply-add counts as two
     traffic: int  # bytes read and written
+    weights: int = 0  # the part of them that is constant
+    depth: float = 0  # the operations behind one output of a product, which run in a row
 
 
 def work_of(op: Op, channel_multiple: int = 1) -> Work:
@@ -25,11 +27,13 @@ def work_of(op: Op, channel_multiple: int = 1) -> Work:
     if op.kind == "Convolution2DTransposeBias":
         family, count = "convolution", lambda op: _scattering(op, data=0)
     operations = count(op)
+    depth = operations / (output.elements or 1) if family in ("convolution", "matmul") else 0
     if family in ("convolution", "depthwise"):
         operations *= _padding(output, channel_multiple)
     if family == "convolution" and op.type == "CONV_2D":
         operations *= _padding(_operand(op, 0), channel_multiple)
-    return Work(family, operations, traffic)
+    weights = sum([tensor.nbytes for tensor in op.operands if tensor.is_constant])
+    return Work(family, operations, traffic, weights, depth)
 
 
 def _padding(tensor: Tensor, multiple: int) -> float:

@@ -10,9 +10,9 @@ from tac_opt.measure.nodes import COMPOSITE, Node, placed_ops
 from tac_opt.measure.profile_rows import REMEDY, OtherModelError, Profile, Row, read_profile
 from tac_opt.measure.support import proven_support
 from tac_opt.measure.trace import Trace, trace_of
-from tac_opt.measure.verdicts import Measurement, Verdict, op_costs
+from tac_opt.measure.verdicts import Measurement, op_costs
 from tac_opt.model import Model, Op
-from tac_opt.schemas.costs import DeviceCosts
+from tac_opt.schemas.costs import DeviceCosts, Verdict
 from tac_opt.transforms.precision.widen import can_widen
 
 _ACCELERATORS = ("GPU", "NPU", "NNAPI")

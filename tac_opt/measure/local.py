@@ -7,16 +7,17 @@ from dataclasses import asdict
 from importlib.metadata import version
 
 from tac_opt.base import InputError, TacOptError, first_few, plural, suggest
+from tac_opt.base.clock import Progress
 from tac_opt.base.isolation import NativeError, Worker
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_workload
 from tac_opt.measure.stopwatch import time_on_cpu, time_on_gpu
-from tac_opt.measure.verdicts import Measurement, Progress, Verdict, op_costs
+from tac_opt.measure.verdicts import Measurement, op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Model, Op
 from tac_opt.runtime.litert import DeviceUnavailable
-from tac_opt.schemas.costs import DeviceCosts
+from tac_opt.schemas.costs import DeviceCosts, Verdict
 from tac_opt.transforms.precision.widen import can_widen
 
 LOCAL_DEVICES = ("CPU", "GPU")
@@ -36,7 +37,7 @@ def measure_here(
         if name not in LOCAL_DEVICES:
             raise InputError(
                 f"--devices: cannot time {name} on this machine; {suggest(name, LOCAL_DEVICES)} "
-                "(--import and --vela supply other devices)"
+                "(--import, --qualcomm and --vela supply other devices)"
             )
     found: dict[str, DeviceCosts] = {}
     warnings, overheads = [], None

@@ -12,8 +12,8 @@ from tac_opt.graph.op_signature import op_signature
 from tac_opt.measure.kernel_names import Engine
 from tac_opt.measure.nodes import Node, placed_ops
 from tac_opt.measure.trace import Trace
-from tac_opt.measure.verdicts import Verdict
 from tac_opt.model import Op
+from tac_opt.schemas.costs import Verdict
 
 _LEFT = Verdict(refusal="the delegate left it on the CPU when it was profiled")
 

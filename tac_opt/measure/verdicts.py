@@ -1,20 +1,10 @@
 """What every source of costs returns, and the steps that the sources share."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from tac_opt.model import Model, Op
-from tac_opt.schemas.costs import DeviceCosts, OpCost
-
-Progress: TypeAlias = Callable[[str, int, int], None]  # what is being done, steps done, steps
-
-
-class Verdict(NamedTuple):
-    """A device's answer on one op: a time, a refusal, or neither if it runs with no figure."""
-
-    us: float | None = None
-    refusal: str | None = None
-    widened: bool = False
+from tac_opt.schemas.costs import DeviceCosts, OpCost, Verdict
 
 
 class Measurement(NamedTuple):

@@ -5,6 +5,7 @@ import math
 from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.request import Request
 from tac_opt.graph.entries import reached_by
 from tac_opt.graph.ports import signature_ports
 from tac_opt.lowering.raising import Function
@@ -12,6 +13,7 @@ from tac_opt.lowering.state import ValueIds
 from tac_opt.model import Model
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
+from tac_opt.planner.advice import accelerated_share
 from tac_opt.planner.notes import plan_notes
 from tac_opt.planner.search import Found
 from tac_opt.planner.warnings import plan_warnings
@@ -33,6 +35,7 @@ def write_plan(
     return schema.Plan(
         model=request.name,
         profile=request.profile.name,
+        assumed=_assumed(request),
         devices=[device.name for device in [*instance.devices[1:], instance.devices[CPU]]],
         status="optimal" if found.is_optimal else "feasible",
         proved_by=found.solution.proved_by if found.is_optimal else None,
@@ -42,14 +45,15 @@ def write_plan(
         measured=tidy(_from_cost_file(instance, placed, chosen, estimates=False)),
         compiler_estimate=tidy(_from_cost_file(instance, placed, chosen, estimates=True)),
         partitions=_partitions(instance, placed),
-        baselines={name: _baseline(instance, own) for name, own in found.baselines.items()},
+        accelerated=accelerated_share(instance, placed),
+        baselines={name: _baseline(found.stored, own) for name, own in found.baselines.items()},
         ops=_placed_ops(instance, chosen, functions, reasons),
         functions=planned,
         signatures=_signatures(instance.model, planned),
         constants=_constant_outputs(instance),
         state=[],
         rules=selections(request.rules, request.flow),
-        notes=plan_notes(found),
+        notes=[*request.notes, *plan_notes(found)],
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
@@ -66,9 +70,26 @@ def _cost_fields(placed: Score) -> dict[str, float]:
 
 def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
     partitions, broken = _partitions(instance, placed), [own.name for own in placed.violations]
+    names = [device.name for device in instance.devices]
+    devices = [names[device] for device in instance.problem.site_devices[placed.sites].tolist()]
     return schema.Baseline(
-        **_cost_fields(placed), feasible=not broken, partitions=partitions, violations=broken
+        **_cost_fields(placed),
+        feasible=not broken,
+        partitions=partitions,
+        violations=broken,
+        devices=devices,
     )
+
+
+def _assumed(request: Request) -> schema.Assumed:
+    """A device with times in the cost file is no longer the profile's."""
+    costs = request.measured.file.devices if request.measured else {}
+    timed = {name for name, own in costs.items() if any(op.us is not None for op in own.ops)}
+    cpu, *accelerators = request.devices
+    priced = [device for device in (*accelerators, cpu) if device.name not in timed]
+    threads = costs[cpu.name].threads if cpu.name in timed else cpu.spec.threads
+    errors = {device.name: device.spec.median_error for device in priced}
+    return schema.Assumed(request.profile.description, threads, errors)
 
 
 def _from_cost_file(

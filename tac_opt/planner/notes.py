@@ -5,9 +5,11 @@ import numpy as np
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.judges import judges
 from tac_opt.graph.shapes import open_inputs
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.placement import CPU, Score, Streaming
+from tac_opt.planner.advice import advice
 from tac_opt.planner.search import Found
 
 _NAMED = 3
@@ -15,8 +17,11 @@ _NAMED = 3
 
 def plan_notes(found: Found) -> list[str]:
     instance, placed = found.instance, found.best
+    on_the_cpu = _all_on_the_cpu(instance, placed, found.is_optimal)
     notes = [
-        _all_on_the_cpu(instance, placed, found.is_optimal),
+        on_the_cpu,
+        *(advice(instance, placed) if on_the_cpu and found.is_optimal else ()),
+        *_failing_compilers(instance, placed),
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),
         _streamed_weights(instance, placed),
@@ -49,6 +54,12 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
         f"All ops stay on the CPU: accelerators could save at most {amount(gain)} on ops, and "
         f"{within}launch and transfer costs outweigh that gain."
     )
+
+
+def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
+    """If another accelerator has ops, nothing else says why this one has none."""
+    failed = [judge for judge in judges(instance.request) if placed.partitions and judge.failure]
+    return [f"The {j.device.name} is not used: {j.failure.reason}." for j in failed if j.failure]
 
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:

@@ -32,8 +32,8 @@ class Outcome:
 
     def baseline_devices(self, name: str) -> list[int]:
         """The device of each of the plan's ops under a baseline."""
-        problem = self.found.stored.problem
-        return [int(device) for device in problem.site_devices[self.found.baselines[name].sites]]
+        numbers = {device.name: number for number, device in enumerate(self.instance.devices)}
+        return [numbers[device] for device in self.plan.baselines[name].devices]
 
 
 def make_plan(request: Request, clock: Clock) -> Outcome:

@@ -13,7 +13,7 @@ _RULES = {
     "cpu": "every op on the CPU",
     "greedy": "first device that runs each op",
     "tac": "TAC's whole pipeline",
-    "delegate": "the TFLite runtime's delegation",
+    "delegate": "the stock runtime with every accelerator",
 }
 
 
@@ -57,6 +57,19 @@ def describe_sources(plan: Plan) -> str:
     return ", ".join(f"{share:.0%} {source}" for source, share in shares.items() if share)
 
 
+def describe_assumptions(plan: Plan) -> str | None:
+    """The hardware that the prices stand for, and how far off they are known to be."""
+    if plan.assumed is None or plan.unit != "us" or not plan.assumed.median_errors:
+        return None
+    errors, threads = plan.assumed.median_errors, plan.assumed.cpu_threads
+    hardware = plan.assumed.description or f"profile {plan.profile}"
+    hardware += "" if threads is None else f", with {plural(threads, 'CPU thread')}"
+    known = [f"{name} {error:.0%}" for name, error in errors.items() if error is not None]
+    unknown = [f"{name} unknown" for name, error in errors.items() if error is None]
+    median = ", ".join(known + unknown) if known else "unknown"
+    return f"Assumed: {hardware}. Median error of its prices: {median}."
+
+
 def describe_signatures(plan: Plan) -> str | None:
     if len(plan.signatures) < 2:
         return None
@@ -91,7 +104,8 @@ def strategies(plan: Plan) -> list[Strategy]:
     partitions = sum(plan.partitions.values())
     rows = [Strategy(plan_name(plan), "this plan", plan.cost, partitions, [], None, longest)]
     for name, own in plan.baselines.items():
-        share = plan.cost.total / own.total if own.total else 1.0
-        saving, partitions = 1 - share if own.feasible else None, sum(own.partitions.values())
-        rows.append(Strategy(name, _RULES[name], own, partitions, own.violations, saving, longest))
+        saving = plan.saving_over(name) if own.feasible else None
+        rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
+        partitions = sum(own.partitions.values())
+        rows.append(Strategy(name, rule, own, partitions, own.violations, saving, longest))
     return rows

@@ -9,20 +9,28 @@ from rich.table import Table
 from rich.text import Text
 
 from tac_opt.base import amount, plural
-from tac_opt.base.text import describe_places, ranges
+from tac_opt.base.text import describe_places, percent, ranges
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report.comparison import COST_PARTS, describe_signatures, describe_sources, strategies
+from tac_opt.report.comparison import (
+    COST_PARTS,
+    describe_assumptions,
+    describe_signatures,
+    describe_sources,
+    strategies,
+)
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
 from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
-_LABEL_WIDTH = 9
 
 
 def print_headline(plan: Plan, console: Console) -> None:
     scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
-    console.print(Text.assemble(plain(plan.model, "bold"), plain(scope)), _verdict(plan), sep="\n")
+    title = Text.assemble(plain(plan.model, "bold"), plain(scope))
+    console.print(title, _gain(plan), _verdict(plan), sep="\n")
+    if assumptions := describe_assumptions(plan):
+        console.print(plain(assumptions, "dim"))
 
 
 def print_summary(outcome: Outcome, console: Console) -> None:
@@ -40,6 +48,14 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     notes = [*filter(None, [describe_signatures(plan)]), *plan.notes]
     for lines in filter(None, (_selections(plan), notes)):
         console.print("", *map(plain, lines), sep="\n")
+
+
+def _gain(plan: Plan) -> Text:
+    share = plain(f"; {percent(plan.accelerated or 0)} of arithmetic accelerated")
+    if plan.gain is None:
+        return Text.assemble(("No baseline meets the constraints", "bold"), share)
+    saving = f"{percent(plan.gain).capitalize()} below" if plan.gain > 0 else "No gain over"
+    return Text.assemble(plain(f"{saving} the best baseline, {plan.best_baseline}", "bold"), share)
 
 
 def _verdict(plan: Plan) -> Text:
@@ -82,8 +98,9 @@ def _strips(outcome: Outcome, width: int) -> Text:
     colours = device_colours(outcome.plan.devices)
     initials = [name[0] for name in names[1:]]
     marks = [".", *(c if initials.count(c) == 1 else f"{n:x}" for n, c in enumerate(initials, 1))]
-    count = len(outcome.plan.ops)
-    cells = max(1, min(count, width - _LABEL_WIDTH))
+    shown = dict.fromkeys([outcome.plan.best_baseline or "greedy", "greedy"])
+    count, label_width = len(outcome.plan.ops), max(len("optimal"), *map(len, shown)) + 2
+    cells = max(1, min(count, width - label_width))
     bounds = [count * cell // cells for cell in range(cells + 1)]
 
     def mark(device: int) -> tuple[str, str]:
@@ -91,15 +108,16 @@ def _strips(outcome: Outcome, width: int) -> Text:
 
     def strip(label: str, devices: list[int]) -> Text:
         commonest = (Counter(devices[a:b]).most_common(1)[0][0] for a, b in pairwise(bounds))
-        return Text.assemble(label.ljust(_LABEL_WIDTH), *map(mark, commonest))
+        return Text.assemble(label.ljust(label_width), *map(mark, commonest))
 
-    legend = Text(" " * _LABEL_WIDTH)
+    legend = Text(" " * label_width)
     for device, name in enumerate(names):
         legend += Text.assemble(mark(device), f" {name}  ")
     scale = "ops in file order" if cells == count else f"{count / cells:.3g} ops a cell"
     legend.append(scale, "dim")
     best = strip(_label(outcome.plan), [names.index(op.device) for op in outcome.plan.ops])
-    return Text("\n").join([best, strip("greedy", outcome.baseline_devices("greedy")), legend])
+    others = [strip(name, outcome.baseline_devices(name)) for name in shown]
+    return Text("\n").join([best, *others, legend])
 
 
 def _functions(plan: Plan) -> Table:

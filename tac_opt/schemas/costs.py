@@ -1,7 +1,7 @@
 """The cost file that `tac-opt measure` writes and `solve --costs` reads."""
 
 import hashlib
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,6 +19,14 @@ Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
 
 
+class Verdict(NamedTuple):
+    """A device's answer on one op: a time, a refusal, or neither if it runs with no figure."""
+
+    us: float | None = None
+    refusal: str | None = None
+    widened: bool = False
+
+
 class OpCost(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """One op on one device: a time, a refusal, or neither if it runs but has no figure."""
 
@@ -27,6 +35,13 @@ class OpCost(Struct, omit_defaults=True, forbid_unknown_fields=True):
     us: Price | None = None
     refusal: str | None = None
     widened: bool = False
+
+
+class FormCost(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A compiler's answer on an op that a plan may make by rewriting or retyping."""
+
+    us: Price | None = None
+    refusal: str | None = None
 
 
 class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -39,11 +54,19 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     download_per_byte: Price | None = None
     conversion_per_element: Price | None = None
     threads: Count | None = None  # of the CPU, where they are known
+    # From a vendor's compiler.
+    chip: str | None = None
+    failure: str | None = None  # why it stops on the whole model
+    forms: dict[str, FormCost] = {}  # by `graph.op_signature.form_key`
+
+    @property
+    def compiler(self) -> str | None:
+        """Whose answers these are, if no clock took them."""
+        return next((name for name in ("Vela", "Qualcomm") if self.source.startswith(name)), None)
 
     @property
     def is_estimate(self) -> bool:
-        """Whether a compiler predicted the times, and no clock took them."""
-        return self.source.startswith("Vela")
+        return self.compiler is not None
 
     def overrides(self) -> dict[str, float]:
         """The profile's keys that were measured."""

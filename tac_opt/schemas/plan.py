@@ -1,6 +1,8 @@
 """The plan: a solve's result, and the schema of its JSON. docs/reports.md describes every field."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -29,6 +31,11 @@ def is_export_name(name: str) -> bool:
     return name.lower() in fixed or bool(re.match(_FILE_NAMES, name.lower()))
 
 
+def plan_file(path: PathLike) -> PathLike:
+    """The file itself, or the plan in an exported folder."""
+    return Path(path, PLAN_FILE) if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+
+
 class Cost(Struct):
     total: float
     ops: float
@@ -41,6 +48,7 @@ class Baseline(Cost):
     feasible: bool
     partitions: dict[str, int]
     violations: list[str]
+    devices: list[str] = []  # by entry of the plan's `ops`
 
 
 class PlacedOp(Struct, gc=False):
@@ -143,12 +151,21 @@ class Sizes(Struct):
     model: int
 
 
+class Assumed(Struct):
+    """The hardware that the profile stands for."""
+
+    description: str
+    cpu_threads: int | None
+    median_errors: dict[str, float | None]  # by device that the profile prices; None if unknown
+
+
 class Plan(Struct, kw_only=True):
     """The result of `solve`, field for field as in its JSON."""
 
     format: int = PLAN_FORMAT
     model: str
     profile: str
+    assumed: Assumed | None = None
     devices: list[str]
     status: Literal["optimal", "feasible"]
     proved_by: Prover | None = None
@@ -158,6 +175,8 @@ class Plan(Struct, kw_only=True):
     measured: float  # the part of the total that is not an estimate
     compiler_estimate: float = 0.0  # the part that a vendor's compiler predicted
     partitions: dict[str, int]
+    accelerated: float | None = None  # the share of the arithmetic
+    best_baseline: str | None = None
     baselines: dict[str, Baseline]
     ops: list[PlacedOp]
     functions: list[PlannedFunction]
@@ -171,6 +190,21 @@ class Plan(Struct, kw_only=True):
     explanation: Explanation | None = None
     exported: bool = False
     sizes: Sizes | None = None  # of the export
+
+    def __post_init__(self) -> None:
+        """Of baselines that tie, one that an app can really use is named."""
+        feasible = [name for name, own in self.baselines.items() if own.feasible]
+        feasible.sort(key=lambda name: (name != "cpu", not name.startswith("delegate:")))
+        self.best_baseline = min(feasible, key=lambda n: self.baselines[n].total, default=None)
+
+    @property
+    def gain(self) -> float | None:
+        """The share of the best baseline's total that the plan saves."""
+        return None if self.best_baseline is None else self.saving_over(self.best_baseline)
+
+    def saving_over(self, baseline: str) -> float:
+        total = self.baselines[baseline].total
+        return 1 - self.cost.total / total if total else 0.0
 
     @property
     def gap(self) -> float:

@@ -1,11 +1,12 @@
 """Everything that a user can ask of a solve, from Python or the command line."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypedDict, cast
 
 from tac_opt.base import PathLike
 
-DEFAULT_PROFILE = "phone"
+DEFAULT_PROFILE = "galaxy-s25"
+NNAPI_PROFILE = "phone"  # for a call that mentions NNAPI and names no profile
 SOLVERS = ("auto", "cp-sat")
 
 
@@ -14,7 +15,7 @@ class Settings(TypedDict, total=False):
 
     filters: PathLike | None
     descriptor_set: PathLike | None
-    profile: PathLike
+    profile: PathLike | None
     devices: Sequence[str] | str | None
     overrides: Mapping[str, object]  # --set, as in {"GPU.launch_cost": 500}
     costs: PathLike | None
@@ -43,3 +44,28 @@ def device_names(settings: Settings) -> list[str] | None:
     """`devices` as a list, however it was given."""
     names = settings.get("devices")
     return names.split(",") if isinstance(names, str) else None if names is None else list(names)
+
+
+def profile_name(settings: Settings, measured_devices: Iterable[str] = ()) -> PathLike:
+    """Calls from when the default profile had NNAPI keep working."""
+    if (named := settings.get("profile")) is not None:
+        return named
+    caps = settings.get("max_partitions")
+    mentioned = [
+        *(device_names(settings) or ()),
+        *(pin.rpartition("=")[2] for pin in settings.get("pins") or ()),
+        *(key.partition(".")[0] for key in settings.get("overrides") or ()),
+        *(caps if isinstance(caps, Mapping) else ()),
+        settings.get("io_device", ""),
+        *measured_devices,
+    ]
+    return NNAPI_PROFILE if "NNAPI" in (n.strip().upper() for n in mentioned) else DEFAULT_PROFILE
+
+
+def profile_notes(settings: Settings, chosen: PathLike) -> list[str]:
+    if settings.get("profile") is not None or chosen == DEFAULT_PROFILE:
+        return []
+    return [
+        f"NNAPI is deprecated, and the default profile, {DEFAULT_PROFILE}, lacks it. This call "
+        f"mentions it, so it uses the profile {chosen}, a Pixel 3; --profile chooses another."
+    ]

@@ -35,7 +35,9 @@ _SHARED_TABLES = {
     "MAX_POOL_2D": "Pool2DOptions",
     "L2_POOL_2D": "Pool2DOptions",
     "L2_NORMALIZATION": "L2NormOptions",
-    **dict.fromkeys(["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "ReducerOptions"),
+    **dict.fromkeys(
+        "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ALL REDUCE_ANY".split(), "ReducerOptions"
+    ),
 }
 
 

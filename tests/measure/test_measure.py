@@ -11,7 +11,8 @@ from tac_opt.base import InputError
 from tac_opt.base.isolation import Worker
 from tac_opt.measure import local, overheads, profile_rows, vela
 from tac_opt.measure.imported import import_profile
-from tac_opt.measure.verdicts import Verdict, op_costs
+from tac_opt.measure.verdicts import op_costs
+from tac_opt.schemas.costs import Verdict
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable

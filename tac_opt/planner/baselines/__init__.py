@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import Score, score
+from tac_opt.placement import CPU, Score, score
 from tac_opt.placement.scoring import Violation
 from tac_opt.planner.baselines.delegate import delegate_sites
 from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites
@@ -16,9 +18,16 @@ def score_baselines(instance: Instance) -> dict[str, Score]:
     if on_host.partitions:
         # The CPU has no price for a compiled op, so this one is shown with its chip's.
         on_host = replace(on_host, violations=[Violation("op support"), *on_host.violations])
-    return {
+    accelerators = range(CPU + 1, plain.device_count)
+    stacked = score(plain, delegate_sites(instance, accelerators))
+    baselines = {
         "cpu": on_host,
         "greedy": score(plain, greedy),
         "tac": score(instance.problem, pipeline_sites(instance, greedy)),
-        "delegate": score(plain, delegate_sites(instance)),
+        "delegate": stacked,
     }
+    for device in accelerators:
+        sites = stacked.sites if len(accelerators) == 1 else delegate_sites(instance, [device])
+        alone = stacked if np.array_equal(sites, stacked.sites) else score(plain, sites)
+        baselines[f"delegate:{instance.devices[device].name}"] = alone
+    return baselines

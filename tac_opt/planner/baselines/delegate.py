@@ -1,5 +1,7 @@
 """What the TFLite runtime does when delegates are applied one after another."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from tac_opt.base import Array
@@ -8,20 +10,20 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.placement import CPU
 
 
-def delegate_sites(instance: Instance) -> Array:
+def delegate_sites(instance: Instance, accelerators: Iterable[int]) -> Array:
     """Each accelerator claims what it can of the rest, and keeps its largest groups."""
     problem, all_sites = instance.plain_problem, instance.candidates.sites
     usable = problem.usable
     sites = problem.host_sites
     # The runtime replaces each delegated group by one node, which later delegates cannot split.
     node_of = np.arange(problem.op_count)
-    for device in range(CPU + 1, problem.device_count):
+    for device in accelerators:
+        spec = instance.devices[device].spec
         claims = np.where(usable[:, device], device, CPU)
-        if Site(device, WIDENED) in all_sites:
+        if Site(device, WIDENED) in all_sites and spec.dequantizes is not False:
             widened = all_sites.index(Site(device, WIDENED))
             claims[(claims == CPU) & usable[:, widened]] = widened
         claims[sites != CPU] = CPU
-        spec = instance.devices[device].spec
         cap = spec.delegate_partitions if spec.max_partitions is None else spec.max_partitions
         claimed, nodes = (claims != CPU).tolist(), node_of.tolist()
         for ops in problem.subgraphs:

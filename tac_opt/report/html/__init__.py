@@ -6,9 +6,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tac_opt.base import amount, plural, printable
+from tac_opt.base.text import percent
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import (
     COST_PARTS,
+    describe_assumptions,
     describe_export,
     describe_signatures,
     describe_sources,
@@ -37,7 +39,9 @@ def render_html(outcome: Outcome) -> str:
         lstrip_blocks=True,
     )
     plan = outcome.plan
-    environment.filters.update(amount=amount, plural=plural, with_code=code_marker(plan))
+    environment.filters.update(
+        amount=amount, percent=percent, plural=plural, with_code=code_marker(plan)
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html.j2").render(
         plan=plan,
@@ -47,6 +51,7 @@ def render_html(outcome: Outcome) -> str:
         strategies=strategies(plan),
         cost_parts=COST_PARTS,
         rules=list(map(describe_selection, plan.rules)),
+        assumptions=describe_assumptions(plan),
         sources=describe_sources(plan),
         notes=[*filter(None, [describe_signatures(plan), describe_export(plan)]), *plan.notes],
         data=page_data(outcome),

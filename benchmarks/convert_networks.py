@@ -1,0 +1,141 @@
+"""Converts public architectures, with random weights, for the benchmarks that need unseen networks.
+
+It needs torch, torchvision, timm, transformers, litert-torch and ai-edge-quantizer, which tac-opt
+does not. In an environment of their own: python benchmarks/convert_networks.py FOLDER [NAME ...]
+"""
+
+import sys
+from pathlib import Path
+
+import litert_torch
+import numpy as np
+import torch
+
+# torchvision's wheel registers against these, which a CPU build of torch may lack.
+for _name in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+import timm  # noqa: E402
+import torchvision  # noqa: E402
+import transformers  # noqa: E402
+from ai_edge_quantizer import quantizer, recipe  # noqa: E402
+
+
+class Called(torch.nn.Module):
+    """A network whose inputs or outputs need unwrapping."""
+
+    def __init__(self, network, call):
+        super().__init__()
+        self.network, self.call = network, call
+
+    def forward(self, x):
+        return self.call(self.network, x)
+
+
+def image(size):
+    return torch.randn(1, 3, size, size)
+
+
+def tokens(count):
+    return torch.randint(0, 1000, (1, count), dtype=torch.int32)
+
+
+def vision(name, size=224):
+    return lambda: (torchvision.models.get_model(name), image(size))
+
+
+def from_timm(name, size=224):
+    return lambda: (timm.create_model(name), image(size))
+
+
+def from_transformers(kind, sample, part=lambda model: model, **settings):
+    def build():
+        config = transformers.AutoConfig.for_model(kind, use_cache=False, **settings)
+        network = part(transformers.AutoModel.from_config(config))
+        return Called(network, lambda network, x: network(x)[0]), sample
+
+    return build
+
+
+def ssdlite():
+    network = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+
+    def heads(network, x):
+        return tuple(network.head(list(network.backbone(x).values())).values())
+
+    return Called(network, heads), image(320)
+
+
+def lstm_tagger():
+    layers = torch.nn.ModuleList([torch.nn.Embedding(1000, 64), torch.nn.LSTM(64, 64)])
+    return Called(layers, lambda n, x: n[1](n[0](x.T))[0].log_softmax(-1).argmax(-1)), tokens(12)
+
+
+WHISPER_BASE = {"d_model": 512, "encoder_layers": 6, "encoder_attention_heads": 8}
+WHISPER_BASE |= {"encoder_ffn_dim": 2048, "decoder_attention_heads": 8}
+
+# Networks with published times on phones, at the sizes at which those were taken.
+TIMED = {
+    "vit_base": from_timm("vit_base_patch16_224"),
+    "whisper_base_encoder": from_transformers(
+        "whisper", torch.randn(1, 80, 3000), lambda model: model.encoder, **WHISPER_BASE
+    ),
+    "densenet121": vision("densenet121"),
+    "mnasnet0_5": vision("mnasnet0_5"),
+    "resnet101": vision("resnet101"),
+    "resnext50": vision("resnext50_32x4d"),
+    "wide_resnet50": vision("wide_resnet50_2"),
+    "regnet_x_3_2gf": vision("regnet_x_3_2gf"),
+    "regnet_y_800mf": vision("regnet_y_800mf"),
+    "efficientnet_b4": vision("efficientnet_b4", 380),
+    "efficientnet_lite4": from_timm("efficientnet_lite4", 300),
+    "convnext_base": vision("convnext_base"),
+    "inception_v4": from_timm("inception_v4", 299),
+    "dla102x": from_timm("dla102x"),
+    "mobilenet_v4": from_timm("mobilenetv4_conv_medium"),
+    "efficientformer": from_timm("efficientformer_l1"),
+    "mobilevit_s": from_timm("mobilevit_s", 256),
+    "bert_base": from_transformers("bert", tokens(384)),
+}
+# Networks on which the support rules are tested, and which therefore must not inform them.
+UNSEEN = {
+    "ssdlite": ssdlite,
+    "levit": from_timm("levit_128s"),
+    "maxvit": from_timm("maxvit_pico_rw_256", 256),
+    "ghostnet_v2_int8": from_timm("ghostnetv2_100"),
+    "poolformer_int8_weights": from_timm("poolformer_s12"),
+    "gpt2": from_transformers("gpt2", tokens(32), n_layer=4),
+    "t5_encoder": from_transformers("t5", tokens(32), lambda model: model.encoder),
+    "llama": from_transformers(
+        "llama", tokens(32), num_hidden_layers=4, hidden_size=256, num_key_value_heads=8
+    ),
+    "wav2vec2": from_transformers("wav2vec2", torch.randn(1, 16000), num_hidden_layers=4),
+    "lstm_tagger": lstm_tagger,
+}
+
+
+def quantize(path: Path, sample: np.ndarray) -> None:
+    is_static = path.stem.endswith("_int8")
+    job = quantizer.Quantizer(str(path))
+    job.load_quantization_recipe(
+        recipe.static_wi8_ai8() if is_static else recipe.dynamic_wi8_afp32()
+    )
+    ranges = job.calibrate({"serving_default": [{"args_0": sample}]}) if is_static else None
+    path.write_bytes(bytes(job.quantize(ranges).quantized_model))
+
+
+def main() -> None:
+    for group, networks in (("timed", TIMED), ("unseen", UNSEEN)):
+        for name in [name for name in networks if name in (sys.argv[2:] or networks)]:
+            path = Path(sys.argv[1], group, f"{name}.tflite")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.manual_seed(0)
+            network, sample = networks[name]()
+            litert_torch.convert(network.eval(), (sample,)).export(str(path))
+            if "_int8" in name:
+                quantize(path, sample.numpy())
+            print(path)
+
+
+if __name__ == "__main__":
+    main()

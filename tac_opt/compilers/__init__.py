@@ -1,0 +1,1 @@
+"""Vendors' compilers, which say what their chips run."""

@@ -1,0 +1,109 @@
+"""The interface to a vendor's compiler, and what its implementations share."""
+
+import os
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from tac_opt.base.isolation import NativeError, NativeTimeoutError
+from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
+from tac_opt.schemas.costs import Verdict
+from tac_opt.tflite.writer import write_model
+
+
+class CompileError(NativeError):
+    """The compiler stopped on a model, and gave no verdicts."""
+
+    def __init__(self, reason: str, culprit: int | None = None, is_crash: bool = False) -> None:
+        super().__init__(reason)
+        self.culprit = culprit  # the position of the op at fault, if the compiler names it
+        self.is_crash = is_crash
+
+
+class Run(NamedTuple):
+    """What a compiler's process left behind."""
+
+    code: int
+    out: str
+    err: str
+
+    @property
+    def ending(self) -> str:
+        how = signal.strsignal(-self.code) if self.code < 0 else f"exit code {self.code}"
+        return f"it crashes ({how})"
+
+
+class Compiler(ABC):
+    """One compiler, set up for one chip. It runs in a child process."""
+
+    name: ClassVar[str]
+    source: str  # for the cost file
+    chip: str
+
+    @abstractmethod
+    def judge(self, model: Model) -> list[Verdict]:
+        """A verdict on each op of a model with one subgraph. Raises CompileError if it stops."""
+
+    def model_failure(self, model: Model) -> str | None:
+        """Why it takes no op at all of the model, if something in it rules that out."""
+        return None
+
+    def check(self) -> None:
+        """Tells a broken compiler from a hard model, by an op that every chip runs."""
+        x, y = (Tensor(name, "int8", (1, 8, 8, 8), Quantization.of(0.1)) for name in "xy")
+        try:
+            self.judge(Model([Subgraph("main", [Op("RELU", (x,), (y,))], [x], [y])]))
+        except CompileError as error:
+            raise NativeError(
+                f"{self.name} fails even on a model of one op for {self.chip}: {error}"
+            ) from None
+
+    def run(
+        self, command: Sequence[str], folder: Path, seconds: float, env: Mapping[str, str] = {}
+    ) -> Run:
+        """Its children end with it, or they would hold the pipes open."""
+        try:
+            child = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise NativeError(f"cannot start {self.name}, {command[0]}: {error.strerror}") from None
+        with child:
+            try:
+                out, err = child.communicate(timeout=min(seconds, 1e6))
+            except subprocess.TimeoutExpired:
+                raise NativeTimeoutError(
+                    f"{self.name} did not finish in {seconds:g} s; raise --op-time-limit"
+                ) from None
+            finally:
+                child.kill()
+                if hasattr(os, "killpg"):
+                    with suppress(OSError):
+                        os.killpg(child.pid, signal.SIGKILL)
+        return Run(child.returncode, out, err)
+
+
+def save_numbered(model: Model, path: Path) -> None:
+    """Names each result `tN` after its op's position: logs cite names, and stored ones repeat."""
+    graph = model.subgraphs[0]
+    made = {op.outputs[0]: position for position, op in enumerate(graph.ops) if op.outputs}
+    others = dict.fromkeys(t for op in graph.ops for t in op.tensors if t not in made)
+    numbers = made | {tensor: number for number, tensor in enumerate(others, len(graph.ops))}
+    new: dict[Tensor, Tensor] = {t: replace(t, name=f"t{number}") for t, number in numbers.items()}
+    ops = [op.with_tensors(new) for op in graph.ops]
+    inputs, outputs = ([new[t] for t in side] for side in (graph.inputs, graph.outputs))
+    main = Subgraph("main", ops, inputs, outputs)
+    with path.open("wb") as file:
+        write_model(replace(model, subgraphs=[main, *model.subgraphs[1:]], signatures=[]), file)

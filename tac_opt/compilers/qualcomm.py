@@ -1,0 +1,127 @@
+"""Qualcomm's compiler for the Hexagon NPU, behind LiteRT's plug-in. It gives no times."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from tac_opt.base import InputError
+from tac_opt.base.isolation import NativeError
+from tac_opt.compilers.compiler import CompileError, Compiler, Run, save_numbered
+from tac_opt.compilers.toolchain import Toolchain
+from tac_opt.graph.extraction import extract
+from tac_opt.graph.op_signature import form_key
+from tac_opt.model import Model, Op
+from tac_opt.schemas.costs import Verdict
+from tac_opt.tflite.reader import parse_model
+
+DEFAULT_CHIP = "SM8750"  # the Galaxy S25's
+_MAX_ASKED_ALONE = 30
+_COMPILING_FACTOR = 20  # on the time limit
+# The validator prints its reasons on standard output, by the name of a node. The plug-in says on
+# standard error which op that node came from.
+_VALIDATOR = re.compile(r"(.*?)Failed to validate op (\S+) with", re.DOTALL)
+_REFUSED = re.compile(
+    r"validation failed: '(?P<node>\S+)'.*?LiteRT Op #(?P<op>\d+) |LiteRT Op #(?P<lacked>\d+) ",
+    re.DOTALL,
+)
+_ERROR = re.compile(r"\[ ERROR \] +(?:<E> +)?(?:\[\d+\] )?([^<\s].+)")
+_SILENT = "it gives no reason"
+_NOISE = re.compile(r"validateOpConfig|validateNativeOps|Op specific validation")
+
+
+class Qualcomm(Compiler):
+    name = "Qualcomm's compiler"
+
+    def __init__(self, toolchain: Toolchain, chip: str, seconds: float) -> None:
+        """`seconds` is the limit for dividing a model."""
+        self._toolchain, self.chip, self._seconds = toolchain, chip.strip().upper(), seconds
+        self.source = f"Qualcomm's compiler for {self.chip}, {toolchain.describe()}"
+
+    def model_failure(self, model: Model) -> str | None:
+        try:
+            self.convert(model, "partition")
+        except CompileError as error:
+            if error.is_crash:
+                raise NativeError(
+                    f"{self.name} cannot read the model: {error}; solve without it, by the rules"
+                ) from None
+            return f"{self.name} fails on the whole model: {error}"
+        return None
+
+    def judge(self, model: Model) -> list[Verdict]:
+        """It compiles what it takes, since its validator passes some ops that then fail."""
+        ops = model.subgraphs[0].ops
+        done, partitioned = self.convert(model, "partition")
+        # Some refusals have no line in the log, but all stay behind in the first subgraph.
+        left = {op.name for op in partitioned.subgraphs[0].ops if op.kind != "DISPATCH_OP"}
+        reasons, asked_alone = _reasons(done, ops), dict[str, str]()
+        verdicts = [Verdict()] * len(ops)
+        for position, op in enumerate(ops):
+            if f"t{position}" in left or not op.outputs:
+                key = form_key(op)
+                is_unexplained = position not in reasons and key not in asked_alone
+                if is_unexplained and len(asked_alone) < _MAX_ASKED_ALONE:
+                    asked_alone[key] = self._reason(model, op)
+                reason = reasons.get(position) or asked_alone.get(key, _SILENT)
+                verdicts[position] = Verdict(refusal=f"{self.name}: {reason}")
+        if Verdict() in verdicts:
+            self.convert(model)
+        return verdicts
+
+    def convert(self, model: Model, step: str = "apply") -> tuple[Run, Model]:
+        """The step `partition` only divides the model. `apply` compiles its partitions too."""
+        toolchain = self._toolchain
+        with tempfile.TemporaryDirectory() as folder:
+            save_numbered(model, Path(folder, "model.tflite"))
+            command = [str(toolchain.program), f"--cmd={step}", f"--libs={toolchain.plugins}"]
+            command += ["--soc_manufacturer=Qualcomm", f"--soc_model={self.chip}"]
+            command += ["--model=model.tflite", "--o=out.tflite", "--qualcomm_log_level=error"]
+            paths = [str(toolchain.libraries.resolve()), os.environ.get("LD_LIBRARY_PATH")]
+            env = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+            seconds = self._seconds * (_COMPILING_FACTOR if step == "apply" else 1)
+            done = self.run(command, Path(folder), seconds, env)
+            if "Unexpected SoC model" in done.err:
+                raise InputError(f"--chip: {self.name} knows no {self.chip}; name one like SM8650")
+            if done.code:
+                raise CompileError(_first_error(done), is_crash=done.code < 0)
+            try:
+                return done, parse_model(memoryview(Path(folder, "out.tflite").read_bytes()), "it")
+            except (OSError, InputError):
+                raise CompileError("it writes no model that can be read") from None
+
+    def _reason(self, model: Model, op: Op) -> str:
+        """The plug-in's own refusals name no op, so it is asked about one."""
+        done, _ = self.convert(extract(model, [op], op.outputs), "partition")
+        found = re.findall(r"^ERROR: \[Qnn\] (.+)", done.err, re.MULTILINE)
+        return str(found[0]).rstrip(".") if found else _SILENT
+
+
+def _first_error(done: Run) -> str:
+    if done.code < 0:
+        return done.ending
+    errors = re.findall(r"^ERROR: \[[^\]]*\] *(?!ERROR)(\S.*)", done.err, re.MULTILINE)
+    missing = re.findall(
+        r"\S+: (?:cannot open shared object file|version `.*' not found)", done.err
+    )
+    return str((missing or errors or [done.ending])[0]).rstrip(".")
+
+
+def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
+    by_node = {node: lines for lines, node in _VALIDATOR.findall(done.out)}
+    reasons = {}
+    for found in _REFUSED.finditer(done.err):
+        if (position := int(found["op"] or found["lacked"])) >= len(ops):
+            continue
+        op = ops[position]
+        lines = [
+            own for own in _ERROR.findall(by_node.get(found["node"], "")) if not _NOISE.search(own)
+        ]
+        if found["lacked"]:
+            reasons[position] = f"it has no {op.kind}"
+        elif lines and not lines[0].startswith("Unsupported input/output datatypes"):
+            reasons[position] = re.sub("^has ", "a tensor has ", lines[0].strip().rstrip("."))
+        else:
+            dtypes = [", ".join(t.dtype for t in side) for side in (op.operands, op.outputs)]
+            reasons[position] = f"it has no {op.kind} from {dtypes[0]} to {dtypes[1]}"
+    return reasons

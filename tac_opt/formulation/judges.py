@@ -1,0 +1,63 @@
+"""Whether a device runs an op, and at what price: by a cost file if it says, else by the profile."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tac_opt.formulation.request import Request
+from tac_opt.formulation.rewriting import estimate
+from tac_opt.graph.op_signature import form_key
+from tac_opt.hardwares.conditions import Refusal
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import Op
+from tac_opt.schemas.costs import FormCost, OpCost
+
+_REMEDY = "change or remove the op, and measure again"
+
+
+class Answer(NamedTuple):
+    cost: float  # infinite if the op is refused
+    refusal: Refusal | None = None
+    is_real: bool = False  # a real device or compiler decided on the op
+    is_timed: bool = False  # and gave its cost
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Speaks for one device about the ops of one model."""
+
+    device: Hardware
+    failure: Refusal | None  # why it takes none of them
+    forms: Mapping[str, FormCost]
+
+    @cached_property
+    def times_forms(self) -> bool:
+        return any(form.us is not None for form in self.forms.values())
+
+    def answer(self, op: Op, measured: OpCost | None = None, must_run: bool = False) -> Answer:
+        """`measured` is the cost file's entry for this very op."""
+        real = measured or (self.forms.get(form_key(op)) if self.forms else None)
+        if real is None:
+            refusal = None if must_run else self.device.refusal(op)
+        else:
+            refusal = None if must_run or real.refusal is None else Refusal(real.refusal, _REMEDY)
+        if refusal:
+            return Answer(math.inf, refusal, real is not None)
+        if real is not None and real.us is not None:
+            return Answer(real.us, is_real=True, is_timed=True)
+        return Answer(estimate(op, self.device), is_real=real is not None)
+
+
+def judges(request: Request) -> list[Judge]:
+    """By device. A compiler that has seen the whole model knows better than the rules if it fails."""
+    found = []
+    for device in request.devices:
+        costs = request.measured.file.devices.get(device.name) if request.measured else None
+        if costs is None or costs.chip is None:
+            failure = None if device is device.host else device.model_failure(request.flow.model)
+        else:
+            failure = Refusal(costs.failure, _REMEDY) if costs.failure else None
+        found.append(Judge(device, failure, costs.forms if costs else {}))
+    return found

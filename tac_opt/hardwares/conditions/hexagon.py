@@ -1,0 +1,86 @@
+"""Checks for Qualcomm's Hexagon NPU, as LiteRT's plug-in drives it."""
+
+import math
+
+from tac_opt.hardwares.conditions.operands import activations, input_shape, result_shape
+from tac_opt.hardwares.conditions.registry import check
+from tac_opt.model import OPEN, Op
+
+_KNOWN_DTYPES = frozenset(
+    "bool int2 int4 int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float16 float32 float64".split()
+)
+_WIDE = ({"int32", "int64"}, {"uint32", "int64"}, {"int16", "int32"})
+
+
+@check(
+    "a tensor is a string, a resource, or of another type that it does not know",
+    "keep state and text outside the model, or in a model of their own",
+)
+def hexagon_dtypes(op: Op) -> bool:
+    return all(tensor.dtype in _KNOWN_DTYPES for tensor in op.tensors)
+
+
+@check("it would take an open size as 1", "fix the sizes with --input-shape")
+def hexagon_open_sizes(op: Op) -> bool:
+    sizes = (zip(t.shape, t.shape_signature, strict=False) for t in activations(op))
+    return all(size == 1 for pairs in sizes for size, stated in pairs if stated == OPEN)
+
+
+@check("it has no cast between these types", "cast by way of int32")
+def hexagon_cast(op: Op) -> bool:
+    dtypes = [tensor.dtype for tensor in op.tensors]
+    if not {"int16", "int64"}.isdisjoint(dtypes):
+        return set(dtypes) in _WIDE and dtypes[-1] != "int16"
+    if any(t.dtype == "int8" and not t.is_quantized for t in op.tensors):
+        return False
+    return dtypes not in (["float16", "uint8"], ["float16", "bool"]) and (
+        set(dtypes) != {"float16", "uint32"}
+    )
+
+
+@check("it packs only floats and scaled 8-bit values", "RESHAPE the inputs, and concatenate them")
+def hexagon_pack(op: Op) -> bool:
+    """The plug-in makes a RESHAPE of a PACK with one input."""
+    return len(op.operands) < 2 or all(
+        t.dtype.startswith("float") or (t.is_quantized and t.dtype != "int16") for t in op.operands
+    )
+
+
+@check("it gathers at a single index of rank 0", "give the index the shape [1], or use SLICE")
+def hexagon_gather(op: Op) -> bool:
+    return bool(input_shape(op, 1) or not result_shape(op))
+
+
+@check("it looks up float rows only in a float table", "store the table in float")
+def hexagon_lookup(op: Op) -> bool:
+    return len({tensor.is_quantized for tensor in op.tensors[1:]}) < 2
+
+
+@check("it multiplies at rank 5 only if both sides have it", "merge the batch axes")
+def hexagon_matmul(op: Op) -> bool:
+    ranks = {len(tensor.shape) for tensor in op.operands}
+    return 5 not in ranks or len(ranks) == 1
+
+
+@check(
+    "it updates only one position along the third axis from the end",
+    "update one row of a [1, rows, height, width] tensor",
+)
+def hexagon_update_slice(op: Op) -> bool:
+    """The plug-in makes it a SELECT along axis 1, which is right only for such a cache."""
+    whole, update = input_shape(op, 0), input_shape(op, 1)
+    return len(whole) == 4 and update == (whole[0], 1, *whole[2:]) and math.prod(whole) > 0
+
+
+@check("it moves no int8 or int16 values that have no scale", "cast them to int32 or uint8")
+def hexagon_plain_integers(op: Op) -> bool:
+    return all(t.is_quantized for t in activations(op) if t.dtype in ("int8", "int16"))
+
+
+@check("this chip does not compute in float", "pass --calibration, or quantize the model")
+def hexagon_integers_only(op: Op) -> bool:
+    floats = {tensor.dtype for tensor in op.tensors if tensor.dtype.startswith("float")}
+    if op.type == "CAST":
+        return "float16" not in floats or op.operands[0].dtype not in ("float32", "int32", *floats)
+    return not floats or (op.type in ("QUANTIZE", "DEQUANTIZE", "ONE_HOT") and len(floats) == 1)

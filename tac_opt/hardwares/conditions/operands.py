@@ -1,0 +1,44 @@
+"""What checks read from an op. A malformed op gets an answer too."""
+
+from tac_opt.model import Op, Tensor
+
+VALID = 1  # the schema's code for no padding
+_REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY"})
+
+
+def activations(op: Op) -> list[Tensor]:
+    return [t for t in (*op.inputs, *op.outputs) if t is not None and not t.is_constant]
+
+
+def input_shape(op: Op, position: int = 0) -> tuple[int, ...]:
+    tensor = op.input(position)
+    return tensor.shape if tensor else ()
+
+
+def result_shape(op: Op) -> tuple[int, ...]:
+    return op.outputs[0].shape if op.outputs else ()
+
+
+def option_pair(op: Op, pattern: str) -> tuple[int, int]:
+    """A pair of options, for height and width."""
+    return op.options.get(pattern.format("h"), 1), op.options.get(pattern.format("w"), 1)
+
+
+def pool_window(op: Op) -> tuple[int, int]:
+    return op.options.get("filter_height", 1), op.options.get("filter_width", 1)
+
+
+def working_axes(op: Op) -> tuple[set[int], int]:
+    """The axes that the op works along, and the rank in which they count."""
+    rank = len(input_shape(op))
+    if op.type in _REDUCTIONS or op.type in ("ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"):
+        axes = op.integers(1)
+    elif op.type in ("PAD", "PADV2", "MIRROR_PAD"):
+        axes = [i // 2 for i, size in enumerate(op.integers(1)) if size]
+    elif op.type == "SPLIT":
+        axes, rank = op.integers(0), len(input_shape(op, 1))
+    elif op.type == "SPLIT_V":
+        axes = op.integers(2)
+    else:
+        axes, rank = [op.options.get("axis", 0)], rank + (op.type == "PACK")
+    return {axis + rank * (axis < 0) for axis in axes}, rank

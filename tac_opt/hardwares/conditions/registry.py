@@ -1,0 +1,28 @@
+"""Refusals, and the table of checks that rules can name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tac_opt.model import Op
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a device cannot run an op, and what the user could change."""
+
+    reason: str
+    hint: str = ""
+
+
+Condition = Callable[[Op], Refusal | None]
+CHECKS: dict[str, Condition] = {}
+
+
+def check(reason: str, hint: str) -> Callable[[Callable[[Op], bool]], None]:
+    """Makes a test available to rules, under the test's own name."""
+    refusal = Refusal(reason, hint)
+
+    def register(passes: Callable[[Op], bool]) -> None:
+        CHECKS[passes.__name__] = lambda op: None if passes(op) else refusal
+
+    return register

@@ -1,0 +1,135 @@
+"""Takes a device's costs from its vendor's compiler: for the model's ops, and for their other forms."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import fmean
+
+from tac_opt.base import first_few
+from tac_opt.base.clock import Progress
+from tac_opt.compilers.compiler import CompileError, Compiler
+from tac_opt.formulation.rewriting import MAX_DEPTH
+from tac_opt.graph.dataflow import host_only_reason, trace
+from tac_opt.graph.extraction import extract
+from tac_opt.graph.op_signature import form_key
+from tac_opt.measure.forms import retyped_graphs, rewritten
+from tac_opt.measure.verdicts import Measurement, op_costs
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.schemas.costs import DeviceCosts, FormCost, Verdict
+from tac_opt.transforms.cleanup import clean_up
+
+NPU = "NPU"
+
+
+def ask_compiler(model: Model, compiler: Compiler, progress: Progress) -> Measurement:
+    progress(f"Starting {compiler.name}", 0, 1)
+    compiler.check()
+    if (failure := compiler.model_failure(model)) is not None:
+        refused = dict.fromkeys((op for _, op in model.all_ops()), Verdict(refusal=failure))
+        costs = DeviceCosts(
+            compiler.source, op_costs(model, refused), chip=compiler.chip, failure=failure
+        )
+        return Measurement({NPU: costs}, [failure])
+    inquiry = _Inquiry(model, compiler, progress)
+    verdicts = inquiry.ask([graph.ops for graph in model.subgraphs], "as stored")
+    warnings = []
+    if fatal := [op.describe(n) for n, op in model.all_ops() if op in inquiry.fatal]:
+        warnings.append(
+            f"{compiler.name} stops on {first_few(fatal)}, so it was given the model in parts; "
+            "compile a plan's functions, not the whole model"
+        )
+    forms = inquiry.forms(verdicts)
+    costs = DeviceCosts(compiler.source, op_costs(model, verdicts), chip=compiler.chip, forms=forms)
+    return Measurement({NPU: costs}, warnings)
+
+
+class _Inquiry:
+    def __init__(self, model: Model, compiler: Compiler, progress: Progress) -> None:
+        self._model, self._compiler, self._progress = model, compiler, progress
+        self.fatal: set[Op] = set()  # the ops that stop the compiler
+
+    def forms(self, stored: dict[Op, Verdict]) -> dict[str, FormCost]:
+        """Rewrites are asked about only for a refused op, since no plan uses them otherwise."""
+        clean = clean_up(trace(self._model), protected=())[0]
+        known = {form_key(op): verdict for op, verdict in stored.items()}
+        folded = [op for op in clean.ops if form_key(op) not in known]
+        asked = self.ask([_side_by_side(folded)], "with shapes folded")
+        for dtype, graphs in retyped_graphs(clean):
+            asked |= self.ask(graphs, f"in {dtype}")
+        latest, forms = stored | asked, _by_form(asked)
+        for _ in range(MAX_DEPTH):
+            refused = {form_key(op): op for op, own in latest.items() if own.refusal}
+            parts = [part for op in refused.values() for part in rewritten(op)]
+            latest = self.ask(
+                [_side_by_side(p for p in parts if form_key(p) not in forms)], "rewritten"
+            )
+            forms |= _by_form(latest)
+        return forms
+
+    def ask(self, graphs: list[list[Op]], how: str) -> dict[Op, Verdict]:
+        """Each graph is compiled alone, without host ops: Vela's tables do not tell them apart."""
+        verdicts: dict[Op, Verdict] = {}
+        for done, graph in enumerate(graphs):
+            self._progress(f"{self._compiler.name}: ops {how}", done, len(graphs))
+            placed = [op for op in graph if not op.is_weight_op]
+            verdicts |= {op: Verdict(refusal=why) for op in placed if (why := host_only_reason(op))}
+            pending = [placed]
+            while pending:
+                if not (ops := [op for op in pending.pop() if op not in verdicts]):
+                    continue
+                verdicts |= (found := self._judge(ops, graph))
+                # Halve until the op that stops the compiler is alone.
+                pending += [ops] if found else [ops[len(ops) // 2 :], ops[: len(ops) // 2]]
+        return verdicts
+
+    def _judge(self, ops: list[Op], graph: list[Op]) -> dict[Op, Verdict]:
+        """A verdict on every op; if the compiler stops, on the op at fault, where that is known."""
+        inside = set(ops)
+        read_inside = {tensor for op in ops for tensor in op.operands}
+        needed = {tensor for op in graph if op not in inside for tensor in op.operands}
+        needed.update(tensor for own in self._model.subgraphs for tensor in own.outputs)
+        # Unread results are outputs too, or the compiler would drop their ops.
+        results = [t for op in ops for t in op.outputs if t in needed or t not in read_inside]
+        piece = extract(self._model, ops, results)
+        given = piece.subgraphs[0].ops
+        try:
+            verdicts = dict(zip(given, self._compiler.judge(piece), strict=True))
+        except CompileError as error:
+            named = given[error.culprit :][:1] if error.culprit is not None else []
+            culprits = [op for op in named if op in inside] or (ops if len(ops) == 1 else [])
+            self.fatal.update(culprits)
+            refusal = f"{self._compiler.name} cannot compile it: {error}"
+            return dict.fromkeys(culprits, Verdict(refusal=refusal))
+        return {op: _with_its_weights(op, verdicts) for op in ops}
+
+
+def _with_its_weights(op: Op, verdicts: dict[Op, Verdict]) -> Verdict:
+    """A function's file holds the ops that unpack its weights, and a refused one would cut it."""
+    for tensor in op.operands:
+        while (source := tensor.weight_op) is not None and not verdicts[op].refusal:
+            if refusal := verdicts[source].refusal:
+                return Verdict(refusal=f"{refusal}, which its weights need")
+            tensor = source.operands[0]
+    return verdicts[op]
+
+
+def _side_by_side(ops: Iterable[Op]) -> list[Op]:
+    """One op of each form, with activations of its own."""
+
+    def apart(op: Op) -> Op:
+        own: dict[Tensor, Tensor] = {t: replace(t) for t in op.tensors if not t.is_constant}
+        return op.with_tensors(own)
+
+    return [apart(op) for op in {form_key(op): op for op in ops}.values()]
+
+
+def _by_form(verdicts: dict[Op, Verdict]) -> dict[str, FormCost]:
+    """Ops of one form share their mean time, and any one's refusal."""
+    alike: dict[str, list[Verdict]] = {}
+    for op, verdict in verdicts.items():
+        alike.setdefault(form_key(op), []).append(verdict)
+    forms = {}
+    for key, own in alike.items():
+        times = [verdict.us for verdict in own if verdict.us is not None]
+        refusal = next((verdict.refusal for verdict in own if verdict.refusal), None)
+        forms[key] = FormCost(round(fmean(times), 3) if times and not refusal else None, refusal)
+    return forms

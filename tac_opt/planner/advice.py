@@ -1,0 +1,84 @@
+"""How much of a model's arithmetic is accelerated and, if none is, what would change that."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tac_opt.base import Array, amount, first_few, plural
+from tac_opt.base.text import percent
+from tac_opt.formulation.instance import Instance
+from tac_opt.hardwares.conditions import Refusal
+from tac_opt.hardwares.work import work_of
+from tac_opt.model import FLOAT, HYBRID, Op
+from tac_opt.placement import CPU, Score, launch_costs
+
+_MOST = 0.5  # of the arithmetic
+
+
+def arithmetic_shares(ops: Sequence[Op]) -> Array:
+    """By op. Moving data is no arithmetic; in a model that does nothing else, ops count alike."""
+    work = map(work_of, ops)
+    counts = np.array([own.operations * (own.family != "movement") for own in work], float)
+    return np.asarray(
+        counts / counts.sum() if counts.any() else np.ones(len(ops)) / (len(ops) or 1)
+    )
+
+
+def accelerated_share(instance: Instance, placed: Score) -> float:
+    away = instance.problem.site_devices[placed.sites] != CPU
+    if away.all() or not away.any():
+        return float(away.any())
+    return round(float(arithmetic_shares(instance.flow.ops)[away].sum()), 12)
+
+
+def advice(instance: Instance, placed: Score) -> list[str]:
+    """For a plan that leaves every op on the CPU."""
+    problem, shares = instance.problem, arithmetic_shares(instance.flow.ops)
+    free = problem.allowed[:, problem.site_devices != CPU].any(axis=1)
+    if (held := shares[~free].sum()) > _MOST:
+        return [
+            f"Filters and pins hold {percent(round(held, 12))} of the arithmetic on the CPU; "
+            "`tac-opt explain` prices each."
+        ]
+    launches = launch_costs(problem)
+    quickest = CPU + 1 + int(launches[CPU + 1 :].argmin())
+    if placed.total < launches[quickest]:
+        return [
+            f"The whole model costs {amount(placed.total)}, less than one launch on the "
+            f"{instance.devices[quickest].name} ({amount(launches[quickest])}). Only more work in "
+            "each call, such as a larger batch, would change that."
+        ]
+    found = list(_obstacles(instance, shares))
+    if problem.limits:
+        found.append("Raising the limits may change that; `tac-opt explain` prices each.")
+    return found or [
+        "More work in each call, such as a larger batch, would change that; so might inputs that "
+        "are already on the accelerator (--io-device)."
+    ]
+
+
+def _obstacles(instance: Instance, shares: Array) -> Iterator[str]:
+    """For each accelerator that refuses ops, the refusal that holds back the most arithmetic."""
+    ops, by_op = instance.flow.ops, instance.candidates.by_op
+    for number, device in enumerate(instance.devices):
+        if not (refused := [n for n, own in enumerate(by_op) if number in own.refusals]):
+            continue
+        weights: Counter[Refusal] = Counter()
+        for op in refused:
+            weights[by_op[op].refusals[number]] += shares[op] + 1e-12  # ties go by count
+        refusal, share = weights.most_common(1)[0][0], round(shares[refused].sum(), 12)
+        floats = [op for op in refused if by_op[op].inference_type in (FLOAT, HYBRID)]
+        if not device.holds_floats and shares[floats].sum() > _MOST and not instance.narrower:
+            yield (
+                f"The {device.name} computes only in integers. Quantizing the model would change "
+                "that, and so would --calibration FILE.npz, with which tac-opt narrows ops itself."
+            )
+            continue
+        kinds = first_few(list(dict.fromkeys(ops[op].kind for op in refused)), 3)
+        what = f"{plural(len(refused), 'op')} ({kinds}), and each cut costs a launch"
+        if share > _MOST:
+            what = f"{percent(share)} of the arithmetic"
+        because = "mostly because" if len(weights) > 1 else "because"
+        hint = f" To change that, {refusal.hint}." if refusal.hint else ""
+        yield f"The {device.name} refuses {what}, {because} {refusal.reason}.{hint}"
