@@ -1,18 +1,26 @@
-"""Compares the built-in rules with LiteRT's GPU accelerator and with Vela, op by op.
+"""Compares the built-in rules with LiteRT's GPU accelerator and the vendors' compilers, op by op.
 
-Usage: python -m benchmarks.support_agreement [FOLDER OF MODELS]
+Usage: python -m benchmarks.support_agreement [FOLDER OF MODELS [RULE SET ...]]
 Set TAC_OPT_VERDICTS to a folder to keep the real tools' answers between runs.
 """
 
 import os
+import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import print_table, real_models
+from tac_opt.formulation.instance import formulate_as_stored
+from tac_opt.formulation.request import make_request
+from tac_opt.graph.op_signature import op_signature
+from tac_opt.runtime.resizing import read_sized_model
 from testkit.real_tools import (
     ACCEPTED,
+    Judge,
     Sample,
+    ask_qualcomm,
     ask_gpu,
     ask_vela,
     device_with,
@@ -22,13 +30,35 @@ from testkit.real_tools import (
 )
 
 
-def _compare(rule_set: str, samples: list[Sample], real: list[str]) -> list[object]:
+def _one_by_one(rule_set: str, judge: Judge, folder: Path) -> list[object]:
+    device, samples = device_with(rule_set), distinct_ops(real_models())
+    rules = [rules_verdict(device, sample.op) for sample in samples]
+    return _compare(rule_set, samples, rules, real_verdicts(judge, samples, folder))
+
+
+def _in_whole_models() -> list[object]:
+    """Qualcomm's compiler gets each model as it is, and the rules are those of a real solve."""
+    samples: dict[object, Sample] = {}
+    for path in real_models():
+        model = read_sized_model(path)
+        settings = {"devices": "NPU", "keep_types": True, "rewrites": False}
+        request = make_request(model, path.stem, settings)
+        instance, taken = formulate_as_stored(request), ask_qualcomm(model)
+        for op, own in zip(instance.flow.ops, instance.candidates.by_op, strict=True):
+            ours = own.refusals[1].reason if own.refusals.get(1) else ACCEPTED
+            key = (op_signature(op), ours, ACCEPTED if taken[op] else "refused")
+            samples.setdefault(key, Sample(path.stem, model, op)).count += 1
+    _, rules, real = zip(*samples, strict=True)
+    return _compare("hexagon", list(samples.values()), rules, real)
+
+
+def _compare(
+    rule_set: str, samples: list[Sample], rules: Sequence[str], real: Sequence[str]
+) -> list[object]:
     """Prints the disagreements, and returns a row of the summary."""
-    device = device_with(rule_set)
     disagreements: Counter[tuple[str, ...]] = Counter()
     wrong = []
-    for sample, theirs in zip(samples, real, strict=True):
-        ours = rules_verdict(device, sample.op)
+    for sample, ours, theirs in zip(samples, rules, real, strict=True):
         if (ours == ACCEPTED) != (theirs == ACCEPTED):
             wrong.append((sample.count, ours == ACCEPTED))
             operands = " ".join(tensor.describe() for tensor in sample.op.operands[:3])
@@ -51,13 +81,13 @@ def _compare(rule_set: str, samples: list[Sample], real: list[str]) -> list[obje
 
 
 def main() -> None:
-    samples = distinct_ops(real_models())
+    judges = {"gpu-accelerator": ask_gpu, "ethos-u55": ask_vela}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(os.environ.get("TAC_OPT_VERDICTS", scratch))
         folder.mkdir(parents=True, exist_ok=True)
         rows = [
-            _compare(rule_set, samples, real_verdicts(judge, samples, folder))
-            for rule_set, judge in (("gpu-accelerator", ask_gpu), ("ethos-u55", ask_vela))
+            _one_by_one(name, judges[name], folder) if name in judges else _in_whole_models()
+            for name in sys.argv[2:] or ["hexagon", *judges]
         ]
     header = ["Rule set", "Distinct ops", "Real tool takes", "Agreement", "Wrongly taken"]
     print_table([*header, "Wrongly refused", "All ops", "Agreement over all"], rows)

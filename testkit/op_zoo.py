@@ -74,6 +74,9 @@ def zoo() -> Iterator[Op]:
         yield from _weighted(*dtypes)
     for dtype in ("float32", "qint8"):
         yield from _unusual(dtype)
+    for code in range(5):
+        x, y = (tensor("qint16", [4]) for _ in "xy")
+        yield op("ADD", [x, constant("qint16", [4])], y, fused_activation_function=code)
 
 
 def _elementwise(dtype: str, shape) -> Iterator[Op]:
@@ -231,7 +234,6 @@ def _unusual(dtype: str) -> Iterator[Op]:
     yield op("BATCH_MATMUL", [w(3, 8), x(2, 8, 4)], x(2, 3, 4), adj_x=False)
     yield op("ADD", [w(4), w(4)], x(4), **_PLAIN)
     yield op("ADD", [x(8, 1, 4), x(1, 1, 8, 1)], x(), **_PLAIN)
-    yield op("ADD", [x(1, 2**20), x(1, 2**20)], x(1, 2**20), **_PLAIN)
     yield op("ADD", [x(0, 4), x(0, 4)], x(0, 4), **_PLAIN)
     yield op("POW", [w(), x()], x())
     yield op("SOFTMAX", [x()], x(), beta=0.5)
@@ -258,7 +260,8 @@ def _unusual(dtype: str) -> Iterator[Op]:
         yield op("GATHER_ND", [x(*data), tensor("int32", indices)], x(*result))
         yield op("GATHER_ND", [w(*data), tensor("int32", indices)], x(*result))
     yield op("REVERSE_V2", [x(), ints([1, 2])], x())
-    yield op("CUMSUM", [x(), ints(1)], x(), exclusive=True, reverse=True)
+    yield op("CUMSUM", [x(), ints(1)], x(), exclusive=True)
+    yield op("CUMSUM", [x(), ints(1)], x(), reverse=True)
     yield op("ARG_MAX", [x(), ints([1])], tensor("int32", (1, 8, 4)), output_type=2)
     for shape, update in (((1, 8, 2, 4), (1, 1, 2, 4)), ((8, 4), (1, 4))):
         starts = tensor("int32", [len(shape)])
@@ -267,6 +270,7 @@ def _unusual(dtype: str) -> Iterator[Op]:
     yield op("STRIDED_SLICE", [x(), *whole], x(8, 8, 4), shrink_axis_mask=1)
     yield op("STRIDED_SLICE", [x(), *whole], x(1, 1, 8, 8, 4), new_axis_mask=1)
     yield op("STRIDED_SLICE", [x(), *whole], x(), ellipsis_mask=1)
+    yield op("STRIDED_SLICE", [x(4), *map(ints, ([0], [1], [1]))], tensor(dtype, ()), shrink_axis_mask=1)
     yield op("STRIDED_SLICE", [x(4), ints([3]), ints([0]), ints([-1])], x(3), begin_mask=0)
     for parameter in (lambda v: ints(v, "int64"), lambda v: tensor("int32", np.shape(v))):
         yield op("RESHAPE", [x(), parameter([256])], x(256))

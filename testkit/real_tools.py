@@ -1,4 +1,4 @@
-"""Asks LiteRT's GPU accelerator, Vela and the built-in rules whether they take single ops."""
+"""Asks LiteRT's GPU accelerator, the vendors' compilers and the built-in rules about ops."""
 
 import contextlib
 import hashlib
@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError, run_isolated
+from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
+from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.extraction import extract
 from tac_opt.graph.op_signature import op_signature
@@ -109,8 +111,20 @@ def _unjudged(paths: list[Path]) -> list[Path]:
     return [path for path in paths if not path.with_suffix(".verdict").exists()]
 
 
-def device_with(rule_set: str) -> Hardware:
-    return load_profile("tac", {"NNAPI.rule_set": rule_set}).devices["NNAPI"]
+def ask_qualcomm(model: Model, chip: str = DEFAULT_CHIP) -> dict[Op, bool]:
+    """Whether it takes each placed op, where it stands in its whole subgraph."""
+    compiler = Qualcomm(installed_toolchain(), chip, _BATCH_SECONDS)
+    taken = {op: False for _, op in model.all_ops() if not op.is_weight_op}
+    for graph in model.subgraphs if compiler.model_failure(model) is None else ():
+        piece = extract(model, graph.ops, graph.outputs)
+        left = compiler.convert(piece, "partition").left if graph.ops else set()
+        names = {op.outputs: f"t{n}" for n, op in enumerate(piece.subgraphs[0].ops)}
+        taken |= {op: names[op.outputs] not in left for op in graph.ops if op in taken}
+    return taken
+
+
+def device_with(rule_set: str, chip: str | None = None) -> Hardware:
+    return load_profile("tac", {"NNAPI.rule_set": rule_set, "NNAPI.chip": chip}).devices["NNAPI"]
 
 
 def rules_verdict(device: Hardware, op: Op) -> str:

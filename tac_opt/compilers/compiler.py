@@ -34,8 +34,9 @@ class Run(NamedTuple):
 
     @property
     def ending(self) -> str:
-        how = signal.strsignal(-self.code) if self.code < 0 else f"exit code {self.code}"
-        return f"it crashes ({how})"
+        if self.code < 0:
+            return f"it crashes ({signal.strsignal(-self.code)})"
+        return f"it stops with exit code {self.code}"
 
 
 class Compiler(ABC):
@@ -99,7 +100,8 @@ def save_numbered(model: Model, path: Path) -> None:
     """Names each result `tN` after its op's position: logs cite names, and stored ones repeat."""
     graph = model.subgraphs[0]
     made = {op.outputs[0]: position for position, op in enumerate(graph.ops) if op.outputs}
-    others = dict.fromkeys(t for op in graph.ops for t in op.tensors if t not in made)
+    used = [*graph.inputs, *(t for op in graph.ops for t in op.tensors), *graph.outputs]
+    others = dict.fromkeys(tensor for tensor in used if tensor not in made)
     numbers = made | {tensor: number for number, tensor in enumerate(others, len(graph.ops))}
     new: dict[Tensor, Tensor] = {t: replace(t, name=f"t{number}") for t, number in numbers.items()}
     ops = [op.with_tensors(new) for op in graph.ops]

@@ -2,8 +2,10 @@
 
 import os
 import re
+import struct
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError
@@ -13,7 +15,7 @@ from tac_opt.graph.extraction import extract
 from tac_opt.graph.op_signature import form_key
 from tac_opt.model import Model, Op
 from tac_opt.schemas.costs import Verdict
-from tac_opt.tflite.reader import parse_model
+from tac_opt.tflite.schema import generated
 
 DEFAULT_CHIP = "SM8750"  # the Galaxy S25's
 _MAX_ASKED_ALONE = 30
@@ -28,6 +30,12 @@ _REFUSED = re.compile(
 _ERROR = re.compile(r"\[ ERROR \] +(?:<E> +)?(?:\[\d+\] )?([^<\s].+)")
 _SILENT = "it gives no reason"
 _NOISE = re.compile(r"validateOpConfig|validateNativeOps|Op specific validation")
+
+
+class Converted(NamedTuple):
+    run: Run
+    left: set[str]  # the names of the first subgraph's ops that stay on the CPU
+    partitions: int  # of that subgraph
 
 
 class Qualcomm(Compiler):
@@ -52,13 +60,11 @@ class Qualcomm(Compiler):
     def judge(self, model: Model) -> list[Verdict]:
         """It compiles what it takes, since its validator passes some ops that then fail."""
         ops = model.subgraphs[0].ops
-        done, partitioned = self.convert(model, "partition")
-        # Some refusals have no line in the log, but all stay behind in the first subgraph.
-        left = {op.name for op in partitioned.subgraphs[0].ops if op.kind != "DISPATCH_OP"}
+        done, left, _ = self.convert(model, "partition")
         reasons, asked_alone = _reasons(done, ops), dict[str, str]()
         verdicts = [Verdict()] * len(ops)
         for position, op in enumerate(ops):
-            if f"t{position}" in left or not op.outputs:
+            if f"t{position}" in left or not op.outputs or op.kind == "DISPATCH_OP":
                 key = form_key(op)
                 is_unexplained = position not in reasons and key not in asked_alone
                 if is_unexplained and len(asked_alone) < _MAX_ASKED_ALONE:
@@ -69,7 +75,7 @@ class Qualcomm(Compiler):
             self.convert(model)
         return verdicts
 
-    def convert(self, model: Model, step: str = "apply") -> tuple[Run, Model]:
+    def convert(self, model: Model, step: str = "apply") -> Converted:
         """The step `partition` only divides the model. `apply` compiles its partitions too."""
         toolchain = self._toolchain
         with tempfile.TemporaryDirectory() as folder:
@@ -86,15 +92,28 @@ class Qualcomm(Compiler):
             if done.code:
                 raise CompileError(_first_error(done), is_crash=done.code < 0)
             try:
-                return done, parse_model(memoryview(Path(folder, "out.tflite").read_bytes()), "it")
-            except (OSError, InputError):
+                return _converted(done, Path(folder, "out.tflite").read_bytes())
+            except (OSError, AttributeError, TypeError, struct.error):
                 raise CompileError("it writes no model that can be read") from None
 
     def _reason(self, model: Model, op: Op) -> str:
         """The plug-in's own refusals name no op, so it is asked about one."""
-        done, _ = self.convert(extract(model, [op], op.outputs), "partition")
+        done = self.convert(extract(model, [op], op.outputs), "partition").run
         found = re.findall(r"^ERROR: \[Qnn\] (.+)", done.err, re.MULTILINE)
         return str(found[0]).rstrip(".") if found else _SILENT
+
+
+def _converted(done: Run, output: bytes) -> Converted:
+    """Some refusals have no line in the log. Our own reader is too strict for this file, which
+    has lost the layout of sparse weights."""
+    model = generated.Model.GetRootAs(output, 0)
+    graph, left, partitions = model.Subgraphs(0), set(), 0
+    for op in map(graph.Operators, range(graph.OperatorsLength())):
+        if model.OperatorCodes(op.OpcodeIndex()).CustomCode() == b"DISPATCH_OP":
+            partitions += 1
+        elif op.OutputsLength():
+            left.add(graph.Tensors(op.Outputs(0)).Name().decode())
+    return Converted(done, left, partitions)
 
 
 def _first_error(done: Run) -> str:
@@ -122,6 +141,7 @@ def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
         elif lines and not lines[0].startswith("Unsupported input/output datatypes"):
             reasons[position] = re.sub("^has ", "a tensor has ", lines[0].strip().rstrip("."))
         else:
-            dtypes = [", ".join(t.dtype for t in side) for side in (op.operands, op.outputs)]
-            reasons[position] = f"it has no {op.kind} from {dtypes[0]} to {dtypes[1]}"
+            dtypes = [", ".join(dict.fromkeys(t.dtype for t in side)) for side in (op.operands, op.outputs)]
+            fused = " with this activation" * bool(op.options.get("fused_activation_function"))
+            reasons[position] = f"it has no {op.kind}{fused} from {dtypes[0]} to {dtypes[1]}"
     return reasons

@@ -10,6 +10,7 @@ _KNOWN_DTYPES = frozenset(
     "bool int2 int4 int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float16 float32 float64".split()
 )
+_CLAMPS = (2, 3)  # RELU_N1_TO_1 and RELU6
 _WIDE = ({"int32", "int64"}, {"uint32", "int64"}, {"int16", "int32"})
 
 
@@ -25,6 +26,13 @@ def hexagon_dtypes(op: Op) -> bool:
 def hexagon_open_sizes(op: Op) -> bool:
     sizes = (zip(t.shape, t.shape_signature, strict=False) for t in activations(op))
     return all(size == 1 for pairs in sizes for size, stated in pairs if stated == OPEN)
+
+
+@check("it has no such fused activation in int16", "quantize to int8, or let the scale clamp")
+def hexagon_activation(op: Op) -> bool:
+    """The plug-in makes an op of a fused activation."""
+    clamps = op.options.get("fused_activation_function") in _CLAMPS
+    return not clamps or all(tensor.dtype != "int16" for tensor in op.outputs)
 
 
 @check("it has no cast between these types", "cast by way of int32")
