@@ -44,7 +44,9 @@ PHONES = [
 ]
 
 
-def as_run(phone: Phone, devices: list[Device], timing: Timing, **changes) -> tuple[Instance, Score]:
+def as_run(
+    phone: Phone, devices: list[Device], timing: Timing, **changes
+) -> tuple[Instance, Score]:
     """The stock runtime with the timing's device. Qualcomm's own conversions ran whole."""
     overrides = {f"{timing.device}.{key}": value for key, value in changes.items()}
     if timing.device == "NPU":
@@ -62,7 +64,9 @@ def as_run(phone: Phone, devices: list[Device], timing: Timing, **changes) -> tu
 def observe(phone: Phone, devices: list[Device], timing: Timing) -> Observation:
     instance, placed = as_run(phone, devices, timing)
     device, demand = instance.devices[-1], Counter[tuple[str, str]]()
-    for op, candidate in zip(instance.flow.ops, instance.candidates.chosen(placed.sites), strict=True):
+    for op, candidate in zip(
+        instance.flow.ops, instance.candidates.chosen(placed.sites), strict=True
+    ):
         if instance.devices[candidate.site.device] is device:
             op = device.as_computed(op)
             work = work_of(op, device.spec.rates.channel_multiple)
@@ -150,7 +154,9 @@ def main() -> None:
             for timing in (timing for timing in data if timing.network == network):
                 column = left_out.setdefault(titles[timing.device], {})
                 column[timing] = as_run(phone, blind, timing)[1].total
-        for timing in timings(arguments.tables, arguments.unseen, *names) if arguments.unseen else ():
+        for timing in (
+            timings(arguments.tables, arguments.unseen, *names) if arguments.unseen else ()
+        ):
             column = unseen.setdefault(titles[timing.device], {})
             column[timing] = as_run(phone, devices, timing)[1].total
         for device in (device for device in devices if not device.borrowed):

@@ -1,47 +1,56 @@
-"""What the optimum saves over each baseline on real models, under each profile's own prices."""
+"""What the optimum saves over each baseline on real models, under each profile's own prices.
 
+Usage: python -m benchmarks.savings [FOLDER OF MODELS [PROFILE ...]]
+"""
+
+import sys
 from statistics import median
 
 import tac_opt
 from benchmarks.common import print_table, real_models
 
-SETUPS = {
-    "`phone`": {"profile": "phone"},
-    "`coral`": {"profile": "coral"},
-    "`ethos-u55`": {"profile": "ethos-u55"},
-    "`tac`": {"profile": "tac"},
-    "`tac --keep-types --no-rewrites`": {"profile": "tac", "keep_types": True, "rewrites": False},
+PROFILES = ("galaxy-s25", "pixel-9", "phone", "coral", "ethos-u55", "tac")
+SETUPS = {name: {"profile": name} for name in PROFILES} | {
+    "tac --keep-types --no-rewrites": {"profile": "tac", "keep_types": True, "rewrites": False}
 }
-BASELINES = ("cpu", "greedy", "tac", "delegate")
 
 
-def saving(plan: tac_opt.Plan, name: str) -> float | None:
-    baseline = plan.baselines[name]
-    return 1 - plan.cost.total / baseline.total if baseline.feasible else None
+def savings(plan: tac_opt.Plan) -> dict[str, float | None]:
+    """With one accelerator, `delegate` repeats that one's baseline."""
+    names = [name for name in plan.baselines if name != "delegate" or len(plan.devices) > 2]
+    own = {n: plan.saving_over(n) if plan.baselines[n].feasible else None for n in names}
+    return {"best": plan.gain, **own}
 
 
 def main() -> None:
     summary = []
-    for label, settings in SETUPS.items():
-        plans = [tac_opt.solve(model, **settings) for model in real_models()]
+    for label in sys.argv[2:] or SETUPS:
+        plans = [tac_opt.solve(model, **SETUPS[label]) for model in real_models()]
         assert all(plan.status == "optimal" for plan in plans)
-        plans = [plan for plan in plans if plan.ops]
-        savings = {name: [saving(plan, name) for plan in plans] for name in BASELINES}
-        print(label)
+        rows = [(plan, savings(plan)) for plan in plans if plan.ops]
+        print(f"`{label}`")
         print_table(
-            ["Model", "Optimal", *BASELINES],
+            ["Model", "Optimal", "Accelerated", "Best baseline", *rows[0][1]],
             [
-                [plan.model, f"{plan.cost.total:,.1f}"]
-                + ["infeasible" if s is None else f"{s:.1%}" for s in row]
-                for plan, *row in zip(plans, *savings.values(), strict=True)
+                [
+                    plan.model,
+                    f"{plan.cost.total:,.1f}",
+                    f"{plan.accelerated:.1%}",
+                    plan.best_baseline,
+                ]
+                + ["infeasible" if saving is None else f"{saving:.1%}" for saving in own.values()]
+                for plan, own in rows
             ],
         )
-        for name, column in savings.items():
-            known = [value for value in column if value is not None]
-            spread = f"{min(known):.1%} to {max(known):.1%}"
-            ties = f"{known.count(0)} of {len(known)}"
-            summary.append([label, f"`{name}`", f"{median(known):.1%}", spread, ties])
-    print_table(["Profile", "Baseline", "Median saving", "Range", "No gain"], summary)
+        for name in rows[0][1]:
+            known = [own[name] for _, own in rows if own[name] is not None]
+            figures = [
+                f"{median(known):.1%}",
+                f"{max(known):.1%}",
+                f"{known.count(0)} of {len(known)}",
+            ]
+            summary.append([f"`{label}`", "**best**" if name == "best" else f"`{name}`", *figures])
+    print_table(["Profile", "Baseline", "Median saving", "Largest", "No gain"], summary)
 
 
 if __name__ == "__main__":

@@ -270,7 +270,9 @@ def _unusual(dtype: str) -> Iterator[Op]:
     yield op("STRIDED_SLICE", [x(), *whole], x(8, 8, 4), shrink_axis_mask=1)
     yield op("STRIDED_SLICE", [x(), *whole], x(1, 1, 8, 8, 4), new_axis_mask=1)
     yield op("STRIDED_SLICE", [x(), *whole], x(), ellipsis_mask=1)
-    yield op("STRIDED_SLICE", [x(4), *map(ints, ([0], [1], [1]))], tensor(dtype, ()), shrink_axis_mask=1)
+    yield op(
+        "STRIDED_SLICE", [x(4), *map(ints, ([0], [1], [1]))], tensor(dtype, ()), shrink_axis_mask=1
+    )
     yield op("STRIDED_SLICE", [x(4), ints([3]), ints([0]), ints([-1])], x(3), begin_mask=0)
     for parameter in (lambda v: ints(v, "int64"), lambda v: tensor("int32", np.shape(v))):
         yield op("RESHAPE", [x(), parameter([256])], x(256))

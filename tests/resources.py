@@ -1,11 +1,13 @@
 """What tests need from outside the repository. CI must have all of it."""
 
 import csv
+import lzma
 import os
 from pathlib import Path
 
 import pytest
 
+from tac_opt.compilers.toolchain import HOW_TO_INSTALL, cached_toolchain
 from tac_opt.model import Model
 from tac_opt.runtime.litert import DeviceUnavailable, GpuModel
 from tac_opt.tflite.writer import model_bytes
@@ -54,6 +56,19 @@ def require_gpu():
         GpuModel(model_bytes(standalone_model(graph)))
     except DeviceUnavailable as error:
         require(False, f"a GPU, or SwiftShader as in .ci/run ({error})")
+
+
+def require_qualcomm():
+    """Only the user can accept its licence, so no test installs it."""
+    require(cached_toolchain().is_complete, f"Qualcomm's compiler: {HOW_TO_INSTALL}")
+    return cached_toolchain()
+
+
+def network(name, folder):
+    """With weights of zero."""
+    path = folder / f"{name}.tflite"
+    path.write_bytes(lzma.decompress(shared(f"networks/{name}.tflite.xz").read_bytes()))
+    return path
 
 
 def standalone_model(graph):

@@ -105,5 +105,7 @@ def npu_priors(least_time: float) -> dict[str, Prior]:
         **_assumed(convolution=1.2e7, matmul=1.2e7, depthwise=1e6, recurrent=1e5, pooling=3e5),
         **_assumed(resize=3e5, reduction=1e5, elementwise=5e5, transcendental=1e5, movement=2e5),
         **_assumed(other=1e4, memory=2e6, weights=1.2e5, op_overhead=1.5, transfer=1e-4, int8=2),
-        "launch_cost": _prior("launch_cost", least_time, "the quickest network in Qualcomm's table", 0.4),
+        "launch_cost": _prior(
+            "launch_cost", least_time, "the quickest network in Qualcomm's table", 0.4
+        ),
     }

@@ -82,7 +82,11 @@ def _table(device: Device, chip: str | None) -> str:
         return f"{name or key} = {_number(device.prices[key])}  # {source}\n"
 
     source = _QUALCOMM if device.name == "NPU" else _GOOGLE
-    text = "\n# The Galaxy S25's prices, scaled. Their error here is unknown." if device.borrowed else ""
+    text = (
+        "\n# The Galaxy S25's prices, scaled. Their error here is unknown."
+        if device.borrowed
+        else ""
+    )
     text += f"\n# Fitted to {device.networks} networks: {source}.\n[devices.{device.name}]\n"
     text += _SETTINGS[device.name].format(chip=chip)
     if device.borrowed:

@@ -141,7 +141,10 @@ def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
         elif lines and not lines[0].startswith("Unsupported input/output datatypes"):
             reasons[position] = re.sub("^has ", "a tensor has ", lines[0].strip().rstrip("."))
         else:
-            dtypes = [", ".join(dict.fromkeys(t.dtype for t in side)) for side in (op.operands, op.outputs)]
+            dtypes = [
+                ", ".join(dict.fromkeys(t.dtype for t in side))
+                for side in (op.operands, op.outputs)
+            ]
             fused = " with this activation" * bool(op.options.get("fused_activation_function"))
             reasons[position] = f"it has no {op.kind}{fused} from {dtypes[0]} to {dtypes[1]}"
     return reasons

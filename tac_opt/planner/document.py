@@ -84,7 +84,7 @@ def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
 def _assumed(request: Request) -> schema.Assumed:
     """A device with times in the cost file is no longer the profile's."""
     costs = request.measured.file.devices if request.measured else {}
-    timed = {name for name, own in costs.items() if any(op.us is not None for op in own.ops)}
+    timed = {name for name, own in costs.items() if own.has_times}
     cpu, *accelerators = request.devices
     priced = [device for device in (*accelerators, cpu) if device.name not in timed]
     threads = costs[cpu.name].threads if cpu.name in timed else cpu.spec.threads

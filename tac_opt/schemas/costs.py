@@ -68,6 +68,11 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     def is_estimate(self) -> bool:
         return self.compiler is not None
 
+    @property
+    def has_times(self) -> bool:
+        entries: list[OpCost | FormCost] = [*self.ops, *self.forms.values()]
+        return any(entry.us is not None for entry in entries)
+
     def overrides(self) -> dict[str, float]:
         """The profile's keys that were measured."""
         fields = msgspec.structs.asdict(self)

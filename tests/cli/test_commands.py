@@ -18,7 +18,8 @@ def test_the_report_fits_a_screen_and_greedy_loses_on_the_example(command):
     assert result.exit_code == 0
     assert len(lines) <= 32
     assert max(map(len, lines)) <= 80
-    assert "Optimal" in lines[1]
+    assert "the best baseline" in lines[1]
+    assert "Optimal" in lines[2]
     assert "backbone on an accelerator): 5 ops" in result.stdout
     plan = tac_opt.solve(DETECTOR, filters=filters)
     assert plan.cost.total < plan.baselines["greedy"].total

@@ -179,7 +179,7 @@ def test_measured_costs_override_prices_and_support(command, tmp_path):
     assert [(op.device, op.cost) for op in plan.ops[:2]] == [("GPU", 5), ("CPU", 1000)]
     assert "it broke" in plan.ops[1].reason
     assert plan.measured == 1012 < plan.cost.total
-    assert "% measured" in command("solve", model, "--costs", costs).stdout
+    assert "% measured" in command("solve", model, "--costs", costs, "--devices", "GPU").stdout
 
 
 def test_costs_of_another_model_are_refused(tmp_path):

@@ -19,7 +19,7 @@ from testkit import real_tools
 from testkit.graphs import quantization_for
 from tests.resources import ROOT, real_model, require, require_gpu
 
-SETS = ["edgetpu", "ethos-u55", "gpu-accelerator", "gpu-delegate", "nnapi"]
+SETS = ["edgetpu", "ethos-u55", "gpu-accelerator", "gpu-delegate", "hexagon", "nnapi"]
 IMAGE = (1, 8, 8, 4)
 STRIDES = {"stride_h": 1, "stride_w": 1}
 
@@ -67,6 +67,7 @@ def int8(shape=IMAGE):
             "no int64 tensors",
         ),
         ({"max_rank": 2}, op("ABS", tensor([2, 2])), op("ABS", tensor()), "rank 4, above 2"),
+        ({"max_rank_of": {"int8": 2}}, op("ABS", tensor()), op("ABS", int8()), "rank 4, above 2"),
         ({"max_batch": 1}, op("ABS", tensor()), op("ABS", tensor([2, 1, 1, 1])), "batch of 2"),
         ({"max_dimension": 8}, op("ABS", tensor()), op("ABS", tensor([9])), "axis of 9"),
         ({"max_version": 1}, op("ABS", tensor()), op("ABS", tensor(), version=2), "version 1"),
@@ -173,6 +174,7 @@ def test_a_device_extends_and_restricts_its_rule_set():
         ({"inputs": {"first": {"constant": True}}}, "inputs"),
         ({"inputs": {"0": {"constnat": True}}}, "did you mean constant"),
         ({"max_rank": -1}, "max_rank"),
+        ({"max_rank_of": {"flaot32": 4}}, "did you mean float32"),
     ],
 )
 def test_a_wrong_rule_fails_when_the_profile_loads(rule, message):

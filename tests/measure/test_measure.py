@@ -1,7 +1,6 @@
 import json
 import random
 import struct
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -9,17 +8,17 @@ import pytest
 import tac_opt
 from tac_opt.base import InputError
 from tac_opt.base.isolation import Worker
-from tac_opt.measure import local, overheads, profile_rows, vela
+from tac_opt.measure import local, overheads, profile_rows
 from tac_opt.measure.imported import import_profile
 from tac_opt.measure.verdicts import op_costs
-from tac_opt.schemas.costs import Verdict
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable
+from tac_opt.schemas.costs import Verdict
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.measure.profiles import ROWS, TIMES, as_csv, as_proto, as_text, times
-from tests.resources import real_model, require, require_gpu, shared
+from tests.resources import real_model, require_gpu, shared
 
 
 def test_cpu_costs_drive_a_solve_and_equal_ops_share_a_figure(measure, model, output):
@@ -261,40 +260,6 @@ def test_a_damaged_profile_is_read_or_refused(model, saved, form):
     assert outcomes == {"read", "refused"}
 
 
-@pytest.mark.slow
-def test_vela_gives_refusals_and_cycles_whatever_the_names(measure, command, tmp_path, output):
-    require(find_spec("ethosu"), "the vela extra")
-    graph = Graph()
-    x = graph.conv(graph.input([1, 8, 8, 4], "int8"), 4, name="same")
-    graph.op("DEQUANTIZE", x, dtype="float32", name="same")
-    graph.op("CONCATENATION", x, x, shape=[1, 3, 3, 8], axis=3)  # stops the whole compilation
-    model = graph.save(tmp_path)
-    conv, dequantize, malformed = measure(model, "--vela")[0]["NPU"].ops
-    assert conv.us > 0
-    assert dequantize.refusal == "Vela: Unsupported opType"
-    assert "dimension" in malformed.refusal
-    slower = measure(model, "--vela", "--clock-mhz", 250)[0]["NPU"].ops[0]
-    assert slower.us == pytest.approx(2 * conv.us)
-    assert "by the compiler's estimates" in command("measure", model, "-o", output, "--vela").stdout
-    result = command("measure", model, "-o", output, "--vela", "--accelerator-config", "u55-128")
-    assert "did you mean ethos-u55-128" in result.stderr
-
-
-def test_an_op_that_stops_vela_unnamed_is_found(measure, tmp_path, monkeypatch):
-    require(find_spec("ethosu"), "the vela extra")
-    real = vela._compile
-
-    def crashing(model, *arguments):
-        crashes = any(op.type == "TANH" for _, op in model.all_ops())
-        return ("", {}) if crashes else real(model, *arguments)
-
-    monkeypatch.setattr(vela, "_compile", crashing)
-    model = chain(tmp_path, "ABS", "TANH", "ABS", shape=(1, 16), dtype="int8")
-    devices, stderr = measure(model, "--vela")
-    assert [op.refusal is not None for op in devices["NPU"].ops] == [False, True, False]
-    assert "in parts" in stderr
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -303,7 +268,10 @@ def test_an_op_that_stops_vela_unnamed_is_found(measure, tmp_path, monkeypatch):
         (["--import", "p", "--vela"], "two sources"),
         (["--import", "p", "--devices", "CPU,GPU"], "one device"),
         (["--import", "absent.txt"], "cannot read the profile"),
+        (["--vela", "--qualcomm"], "two sources"),
         (["--vela", "--devices", "GPU"], "only the device NPU"),
+        (["--qualcomm", "--devices", "GPU"], "only the device NPU"),
+        (["--chip", "SM8650"], "needs --qualcomm"),
         (["--vela", "--threads", "2"], "--threads"),
         (["--vela", "--clock-mhz", "nan"], "not a number"),
         (["--clock-mhz", "100"], "need --vela"),

@@ -17,7 +17,11 @@ from testkit.graphs import Graph, chain, save
 from testkit.stock import invoke, load
 from tests.resources import real_model, require_gpu, shared
 
-ACCELERATOR = {"devices": "GPU", "overrides": {"GPU.rule_set": "gpu-accelerator"}}
+ACCELERATOR = {
+    "profile": "phone",
+    "devices": "GPU",
+    "overrides": {"GPU.rule_set": "gpu-accelerator"},
+}
 
 
 def compiled_model(folder, *codes):
@@ -163,7 +167,8 @@ def test_mixing_thread_counts_gets_a_warning(tmp_path, threads, indices, warns):
     model = chain(tmp_path, "ABS", "NEG")
     ops = [{"subgraph": 0, "index": index, "us": 1} for index in indices]
     costs = cost_file(model, CPU={"source": "timed", "threads": threads, "ops": ops})
-    assert sum("with 4 threads" in w for w in tac_opt.solve(model, costs=costs).warnings) == warns
+    warnings = tac_opt.solve(model, profile="phone", costs=costs).warnings
+    assert sum("with 4 threads" in warning for warning in warnings) == warns
 
 
 @pytest.mark.parametrize(("profile", "price"), [("phone", 2 * 0.0005), ("tac", 2)])

@@ -6,7 +6,8 @@ from testkit import cases
 
 @pytest.fixture
 def solve(tmp_path):
-    return lambda case, **settings: tac_opt.solve(case().save(tmp_path), **settings)
+    """The reports behind these cases are about the classic delegates."""
+    return lambda case, **own: tac_opt.solve(case().save(tmp_path), **{"profile": "phone"} | own)
 
 
 def devices(plan, kind):

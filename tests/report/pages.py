@@ -7,7 +7,7 @@ from tests.resources import DETECTOR, EXAMPLES, real_model
 
 PHONE = {"viewport": {"width": 390, "height": 664}, "is_mobile": True, "has_touch": True}
 _CASES = {
-    "medium": ("movenet_int8", {"pins": ["type:ARG_MAX=CPU"]}),
+    "medium": ("movenet_int8", {"profile": "phone", "pins": ["type:ARG_MAX=CPU"]}),
     "large": ("visqol_lattice", {"profile": "tac"}),
     "loops": ("dtln_while", {}),
 }

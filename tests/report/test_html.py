@@ -27,6 +27,17 @@ def detector():
     return solved("detector")
 
 
+def test_the_page_leads_with_the_gain_over_the_best_baseline(visit, detector):
+    page, plan = visit(detector), detector.plan
+    first = page.locator(".headline > div").first.inner_text()
+    assert f"{plan.gain:.1%}\nagainst {plan.best_baseline}," in first
+    assert "Saving over greedy" in page.inner_text(".headline")
+    assert "Galaxy S25, with 1 CPU thread" in page.inner_text("#assumed")
+    page.select_option("#baseline", "delegate:GPU")
+    assert "delegate:GPU" in page.inner_text("#baseline-pane h3")
+    assert "the stock runtime with the GPU alone" in page.inner_text("#costs")
+
+
 @pytest.mark.slow
 def test_search_open_a_function_and_switch_baseline(visit, detector):
     page, plan = visit(detector), detector.plan

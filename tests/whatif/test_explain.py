@@ -51,11 +51,13 @@ def test_every_figure_equals_an_independent_solve(command, total, name, op):
     [(0, "transfer_scale", 1), (1, "launch_cost", 500), (2, "op_cost_scale", 1)],
 )
 def test_the_plan_changes_exactly_at_each_margin(position, key, base):
+    phone = {"profile": "phone", "devices": "GPU"}
+
     def devices_at(factor):
-        plan = tac_opt.solve(DETECTOR, devices="GPU", overrides={f"GPU.{key}": base * factor})
+        plan = tac_opt.solve(DETECTOR, **phone, overrides={f"GPU.{key}": base * factor})
         return [op.device for op in plan.ops]
 
-    entry = tac_opt.explain(DETECTOR, devices="GPU").explanation.sensitivities[position]
+    entry = tac_opt.explain(DETECTOR, **phone).explanation.sensitivities[position]
     assert entry.lower.factor or entry.higher.factor
     for margin, outwards in ((entry.lower, 0.99), (entry.higher, 1.01)):
         if margin.factor is None:
@@ -129,7 +131,7 @@ def test_the_report_prices_a_pin(command, tmp_path):
 
 
 def test_an_op_that_cannot_move_says_why():
-    moves = tac_opt.explain(DETECTOR, ops=[10]).explanation.moves
+    moves = tac_opt.explain(DETECTOR, profile="phone", ops=[10]).explanation.moves
     assert "GPU refuses it: no ARG_MAX kernel" in moves[0].obstacle
 
 

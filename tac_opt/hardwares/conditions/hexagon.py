@@ -49,7 +49,9 @@ def hexagon_cast(op: Op) -> bool:
 
 @check("it packs only floats and scaled 8-bit values", "RESHAPE the inputs, and concatenate them")
 def hexagon_pack(op: Op) -> bool:
-    """The plug-in makes a RESHAPE of a PACK with one input."""
+    """Of one input the plug-in makes a RESHAPE, and of scalars a CONCATENATION."""
+    if len(op.operands) > 1 and not input_shape(op):
+        return all(t.is_quantized or t.dtype != "uint8" for t in op.operands)
     return len(op.operands) < 2 or all(
         t.dtype.startswith("float") or (t.is_quantized and t.dtype != "int16") for t in op.operands
     )
