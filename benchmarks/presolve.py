@@ -19,10 +19,10 @@ from testkit.problems import problem_of
 OPS = 100_000
 REPEATS = 3
 # A slow CPU makes launches worth their price.
-LAUNCHES = {"overrides": {"CPU.op_cost_scale": 40}}
+LAUNCHES = {"profile": "phone", "overrides": {"CPU.op_cost_scale": 40}}
 SETUPS = [
-    {},
-    {"overrides": {"CPU.op_cost_scale": 4}},
+    {"profile": "phone"},
+    {"profile": "phone", "overrides": {"CPU.op_cost_scale": 4}},
     {"profile": "coral"},
     {"profile": "ethos-u55"},
 ]

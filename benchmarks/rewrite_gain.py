@@ -6,7 +6,7 @@ from benchmarks.common import print_table, real_models
 
 def main() -> None:
     rows = []
-    for profile in ("tac", "phone"):
+    for profile in ("galaxy-s25", "tac"):
         gains = {}
         for model in real_models():
             without, best = (

@@ -26,7 +26,7 @@ SIZES = (1_000, 5_000, 10_000, 30_000, 100_000)
 LARGEST_FOR_PEERS = 30_000
 TAC_FLAGS = ["--profile", "tac", "--devices", "GPU,NNAPI,CPU", "--no-rewrites"]
 # A slow CPU makes thousands of launches worth their price.
-LAUNCH_FLAGS = ["--set", "CPU.op_cost_scale=40"]
+LAUNCH_FLAGS = ["--profile", "phone", "--set", "CPU.op_cost_scale=40"]
 
 
 def process(*arguments: object, repeat: int = 1) -> tuple[float, float]:
@@ -74,12 +74,14 @@ def phases(label: str, model: Path) -> list[object]:
 def whole_commands(files: dict[int, Path]) -> None:
     rows = []
     for size, model in files.items():
-        runs = [command(model, *TAC_FLAGS, repeat=2), command(model, *LAUNCH_FLAGS, repeat=2)]
+        runs = [command(model, *flags, repeat=2) for flags in ([], TAC_FLAGS, LAUNCH_FLAGS)]
         if size == LARGEST_FOR_PEERS:
             runs.append(process("-m", "testkit.peers", model))
         cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in runs]
-        rows.append([f"{size:,}", *cells, *[""] * (3 - len(cells))])
-    print_table(["Ops", "`tac`", "`phone`, with launches", "Script with HiGHS"], rows)
+        rows.append([f"{size:,}", *cells, *[""] * (4 - len(cells))])
+    print_table(
+        ["Ops", "`galaxy-s25`", "`tac`", "`phone`, with launches", "Script with HiGHS"], rows
+    )
 
 
 def real_cases(models: list[Path]) -> list[tuple[Path, list[str]]]:

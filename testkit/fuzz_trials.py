@@ -20,7 +20,7 @@ from tac_opt.tflite.writer import model_bytes
 from tac_opt.translate import translation
 from testkit.fuzzing import mutant
 
-PROFILES = ("phone", "tac", "coral", "ethos-u55")
+PROFILES = ("galaxy-s25", "phone", "tac", "coral", "ethos-u55")
 SMALL_BYTES = 200_000
 EXCERPT_OPS = 6
 MLIR_BYTES = 30_000

@@ -91,7 +91,8 @@ def _table(device: Device, chip: str | None) -> str:
     text += _SETTINGS[device.name].format(chip=chip)
     if device.borrowed:
         speedup, count = device.borrowed
-        text += f"speedup = {speedup:.2f}  # the median of {count} networks that Qualcomm timed on both CPUs\n"
+        how = f"the median of {count} networks that Qualcomm timed on both CPUs"
+        text += f"speedup = {speedup:.2f}  # {how}\n"
     if "launch_cost" in device.prices:
         text += line("launch_cost")
         text += line("transfer", "upload_per_byte") + line("transfer", "download_per_byte")

@@ -189,8 +189,9 @@ def _pip_download(wheel: Wheel, folder: Path, progress: Progress) -> Path:
             raise
     if child.returncode:
         errors = [line.removeprefix("ERROR: ") for line in lines if line.startswith("ERROR: ")]
+        cause = (errors or lines or ["no message"])[-1]
         raise InputError(
-            f"pip cannot download {wheel.project} {wheel.release}: {(errors or lines or ['?'])[-1]}; "
+            f"pip cannot download {wheel.project} {wheel.release}: {cause}; "
             "check the network and pip's settings"
         )
     return next(folder.glob("*.whl"))

@@ -69,6 +69,7 @@ class CandidateTable:
     costs: Array
     plain_costs: Array
     changed: Array
+    failures: dict[int, Refusal]  # by device, for those that fail on the whole model
 
     def chosen(self, sites: Array) -> list[Candidate]:
         """The candidate that each op takes in a placement."""
@@ -104,7 +105,10 @@ def list_candidates(
             costs[cell], plain_costs[cell] = candidate.cost, candidate.plain_cost
             changed[cell] = site.dtype != STORED or candidate.recipe is not None
     by_op = [distinct[row] for row in op_rows]
-    return CandidateTable(sites, by_op, costs[op_rows], plain_costs[op_rows], changed[op_rows])
+    failures = {number: judge.failure for number, judge in enumerate(asked) if judge.failure}
+    return CandidateTable(
+        sites, by_op, costs[op_rows], plain_costs[op_rows], changed[op_rows], failures
+    )
 
 
 def _ask_devices(

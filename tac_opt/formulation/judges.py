@@ -1,4 +1,4 @@
-"""Whether a device runs an op, and at what price: by a cost file if it says, else by the profile."""
+"""Whether a device runs an op, and at what price: by a cost file, or else by the profile."""
 
 import math
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ class Judge:
 
 
 def judges(request: Request) -> list[Judge]:
-    """By device. A compiler that has seen the whole model knows better than the rules if it fails."""
+    """By device. Whether a compiler fails on the model, it knows better than the rules do."""
     found = []
     for device in request.devices:
         costs = request.measured.file.devices.get(device.name) if request.measured else None

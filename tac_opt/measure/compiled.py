@@ -1,4 +1,4 @@
-"""Takes a device's costs from its vendor's compiler: for the model's ops, and for their other forms."""
+"""Takes a device's costs from its compiler, for the model's ops and for their other forms."""
 
 from collections.abc import Iterable
 from dataclasses import replace

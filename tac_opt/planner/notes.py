@@ -5,7 +5,6 @@ import numpy as np
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.judges import judges
 from tac_opt.graph.shapes import open_inputs
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.placement import CPU, Score, Streaming
@@ -58,8 +57,8 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
 
 def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
     """If another accelerator has ops, nothing else says why this one has none."""
-    failed = [judge for judge in judges(instance.request) if placed.partitions and judge.failure]
-    return [f"The {j.device.name} is not used: {j.failure.reason}." for j in failed if j.failure]
+    failures = instance.candidates.failures.items() if placed.partitions else ()
+    return [f"The {instance.devices[n].name} is not used: {own.reason}." for n, own in failures]
 
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:

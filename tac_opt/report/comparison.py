@@ -67,7 +67,9 @@ def describe_assumptions(plan: Plan) -> str | None:
     known = [f"{name} {error:.0%}" for name, error in errors.items() if error is not None]
     unknown = [f"{name} unknown" for name, error in errors.items() if error is None]
     median = ", ".join(known + unknown) if known else "unknown"
-    return f"Assumed: {hardware}. Median error of its prices: {median}."
+    is_slight = 0 < (plan.gain or 0) < min(filter(None, errors.values()), default=0)
+    doubt = " The gain is smaller than that." * is_slight
+    return f"Assumed: {hardware}. Median error of its prices: {median}.{doubt}"
 
 
 def describe_signatures(plan: Plan) -> str | None:

@@ -70,7 +70,7 @@ def _verdict(plan: Plan) -> Text:
 def _strategies(plan: Plan) -> Table:
     compared = strategies(plan)
     # Long numbers would not fit 80 columns.
-    number = _compact if max(each.cost.total for each in compared) >= 1e7 else amount
+    number = _compact if max(each.cost.total for each in compared) >= 1e6 else amount
     rows = table("", ">total", ">ops", ">transfer", ">convert", ">launch", ">partitions", ">saving")
     for each in compared:
         costs = (number(getattr(each.cost, part)) for part in ("total", *COST_PARTS))
