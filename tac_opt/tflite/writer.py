@@ -21,6 +21,18 @@ LAST_SHORT_OPCODE = 127
 _SMALL_BYTES = 1024
 _CHUNK_BYTES = 1 << 24
 
+# LiteRT runs these with no table of options as with one of zeros, but Qualcomm's plug-in then fails
+# the whole model.
+_ZEROED_OPTIONS: dict[str, dict[str, Any]] = {
+    **{name: {"pot_scale_int16": False} for name in ("ADD", "SUB")},
+    **{
+        name: {}
+        for name in "BATCH_MATMUL CONCATENATION CUMSUM DIV FULLY_CONNECTED GATHER LEAKY_RELU MEAN "
+        "MIRROR_PAD MUL ONE_HOT REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR "
+        "RESIZE_NEAREST_NEIGHBOR SOFTMAX STRIDED_SLICE SUM".split()
+    },
+}
+
 
 def model_bytes(model: Model) -> bytes:
     stream = io.BytesIO()
@@ -158,10 +170,11 @@ class _Packer:
             intermediates=_indices(op.intermediates, numbers) or None,
             **(op.extras or {}),
         )
-        if op.options_table or op.options:
+        values = op.options if op.options or op.options_table else _ZEROED_OPTIONS.get(op.type)
+        if values is not None:
             name = op.options_table or schema.options_table(op.type)
             first, second = schema.OPTION_CODES
-            options = schema.pack_options(name, op.options)
+            options = schema.pack_options(name, values)
             if name in first:
                 table.builtinOptionsType, table.builtinOptions = first[name], options
             else:

@@ -7,7 +7,7 @@ import tac_opt
 from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
-from tests.resources import real_model, require_qualcomm
+from tests.resources import DETECTOR, real_model, require_qualcomm
 
 EAGER = {"devices": "NPU", "overrides": {"CPU.op_cost_scale": 1000}}
 # Whatever such a device runs, the compiler has vouched for.
@@ -72,6 +72,17 @@ def test_an_op_that_passes_the_validator_and_then_fails_is_found(measure, tmp_pa
     devices, stderr = measure(graph.save(tmp_path), "--qualcomm")
     assert [bool(op.refusal) for op in devices["NPU"].ops] == [False, True, False]
     assert "stops on op 1 CUMSUM" in stderr
+
+
+def test_ops_that_were_built_without_options_compile(measure, compiler, tmp_path):
+    graph = Graph()
+    x = graph.input([1, 4, 4])
+    for kind in ("ADD", "SUB", "MUL", "DIV", "BATCH_MATMUL"):
+        x = graph.op(kind, x, x)
+    graph.op("SUM", x, graph.ints(1), shape=(1, 4))
+    assert compiler.convert(read_model(graph.save(tmp_path))).partitions == 1
+    refused = [op.index for op in measure(DETECTOR, "--qualcomm")[0]["NPU"].ops if op.refusal]
+    assert refused == [11]
 
 
 def test_a_model_that_fails_whole_gets_no_op_on_the_npu(measure, output):
