@@ -20,9 +20,9 @@ from tac_opt.tflite.schema import generated
 DEFAULT_CHIP = "SM8750"  # the Galaxy S25's
 _MAX_ASKED_ALONE = 30
 _COMPILING_FACTOR = 20  # on the time limit
-# The validator prints its reasons on standard output, by the name of a node. The plug-in says on
-# standard error which op that node came from.
-_VALIDATOR = re.compile(r"(.*?)Failed to validate op (\S+) with", re.DOTALL)
+# The validator prints its reasons on standard output, before the name of a node. The plug-in says
+# on standard error which op that node came from.
+_VALIDATOR = re.compile(r"Failed to validate op (\S+) with")
 _REFUSED = re.compile(
     r"validation failed: '(?P<node>\S+)'.*?LiteRT Op #(?P<op>\d+) |LiteRT Op #(?P<lacked>\d+) ",
     re.DOTALL,
@@ -127,7 +127,8 @@ def _first_error(done: Run) -> str:
 
 
 def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
-    by_node = {node: lines for lines, node in _VALIDATOR.findall(done.out)}
+    parts = _VALIDATOR.split(done.out)
+    by_node = dict(zip(parts[1::2], parts[::2], strict=False))
     reasons = {}
     for found in _REFUSED.finditer(done.err):
         if (position := int(found["op"] or found["lacked"])) >= len(ops):

@@ -76,9 +76,9 @@ def _obstacles(instance: Instance, shares: Array) -> Iterator[str]:
             )
             continue
         kinds = first_few(list(dict.fromkeys(ops[op].kind for op in refused)), 3)
-        what = f"{plural(len(refused), 'op')} ({kinds}), and each cut costs a launch"
+        what, cuts = f"{plural(len(refused), 'op')} ({kinds})", " Each cut costs a launch."
         if share > _MOST:
-            what = f"{percent(share)} of the arithmetic"
+            what, cuts = f"{percent(share)} of the arithmetic", ""
         because = "mostly because" if len(weights) > 1 else "because"
         hint = f" To change that, {refusal.hint}." if refusal.hint else ""
-        yield f"The {device.name} refuses {what}, {because} {refusal.reason}.{hint}"
+        yield f"The {device.name} refuses {what}, {because} {refusal.reason}.{hint}{cuts}"

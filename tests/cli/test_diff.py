@@ -68,7 +68,14 @@ def test_plans_of_the_first_release_compare_too(command):
     result = command("diff", RELEASED / "plan.json", RELEASED / "export")
     assert "different units" in result.stdout
     assert "unknown" in result.stdout
-    assert tac_opt.Plan.load(RELEASED / "export/plan.json").best_baseline is not None
+
+
+def test_a_plan_saved_without_its_best_baseline_gains_it(tmp_path):
+    plan = tac_opt.solve(DETECTOR)
+    document = json.loads(plan.to_json())
+    assert document.pop("best_baseline") is not None
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    assert tac_opt.Plan.load(tmp_path / "plan.json") == plan
 
 
 def test_names_stay_text(command, tmp_path):
