@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import click
 
 from tac_opt.base import InputError, printable, suggest
-from tac_opt.base.isolation import NativeError
 from tac_opt.cli import terminal
 from tac_opt.cli.flags import option
 
@@ -61,6 +60,7 @@ def _list() -> None:
 @option("--sdk DIR", "Use your own Qualcomm AI Runtime SDK, and download nothing of Qualcomm's.")
 def _install(name: str, accept_licence: bool, sdk: str | None) -> None:
     """Install the compiler NAME, which is qualcomm, into your cache."""
+    from tac_opt.base.isolation import NativeError
     from tac_opt.compilers import toolchain as tools
     from tac_opt.compilers import vela
     from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm

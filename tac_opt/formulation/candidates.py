@@ -69,7 +69,6 @@ class CandidateTable:
     costs: Array
     plain_costs: Array
     changed: Array
-    failures: dict[int, Refusal]  # by device, for those that fail on the whole model
 
     def chosen(self, sites: Array) -> list[Candidate]:
         """The candidate that each op takes in a placement."""
@@ -105,10 +104,7 @@ def list_candidates(
             costs[cell], plain_costs[cell] = candidate.cost, candidate.plain_cost
             changed[cell] = site.dtype != STORED or candidate.recipe is not None
     by_op = [distinct[row] for row in op_rows]
-    failures = {number: judge.failure for number, judge in enumerate(asked) if judge.failure}
-    return CandidateTable(
-        sites, by_op, costs[op_rows], plain_costs[op_rows], changed[op_rows], failures
-    )
+    return CandidateTable(sites, by_op, costs[op_rows], plain_costs[op_rows], changed[op_rows])
 
 
 def _ask_devices(
@@ -129,8 +125,8 @@ def _ask_devices(
         if host_only and number != CPU:
             refusals[number] = Refusal(f"{host_only}, which only the host can do")
             continue
-        if judge.failure is not None:
-            refusals[number] = judge.failure
+        if number in request.failures:
+            refusals[number] = request.failures[number]
             continue
         rewrites = (request.rewrites or {}).get(number, [])
         for dtype, ops in retyped.items():

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tac_opt.formulation.request import Request
+from tac_opt.formulation.request import MEASURE_AGAIN, Request
 from tac_opt.formulation.rewriting import estimate
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.schemas.costs import FormCost, OpCost
-
-_REMEDY = "change or remove the op, and measure again"
 
 
 class Answer(NamedTuple):
@@ -26,10 +24,9 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Judge:
-    """Speaks for one device about the ops of one model."""
+    """Speaks for one device."""
 
     device: Hardware
-    failure: Refusal | None  # why it takes none of them
     forms: Mapping[str, FormCost]
 
     @cached_property
@@ -42,7 +39,9 @@ class Judge:
         if real is None:
             refusal = None if must_run else self.device.refusal(op)
         else:
-            refusal = None if must_run or real.refusal is None else Refusal(real.refusal, _REMEDY)
+            refusal = (
+                None if must_run or real.refusal is None else Refusal(real.refusal, MEASURE_AGAIN)
+            )
         if refusal:
             return Answer(math.inf, refusal, real is not None)
         if real is not None and real.us is not None:
@@ -51,13 +50,6 @@ class Judge:
 
 
 def judges(request: Request) -> list[Judge]:
-    """By device. Whether a compiler fails on the model, it knows better than the rules do."""
-    found = []
-    for device in request.devices:
-        costs = request.measured.file.devices.get(device.name) if request.measured else None
-        if costs is None or costs.chip is None:
-            failure = None if device is device.host else device.model_failure(request.flow.model)
-        else:
-            failure = Refusal(costs.failure, _REMEDY) if costs.failure else None
-        found.append(Judge(device, failure, costs.forms if costs else {}))
-    return found
+    """By device."""
+    costs = request.measured.file.devices if request.measured else {}
+    return [Judge(d, costs[d.name].forms if d.name in costs else {}) for d in request.devices]

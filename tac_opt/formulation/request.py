@@ -14,6 +14,7 @@ from tac_opt.constraints.rules import Rule
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.entries import only_signature
+from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_device, load_profile
@@ -28,6 +29,7 @@ from tac_opt.transforms.rewrite import Rewrite
 if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration
 
+MEASURE_AGAIN = "change or remove the op, and measure again"
 _RULE_SET_COMPILERS = {"hexagon": "Qualcomm", "ethos-u55": "Vela"}
 
 
@@ -61,6 +63,7 @@ class Request:
     keep_types: bool
     rewrites: dict[int, list[Rewrite]] | None  # by device; None also forbids the clean-up
     measured: Measured | None
+    failures: dict[int, Refusal]  # by device, for those that can take no op of this model
     precision: Precision | None
     presolve: bool
     warnings: list[str]
@@ -118,6 +121,7 @@ def make_request(
         keep_types=bool(settings.get("keep_types")),
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
         measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
+        failures=_failures(model, devices, costs),
         precision=_precision(model, settings, clock),  # last, because it runs the model
         presolve=solver == "auto",
         warnings=warnings,
@@ -155,6 +159,18 @@ def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
         if device.spec.chip
         and asked.get(device.name, device.spec.chip).upper() != device.spec.chip.upper()
     ]
+
+
+def _failures(model: Model, devices: list[Hardware], costs: Costs | None) -> dict[int, Refusal]:
+    """Whether a compiler fails on the whole model, it knows better than the rules do."""
+    found: dict[int, Refusal | None] = {}
+    for number, device in enumerate(devices):
+        own = costs.devices.get(device.name) if costs else None
+        if own is not None and own.chip is not None:
+            found[number] = Refusal(own.failure, MEASURE_AGAIN) if own.failure else None
+        elif device is not device.host:
+            found[number] = device.model_failure(model)
+    return {number: failure for number, failure in found.items() if failure}
 
 
 def _capped(devices: list[Hardware], asked: int | Mapping[str, int] | None) -> list[Hardware]:

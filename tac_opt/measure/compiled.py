@@ -9,11 +9,11 @@ from tac_opt.base.clock import Progress
 from tac_opt.compilers.compiler import CompileError, Compiler
 from tac_opt.formulation.rewriting import MAX_DEPTH
 from tac_opt.graph.dataflow import host_only_reason, trace
-from tac_opt.graph.extraction import extract
+from tac_opt.graph.extraction import extract, interfaces
 from tac_opt.graph.op_signature import form_key
 from tac_opt.measure.forms import retyped_graphs, rewritten
 from tac_opt.measure.verdicts import Measurement, op_costs
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.schemas.costs import DeviceCosts, FormCost, Verdict
 from tac_opt.transforms.cleanup import clean_up
 
@@ -50,7 +50,7 @@ class _Inquiry:
     def forms(self, stored: dict[Op, Verdict]) -> dict[str, FormCost]:
         """Rewrites are asked about only for a refused op, since no plan uses them otherwise."""
         clean = clean_up(trace(self._model), protected=())[0]
-        known = {form_key(op): verdict for op, verdict in stored.items()}
+        known = set(map(form_key, stored))
         folded = [op for op in clean.ops if form_key(op) not in known]
         asked = self.ask([_side_by_side(folded)], "with shapes folded")
         for dtype, graphs in retyped_graphs(clean):
@@ -83,19 +83,17 @@ class _Inquiry:
 
     def _judge(self, ops: list[Op], graph: list[Op]) -> dict[Op, Verdict]:
         """A verdict on every op; if the compiler stops, on the op at fault, where that is known."""
-        inside = set(ops)
-        read_inside = {tensor for op in ops for tensor in op.operands}
-        needed = {tensor for op in graph if op not in inside for tensor in op.operands}
-        needed.update(tensor for own in self._model.subgraphs for tensor in own.outputs)
+        returned = [tensor for own in self._model.subgraphs for tensor in own.outputs]
+        (interface,) = interfaces(Subgraph("", graph, [], returned), [ops])
+        inner = {tensor for op in ops for tensor in op.operands}.difference(interface.outputs)
         # Unread results are outputs too, or the compiler would drop their ops.
-        results = [t for op in ops for t in op.outputs if t in needed or t not in read_inside]
-        piece = extract(self._model, ops, results)
+        piece = extract(self._model, ops, [t for op in ops for t in op.outputs if t not in inner])
         given = piece.subgraphs[0].ops
         try:
             verdicts = dict(zip(given, self._compiler.judge(piece), strict=True))
         except CompileError as error:
             named = given[error.culprit :][:1] if error.culprit is not None else []
-            culprits = [op for op in named if op in inside] or (ops if len(ops) == 1 else [])
+            culprits = [op for op in named if op in ops] or (ops if len(ops) == 1 else [])
             self.fatal.update(culprits)
             refusal = f"{self._compiler.name} cannot compile it: {error}"
             return dict.fromkeys(culprits, Verdict(refusal=refusal))

@@ -57,7 +57,7 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
 
 def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
     """If another accelerator has ops, nothing else says why this one has none."""
-    failures = instance.candidates.failures.items() if placed.partitions else ()
+    failures = instance.request.failures.items() if placed.partitions else ()
     return [f"The {instance.devices[n].name} is not used: {own.reason}." for n, own in failures]
 
 

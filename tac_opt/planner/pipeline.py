@@ -30,11 +30,6 @@ class Outcome:
     def instance(self) -> Instance:
         return self.found.instance
 
-    def baseline_devices(self, name: str) -> list[int]:
-        """The device of each of the plan's ops under a baseline."""
-        numbers = {device.name: number for number, device in enumerate(self.instance.devices)}
-        return [numbers[device] for device in self.plan.baselines[name].devices]
-
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
     found = search(request, clock)

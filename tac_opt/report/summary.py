@@ -106,17 +106,17 @@ def _strips(outcome: Outcome, width: int) -> Text:
     def mark(device: int) -> tuple[str, str]:
         return marks[device], f"{'white' if device == 1 else 'black'} on {colours[names[device]]}"
 
-    def strip(label: str, devices: list[int]) -> Text:
+    def strip(label: str, devices: list[str]) -> Text:
         commonest = (Counter(devices[a:b]).most_common(1)[0][0] for a, b in pairwise(bounds))
-        return Text.assemble(label.ljust(label_width), *map(mark, commonest))
+        return Text.assemble(label.ljust(label_width), *map(mark, map(names.index, commonest)))
 
     legend = Text(" " * label_width)
     for device, name in enumerate(names):
         legend += Text.assemble(mark(device), f" {name}  ")
     scale = "ops in file order" if cells == count else f"{count / cells:.3g} ops a cell"
     legend.append(scale, "dim")
-    best = strip(_label(outcome.plan), [names.index(op.device) for op in outcome.plan.ops])
-    others = [strip(name, outcome.baseline_devices(name)) for name in shown]
+    best = strip(_label(outcome.plan), [op.device for op in outcome.plan.ops])
+    others = [strip(name, outcome.plan.baselines[name].devices) for name in shown]
     return Text("\n").join([best, *others, legend])
 
 

@@ -177,9 +177,8 @@ def test_a_jump_shows_the_op_readable_marked_and_with_its_function(visit, screen
 
 def test_the_graphs_mark_the_ops_that_differ_from_the_baseline(visit):
     page, outcome = visit(solved("detector")), solved("detector")
-    names = [device.name for device in outcome.instance.devices]
     for baseline in ("greedy", "cpu", "tac"):
-        theirs = [names[device] for device in outcome.baseline_devices(baseline)]
+        theirs = outcome.plan.baselines[baseline].devices
         pairs = zip(outcome.plan.ops, theirs, strict=True)
         moved = sorted(op.name for op, device in pairs if op.device != device)
         page.select_option("#baseline", baseline)

@@ -146,9 +146,9 @@ def _baseline_placement(outcome: Outcome, name: str) -> Json:
     """A baseline is never raised to functions, so its groups are its schedule's stages."""
     plan, stored, placed = outcome.plan, outcome.found.stored, outcome.found.baselines[name]
     stages = [(n, stage) for n, own in enumerate(placed.schedules) for stage in own.stages]
-    devices = dict(zip(stages, outcome.baseline_devices(name), strict=True))
+    devices = dict(zip(stages, plan.baselines[name].devices, strict=True))
     numbers = {stage: number for number, stage in enumerate(sorted(devices))}
-    names = [stored.devices[devices[stage]].name for stage in numbers]
+    names = [devices[stage] for stage in numbers]
     return {
         "name": name,
         "total": amount(plan.baselines[name].total),
