@@ -11,8 +11,8 @@ import litert_torch
 import numpy as np
 import torch
 
-# torchvision's wheel registers against these, which a CPU build of torch may lack.
-for _name in ("nms", "qnms"):
+# torchvision's wheel registers against these, which a CPU build of torch lacks.
+for _name in () if torch.version.cuda else ("nms", "qnms"):
     torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 import timm  # noqa: E402
@@ -48,10 +48,10 @@ def from_timm(name, size=224):
     return lambda: (timm.create_model(name), image(size))
 
 
-def from_transformers(kind, sample, part=lambda model: model, **settings):
+def from_transformers(kind, sample, part=lambda model: model, model="", **settings):
     def build():
         config = transformers.AutoConfig.for_model(kind, use_cache=False, **settings)
-        network = part(transformers.AutoModel.from_config(config))
+        network = part(getattr(transformers, f"AutoModel{model}").from_config(config))
         return Called(network, lambda network, x: network(x)[0]), sample
 
     return build
@@ -64,6 +64,13 @@ def ssdlite():
         return tuple(network.head(list(network.backbone(x).values())).values())
 
     return Called(network, heads), image(320)
+
+
+def super_resolution():
+    nn = torch.nn
+    layers = [nn.Conv2d(3, 32, 5, padding=2), nn.GroupNorm(4, 32), nn.PReLU(32)]
+    layers += [nn.PixelUnshuffle(2), nn.Conv2d(128, 108, 3, padding=1), nn.PixelShuffle(6)]
+    return nn.Sequential(*layers, nn.Hardtanh(0, 1)), image(96)
 
 
 def lstm_tagger():
@@ -113,6 +120,53 @@ UNSEEN = {
     "lstm_tagger": lstm_tagger,
 }
 
+SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512}
+SMALL |= {"num_attention_heads": 4, "vocab_size": 2000}
+DECODER = SMALL | {"num_key_value_heads": 2, "pad_token_id": 0}
+# Networks in which blockers were looked for, one after another.
+HUNTED = {
+    "swin_v2": vision("swin_v2_t", 256),
+    "xcit": from_timm("xcit_nano_12_p16_224"),
+    "pvt_v2": from_timm("pvt_v2_b0"),
+    "coat_lite": from_timm("coat_lite_tiny"),
+    "tiny_vit": from_timm("tiny_vit_5m_224"),
+    "efficientvit": from_timm("efficientvit_b0"),
+    "eva02": from_timm("eva02_tiny_patch14_224"),
+    "resnest": from_timm("resnest14d"),
+    "hiera": from_timm("hiera_tiny_224"),
+    "vit_int8": from_timm("vit_tiny_patch16_224"),
+    "segformer": from_transformers("segformer", image(256)),
+    "yolos": from_transformers("yolos", image(224), image_size=[256, 320], **SMALL),
+    "detr": from_transformers("detr", image(256), encoder_layers=2, decoder_layers=2),
+    "moonshine": from_transformers("moonshine", torch.randn(1, 16000), lambda model: model.encoder),
+    "sam_encoder": from_timm("samvit_base_patch16_224"),
+    "crossvit": from_timm("crossvit_tiny_240", 240),
+    "mvit_v2": from_timm("mvitv2_tiny"),
+    "halonet": from_timm("eca_halonext26ts", 256),
+    "bloom": from_transformers("bloom", tokens(32), n_layer=2, vocab_size=2000),
+    "super_resolution": super_resolution,
+    "conformer": from_transformers("wav2vec2-conformer", torch.randn(1, 16000), **SMALL),
+    "distilbert": from_transformers("distilbert", tokens(64).long(), n_layers=2, vocab_size=2000),
+    "roberta": from_transformers("roberta", tokens(64), **SMALL),
+    "deberta": from_transformers(
+        "deberta-v2", tokens(32), relative_attention=True, pos_att_type=["p2c", "c2p"], **SMALL
+    ),
+    "clip_text": from_transformers("clip_text_model", tokens(32), **SMALL),
+    "qwen3": from_transformers("qwen3", tokens(32), **DECODER),
+    "gpt_neox": from_transformers("gpt_neox", tokens(32), **SMALL),
+}
+# Networks on which the rewrites are tested, and which therefore must not inform them.
+ASIDE = {
+    "davit": from_timm("davit_tiny"),
+    "cait": from_timm("cait_xxs24_224"),
+    "twins": from_timm("twins_svt_small"),
+    "depth_anything": from_transformers("depth_anything", image(266), model="ForDepthEstimation"),
+    "wavlm": from_transformers("wavlm", torch.randn(1, 16000), **SMALL),
+    "mpnet": from_transformers("mpnet", tokens(64), **SMALL),
+    "gemma2": from_transformers("gemma2", tokens(32), head_dim=64, **DECODER),
+}
+GROUPS = {"timed": TIMED, "unseen": UNSEEN, "hunted": HUNTED, "aside": ASIDE}
+
 
 def quantize(path: Path, sample: np.ndarray) -> None:
     is_static = path.stem.endswith("_int8")
@@ -125,7 +179,7 @@ def quantize(path: Path, sample: np.ndarray) -> None:
 
 
 def main() -> None:
-    for group, networks in (("timed", TIMED), ("unseen", UNSEEN)):
+    for group, networks in GROUPS.items():
         for name in [name for name in networks if name in (sys.argv[2:] or networks)]:
             path = Path(sys.argv[1], group, f"{name}.tflite")
             path.parent.mkdir(parents=True, exist_ok=True)

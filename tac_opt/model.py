@@ -42,6 +42,7 @@ DTYPE_BITS = {
     **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 64),
     "complex128": 128,
 }
+COMPOSITE = "STABLEHLO_COMPOSITE"
 OPEN = -1  # a size that the caller may change
 _SMALL_CONSTANT_BYTES = 256
 SUBGRAPH_OPTIONS = frozenset(
@@ -142,7 +143,7 @@ class Tensor:
         )
 
     @property
-    def encoding(self) -> Hashable:
+    def encoding(self) -> tuple[str, tuple[int, ...], Hashable]:
         """Equal for tensors that store equal values as equal bytes."""
         steps = self.quantization
         scaling = steps and (steps.scales.tobytes(), steps.zero_points.tobytes())
@@ -191,7 +192,9 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """The type as users know it: a custom op goes by its own name."""
+        """The type as users know it: a custom op or a composite goes by its own name."""
+        if self.type == COMPOSITE and (name := self.options.get("name")):
+            return str(name.decode(errors="replace"))
         return self.custom_code if self.type == "CUSTOM" and self.custom_code else self.type
 
     @property

@@ -32,6 +32,9 @@ rewrites = [
   "LowerPackIntoConcatReshape", "SquaredDifference", "UnrollSplit", "UnrollSplitV", "SubToAdd",
   "EnsureBiasForConv2d", "PadSlice", "PadConcat", "FullyConnectedToConv",
   "SqueezeToReshape", "ExpandDimsToReshape", "UnrollUnpack", "StridedSliceToSlice",
+  "FlattenGather", "GatherNdToGather", "BoolsAsFloats", "BroadcastToTile", "PadOperands",
+  "BroadcastOperands", "TileMatmulBatches", "SwapMatmul", "PadPadding", "Relu0To1ToClamp",
+  "UnrollAddN", "ArgMinToArgMax", "UnrollLogSoftmax", "UnrollL2Normalization", "UnrollCumsum",
 ]
 delegate_partitions = 1  # the accelerator keeps its largest group
 refuses_dynamic_graphs = true  # the runtime's source
@@ -45,6 +48,8 @@ dequantizes = false  # only an export widens the 8-bit ops that it lacks
 rewrites = [
   "LowerPackIntoConcatReshape", "SquaredDifference", "SqueezeToReshape", "ExpandDimsToReshape",
   "UnrollUnpack", "StridedSliceToSlice",
+  "FlattenGather", "GatherNdToGather", "BoolsAsFloats", "BroadcastToTile", "TileMatmulBatches",
+  "FlattenBias", "UnrollAddN", "WeightsToFloat16", "WeightsToFloat",
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed

@@ -52,7 +52,7 @@ def _write_functions(outcome: Outcome, whole: Model, folder: Path) -> int:
         planned.origins = [
             (index, origins[tensor].index)
             for tensor, index in number_tensors(piece.subgraphs[0]).items()
-            if tensor in origins
+            if tensor in origins and origins[tensor].index >= 0
         ]
         with (folder / planned.file).open("wb") as file:
             write_model(piece, file)

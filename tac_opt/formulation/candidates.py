@@ -47,7 +47,9 @@ class Candidate:
     @property
     def is_lossy(self) -> bool:
         """Whether the exported ops compute other numbers than the stored one."""
-        return self.written_site.dtype != STORED or bool(self.recipe and self.recipe.lossy)
+        return self.written_site.dtype != STORED or bool(
+            self.recipe and self.recipe.changes_numbers
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,14 @@ class OpCandidates:
     refusals: dict[int, Refusal]  # by device, for those with no candidate at all
     inference_type: str  # as stored
     is_fixed: bool  # no change to a profile's op support could move it
+
+    def cheapest_on(self, device: int) -> Candidate | None:
+        there = (own for site, own in self.by_site.items() if site.device == device)
+        return min(there, key=lambda own: own.cost, default=None)
+
+    def runs_plainly_on(self, device: int) -> bool:
+        """Whether the device takes it with no rewrite."""
+        return any(s.device == device and c.plain_cost < math.inf for s, c in self.by_site.items())
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,7 @@ def _forms(cheapest: Candidate, device: Hardware, request: Request) -> list[Cand
     """The stored form stays a choice where a limit may rule the cheaper one out."""
     if cheapest.recipe is None or cheapest.plain_cost == math.inf:
         return [cheapest]
-    if not (device.counts_weights or (cheapest.recipe.lossy and request.precision)):
+    if not (device.counts_weights or (cheapest.recipe.changes_numbers and request.precision)):
         return [cheapest]
     return [
         replace(cheapest, cost=cheapest.plain_cost, recipe=None),
@@ -235,5 +245,6 @@ def _ask(
         recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:
             is_timed = answer.is_real and judge.times_forms
-            return candidate(price(recipe.cost), plain, recipe, measured=is_timed)
+            rewritten = candidate(price(recipe.cost), plain, recipe, measured=is_timed)
+            return replace(rewritten, inference_type=FLOAT) if recipe.retypes else rewritten
     return answer.refusal or candidate(plain, plain, measured=answer.is_timed)

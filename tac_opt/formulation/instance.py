@@ -14,6 +14,7 @@ from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.request import Request
 from tac_opt.graph.dataflow import Dataflow
+from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op
@@ -27,7 +28,8 @@ from tac_opt.placement import (
     round_price,
 )
 from tac_opt.schemas.costs import OpCost
-from tac_opt.transforms.cleanup import OpMap, clean_up
+from tac_opt.transforms.cleanup import Form
+from tac_opt.transforms.op_map import OpMap
 from tac_opt.transforms.precision.narrow import Narrower
 
 Known = Mapping[Op, OpCandidates]  # what the same devices said of these ops before
@@ -45,6 +47,7 @@ class Instance:
     narrower: Narrower | None
     candidates: CandidateTable
     problem: Problem
+    target: int | None  # the device that the graph is fitted to
 
     @property
     def model(self) -> Model:
@@ -59,59 +62,53 @@ class Instance:
         """The same problem with no op rewritten."""
         return self.problem.repriced({self.problem.op_costs: self.candidates.plain_costs})
 
+    def places(self) -> list[tuple[int, int]]:
+        """For each op, the subgraph and index of the input's op that it stands for."""
+        places = self.request.flow.places()
+        return [places[origin] for origin in self.op_map.origins]
+
+    def describe(self, op: int) -> str:
+        return self.request.flow.describe(self.op_map.origins[op])
+
     def refusal(self, candidates: OpCandidates, device: int) -> str:
         return f"the {self.devices[device].name} refuses it: {candidates.refusals[device].reason}"
 
 
-def formulate(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
-    """The graph after the clean-up, where that is allowed. A rule on an op that is folded away
-    passes to the op that it fed."""
+def formulate(
+    request: Request, known: Known = NOTHING_KNOWN, target: int | None = None
+) -> Instance:
+    """The graph after the clean-up, where that is allowed, and fitted to the `target` device. A
+    rule on an op that is removed passes to the op that it fed."""
     if request.rewrites is None:
         return formulate_as_stored(request, known)
-    return _price(request, *clean_up(request.flow, protected=custom_options(request.rules)), known)
+    return _price(request, request.forms.get(target, custom_options(request.rules)), known, target)
 
 
 def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
     """The instance that other tools see."""
-    return _price(request, request.flow, OpMap.identity(request.flow), known)
+    return _price(request, Form(request.flow, OpMap.identity(request.flow)), known, None)
 
 
-def rival_forms(clean: Instance, stored: Instance, known: Known) -> Iterator[Instance]:
-    """The graph with less of the clean-up, wherever that might place more cheaply."""
-    if clean is stored:
-        return
-    request = clean.request
-    allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
-    if (spared := form_that_allows(clean, allowed, known)) is not clean:
-        yield spared
-    pairs = zip(clean.candidates.by_op, clean.op_map.origins, strict=True)
-    is_dearer = any(
-        site not in now.by_site or now.by_site[site].cost > before.cost
-        for now, origin in pairs
-        for site, before in stored.candidates.by_op[origin].by_site.items()
-    )
-    if is_dearer or any(device.counts_weights for device in request.devices):
-        yield stored
-
-
-def form_that_allows(clean: Instance, allowed: Array, known: Known) -> Instance:
-    """Folds an op only if it may run wherever the op that it feeds may. `allowed` is
+def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
+    """Removes an op only if it may run wherever the op that it feeds may. `allowed` is
     [the request's op, device]."""
-    request, flow, op_map = clean.request, clean.flow, clean.op_map
+    request, form = whole.request, Form(whole.flow, whole.op_map)
     protected = set(custom_options(request.rules))
     while True:
+        op_map = form.op_map
         binding = (op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any())
         # Only the last of a chain is spared, since earlier ones may fold into it.
-        if not (last := {op_map.heir(op): op for op in binding}):
-            return clean if op_map is clean.op_map else _price(request, flow, op_map, known)
+        if not (last := {op_map.heir(op): op for op in binding if op not in protected}):
+            return whole if op_map is whole.op_map else _price(request, form, known, whole.target)
         protected.update(last.values())
-        flow, op_map = clean_up(request.flow, protected)
+        form = request.forms.get(whole.target, protected)
 
 
-def _price(request: Request, flow: Dataflow, op_map: OpMap, known: Known) -> Instance:
+def _price(request: Request, form: Form, known: Known, target: int | None) -> Instance:
+    flow, op_map = form
     rules = [_renumbered(rule, op_map) for rule in request.rules]
-    narrower = _narrower(request, flow)
-    table = list_candidates(flow.ops, request, narrower, _measured(request, op_map), known)
+    narrower = _narrower(request, form)
+    table = list_candidates(flow.ops, request, narrower, _measured(request, form), known)
     site_devices = np.array([site.device for site in table.sites])
     allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
     problem = Problem(
@@ -123,7 +120,7 @@ def _price(request: Request, flow: Dataflow, op_map: OpMap, known: Known) -> Ins
         terms=tuple(_terms(request, flow, table, narrower)),
         groups=_call_groups(request, flow, rules, allowed),
     )
-    return Instance(request, flow, op_map, rules, narrower, table, problem)
+    return Instance(request, flow, op_map, rules, narrower, table, problem, target)
 
 
 def _terms(
@@ -162,25 +159,29 @@ def custom_options(rules: list[Rule]) -> dict[int, CustomOptions]:
 
 
 def _renumbered(rule: Rule, op_map: OpMap) -> Rule:
-    held = list(dict.fromkeys(op_map.carriers[op] for op in rule.held))
-    return replace(rule, selected=held, overruled=[], joined=[])
+    parts = (part for op in rule.held for part in op_map.parts(op) or [op_map.carriers[op]])
+    return replace(rule, selected=list(dict.fromkeys(parts)), overruled=[], joined=[])
 
 
-def _measured(request: Request, op_map: OpMap) -> dict[int, dict[Site, OpCost]]:
-    """A refusal no longer holds for an op that the clean-up changed."""
+def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
+    """A time holds for an op that keeps its type, and a refusal for one that keeps its form."""
     kept: dict[int, dict[Site, OpCost]] = {}
-    for op, entries in request.measured.by_op.items() if request.measured else ():
-        for site, entry in entries.items():
-            if not (op_map.is_removed(op) or (entry.refusal and op in op_map.changes)):
-                kept.setdefault(op_map.carriers[op], {})[site] = entry
+    for number, entries in request.measured.by_op.items() if request.measured else ():
+        old = request.flow.ops[number]
+        alike = [n for n in form.op_map.parts(number) if form.flow.ops[n].type == old.type]
+        for part in alike:
+            new = form.flow.ops[part]
+            is_same = new is old or (new.version, form_key(new)) == (old.version, form_key(old))
+            if own := {site: e for site, e in entries.items() if is_same or not e.refusal}:
+                kept[part] = own
     return kept
 
 
-def _narrower(request: Request, flow: Dataflow) -> Narrower | None:
+def _narrower(request: Request, form: Form) -> Narrower | None:
     if request.keep_types or request.precision is None:
         return None
-    graphs, seen = flow.model.subgraphs, request.precision.spans or {}
-    spans = {graphs[graph].tensors[index]: span for (graph, index), span in seen.items()}
+    graphs, seen = form.flow.model.subgraphs, request.precision.spans or {}
+    spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
     value_identity = {name for device in request.devices for name in device.value_identity}
     need_spans = {name for device in request.devices for name in device.needs_statistics}
-    return Narrower(flow.ops, spans, value_identity, need_spans)
+    return Narrower(form.flow.ops, spans, value_identity, need_spans)

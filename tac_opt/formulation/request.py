@@ -12,6 +12,7 @@ from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.constraints.loading import read_rules, rule_warnings
 from tac_opt.constraints.rules import Rule
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.forms import Forms
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.entries import only_signature
 from tac_opt.hardwares.conditions import Refusal
@@ -56,6 +57,7 @@ class Request:
 
     name: str
     flow: Dataflow  # of the model as stored
+    forms: Forms
     profile: Profile
     devices: list[Hardware]  # the CPU, then the accelerators in order of preference
     rules: list[Rule]
@@ -114,6 +116,7 @@ def make_request(
     return Request(
         name=name.encode(errors="replace").decode(),
         flow=flow,
+        forms=Forms(flow, devices),
         profile=profile,
         devices=devices,
         rules=rules,
@@ -193,9 +196,13 @@ def _io_device(name: str, devices: list[str]) -> int | None:
 
 
 def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rewrite]]:
-    lossy = settings.get("lossy_rewrites")
+    def is_allowed(rewrite: type[Rewrite]) -> bool:
+        if rewrite.retypes and settings.get("keep_types"):
+            return False
+        return bool(settings.get("lossy_rewrites")) or not rewrite.lossy
+
     return {
-        number: [own() for own in map(find_rewrite, device.spec.rewrites) if lossy or not own.lossy]
+        number: [own() for own in map(find_rewrite, device.spec.rewrites) if is_allowed(own)]
         for number, device in enumerate(devices)
     }
 

@@ -30,6 +30,14 @@ class Recipe:
     def lossy(self) -> bool:
         return self.rewrite.lossy or any(part.lossy for part in self.parts if part)
 
+    @property
+    def retypes(self) -> bool:
+        return self.rewrite.retypes or any(part.retypes for part in self.parts if part)
+
+    @property
+    def changes_numbers(self) -> bool:
+        return self.lossy or self.retypes
+
     def apply(self, op: Op) -> list[Op]:
         """`op` has the signature of the op that was priced."""
         if self.rewrite.mismatch(op) or len(built := self.rewrite.build(op)) != len(self.parts):

@@ -106,3 +106,10 @@ def with_weight_ops(ops: Iterable[Op], also: Iterable[Tensor] = ()) -> list[Op]:
     for tensor in also:
         add_sources(tensor)
     return list(ordered)
+
+
+def weight_bytes(ops: Iterable[Op]) -> int:
+    """Of the stored constants that the ops read."""
+    tensors = [tensor for op in ops for tensor in op.operands if tensor.data]
+    tensors += [other for tensor in tensors for other in tensor.companions if other]
+    return sum(buffer.size for buffer in {tensor.data for tensor in tensors} if buffer)

@@ -63,6 +63,10 @@ class Hardware:
         """Why the device can run no op of this model, or None if it judges them one by one."""
         return self._support.model_failure(model)
 
+    def rank_limit(self, op: Op) -> int | None:
+        """The most axes that the op's tensors may have here."""
+        return self._support.rank_limit(op)
+
     def widens(self, op: Op) -> bool:
         """Whether the device may run this 8-bit op in float."""
         return self._support.widens(op)

@@ -25,6 +25,8 @@ class _Kernel:
 
     widens: bool
     checks: list[tuple[Condition, str | None]]  # each with the hint of the rule that set it
+    max_rank: int | None
+    max_rank_of: dict[str, int]
 
 
 class Support:
@@ -59,6 +61,13 @@ class Support:
         # An op that the device lacks may still be widened and then rewritten.
         return kernel.widens if kernel else self._widens_in_general
 
+    def rank_limit(self, op: Op) -> int | None:
+        """For an op that the device lacks, it is the limit on RESHAPE, which rewrites need."""
+        if (kernel := self._kernel(op) or self._kernel(Op("RESHAPE", (), ()))) is None:
+            return None
+        limits = [kernel.max_rank, *(kernel.max_rank_of.get(t.dtype) for t in activations(op))]
+        return min((limit for limit in limits if limit is not None), default=None)
+
     def _kernel(self, op: Op) -> _Kernel | None:
         """None if the device lacks the op."""
         if (name := op.profile_name) not in self._kernels:
@@ -84,7 +93,8 @@ def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
     order = [*_WHOLE_OP, "inputs", "outputs", "options", "checks", "max_version"]
     keys = sorted(values, key=lambda key: order.index(key[0]))
     checks = [(_check_for(key, values), hints[key]) for key in keys]
-    return _Kernel(widens, [(check, hint) for check, hint in checks if check])
+    ranks = values.get(("max_rank",)), values.get(("max_rank_of",), {})
+    return _Kernel(widens, [(check, hint) for check, hint in checks if check], *ranks)
 
 
 def _settings(rule: SupportRule) -> Iterator[tuple[Key, Any]]:
@@ -147,6 +157,7 @@ def _types(allowed: list[str], op: Op, judged_by_dtypes: bool) -> Refusal | None
     return Refusal(
         f"runs {op.kind} in {_either(allowed)}, not {shown}",
         f"convert the model to {_either(allowed)}",
+        "float ops with quantized weights" if shown == "hybrid" else f"{shown} tensors",
     )
 
 
@@ -156,6 +167,7 @@ def _dtypes(allowed: list[str], op: Op) -> Refusal | None:
             return Refusal(
                 f"its {op.kind} takes no {tensor.dtype} tensors",
                 f"compute this part of the model in {_either(allowed)}",
+                f"{tensor.dtype} tensors",
             )
     return None
 
@@ -182,7 +194,10 @@ def _dimension(limit: int, op: Op) -> Refusal | None:
 
 
 def _above(limit: int, size: int, what: str, hint: str) -> Refusal | None:
-    return Refusal(f"a tensor has {what} {size}, above {limit}", hint) if size > limit else None
+    if size <= limit:
+        return None
+    cause = f"tensors with {what} more than {limit}".replace("rank more than", "a rank above")
+    return Refusal(f"a tensor has {what} {size}, above {limit}", hint, cause)
 
 
 def _count(noun: str, constant: bool | None, hint: str, limit: int, op: Op) -> Refusal | None:
@@ -215,6 +230,7 @@ def _version(limit: int, op: Op) -> Refusal | None:
         return Refusal(
             f"it knows {op.kind} up to version {limit}, not {op.version}",
             f"avoid the types or options that need version {op.version}",
+            "op versions that it does not know",
         )
     return None
 
@@ -270,6 +286,7 @@ def _operand(is_input: bool, position: int, key: str, value: Any, op: Op) -> Ref
     return Refusal(
         f"its {op.kind} needs {operand} to be {wanted}" + (f", not {found}" if found else ""),
         f"change the model so that {operand} is {wanted}",
+        "constants where it needs computed inputs" if key == "constant" and not value else "",
     )
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from tac_opt.base import first_few
 from tac_opt.base.clock import Progress
 from tac_opt.compilers.compiler import CompileError, Compiler
+from tac_opt.formulation.forms import Forms
 from tac_opt.formulation.rewriting import MAX_DEPTH
 from tac_opt.graph.dataflow import host_only_reason, trace
 from tac_opt.graph.extraction import extract, interfaces
@@ -15,7 +16,6 @@ from tac_opt.measure.forms import retyped_graphs, rewritten
 from tac_opt.measure.verdicts import Measurement, op_costs
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.schemas.costs import DeviceCosts, FormCost, Verdict
-from tac_opt.transforms.cleanup import clean_up
 
 NPU = "NPU"
 
@@ -49,7 +49,7 @@ class _Inquiry:
 
     def forms(self, stored: dict[Op, Verdict]) -> dict[str, FormCost]:
         """Rewrites are asked about only for a refused op, since no plan uses them otherwise."""
-        clean = clean_up(trace(self._model), protected=())[0]
+        clean = Forms(trace(self._model), []).get(None).flow
         known = set(map(form_key, stored))
         folded = [op for op in clean.ops if form_key(op) not in known]
         asked = self.ask([_side_by_side(folded)], "with shapes folded")

@@ -169,7 +169,7 @@ def _lossy_uses(instance: Instance) -> list[list[tuple[int, int]]]:
     uses: dict[object, list[tuple[int, int]]] = {}
     for op, site in np.argwhere(instance.problem.usable).tolist():
         if (candidate := table.by_op[op].by_site[table.sites[site]]).is_lossy:
-            is_rewritten = bool(candidate.recipe and candidate.recipe.lossy)
+            is_rewritten = bool(candidate.recipe and candidate.recipe.changes_numbers)
             uses.setdefault((op, candidate.site.dtype, is_rewritten), []).append((op, site))
     return list(uses.values())
 

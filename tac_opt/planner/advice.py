@@ -1,7 +1,7 @@
 """How much of a model's arithmetic is accelerated and, if none is, what would change that."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def accelerated_share(instance: Instance, placed: Score) -> float:
     return round(float(arithmetic_shares(instance.flow.ops)[away].sum()), 12)
 
 
-def advice(instance: Instance, placed: Score) -> list[str]:
+def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) -> list[str]:
     """For a plan that leaves every op on the CPU."""
     problem, shares = instance.problem, arithmetic_shares(instance.flow.ops)
     free = problem.allowed[:, problem.site_devices != CPU].any(axis=1)
@@ -49,7 +49,7 @@ def advice(instance: Instance, placed: Score) -> list[str]:
             f"{instance.devices[quickest].name} ({amount(launches[quickest])}). Only more work in "
             "each call, such as a larger batch, would change that."
         ]
-    found = list(_obstacles(instance, shares))
+    found = [words for device, own in fitted.items() if (words := _obstacle(own, device))]
     if problem.limits:
         found.append("Raising the limits may change that; `tac-opt explain` prices each.")
     return found or [
@@ -58,27 +58,25 @@ def advice(instance: Instance, placed: Score) -> list[str]:
     ]
 
 
-def _obstacles(instance: Instance, shares: Array) -> Iterator[str]:
-    """For each accelerator that refuses ops, the refusal that holds back the most arithmetic."""
-    ops, by_op = instance.flow.ops, instance.candidates.by_op
-    for number, device in enumerate(instance.devices):
-        if not (refused := [n for n, own in enumerate(by_op) if number in own.refusals]):
-            continue
-        weights: Counter[Refusal] = Counter()
-        for op in refused:
-            weights[by_op[op].refusals[number]] += shares[op] + 1e-12  # ties go by count
-        refusal, share = weights.most_common(1)[0][0], round(shares[refused].sum(), 12)
-        floats = [op for op in refused if by_op[op].inference_type in (FLOAT, HYBRID)]
-        if not device.holds_floats and shares[floats].sum() > _MOST and not instance.narrower:
-            yield (
-                f"The {device.name} computes only in integers. Quantizing the model would change "
-                "that, and so would --calibration FILE.npz, with which tac-opt narrows ops itself."
-            )
-            continue
-        kinds = first_few(list(dict.fromkeys(ops[op].kind for op in refused)), 3)
-        what, cuts = f"{plural(len(refused), 'op')} ({kinds})", " Each cut costs a launch."
-        if share > _MOST:
-            what, cuts = f"{percent(share)} of the arithmetic", ""
-        because = "mostly because" if len(weights) > 1 else "because"
-        hint = f" To change that, {refusal.hint}." if refusal.hint else ""
-        yield f"The {device.name} refuses {what}, {because} {refusal.reason}.{hint}{cuts}"
+def _obstacle(instance: Instance, number: int) -> str | None:
+    """The refusal that holds back the most arithmetic from an accelerator, if it refuses ops."""
+    ops, by_op, device = instance.flow.ops, instance.candidates.by_op, instance.devices[number]
+    if not (refused := [n for n, own in enumerate(by_op) if number in own.refusals]):
+        return None
+    shares, weights = arithmetic_shares(ops), Counter[Refusal]()
+    for op in refused:
+        weights[by_op[op].refusals[number]] += shares[op] + 1e-12  # ties go by count
+    refusal, share = weights.most_common(1)[0][0], round(shares[refused].sum(), 12)
+    floats = [op for op in refused if by_op[op].inference_type in (FLOAT, HYBRID)]
+    if not device.holds_floats and shares[floats].sum() > _MOST and not instance.narrower:
+        return (
+            f"The {device.name} computes only in integers. Quantizing the model would change "
+            "that, and so would --calibration FILE.npz, with which tac-opt narrows ops itself."
+        )
+    kinds = first_few(list(dict.fromkeys(ops[op].kind for op in refused)), 3)
+    what, cuts = f"{plural(len(refused), 'op')} ({kinds})", " Each cut costs a launch."
+    if share > _MOST:
+        what, cuts = f"{percent(share)} of the arithmetic", ""
+    because = "mostly because" if len(weights) > 1 else "because"
+    hint = f" To change that, {refusal.hint}." if refusal.hint else ""
+    return f"The {device.name} refuses {what}, {because} {refusal.reason}.{hint}{cuts}"

@@ -59,7 +59,7 @@ def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
     if len(rules) == 1 and not refusals:
         refusals = ["no accelerator is in use"]
     because = ", but " + "; ".join(refusals) if refusals else ""
-    return f"{instance.flow.describe(op)}: {demands}{because}"
+    return f"{instance.describe(op)}: {demands}{because}"
 
 
 def _clashing_limits(instance: Instance, clock: Clock) -> list[str]:
@@ -109,7 +109,7 @@ def _irreducible(items: list[Item], conflicts: Callable[[list[Item]], bool]) -> 
 
 def _describe(demand: _Demand, instance: Instance) -> str:
     if isinstance(demand, _Hold):
-        return f"{demand.rule.label} wants {instance.flow.describe(demand.op)} {demand.rule.effect}"
+        return f"{demand.rule.label} wants {instance.describe(demand.op)} {demand.rule.effect}"
     if isinstance(demand, PartitionCap):
         name = instance.devices[demand.device].name
         return f"the {name} may have {plural(demand.most, 'partition')}"
@@ -130,7 +130,7 @@ def _separators(instance: Instance, held: list[int]) -> list[str]:
     problem, by_op = instance.problem, instance.candidates.by_op
     wanted = {int(d) for op in held for d in problem.site_devices[problem.usable[op]]} - {CPU}
     lines = [
-        f"{instance.flow.describe(op)} lies between them, and {instance.refusal(by_op[op], device)}"
+        f"{instance.describe(op)} lies between them, and {instance.refusal(by_op[op], device)}"
         for op in sorted((after & before) - set(held))
         for device in by_op[op].refusals
         if device in wanted

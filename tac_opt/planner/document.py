@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
@@ -10,11 +12,12 @@ from tac_opt.graph.entries import reached_by
 from tac_opt.graph.ports import signature_ports
 from tac_opt.lowering.raising import Function
 from tac_opt.lowering.state import ValueIds
-from tac_opt.model import Model
+from tac_opt.model import COMPOSITE, Model
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.advice import accelerated_share
 from tac_opt.planner.notes import plan_notes
+from tac_opt.planner.rewriting import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.search import Found
 from tac_opt.planner.warnings import plan_warnings
 from tac_opt.schemas import plan as schema
@@ -32,6 +35,8 @@ def write_plan(
     instance, placed = found.instance, found.best
     request, cost = instance.request, schema.Cost(**_cost_fields(placed))
     planned = _functions(instance, placed, chosen, functions, ids)
+    ops = _placed_ops(instance, chosen, functions, reasons)
+    rewriting = summarize(instance, ops, functions)
     return schema.Plan(
         model=request.name,
         profile=request.profile.name,
@@ -47,13 +52,14 @@ def write_plan(
         partitions=_partitions(instance, placed),
         accelerated=accelerated_share(instance, placed),
         baselines={name: _baseline(found.stored, own) for name, own in found.baselines.items()},
-        ops=_placed_ops(instance, chosen, functions, reasons),
+        ops=ops,
+        rewriting=rewriting,
         functions=planned,
         signatures=_signatures(instance.model, planned),
         constants=_constant_outputs(instance),
         state=[],
         rules=selections(request.rules, request.flow),
-        notes=[*request.notes, *plan_notes(found)],
+        notes=[*request.notes, *rewriting_notes(rewriting, ops), *plan_notes(found)],
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
@@ -132,23 +138,32 @@ def _partitions(instance: Instance, placed: Score) -> dict[str, int]:
 def _placed_ops(
     instance: Instance, chosen: list[Candidate], functions: list[Function], reasons: list[str]
 ) -> list[schema.PlacedOp]:
-    """An op that the clean-up removed goes, at no cost, with the op that it fed."""
-    op_map, entries = instance.op_map, []
+    """An op goes with its chief part. One that was removed goes with the op that it fed."""
+    flow, op_map, entries = instance.request.flow, instance.op_map, []
     homes = {member: (f, name) for f in functions for name in [f.name] for member in f.members}
-    for number, op in enumerate(instance.request.flow.ops):
+    costs = np.bincount(op_map.origins, [own.cost for own in chosen], len(flow.ops)).tolist()
+    for number, (op, (subgraph, _)) in enumerate(zip(flow.ops, flow.places(), strict=True)):
         carrier = op_map.carriers[number]
         (function, name), candidate = homes[carrier], chosen[carrier]
-        cost, reason = candidate.cost, reasons[carrier]
-        changes = [op_map.changes[number]] if number in op_map.changes else []
-        if changes and op_map.is_removed(number):
-            fed = instance.flow.ops[carrier].index
-            cost, reason = 0.0, f"folded into a constant of op {fed}, so it never runs"
-        elif candidate.recipe is not None:
-            changes += candidate.recipe.names
-        place = (function.subgraph, op.index, op.type, op.name, function.device)
-        form = (candidate.inference_type, "+".join(changes) or None)
-        entries.append(schema.PlacedOp(*place, *form, name, cost, reason, op.custom_code or None))
+        cost, reason, rewrite = costs[number], reasons[carrier], None
+        if number in op_map.changes or candidate.recipe:
+            cost, reason = tidy(cost), fate(instance, number) or reason
+            rewrite = "+".join(rewrite_names(instance, number, chosen))
+        running = candidate.inference_type if op_map.parts(number) else op.inference_type
+        place = (subgraph, op.index, op.type, op.name, function.device)
+        known_as = (op.custom_code or None, op.kind if op.type == COMPOSITE else None)
+        entries.append(schema.PlacedOp(*place, running, rewrite, name, cost, reason, *known_as))
     return entries
+
+
+def _listed_ops(instance: Instance) -> list[list[int]]:
+    """By op, the indices of the input's ops that go with it, if they are of its own subgraph."""
+    places, op_map = instance.request.flow.places(), instance.op_map
+    listed: list[list[int]] = [[] for _ in instance.flow.ops]
+    for (subgraph, index), carrier in zip(places, op_map.carriers, strict=True):
+        if subgraph == places[op_map.hosts[carrier]][0]:
+            listed[carrier].append(index)
+    return listed
 
 
 def _functions(
@@ -162,7 +177,7 @@ def _functions(
     names = [device.name for device in instance.devices]
     launches = dict(zip(names, launch_costs(instance.problem).tolist(), strict=True))
     openers = {function.partition: function for function in reversed(functions)}
-    planned = []
+    planned, listed = [], _listed_ops(instance)
     for function in functions:
         ops = [instance.flow.ops[number] for number in function.members]
         launch = launches[function.device] * (openers[function.partition] is function)
@@ -178,7 +193,7 @@ def _functions(
                 function.device,
                 function.inference_type,
                 function.partition,
-                ops=[op.index for op in ops],
+                ops=[index for number in function.members for index in listed[number]],
                 cost=tidy(math.fsum([chosen[number].cost for number in function.members])),
                 overhead=tidy(sum([shares[number] for number in function.members]) + launch),
                 inputs=[ids(tensor) for tensor in function.inputs],
@@ -187,10 +202,6 @@ def _functions(
                 custom_options=carried,
             )
         )
-    if removed := instance.op_map.removed:
-        homes = {member: planned[f.number] for f in functions for member in f.members}
-        for op in reversed(removed):
-            homes[instance.op_map.carriers[op]].ops.append(instance.request.flow.ops[op].index)
     return planned
 
 

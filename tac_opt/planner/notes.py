@@ -19,7 +19,7 @@ def plan_notes(found: Found) -> list[str]:
     on_the_cpu = _all_on_the_cpu(instance, placed, found.is_optimal)
     notes = [
         on_the_cpu,
-        *(advice(instance, placed) if on_the_cpu and found.is_optimal else ()),
+        *(advice(found.rivals.fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
         *_failing_compilers(instance, placed),
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),

@@ -1,23 +1,18 @@
 """From a request to its best placement: baselines, the optimizer, and the error budget."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tac_opt.base import Clock, TimeLimitError
-from tac_opt.formulation.instance import (
-    NOTHING_KNOWN,
-    Instance,
-    Known,
-    form_that_allows,
-    formulate,
-    formulate_as_stored,
-    rival_forms,
-)
+from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, form_that_allows
 from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.conflicts import infeasibility
+from tac_opt.planner.rivals import Rivals
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import Solution, optimize
 
@@ -29,9 +24,14 @@ class Found:
     instance: Instance  # with the bound on errors, if one was needed
     solution: Solution  # of that instance
     lower_bound: float  # on every plan that meets the request; a bound on errors is only a guess
-    stored: Instance  # which the baselines place
+    rivals: Rivals
     baselines: dict[str, Score]
     accuracy: Accuracy | None = None
+
+    @property
+    def stored(self) -> Instance:
+        """The instance that the baselines place."""
+        return self.rivals.stored
 
     @property
     def best(self) -> Score:
@@ -64,42 +64,59 @@ def search(
     instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
     bound = 0.0 if request.precision.spans is None else found.lower_bound
-    return Found(instance, solution, bound, found.stored, baselines, accuracy)
+    return Found(instance, solution, bound, found.rivals, baselines, accuracy)
 
 
 def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
-    """The clean-up wins a tie."""
-    clean = formulate(request, known)
-    stored = formulate_as_stored(request, known) if clean.op_map.changes else clean
-    baselines = score_baselines(stored)
-    tried: list[tuple[Instance, Solution]] = []
-    forms = [clean, *rival_forms(clean, stored, known)]
-    while forms:
-        for instance in forms:
-            starts = [carried_over(baseline, stored, instance) for baseline in baselines.values()]
-            tried.append((instance, optimize(instance.problem, starts, clock, request.presolve)))
-        placed = [(own.best.total, number) for number, (_, own) in enumerate(tried) if own.best]
-        forms = []
-        if placed and (winner := tried[min(placed)[1]])[0] is not clean and not clock.expired:
-            # Ops that ended up beside the op that they feed can be folded after all.
-            on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
-            form = form_that_allows(clean, on_own_device, known)
-            forms = [form] * all(form.op_map.removed != own.op_map.removed for own, _ in tried)
-    if not placed and all(solution.proved_by for _, solution in tried):
-        # The stored form has refusals that folding would lift, so they are not to blame.
-        raise infeasibility(
-            [own for own, _ in tried if own is clean or own is not stored][-1], clock
-        )
-    if not placed:
+    rivals = Rivals.of(request, known)
+    baselines = score_baselines(rivals.stored)
+
+    def solved(instance: Instance) -> _Tried:
+        starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
+        return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve))
+
+    tried = [solved(instance) for instance in rivals.contenders(known)]
+    while (winner := min(tried, key=_rank)).solution.best and not clock.expired:
+        # Ops that ended up beside the op that they feed can be removed after all.
+        target = winner.instance.target
+        whole = rivals.clean if target is None else rivals.fitted[target]
+        if winner.instance is whole:
+            break
+        on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
+        form = form_that_allows(whole, on_own_device, known)
+        if any(form.op_map.changes == own.instance.op_map.changes for own in tried):
+            break
+        tried.insert(0, solved(form))
+    instance, solution = winner
+    if solution.best is None and all(own.solution.proved_by for own in tried):
+        raise infeasibility(_nearest_to_feasible([own.instance for own in tried], rivals), clock)
+    if solution.best is None:
         raise TimeLimitError(
             "the search stopped before it found a placement that meets the constraints; "
             "allow a longer --time-limit"
         )
-    (total, number), bound = min(placed), min(solution.lower_bound for _, solution in tried)
-    instance, solution = tried[number]
-    if bound < total:
+    bound = min(own.solution.lower_bound for own in tried)
+    if bound < solution.best.total:
         solution = replace(solution, lower_bound=bound, proved_by=None)
-    return Found(instance, solution, bound, stored, baselines)
+    return Found(instance, solution, bound, rivals, baselines)
+
+
+class _Tried(NamedTuple):
+    instance: Instance
+    solution: Solution
+
+
+def _rank(tried: _Tried) -> tuple[float, bool]:
+    """On a tie, a form that is fitted to an accelerator yields if it uses none."""
+    if (best := tried.solution.best) is None:
+        return math.inf, False
+    return round(best.total, 9), tried.instance.target is not None and not best.partitions
+
+
+def _nearest_to_feasible(forms: list[Instance], rivals: Rivals) -> Instance:
+    """Refusals that a rewrite would lift are not to blame, nor is the removal of a pinned op."""
+    changed = [own for own in forms if own is not rivals.stored or own is rivals.clean]
+    return min(reversed(changed), key=lambda own: int((~own.problem.usable.any(axis=1)).sum()))
 
 
 def _devices(instance: Instance, solution: Solution) -> list[int]:

@@ -30,7 +30,7 @@ def _missing_chips(instance: Instance) -> Iterator[str]:
         also = f", like {plural(len(others), 'other op')}," if others else ""
         names = ", ".join(device.name for device in instance.devices)
         yield (
-            f"{instance.flow.describe(first)}{also} is compiled for {chip.name} and runs only on "
+            f"{instance.describe(first)}{also} is compiled for {chip.name} and runs only on "
             f"that chip, which is not among the devices ({names}). The plan cannot run on them, "
             f"and that op's place and price mean nothing. {remedy} the model as it was before it "
             "was compiled"

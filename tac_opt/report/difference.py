@@ -66,7 +66,7 @@ def _changes(changes: list[OpChange]) -> Table:
     rows = table("change", ">count", "ops", "types")
     for what, ops in sorted(groups.items(), key=lambda group: -len(group[1]))[:_SHOWN]:
         places = describe_places([(op.subgraph, op.index) for op in ops], 3)
-        kinds = first_few(list(dict.fromkeys(op.custom_code or op.type for op in ops)), 2)
+        kinds = first_few(list(dict.fromkeys(op.kind for op in ops)), 2)
         rows.add_row(plain(what), f"{len(ops):,}", places, plain(kinds))
     if len(groups) > _SHOWN:
         rows.caption = f"and {len(groups) - _SHOWN:,} smaller; --json lists all"

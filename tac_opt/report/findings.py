@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from tac_opt.base import amount, plural, shorten
+from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import describe_places
 from tac_opt.report.style import plain, table
 from tac_opt.schemas.explanation import Explanation, Margin, Place
@@ -21,6 +21,8 @@ def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
     ops = {(op.subgraph, op.index): op for op in plan.ops}
     sections = [
         _moves(found, ops),
+        _removed(found, ops),
+        _causes(plan, found, ops),
         _blockers(plan, found, ops),
         _prices(plan, found),
         _sensitivities(found),
@@ -50,7 +52,7 @@ def _which(places: list[Place], ops: dict[Place, PlacedOp]) -> str:
 def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     for place, moves in groupby(found.moves, lambda move: move.op):
         op = ops[place]
-        yield plain(f"{op.type}, {_which([place], ops)}, is on the {op.device}", "bold")
+        yield plain(f"{op.kind}, {_which([place], ops)}, is on the {op.device}", "bold")
         yield _indented(op.reason)
         for move in moves:
             if move.extra is None:
@@ -59,6 +61,32 @@ def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
             rest = _which(move.moved_with_it, ops)
             also = f"{rest} would move with it" if move.moved_with_it else "no other op would move"
             yield _indented(f"On the {move.device}, the total is {amount(move.extra)} more; {also}")
+
+
+def _removed(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
+    if found.removed:
+        yield plain("Removed: what a device refuses as stored, and takes once rewritten", "bold")
+    for own in found.removed[:_SHOWN]:
+        yield plain(f"{own.device}: {own.cause}")
+        what = f"{_which(own.ops, ops)}: {first_few(own.types)}; by {first_few(own.rewrites)}"
+        yield _indented(what, "dim")
+    yield from _rest(len(found.removed))
+
+
+def _causes(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
+    if found.causes:
+        yield plain("Left for the model's author: what removing each cause would save", "bold")
+    for own in found.causes[:_SHOWN]:
+        saving = (_share(own.saving, plan), "green" * (own.saving > 0))
+        yield Text.assemble(saving, plain(f"  {own.device}: {own.cause}"))
+        hint = f". Hint: {own.hint}" if own.hint else ""
+        yield _indented(f"{_which(own.ops, ops)}: {first_few(own.types)}{hint}", "dim")
+    yield from _rest(len(found.causes))
+
+
+def _rest(count: int) -> _Section:
+    if count > _SHOWN:
+        yield plain(f"and {count - _SHOWN:,} smaller; --json lists all")
 
 
 def _blockers(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
@@ -70,8 +98,7 @@ def _blockers(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Se
         what = f"  {blocker.type} on the {blocker.device}: {_which(blocker.ops, ops)}"
         yield Text.assemble((_share(blocker.saving, plan), "green"), plain(what))
         yield _indented(blocker.reason + (f". Hint: {blocker.hint}" if blocker.hint else ""), "dim")
-    if len(costly) > _SHOWN:
-        yield plain(f"and {len(costly) - _SHOWN:,} smaller; --json lists all")
+    yield from _rest(len(costly))
     if harmless := sorted({b.type for b in found.blockers} - {b.type for b in costly}):
         listed = ", ".join(harmless[:8]) + (", …" if len(harmless) > 8 else "")
         yield plain(f"Refused, but no one of these alone would save anything: {listed}")

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tac_opt.base import Array, InputError, PathLike, first_few, plural, shorten
+from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.ports import signature_ports
 from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.graph.state import is_unseeded
 from tac_opt.graph.state_order import in_file_order
-from tac_opt.model import Model, Signature, Tensor
+from tac_opt.model import Model, Op, Signature, Tensor
 from tac_opt.runtime.checks import Check, Tally, Verification
 from tac_opt.runtime.difference import difference
 from tac_opt.runtime.execution import room_for, within
@@ -24,8 +25,11 @@ from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import load_array
 from tac_opt.runtime.shelf import Shelf
 from tac_opt.runtime.stimuli import Call, Stimuli
-from tac_opt.schemas.plan import MODEL_FILE, Plan, PlannedSignature
+from tac_opt.schemas.plan import MODEL_FILE, PlacedOp, Plan, PlannedSignature
 from tac_opt.tflite.container import model_source
+from tac_opt.transforms.cleanup import LOWEST_VERSION
+from tac_opt.transforms.rewrite import Rewrite
+from tac_opt.transforms.rewrites import BUILT_IN
 
 __all__ = ["Check", "Verification", "compare"]
 
@@ -54,7 +58,7 @@ def compare(
     mark_dynamic(stored)
     plan, room = runner.plan, room_for(stored, source)
     changed = _changed_functions(stored, plan, f"{folder} was not exported from {model_path}")
-    model = repeatable(in_file_order(stored))
+    model = repeatable(in_file_order(_with_float_weights(stored, plan)))
     probes = [
         FunctionProbe(f, runner.path_of(f), model, f.name in changed)
         for f in plan.functions
@@ -187,11 +191,41 @@ def _notes(model: Model, plan: Plan, outputs: list[Check]) -> list[str]:
             f"Unseeded random numbers cannot be compared, so both sides got the same fixed ones "
             f"for {first_few(dice)}."
         )
+    if retyped := sum(1 for op in plan.ops if _retyping(op)):
+        notes.append(
+            f"Both sides ran {plural(retyped, 'op')} with quantized weights in float, as the plan "
+            "does. The original also rounds their inputs; --calibration measures the difference."
+        )
     if partly := [check for check in outputs if check.skipped and check.compared]:
         count = plural(sum(check.skipped for check in partly), "value")
         names = first_few([repr(shorten(check.name)) for check in partly])
         notes.append(f"Not compared, being NaN or infinite on both sides: {count} of {names}.")
     return notes
+
+
+def _retyping(op: PlacedOp) -> type[Rewrite] | None:
+    own = (BUILT_IN.get(name) for name in (op.rewrite or "").split("+"))
+    return next((rewrite for rewrite in own if rewrite and rewrite.retypes), None)
+
+
+def _with_float_weights(model: Model, plan: Plan) -> Model:
+    """With quantized weights, a CPU kernel also rounds its input, which would hide small faults."""
+    kinds = {(op.subgraph, op.index): kind for op in plan.ops if (kind := _retyping(op))}
+    rewrites = {kind: kind() for kind in kinds.values()}
+
+    def in_float(subgraph: int, op: Op) -> list[Op]:
+        rewrite = rewrites[kinds[place]] if (place := (subgraph, op.index)) in kinds else None
+        return rewrite.build(op) if rewrite and not rewrite.mismatch(op) else [op]
+
+    graphs = []
+    for number, graph in enumerate(model.subgraphs):
+        ops = [new for op in graph.ops if not op.is_weight_op for new in in_float(number, op)]
+        graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs)))
+    return replace(model, subgraphs=graphs) if kinds else model
+
+
+def _is_altered(op: PlacedOp, stored: Op) -> bool:
+    return op.rewrite not in (None, LOWEST_VERSION) or op.inference_type != stored.inference_type
 
 
 def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
@@ -217,7 +251,7 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
     if interface(plan.signatures) != interface(ports):
         raise InputError(f"{mismatch}: the inputs or outputs differ")
     pairs = [(op, ops[op.subgraph, op.index]) for op in plan.ops]
-    altered = [op for op, own in pairs if op.rewrite or op.inference_type != own.inference_type]
+    altered = [op for op, own in pairs if _is_altered(op, own)]
     subgraphs = {op.subgraph for op in altered}
     callers = [op for op, own in pairs if subgraphs.intersection(model.called_by([own]))]
     return {op.function for op in altered + callers}

@@ -18,6 +18,29 @@ class Blocker(Struct):
     flags: list[str]  # with which `solve` gives that total
 
 
+class Cause(Struct):
+    """Ops of any type that an accelerator refuses for one cause, and that no rewrite helps."""
+
+    device: str
+    cause: str
+    types: list[str]
+    ops: list[Place]
+    hint: str
+    total: float
+    saving: float
+    flags: list[str]
+
+
+class RemovedBlocker(Struct):
+    """Ops that an accelerator refuses for one cause as they are stored, but not once rewritten."""
+
+    device: str
+    cause: str
+    types: list[str]
+    ops: list[Place]
+    rewrites: list[str]
+
+
 class ConstraintPrice(Struct):
     """A filter, pin or limit, and the optimum without it."""
 
@@ -69,3 +92,5 @@ class Explanation(Struct):
     sensitivities: list[Sensitivity] = []
     regions: list[Region] = []
     complete: bool = True  # false if time ran out; what is listed is still proved
+    causes: list[Cause] = []
+    removed: list[RemovedBlocker] = []

@@ -63,6 +63,12 @@ class PlacedOp(Struct, gc=False):
     cost: float
     reason: str
     custom_code: str | None = None
+    composite: str | None = None  # its name, if it is one
+
+    @property
+    def kind(self) -> str:
+        """The type as users know it."""
+        return self.composite or self.custom_code or self.type
 
 
 class CarriedOptions(Struct):
@@ -151,6 +157,14 @@ class Sizes(Struct):
     model: int
 
 
+class Rewriting(Struct):
+    """What the rewrites did."""
+
+    ops: dict[str, int]  # by rewrite, how many of the input's ops it changed
+    weights_before: int  # in bytes
+    weights_after: int
+
+
 class Assumed(Struct):
     """The hardware that the profile stands for."""
 
@@ -179,6 +193,7 @@ class Plan(Struct, kw_only=True):
     best_baseline: str | None = None
     baselines: dict[str, Baseline]
     ops: list[PlacedOp]
+    rewriting: Rewriting | None = None
     functions: list[PlannedFunction]
     signatures: list[PlannedSignature]
     constants: list[StoredValue]

@@ -19,6 +19,7 @@ class Rewrite(ABC):
 
     op_types: ClassVar[tuple[str, ...]] = ()
     lossy: ClassVar[bool] = False  # if so, it is offered only with --lossy-rewrites
+    retypes: ClassVar[bool] = False  # if so, it runs in float32, and --keep-types forbids it
 
     def mismatch(self, op: Op) -> str | None:
         """Why it does not apply to this op of one of its types, or None if it does."""
@@ -53,11 +54,21 @@ def reshape_op(source: Tensor, target: Tensor) -> Op:
     return make("RESHAPE", (source, integers(target, "shape", target.sizes)), target)
 
 
+def ending_in(ops: list[Op], target: Tensor) -> list[Op]:
+    """The ops, with the last one's result written to `target`: by a RESHAPE, if that needs one."""
+    result = ops[-1].outputs[0]
+    if result.sizes == target.sizes:
+        return [*ops[:-1], ops[-1].with_tensors({result: target})]
+    return [*ops, reshape_op(result, target)]
+
+
 def reshaped(
     source: Tensor, reshape: Callable[[tuple[int, ...]], tuple[int, ...]], ops: list[Op]
 ) -> Tensor:
     """`source` in another shape. Unless it is a constant, this appends a RESHAPE to `ops`."""
     shape = reshape(source.shape)
+    if shape == source.shape and reshape(source.sizes) == source.sizes:
+        return source
     if source.data is not None and not (source.sparse or source.companions):
         return replace(source, shape=shape, shape_signature=(), index=-1, extras=None)
     target = like(source, "reshaped", reshape)

@@ -5,6 +5,7 @@ whose version is too low.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,12 +84,44 @@ _DATA_AT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SPLIT": 1, "TRANSPOSE_CONV": 1, "
 _ABOVE_RANK_4 = {"PAD": 4, "PADV2": 4, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
 _BROADCAST_ABOVE_RANK_4 = {"DIV": 2, "MAXIMUM": 3, "MINIMUM": 3, "SUB": 3}
 
+# By type, the latest version that this module can tell the need for.
+_LATEST = {
+    **{op_type: version for (op_type, _), version in sorted(_BY_DTYPE.items(), key=lambda p: p[1])},
+    "CONV_2D": 8,
+    "DEPTHWISE_CONV_2D": 7,
+    "FULLY_CONNECTED": 14,
+    "TRANSPOSE_CONV": 4,
+    "BATCH_MATMUL": 4,
+    "DIV": 2,
+    "STRIDED_SLICE": 8,
+    "SUB": 5,
+}
+
 
 def make(op_type: str, inputs: Sequence[Tensor | None], output: Tensor, **options: Any) -> Op:
     """A new op, at the version that it needs."""
     op = Op(op_type, tuple(inputs), (output,), options)
     op.version = needed_version(op)
     return op
+
+
+def remake(
+    op: Op, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any
+) -> Op:
+    """An op of the same type over other tensors, with some of its options changed."""
+    own = {**op.options, **options} if options else op.options
+    new = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), options=own, index=-1)
+    new.version = needed_version(new) if _is_covered(op) else op.version
+    return new
+
+
+def lowest_version(op: Op) -> int:
+    """Its own, if that may stand for a feature which these tables lack."""
+    return min(op.version, needed_version(op)) if op.version > 1 and _is_covered(op) else op.version
+
+
+def _is_covered(op: Op) -> bool:
+    return op.version <= _LATEST.get(op.type, 1)
 
 
 def needed_version(op: Op) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tac_opt.base import Clock, TimeLimitError
 from tac_opt.planner.search import Found
 from tac_opt.schemas.explanation import Explanation
+from tac_opt.whatif.causes import removed
 from tac_opt.whatif.regions import regions
 from tac_opt.whatif.sensitivity import sensitivities
 from tac_opt.whatif.variations import WhatIf
@@ -13,6 +14,7 @@ from tac_opt.whatif.variations import WhatIf
 def gather(found: Found, ops: Sequence[int], clock: Clock) -> Explanation:
     """The most asked-for findings first, until time runs out. `ops` are those to try elsewhere."""
     what_if, findings = WhatIf(found, clock), Explanation(regions=regions(found), complete=False)
+    findings.removed.extend(removed(found))
     if not found.solution.proved_by:
         return findings  # differences from an unproved total would mean nothing
     try:
@@ -20,10 +22,12 @@ def gather(found: Found, ops: Sequence[int], clock: Clock) -> Explanation:
         for op in ops:
             findings.moves.extend(what_if.moves(op))
         findings.prices.extend(what_if.prices())
+        findings.causes.extend(what_if.causes())
         findings.blockers.extend(what_if.blockers())
         findings.sensitivities.extend(sensitivities(found.instance, found.best, clock))
         findings.complete = True
     except (TimeLimitError, KeyboardInterrupt):
         pass
+    findings.causes.sort(key=lambda cause: -cause.saving)
     findings.blockers.sort(key=lambda blocker: -blocker.saving)
     return findings

@@ -32,14 +32,14 @@ def regions(found: Found) -> list[Region]:
     groups: dict[int, list[int]] = {}
     for op in np.flatnonzero(differs).tolist():
         groups.setdefault(sharing.root(op), []).append(op)
-    places, names = instance.flow.places(), [instance.devices[d].name for d in problem.site_devices]
+    places, names = instance.places(), [instance.devices[d].name for d in problem.site_devices]
     listed = []
     for members in groups.values():
         moves = Counter((names[theirs[op]], names[placed.sites[op]]) for op in members)
         pairs = (pair for pair, _ in moves.most_common())
         words = [f"{a} to {b}" if a != b else f"another form on the {a}" for a, b in pairs]
         saving = round(float(savings[members].sum()), 9)
-        listed.append(Region(", ".join(words), [places[op] for op in members], saving))
+        listed.append(Region(", ".join(words), [*{places[op]: 0 for op in members}], saving))
     if launches := greedy.parts["launches"] - placed.parts["launches"]:
         counts = f"{greedy.partitions.total()} to {placed.partitions.total()}"
         listed.append(Region(f"launches, from {counts}", [], round(launches, 9)))
@@ -53,5 +53,5 @@ def regions(found: Found) -> list[Region]:
         rest = greedy.total - placed.total - sum(region.saving for region in listed)
         stored_places = found.stored.flow.places()
         removed = [stored_places[op] for op in instance.op_map.removed]
-        listed.append(Region("shape arithmetic folded", removed, round(rest, 6)))
+        listed.append(Region("ops folded, merged or reshaped", removed, round(rest, 6)))
     return sorted(listed, key=lambda region: -region.saving)

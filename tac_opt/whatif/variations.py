@@ -1,18 +1,21 @@
 """Solves the same request again with one thing changed."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 
-from tac_opt.base import Clock, InfeasibleError, TimeLimitError, plural
+from tac_opt.base import Clock, InfeasibleError, TimeLimitError, first_few, plural
 from tac_opt.constraints.pins import pinned
 from tac_opt.constraints.rules import settle
 from tac_opt.formulation.memory import memory_name
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.planner.document import tidy
+from tac_opt.planner.rivals import candidates_by_op
 from tac_opt.planner.search import Found, search
-from tac_opt.schemas.explanation import Blocker, ConstraintPrice, Move, Place
+from tac_opt.schemas.explanation import Blocker, Cause, ConstraintPrice, Move, Place
+from tac_opt.whatif.causes import Refused, remaining
 
 
 @dataclass(frozen=True)
@@ -21,32 +24,39 @@ class WhatIf:
 
     base: Found
     clock: Clock
+    _totals: dict[tuple[int, tuple[str, ...]], float] = field(default_factory=dict)
 
     @property
     def request(self) -> Request:
         return self.base.instance.request
 
     def blockers(self) -> Iterator[Blocker]:
-        instance, places = self.base.instance, self.base.instance.flow.places()
-        groups: dict[tuple[int, str], list[tuple[Place, Refusal]]] = {}
-        for op, candidates in enumerate(instance.candidates.by_op):
-            kind = instance.flow.ops[op].profile_name
-            if candidates.is_fixed or kind.startswith("BUILTIN_"):
-                continue  # no profile can offer these
-            for device, refusal in candidates.refusals.items():
-                if instance.problem.allowed[op, device]:
-                    groups.setdefault((device, kind), []).append((places[op], refusal))
-        for (device, kind), refused in groups.items():
-            name, spec = instance.devices[device].name, instance.devices[device].spec
-            self.clock.report(f"If the {name} ran {kind}")
-            assumed = [*spec.assume_supported, kind]
-            total = tidy(self._solve(self._with(device, assume_supported=assumed), kind).best.total)
-            refusals = [refusal for _, refusal in refused]
-            commonest = max(dict.fromkeys(refusals), key=refusals.count)
-            ops = [place for place, _ in refused]
-            flags = ["--set", f"{name}.assume_supported={json.dumps(assumed)}"]
-            saving = self._below(total)
-            yield Blocker(name, kind, ops, commonest.reason, commonest.hint, total, saving, flags)
+        for (device, kind), refused in _grouped(self.base, lambda own: own.kind).items():
+            commonest, ops = _commonest(refused), _places(refused)
+            name, priced = self.request.devices[device].name, self._if_it_ran(device, (kind,))
+            yield Blocker(name, kind, ops, commonest.reason, commonest.hint, *priced)
+
+    def causes(self) -> Iterator[Cause]:
+        groups = _grouped(self.base, lambda own: own.refusal.cause or own.refusal.reason)
+        for (device, cause), refused in groups.items():
+            kinds = list(dict.fromkeys(own.kind for own in refused))
+            name, priced = self.request.devices[device].name, self._if_it_ran(device, (*kinds,))
+            yield Cause(name, cause, kinds, _places(refused), _commonest(refused).hint, *priced)
+
+    def _if_it_ran(self, device: int, kinds: tuple[str, ...]) -> tuple[float, float, list[str]]:
+        """The total, the saving, and the flags with which `solve` gives them."""
+        own = self.request.devices[device]
+        assumed = [*own.spec.assume_supported, *kinds]
+        if (device, kinds) not in self._totals:
+            self.clock.report(f"If the {own.name} ran {first_few(kinds)}")
+            found = self._solve(self._with(device, assume_supported=assumed), kinds)
+            self._totals[device, kinds] = tidy(found.best.total)
+        total = self._totals[device, kinds]
+        return (
+            total,
+            self._below(total),
+            ["--set", f"{own.name}.assume_supported={json.dumps(assumed)}"],
+        )
 
     def prices(self) -> Iterator[ConstraintPrice]:
         for constraint, request in self._relaxations():
@@ -87,7 +97,7 @@ class WhatIf:
                 yield Move(places[op], name, None, None, [], obstacle, flags)
                 continue
             then, total = found.devices, tidy(found.best.total)
-            running = found.instance.op_map.origins
+            running = dict.fromkeys(found.instance.op_map.origins)
             moved = [places[n] for n in running if n != op and then[n] != now[n]]
             yield Move(places[op], name, total, -self._below(total) + 0.0, moved, None, flags)
 
@@ -96,14 +106,15 @@ class WhatIf:
         devices[device] = devices[device].with_spec(**changes)
         return replace(self.request, devices=devices)
 
-    def _solve(self, request: Request, kind: str = "") -> Found:
-        """The request may alter the support for one kind of op, and no other op's candidates."""
+    def _solve(self, request: Request, kinds: Collection[str] = ()) -> Found:
+        """The request may alter the support for some kinds of op, and no other op's candidates."""
         if not self.clock.expired:
+            rivals = self.base.rivals
             known = {
                 op: candidates
-                for instance in (self.base.instance, self.base.stored)
-                for op, candidates in zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-                if op.profile_name != kind
+                for instance in (rivals.stored, rivals.clean, *rivals.fitted.values())
+                for op, candidates in candidates_by_op(instance).items()
+                if op.profile_name not in kinds
             }
             has_budget = request.precision is not None and request.precision.max_error is not None
             found = search(request, self.clock, known, measure_error=has_budget)
@@ -113,3 +124,18 @@ class WhatIf:
 
     def _below(self, total: float) -> float:
         return round(tidy(self.base.best.total) - total, 9)
+
+
+def _grouped(found: Found, key: Callable[[Refused], str]) -> dict[tuple[int, str], list[Refused]]:
+    groups: dict[tuple[int, str], list[Refused]] = {}
+    for refused in remaining(found):
+        groups.setdefault((refused.device, key(refused)), []).append(refused)
+    return groups
+
+
+def _places(refused: list[Refused]) -> list[Place]:
+    return list(dict.fromkeys(own.place for own in refused))
+
+
+def _commonest(refused: list[Refused]) -> Refusal:
+    return Counter(own.refusal for own in refused).most_common(1)[0][0]

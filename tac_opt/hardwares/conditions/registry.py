@@ -1,7 +1,7 @@
 """Refusals, and the table of checks that rules can name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tac_opt.model import Op
 
@@ -12,6 +12,7 @@ class Refusal:
 
     reason: str
     hint: str = ""
+    cause: str = field(default="", compare=False)  # shared with other types; else it is the reason
 
 
 Condition = Callable[[Op], Refusal | None]

@@ -10,6 +10,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.model import SUBGRAPH_OPTIONS, Op
 from tac_opt.placement import Boundaries
 from tac_opt.planner.pipeline import Outcome
+from tac_opt.planner.rewriting import is_folded
 from tac_opt.report.comparison import plan_name
 from tac_opt.report.style import device_colours, unit_name
 from tac_opt.schemas.json_files import Json
@@ -23,10 +24,10 @@ _ROLES = {"cond_subgraph_index": "condition", "subgraph": "callee", "called_comp
 def page_data(outcome: Outcome) -> Json:
     plan, stored = outcome.plan, outcome.found.stored
     colours = device_colours(plan.devices)
-    stored_flow = _flow(stored, np.append(np.arange(len(plan.ops)), _CALLER))
+    stored_flow = _flow(stored)
     flows = [stored_flow]
     if outcome.instance.op_map.changes:
-        flows.append(_folded_flow(outcome, stored_flow))
+        flows.append(_rewritten_flow(outcome, stored_flow))
     refusals = _refusals(outcome)
     return {
         "unit": printable(unit_name(plan.unit)),
@@ -89,44 +90,55 @@ def _ops(outcome: Outcome, refusals: list[dict[str, str]]) -> Json:
         "index": [op.index for op in ops],
         "name": [printable(op.name) for op in ops],
         "cost": [op.cost for op in ops],
-        "kind": numbered([op.custom_code or op.type for op in ops]),
+        "kind": numbered([op.kind for op in ops]),
         "rewrite": numbered([op.rewrite or "" for op in ops]),
         "reason": numbered(list(map(_full_reason, ops, refusals))),
     }
     return {"ops": columns, "phrases": [printable(phrase) for phrase in phrases]}
 
 
-def _flow(instance: Instance, numbers: Array) -> Json:
-    """`numbers` gives the page's number for each of the instance's ops, and then for the caller."""
-    flow = instance.flow
-    tensors, readers = flow.reads.T
+def _shown_reads(instance: Instance) -> tuple[Array, Array, Array]:
+    """The rows of the flow's reads that join two of the input's ops, and those ops."""
+    flow, numbers = instance.flow, np.array([*instance.op_map.hosts, _CALLER])
+    producers, readers = numbers[flow.producers[flow.reads[:, 0]]], numbers[flow.reads[:, 1]]
+    rows = np.flatnonzero((producers != readers) | (readers == _CALLER))
+    return rows, producers[rows], readers[rows]
+
+
+def _flow(instance: Instance) -> Json:
+    flow, (rows, producers, readers) = instance.flow, _shown_reads(instance)
     return {
         "names": [printable(tensor.name) for tensor in flow.activations],
         "types": [tensor.describe() for tensor in flow.activations],
-        "tensor": tensors.tolist(),
-        "producer": numbers[flow.producers[tensors]].tolist(),
-        "reader": numbers[readers].tolist(),
+        "tensor": flow.reads[rows, 0].tolist(),
+        "producer": producers.tolist(),
+        "reader": readers.tolist(),
     }
 
 
-def _folded_flow(outcome: Outcome, stored: Json) -> Json:
-    """Ops that were folded away keep their outgoing edges, to show what they fed."""
-    numbers = [*outcome.instance.op_map.origins, _CALLER]
-    flow, running = _flow(outcome.instance, np.array(numbers)), set(numbers)
-    for read, producer in enumerate(stored["producer"]):
-        if producer not in running:
+def _rewritten_flow(outcome: Outcome, stored: Json) -> Json:
+    """Ops that are gone keep their outgoing edges, to show what they fed. Unless they became
+    constants, they keep the incoming ones too."""
+    op_map, flow = outcome.instance.op_map, _flow(outcome.instance)
+    running = {*op_map.hosts, _CALLER}
+    for read, (producer, reader) in enumerate(
+        zip(stored["producer"], stored["reader"], strict=True)
+    ):
+        is_merged = reader not in running and not is_folded(op_map, reader)
+        if producer not in running or is_merged:
             flow["tensor"].append(len(flow["names"]))
             flow["names"].append(stored["names"][stored["tensor"][read]])
             flow["types"].append(stored["types"][stored["tensor"][read]])
             flow["producer"].append(producer)
-            flow["reader"].append(stored["reader"][read])
+            flow["reader"].append(reader)
     return flow
 
 
 def _plan_placement(outcome: Outcome) -> Json:
     plan = outcome.plan
     # A function that only converts shows as the conversions on its edges.
-    functions = [function for function in plan.functions if function.ops]
+    named = {op.function for op in plan.ops}
+    functions = [function for function in plan.functions if function.name in named]
     numbers = {function.name: number for number, function in enumerate(functions)}
     return {
         "name": plan_name(plan),
@@ -164,7 +176,7 @@ def _baseline_placement(outcome: Outcome, name: str) -> Json:
 
 
 def _charges(instance: Instance, sites: Array) -> dict[str, dict[int, float]]:
-    """By row of the flow's reads. A charge is paid once, so only its first reader shows it."""
+    """By edge. A charge is paid once, so only its first reader shows it."""
     term, flow = Boundaries.of(instance.problem), instance.flow
     shares = np.zeros((2, len(flow.reads)))
     # With free inputs and outputs, the term lacks some of the flow's reads.
@@ -172,7 +184,11 @@ def _charges(instance: Instance, sites: Array) -> dict[str, dict[int, float]]:
     rows = np.searchsorted(flow.reads @ as_number, term.reads @ as_number)
     for charge, first, prices in term.first_reads(sites):
         shares[int(charge.is_conversion), rows[first]] += prices
+    # What passes between the parts of one op shows on the nearest edge before it.
+    shown = _shown_reads(instance)[0]
+    nearest = np.maximum(np.searchsorted(shown, np.arange(len(flow.reads)), "right") - 1, 0)
+    by_edge = [np.bincount(nearest, own, len(shown)).tolist() for own in shares]
     return {
         kind: {row: share for row, share in enumerate(own) if share}
-        for kind, own in zip(("transfers", "conversions"), shares.tolist(), strict=True)
+        for kind, own in zip(("transfers", "conversions"), by_edge, strict=True)
     }

@@ -14,7 +14,7 @@ _CODE = re.compile(r"((?<![^ (])`[^`]+`(?!\w))")
 def code_marker(plan: Plan) -> Callable[[str], Markup]:
     """A filter that sets what is in backticks as code, unless it is part of a name."""
     names = [plan.model, *(rule.label for rule in plan.rules)]
-    names += [name for op in plan.ops for name in (op.name, op.custom_code or "")]
+    names += [name for op in plan.ops for name in (op.name, op.kind)]
     for signature in plan.signatures:
         names += [signature.key, *(port.name for port in signature.inputs + signature.outputs)]
     literal = "\n".join(printable(name) for name in names if "`" in name)

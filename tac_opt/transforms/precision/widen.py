@@ -44,12 +44,12 @@ def can_widen(op: Op) -> bool:
     for tensor in op.tensors:
         if tensor.is_variable or (tensor.dtype in EIGHT_BIT and not tensor.is_quantized):
             return False
-        if tensor.is_quantized and not _can_be_float(tensor):
+        if tensor.is_quantized and not can_be_float(tensor):
             return False
     return not op.options.get("weights_format")
 
 
-def _can_be_float(tensor: Tensor) -> bool:
+def can_be_float(tensor: Tensor) -> bool:
     quantization = tensor.quantization
     if quantization is None or _channel_shape(tensor) is None:
         return False
@@ -138,7 +138,7 @@ def _with_scaled_bias(op: Op) -> list[Tensor | None]:
     if data and data.quantization and weights and weights.quantization and bias:
         derived = bias_quantization(data.quantization, weights.quantization)
         scaled = replace(bias, quantization=replace(derived, axis=max(len(bias.shape) - 1, 0)))
-        if bias.is_constant and _can_be_float(scaled):
+        if bias.is_constant and can_be_float(scaled):
             inputs[WEIGHTED_OPS[op.type][2]] = scaled
     return inputs
 

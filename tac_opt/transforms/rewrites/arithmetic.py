@@ -1,15 +1,31 @@
 """Rewrites of elementwise ops and means."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from tac_opt.model import OPEN, Buffer, Op, Tensor
+from tac_opt.transforms.axes import plain_axis, resized
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrite import Rewrite, like, reshape_op, unreshapable
+from tac_opt.transforms.rewrite import (
+    Rewrite,
+    ending_in,
+    integers,
+    like,
+    reshape_op,
+    reshaped,
+    unreshapable,
+)
 from tac_opt.transforms.versions import make
+from tac_opt.transforms.windows import window_op
 
 VALID_PADDING = 1
+
+
+def _number(beside: Tensor, role: str, value: float) -> Tensor:
+    values = np.full((1,) * bool(beside.shape), value, np.float32)
+    return Tensor.constant(f"{beside.name}/{role}", values)
 
 
 class _FloatRewrite(Rewrite):
@@ -41,8 +57,7 @@ class SubToAdd(_FloatRewrite):
         if y.is_readable:
             negated.data = Buffer(y.nbytes, lambda: memoryview((-y.values()).tobytes()))
         else:
-            factor = np.full((1,) * bool(y.shape), -1, np.float32)
-            minus_one = Tensor.constant(f"{op.name}/minus_one", factor)
+            minus_one = _number(y, "minus_one", -1)
             ops.append(make("MUL", (y, minus_one), negated, fused_activation_function=0))
         activation = op.options.get("fused_activation_function", 0)
         ops.append(make("ADD", (x, negated), op.outputs[0], fused_activation_function=activation))
@@ -56,6 +71,122 @@ class SquareToMul(_FloatRewrite):
 
     def build(self, op: Op) -> list[Op]:
         return [make("MUL", op.inputs * 2, op.outputs[0], fused_activation_function=0)]
+
+
+class Relu0To1ToClamp(_FloatRewrite):
+    """RELU_0_TO_1(x) -> MINIMUM(RELU(x), 1)."""
+
+    op_types = ("RELU_0_TO_1",)
+
+    def build(self, op: Op) -> list[Op]:
+        positive = like(op.outputs[0], "positive")
+        capped = make("MINIMUM", (positive, _number(positive, "one", 1)), op.outputs[0])
+        return [make("RELU", op.inputs, positive), capped]
+
+
+class UnrollAddN(_FloatRewrite):
+    """ADD_N(a, b, c) -> ADD(ADD(a, b), c)."""
+
+    op_types = ("ADD_N",)
+
+    def mismatch(self, op: Op) -> str | None:
+        return super().mismatch(op) if len(op.operands) > 1 else "it has one input"
+
+    def build(self, op: Op) -> list[Op]:
+        (total, *terms), ops = op.operands, list[Op]()
+        for number, term in enumerate(terms):
+            ops.append(make("ADD", (total, term), like(op.outputs[0], f"sum{number}")))
+            total = ops[-1].outputs[0]
+        return ending_in(ops, op.outputs[0])
+
+
+class ArgMinToArgMax(Rewrite):
+    """ARG_MIN(x) -> ARG_MAX(NEG(x))."""
+
+    op_types = ("ARG_MIN",)
+
+    def mismatch(self, op: Op) -> str | None:
+        return None if op.operands[0].dtype == "float32" else "it is not a float32 op"
+
+    def build(self, op: Op) -> list[Op]:
+        negated = like(op.operands[0], "negated")
+        largest = make("ARG_MAX", (negated, *op.inputs[1:]), op.outputs[0], **op.options)
+        return [make("NEG", op.inputs[:1], negated), largest]
+
+
+class _RowRewrite(_FloatRewrite):
+    def mismatch(self, op: Op) -> str | None:
+        if op.options.get("fused_activation_function") or not op.operands[0].shape:
+            return "it has a fused activation, or no axis"
+        return super().mismatch(op) or unreshapable(*op.tensors)
+
+
+class UnrollLogSoftmax(_RowRewrite):
+    """LOG_SOFTMAX(x) -> y - LOG(SUM(EXP(y))), where y = x - REDUCE_MAX(x)."""
+
+    op_types = ("LOG_SOFTMAX",)
+
+    def build(self, op: Op) -> list[Op]:
+        peak = _over_rows("REDUCE_MAX", op.operands[0])
+        shifted = make("SUB", (op.operands[0], *peak.outputs), like(op.outputs[0], "shifted"))
+        grown = make("EXP", shifted.outputs, like(op.outputs[0], "exp"))
+        total = _over_rows("SUM", grown.outputs[0])
+        log = make("LOG", total.outputs, like(total.outputs[0], "log"))
+        result = make("SUB", (*shifted.outputs, *log.outputs), op.outputs[0])
+        return [peak, shifted, grown, total, log, result]
+
+
+class UnrollL2Normalization(_RowRewrite):
+    """L2_NORMALIZATION(x) -> x / MAXIMUM(SQRT(SUM(SQUARE(x))), 1e-6), as its kernel does."""
+
+    op_types = ("L2_NORMALIZATION",)
+
+    def build(self, op: Op) -> list[Op]:
+        squares = make("SQUARE", op.inputs, like(op.outputs[0], "squares"))
+        total = _over_rows("SUM", squares.outputs[0])
+        norm = like(total.outputs[0], "norm")
+        floored = make("MAXIMUM", (norm, _number(norm, "least", 1e-6)), like(norm, "floored"))
+        result = make("DIV", (op.operands[0], *floored.outputs), op.outputs[0])
+        return [squares, total, make("SQRT", total.outputs, norm), floored, result]
+
+
+def _over_rows(op_type: str, data: Tensor) -> Op:
+    result = like(data, op_type.lower(), lambda shape: (*shape[:-1], 1))
+    axes = integers(result, "axes", [len(data.shape) - 1])
+    return make(op_type, (data, axes), result, keep_dims=True)
+
+
+class UnrollCumsum(Rewrite):
+    """An int32 CUMSUM over n values -> log2(n) times: shift by PAD and SLICE, and ADD."""
+
+    op_types = ("CUMSUM",)
+
+    def mismatch(self, op: Op) -> str | None:
+        data, given = op.operands[0], op.integers(1)
+        if data.dtype != "int32" or op.options.get("exclusive") or op.options.get("reverse"):
+            return "it is not a plain running sum of int32"
+        axis = plain_axis(given[0], len(data.shape)) if len(given) == 1 else None
+        if axis is None or OPEN in data.sizes or data.shape[axis] < 2:
+            return "its axis is not constant, or its sizes are not fixed"
+        return unreshapable(data, op.outputs[0])
+
+    def build(self, op: Op) -> list[Op]:
+        data, ops = op.operands[0], list[Op]()
+        axis = op.integers(1)[0] % len(data.shape)
+        before, size, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+        total = reshaped(data, lambda _: (1, math.prod(before), size, math.prod(after)), ops)
+        for shift in (1 << step for step in range((size - 1).bit_length())):
+            head = replace(like(total, "head"), shape=resized(total.shape, {2: size - shift}))
+            paddings = np.array([(0, 0), (0, 0), (shift, 0), (0, 0)], np.int32)
+            shifted, summed = (
+                like(total, "shifted"),
+                replace(like(total, ""), name=f"{op.name}/{shift}"),
+            )
+            ops.append(window_op(total, {2: range(size - shift)}, head))
+            ops.append(make("PAD", (head, Tensor.constant(f"{head.name}/by", paddings)), shifted))
+            ops.append(make("ADD", (total, shifted), summed))
+            total = summed
+        return ending_in(ops, op.outputs[0])
 
 
 class ReduceMeanToAvgPool(Rewrite):

@@ -3,20 +3,25 @@
 from itertools import accumulate
 from typing import ClassVar
 
-from tac_opt.model import OPEN, Op, Tensor
-from tac_opt.transforms.rewrite import Rewrite, integers, like, reshape_op, reshaped, unreshapable
-from tac_opt.transforms.versions import make
+import numpy as np
 
-FULL_RANK = 4
-TO_THE_END = -1  # as a SLICE size
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.axes import FULL_RANK, padded, plain_axis
+from tac_opt.transforms.rewrite import (
+    Rewrite,
+    ending_in,
+    integers,
+    like,
+    reshape_op,
+    reshaped,
+    unreshapable,
+)
+from tac_opt.transforms.versions import make, remake
+from tac_opt.transforms.windows import cut, window_of, window_op
 
 
 def _to_full_rank(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (1,) * (FULL_RANK - len(shape)) + shape
-
-
-def _axis(axis: int, rank: int) -> int | None:
-    return axis % rank if -rank <= axis < rank else None
+    return padded(shape, FULL_RANK)
 
 
 def _slice(source: Tensor, begin: list[int], size: list[int], target: Tensor) -> Op:
@@ -36,7 +41,7 @@ class LowerPackIntoConcatReshape(Rewrite):
 
     def mismatch(self, op: Op) -> str | None:
         rank = len(op.outputs[0].shape)
-        if _axis(op.options.get("axis", 0), rank) is None:
+        if plain_axis(op.options.get("axis", 0), rank) is None:
             return "its axis is out of range"
         if any(len(tensor.shape) != rank - 1 for tensor in op.operands):
             return "its shapes are not recorded"
@@ -67,7 +72,7 @@ class UnrollSplit(Rewrite):
 
     def _axis(self, op: Op) -> int | None:
         axis, data = op.integers(self.axis_position), op.input(self.data_position)
-        return _axis(axis[0], len(data.shape)) if axis and data else None
+        return plain_axis(axis[0], len(data.shape)) if axis and data else None
 
     def mismatch(self, op: Op) -> str | None:
         axis, data = self._axis(op), op.input(self.data_position)
@@ -103,7 +108,7 @@ class UnrollUnpack(Rewrite):
 
     def mismatch(self, op: Op) -> str | None:
         data = op.operands[0]
-        axis = _axis(op.options.get("axis", 0), len(data.shape))
+        axis = plain_axis(op.options.get("axis", 0), len(data.shape))
         if axis is None or data.sizes[axis : axis + 1] != (len(op.outputs),):
             return "its axis is out of range or not of fixed size"
         return unreshapable(*op.tensors)
@@ -150,7 +155,7 @@ class PadConcat(Rewrite):
         rank = len(op.outputs[0].shape)
         if not 0 < rank < FULL_RANK:
             return "its rank is not below 4"
-        if _axis(op.options.get("axis", 0), rank) is None:
+        if plain_axis(op.options.get("axis", 0), rank) is None:
             return "its axis is out of range"
         return unreshapable(*op.tensors)
 
@@ -162,6 +167,26 @@ class PadConcat(Rewrite):
         joined = like(output, "padded", _to_full_rank)
         ops.append(make("CONCATENATION", parts, joined, **{**op.options, "axis": axis}))
         return [*ops, reshape_op(joined, output)]
+
+
+class PadPadding(Rewrite):
+    """A PAD, PADV2 or MIRROR_PAD below rank 4 -> the same at rank 4, between RESHAPEs."""
+
+    op_types = ("PAD", "PADV2", "MIRROR_PAD")
+
+    def mismatch(self, op: Op) -> str | None:
+        rank = len(op.operands[0].shape)
+        if not 0 < rank < FULL_RANK or len(op.integers(1)) != 2 * rank:
+            return "its rank is not below 4, or its paddings are not constant"
+        return unreshapable(op.operands[0], op.outputs[0])
+
+    def build(self, op: Op) -> list[Op]:
+        ops: list[Op] = []
+        data = reshaped(op.operands[0], _to_full_rank, ops)
+        result = like(op.outputs[0], "padded", _to_full_rank)
+        rows = np.array([0, 0] * FULL_RANK + op.integers(1), np.int32).reshape(-1, 2)[-FULL_RANK:]
+        inputs = (data, Tensor.constant(f"{result.name}/paddings", rows), *op.inputs[2:])
+        return ending_in([*ops, remake(op, inputs, [result])], op.outputs[0])
 
 
 class SqueezeToReshape(Rewrite):
@@ -186,47 +211,22 @@ class ExpandDimsToReshape(SqueezeToReshape):
 
 
 class StridedSliceToSlice(Rewrite):
-    """A STRIDED_SLICE with unit strides -> SLICE, and a RESHAPE if it drops axes."""
+    """A STRIDED_SLICE -> a SLICE, or with strides one that keeps every axis, and a RESHAPE."""
 
     op_types = ("STRIDED_SLICE",)
 
     def mismatch(self, op: Op) -> str | None:
-        if any(op.options.get(key) for key in ("ellipsis_mask", "new_axis_mask", "offset")):
-            return "it has an ellipsis, a new axis or relative ends"
-        if self._window(op) is None:
-            return "its window is not constant, dense and of fixed size"
-        return unreshapable(op.operands[0], op.outputs[0])
+        if not op.operands[0].shape or window_of(op) is None:
+            return "its window is not constant and of fixed size"
+        if reason := unreshapable(op.operands[0], op.outputs[0]):
+            return reason
+        built = self.build(op)[0]
+        given = [[own.integers(position) for position in (1, 2, 3)] for own in (op, built)]
+        is_plain = built.type == op.type and built.outputs == op.outputs and given[0] == given[1]
+        return "it is in that form already" if is_plain else None
 
     def build(self, op: Op) -> list[Op]:
-        data, output, window = op.operands[0], op.outputs[0], self._window(op)
-        assert window is not None
-        begin, size = window
-        if len(output.shape) == len(size):
-            return [_slice(data, begin, size, output)]
-        piece = like(output, "piece")
-        piece.shape = tuple(s if w == OPEN else w for w, s in zip(size, data.shape, strict=True))
-        piece.shape_signature = tuple(size) if OPEN in size else ()
-        return [_slice(data, begin, size, piece), reshape_op(piece, output)]
-
-    @staticmethod
-    def _window(op: Op) -> tuple[list[int], list[int]] | None:
-        shape = op.operands[0].sizes
-        starts, ends, strides = (op.integers(n) for n in (1, 2, 3))
-        if not shape or {len(starts), len(ends), len(strides), strides.count(1)} != {len(shape)}:
-            return None
-        begin, size = [], []
-        for axis, length in enumerate(shape):
-            from_start, to_end, drops = (
-                op.options.get(f"{mask}_mask", 0) >> axis & 1
-                for mask in ("begin", "end", "shrink_axis")
-            )
-            start, end = None if from_start else starts[axis], None if to_end else ends[axis]
-            if length == OPEN and not (start or drops) and end is None:
-                first, count = 0, TO_THE_END
-            else:
-                first, last, _ = slice(start, None if drops else end).indices(max(length, 0))
-                if (count := min(last - first, 1) if drops else last - first) < 1:
-                    return None
-            begin.append(first)
-            size.append(count)
-        return begin, size
+        data, output, window = op.operands[0], op.outputs[0], window_of(op) or {}
+        piece = like(data, f"for_{output.name}", lambda shape: cut(shape, window))
+        piece.quantization = output.quantization
+        return ending_in([window_op(data, window, piece)], output)

@@ -53,6 +53,23 @@ class EnsureBiasForConv2d(Rewrite):
         return [replace(op, inputs=(data, weights, _zero_bias(data, weights)), index=-1)]
 
 
+class FlattenBias(Rewrite):
+    """A convolution or FULLY_CONNECTED whose bias has axes of size 1 -> the same with a vector."""
+
+    op_types = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+
+    def mismatch(self, op: Op) -> str | None:
+        bias, channels = op.input(2), op.outputs[0].sizes[-1:]
+        if bias is None or len(bias.shape) == 1 or (bias.elements,) != channels:
+            return "it has no bias, or none with one value for each channel and other axes"
+        return unreshapable(bias)
+
+    def build(self, op: Op) -> list[Op]:
+        ops: list[Op] = []
+        bias = reshaped(op.operands[2], lambda shape: (math.prod(shape),), ops)
+        return [*ops, replace(op, inputs=(*op.inputs[:2], bias), index=-1)]
+
+
 class FullyConnectedToConv(Rewrite):
     """FULLY_CONNECTED(x, w) -> RESHAPE(CONV_2D(RESHAPE(x), w)), with a 1x1 window."""
 

@@ -1,71 +1,34 @@
 """Folds shape arithmetic whose result the file's shapes already decide."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.graph.shapes import mark_dynamic, shape_operands
-from tac_opt.model import OPEN, Model, Op, Subgraph, Tensor
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.passes.draft import Draft, hides_shapes
 
+FOLD_STATIC_SHAPES = "FoldStaticShapes"
 _MAX_ELEMENTS = 64
 
 
-class Folded(NamedTuple):
-    """Ops go by their subgraph and their index in the input file."""
-
-    model: Model
-    removed: dict[tuple[int, int], int]  # for each, the index of a remaining op that it fed
-    changed: set[tuple[int, int]]  # the ops that were removed, or now read a constant
-
-
-def fold_static_shapes(model: Model, protected: Collection[Op]) -> Folded | None:
-    """None if there is nothing to fold. The `protected` ops stay."""
-    called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
-    graphs = list(model.subgraphs)
-    removed: dict[tuple[int, int], int] = {}
-    changed: set[tuple[int, int]] = set()
-    for number, graph in enumerate(graphs):
-        # A caller may pass a subgraph other shapes than the recorded ones.
-        if number in called or not any(op.type in ("SHAPE", "RANK") for op in graph.ops):
-            continue
-        ops, computing = _with_constants(graph, protected)
-        changed |= {(number, op.index) for op in set(ops).difference(graph.ops)}
-        readers = {tensor: op.index for op in graph.ops for tensor in op.operands}
-        needed = set(graph.outputs)
-        for op in reversed(ops):
-            if op.index in computing and op.outputs[0] in readers and op.outputs[0] not in needed:
-                reader = readers[op.outputs[0]]
-                removed[number, op.index] = removed.get((number, reader), reader)
-            else:
-                needed.update(op.operands)
-        graphs[number] = replace(graph, ops=[op for op in ops if (number, op.index) not in removed])
-    if not changed:
-        return None
-    folded = _with_own_tensors(replace(model, subgraphs=graphs))
-    mark_dynamic(folded)
-    return Folded(folded, removed, changed | removed.keys())
-
-
-def _with_constants(graph: Subgraph, protected: Collection[Op]) -> tuple[list[Op], set[int]]:
-    """The ops, reading constants where they can, and the indices of those that compute sizes."""
+def fold_static_shapes(draft: Draft) -> None:
+    if not any(op.type in ("SHAPE", "RANK") for op in draft.ops):
+        return
     values: dict[Tensor, Array] = {}  # as floats, with NaN for a size that is open
     unsure: set[Tensor] = set()  # whose recorded shape may be a placeholder
-    ops, computing = [], set()
-    for op in graph.ops:
-        value = None if op in protected else _evaluate(op, values, unsure)
+    folded: dict[Op, list[Op]] = {}
+    for op in draft.ops:
+        value = None if draft.is_protected(op) else _evaluate(op, values, unsure)
         if value is not None:
             values[op.outputs[0]] = value
-            computing.add(op.index)
         inputs = tuple(t and (_constant(op, t, values[t]) if t in values else t) for t in op.inputs)
-        ops.append(op if inputs == op.inputs else replace(op, inputs=inputs))
-        is_computed = not all(tensor.is_constant for tensor in shape_operands(ops[-1]))
-        is_opaque = op.custom_code or op.called_subgraphs
-        if is_computed or is_opaque or not unsure.isdisjoint(op.operands):
+        if inputs != op.inputs:
+            folded[op] = [replace(op, inputs=inputs)]
+        if hides_shapes(folded.get(op, [op])[0], unsure):
             unsure.update(tensor for tensor in op.outputs if not tensor.shape_signature)
-    return ops, computing
+    draft.sweep(FOLD_STATIC_SHAPES, None, folded.get)
 
 
 def _constant(reader: Op, tensor: Tensor, value: Array) -> Tensor:
@@ -136,22 +99,3 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     ),
     "STRIDED_SLICE": _strided_slice,
 }
-
-
-def _with_own_tensors(model: Model) -> Model:
-    """A copy whose dynamic tensors can be marked anew, while the original keeps its marks."""
-    made = (tensor for _, op in model.all_ops() for tensor in op.outputs)
-    copies = {tensor: replace(tensor, dynamic=False) for tensor in made if tensor.dynamic}
-
-    def own(tensor: Tensor) -> Tensor:
-        return copies.get(tensor, tensor)
-
-    graphs = []
-    for graph in model.subgraphs:
-        ops = [op.with_tensors(copies) if copies.keys() & op.tensors else op for op in graph.ops]
-        outputs, tensors = [*map(own, graph.outputs)], [*map(own, graph.tensors)]
-        graphs.append(replace(graph, ops=ops, outputs=outputs, tensors=tensors))
-    signatures = [
-        replace(s, outputs={n: own(t) for n, t in s.outputs.items()}) for s in model.signatures
-    ]
-    return replace(model, subgraphs=graphs, signatures=signatures)

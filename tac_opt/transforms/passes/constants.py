@@ -1,0 +1,132 @@
+"""Folds ops whose inputs are all constant. The runtime computes them, so any op will do."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.base import MIB, Array
+from tac_opt.graph.extraction import extract, weight_bytes
+from tac_opt.model import Buffer, Model, Op, Tensor
+from tac_opt.transforms.passes.draft import Draft, is_pure
+
+FOLD_CONSTANTS = "FoldConstants"
+LEAST_GROWTH_BYTES = 16 * MIB  # allowed whatever the size of the model
+GROWTH_SHARE = 0.25  # of its weights, where that is more
+_MAX_COMPUTED_BYTES = 512 * MIB
+_MAX_ATTEMPTS = 16  # at computing part of the constants, after the runtime failed on all of them
+
+# The outputs of a model without inputs, or None if the runtime fails on it.
+Evaluate = Callable[[Model], list[Array] | None]
+
+
+class ConstantFolder:
+    """Folds for all the subgraphs of one model, within one allowance for the file's growth."""
+
+    def __init__(self, model: Model, evaluate: Evaluate) -> None:
+        self._model, self._evaluate = model, evaluate
+        weights = weight_bytes(op for _, op in model.all_ops())
+        self._room = max(LEAST_GROWTH_BYTES, int(weights * GROWTH_SHARE))
+        self._computable, self._attempts = _MAX_COMPUTED_BYTES, _MAX_ATTEMPTS
+
+    def fold(self, draft: Draft) -> None:
+        if not (ops := self._affordable(draft)):
+            return
+        folded = set(ops)
+        read = {t for op in draft.ops if op not in folded for t in op.operands}
+        constants = self._computed(ops, [t for op in ops for t in op.outputs if t in read])
+        _read_instead(draft, constants)
+
+    def densify(self, draft: Draft) -> None:
+        """Stores sparse weights whole."""
+        weights = dict.fromkeys(t for op in draft.ops for t in op.operands if _densified(t))
+        sources = dict.fromkeys(filter(None, map(_densified, weights)))
+        growth = sum(t.nbytes - _stored_bytes(t) for t in sources)
+        if not sources or growth > self._room or not all(map(_is_array, sources)):
+            return
+        self._room -= growth
+        dense = self._computed([], [*sources])
+
+        def rebuilt(tensor: Tensor) -> Tensor:
+            if tensor not in dense and (unpacking := tensor.weight_op) is not None:
+                result = dense[tensor] = replace(tensor, index=-1)
+                inputs = (rebuilt(unpacking.operands[0]),)
+                result.weight_op = replace(unpacking, inputs=inputs, outputs=(result,), index=-1)
+            return dense[tensor]
+
+        _read_instead(draft, {t: rebuilt(t) for t in weights if _densified(t) in dense})
+
+    def _affordable(self, draft: Draft) -> list[Op]:
+        """In order, each op that keeps the growth within the allowance."""
+        known: set[Tensor] = set()
+        ops: list[Op] = []
+        readers: Counter[Tensor] = Counter()
+        for op in draft.ops:
+            if not all(t.is_constant or t in known for t in op.operands) or not _can_fold(op):
+                continue
+            if draft.is_protected(op) or not draft.roots.isdisjoint(op.outputs):
+                continue
+            readers = readers or Counter(t for own in draft.ops for t in set(own.operands))
+            made = sum(tensor.nbytes for tensor in op.outputs)
+            spent = [tensor for tensor in set(op.operands) if readers[tensor] == 1]
+            growth = made - sum(t.nbytes if t in known else _stored_bytes(t) for t in spent)
+            if growth <= self._room and made <= self._computable:
+                self._room, self._computable = self._room - growth, self._computable - made
+                readers.subtract(set(op.operands))
+                known.update(op.outputs)
+                ops.append(op)
+        return ops
+
+    def _computed(self, ops: list[Op], wanted: list[Tensor]) -> dict[Tensor, Tensor]:
+        """The constants for those of the tensors that the runtime computes as recorded."""
+        needed, used = set(wanted), []
+        for op in reversed(ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.operands)
+                used.append(op)
+        values = self._evaluate(extract(self._model, used[::-1], wanted)) if wanted else []
+        if values is not None:
+            return {
+                tensor: Tensor(tensor.name, tensor.dtype, tensor.shape, tensor.quantization, data)
+                for tensor, value in zip(wanted, values, strict=True)
+                if (value.shape, value.dtype.name) == (tensor.shape, tensor.dtype)
+                for data in [Buffer.of(value)]
+            }
+        if len(wanted) == 1 or self._attempts <= 0:
+            return {}
+        self._attempts -= 2
+        half = len(wanted) // 2
+        return self._computed(ops, wanted[:half]) | self._computed(ops, wanted[half:])
+
+
+def _read_instead(draft: Draft, constants: dict[Tensor, Tensor]) -> None:
+    def rewired(op: Op) -> list[Op] | None:
+        inputs = tuple(t and constants.get(t, t) for t in op.inputs)
+        return None if inputs == op.inputs else [replace(op, inputs=inputs)]
+
+    if constants:
+        draft.sweep(FOLD_CONSTANTS, None, rewired)
+
+
+def _can_fold(op: Op) -> bool:
+    is_stored = bool(op.operands) and not any(tensor.external for tensor in op.operands)
+    return is_stored and is_pure(op) and all(map(_is_array, op.outputs))
+
+
+def _is_array(tensor: Tensor) -> bool:
+    """An empty constant would read as no constant at all."""
+    return tensor.dtype in np.sctypeDict and tensor.elements > 0 and not tensor.companions
+
+
+def _densified(tensor: Tensor) -> Tensor | None:
+    """The result of the DENSIFY behind a constant, if there is one."""
+    while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
+        tensor = tensor.weight_op.operands[0]
+    return tensor if tensor.weight_op is not None else None
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    while tensor.weight_op is not None:
+        tensor = tensor.weight_op.operands[0]
+    return tensor.data.size if tensor.data else 0

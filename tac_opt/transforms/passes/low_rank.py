@@ -1,0 +1,330 @@
+"""Each kind of op at a lower rank, between RESHAPEs. A builder returns None where it cannot."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.axes import (
+    UNIT,
+    Groups,
+    Regrouped,
+    Shape,
+    group_axes,
+    group_of,
+    padded,
+    plain_axis,
+    product,
+    resized,
+)
+from tac_opt.transforms.permutations import Permutation, transposed
+from tac_opt.transforms.rewrite import integers, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.rewrites.indexing import GatherNdToGather
+from tac_opt.transforms.versions import make, remake
+from tac_opt.transforms.windows import window_of, window_op
+
+Builder = Callable[[Op, int], list[Op] | None]
+ELEMENTWISE_OPS = frozenset(
+    "ABS ADD ADD_N ATAN2 BITWISE_XOR CAST CEIL COS DEQUANTIZE DIV ELU EQUAL EXP FAKE_QUANT FLOOR "
+    "FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG "
+    "LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW PRELU "
+    "QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RIGHT_SHIFT ROUND RSQRT SELECT SELECT_V2 SIGN "
+    "SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH ZEROS_LIKE".split()
+)
+_REDUCTIONS = "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL".split()
+_PASSIVE = "passive"  # the role of an axis that an op only carries along
+
+
+def rank_of(op: Op) -> int:
+    return max((len(tensor.shape) for tensor in op.tensors), default=0)
+
+
+def at_rank(op: Op, limit: int) -> list[Op] | None:
+    """The op as others whose tensors have at most `limit` axes, but for the RESHAPEs."""
+    if rank_of(op) <= limit or op.type == "RESHAPE":
+        return [op]
+    builder = _BUILDERS.get(op.type)
+    if builder is None or op.input(0) is None or None in op.inputs[:2]:
+        return None
+    if len(op.outputs) != 1 + (op.type == "TOPK_V2") or any(t.dynamic for t in op.tensors):
+        return None
+    if any(len(t.sizes) != len(t.shape) or not t.elements for t in op.tensors):
+        return None
+    is_weight = op.type == "FULLY_CONNECTED"
+    if unreshapable(*(op.operands[:1] if is_weight else op.operands), *op.outputs):
+        return None
+    return builder(op, limit)
+
+
+def _each_at_rank(ops: Sequence[Op], limit: int) -> list[Op] | None:
+    lowered = [at_rank(op, limit) for op in ops]
+    return None if None in lowered else [part for parts in lowered for part in parts or ()]
+
+
+# Ops that broadcast
+
+
+def _broadcasting(op: Op, limit: int, inner: int = 0) -> list[Op] | None:
+    """Neighbours merge if the same operands are broadcast along both. The `inner` axes stay."""
+    output, rank = op.outputs[0], len(op.outputs[0].shape)
+    operands = op.operands[:1] if op.type == "BROADCAST_TO" else op.operands
+    shapes = [padded(tensor.sizes, rank) for tensor in operands]
+    if any(len(shape) != rank for shape in shapes) or limit <= inner:
+        return None
+    if op.type == "SELECT" and any(tensor.sizes != output.sizes for tensor in operands):
+        return None  # it spreads a vector along the first axis, not the last
+    roles: list[Hashable] = []
+    for axis, size in enumerate(output.sizes[: rank - inner]):
+        own = [shape[axis] for shape in shapes]
+        if not {*own} <= {1, size} or (size not in own and op.type != "BROADCAST_TO"):
+            return None
+        # One open size may turn out as 1, and be broadcast along another.
+        roles.append(
+            axis if own.count(OPEN) > 1 else UNIT if size == 1 else (*(n == 1 for n in own),)
+        )
+    groups = group_axes(roles, limit - inner)
+    groups += [range(axis, axis + 1) for axis in range(rank - inner, rank)]
+    if len(groups) > limit:
+        return _partly_broadcast(op, operands, limit, inner)
+    low = Regrouped(groups)
+    views = {t: low.read(t) for t in operands if len(t.shape) > inner and _is_shaped(t)}
+    inputs, result = [views.get(tensor, tensor) for tensor in operands], low.write(output)
+    if op.type == "BROADCAST_TO":
+        if OPEN in output.sizes:
+            return None
+        inputs.append(integers(result, "shape", result.shape))
+    return low.around(remake(op, inputs, [result]))
+
+
+def _is_shaped(tensor: Tensor) -> bool:
+    """A single value is broadcast alike at any rank."""
+    return tensor.sizes != (1,) * len(tensor.shape) or len(tensor.shape) > 1
+
+
+def _partly_broadcast(op: Op, operands: list[Tensor], limit: int, inner: int) -> list[Op] | None:
+    """Broadcasts the smallest operand along one axis beforehand, so that more axes can merge."""
+    output, rank = op.outputs[0], len(op.outputs[0].shape)
+    choices = [
+        (tensor.elements * size, position, axis)
+        for position, tensor in enumerate(operands)
+        for axis, size in enumerate(output.sizes[: rank - inner])
+        if size > 1 and padded(tensor.sizes, rank)[axis] == 1 and _is_shaped(tensor)
+    ]
+    if not choices or OPEN in output.sizes or (op.type == "BROADCAST_TO" and len(choices) < 2):
+        return None
+    _, position, axis = min(choices)
+    narrow, size = operands[position], output.shape[axis]
+    wide = like(narrow, "broadcast", lambda shape: resized(padded(shape, rank), {axis: size}))
+    spread = make("BROADCAST_TO", (narrow, integers(wide, "shape", wide.shape)), wide)
+    return _each_at_rank([spread, op.with_tensors({narrow: wide})], limit)
+
+
+def _matmul(op: Op, limit: int) -> list[Op] | None:
+    is_plain = len(op.operands) == 2 and all(len(tensor.shape) >= 2 for tensor in op.tensors)
+    return _broadcasting(op, limit, inner=2) if is_plain else None
+
+
+# Ops that work along one axis
+
+
+def _groups_around(axis: int | None, tensors: Sequence[Tensor], limit: int) -> Groups | None:
+    """For tensors that may differ along that axis alone."""
+    if axis is None or len({resized(tensor.sizes, {axis: 1}) for tensor in tensors}) != 1:
+        return None
+    roles = [UNIT if size == 1 else _PASSIVE for size in tensors[0].sizes]
+    groups = group_axes([*roles[:axis], axis, *roles[axis + 1 :]], limit)
+    return groups if len(groups) <= limit else None
+
+
+def _along_last_axis(op: Op, limit: int) -> list[Op] | None:
+    data = op.operands[0]
+    if not data.shape or not (
+        groups := _groups_around(len(data.shape) - 1, [data, *op.outputs], limit)
+    ):
+        return None
+    if any(len(tensor.shape) > limit for tensor in op.operands[1:]):
+        return None
+    low = Regrouped(groups)
+    return low.around(remake(op, [low.read(data), *op.inputs[1:]], [*map(low.write, op.outputs)]))
+
+
+def _fully_connected(op: Op, limit: int) -> list[Op] | None:
+    """It reads rows, whatever the shape, and its result need not keep the input's axes."""
+    data, weights, output = op.operands[0], op.operands[1], op.outputs[0]
+    if len(weights.shape) != 2 or data.sizes[-1:] != weights.shape[1:] or limit < 2:
+        return None
+    ops: list[Op] = []
+    inputs = [*op.inputs]
+    if (bias := op.input(2)) is not None and len(bias.shape) > 1:
+        if unreshapable(bias):
+            return None
+        inputs[2] = reshaped(bias, lambda shape: (product(shape),), ops)
+    inputs[0] = flat = reshaped(data, lambda shape: (product(shape[:-1]), shape[-1]), ops)
+    rows = replace(like(output, "rows"), shape=(flat.shape[0], weights.shape[0]))
+    rows.shape_signature = (OPEN, weights.shape[0]) if OPEN in data.sizes else ()
+    return [*ops, remake(op, inputs, [rows], keep_num_dims=False), reshape_op(rows, output)]
+
+
+def _concatenation(op: Op, limit: int) -> list[Op] | None:
+    axis = plain_axis(op.options.get("axis", 0), len(op.outputs[0].shape))
+    if axis is None or not (groups := _groups_around(axis, op.tensors, limit)):
+        return None
+    low = Regrouped(groups)
+    inputs, outputs = [*map(low.read, op.operands)], [low.write(op.outputs[0])]
+    return low.around(remake(op, inputs, outputs, axis=group_of(axis, groups)))
+
+
+def _pack(op: Op, limit: int) -> list[Op] | None:
+    if (axis := plain_axis(op.options.get("axis", 0), len(op.outputs[0].shape))) is None:
+        return None
+    ops: list[Op] = []
+    parts = [reshaped(part, lambda s: (*s[:axis], 1, *s[axis:]), ops) for part in op.operands]
+    return _each_at_rank([*ops, make("CONCATENATION", parts, op.outputs[0], axis=axis)], limit)
+
+
+def _along_given_axis(op: Op, limit: int) -> list[Op] | None:
+    """CUMSUM keeps the axis, and ARG_MAX drops it."""
+    data, output = op.operands[0], op.outputs[0]
+    axis = plain_axis(given[0], len(data.shape)) if len(given := op.integers(1)) == 1 else None
+    if axis is None or not (groups := _groups_around(axis, [data], limit)):
+        return None
+    low, at = Regrouped(groups), group_of(axis, groups)
+    source = low.read(data)
+    result = like(source, "result", lambda s: s if op.type == "CUMSUM" else (*s[:at], *s[at + 1 :]))
+    result.dtype, result.quantization = output.dtype, output.quantization
+    which = Tensor.constant(f"{op.name}/axis", np.array(at, np.int32))
+    return [*low.around(remake(op, [source, which], [result])), reshape_op(result, output)]
+
+
+def _gather(op: Op, limit: int) -> list[Op] | None:
+    if window_of(op) is not None:
+        return _window(op, limit)
+    data, indices, output = op.operands[0], op.operands[1], op.outputs[0]
+    axis = plain_axis(op.options.get("axis", 0), len(data.shape))
+    if axis is None or op.options.get("batch_dims") or OPEN in indices.sizes:
+        return None
+    if not (groups := _groups_around(axis, [data], limit)):
+        return None
+    ops: list[Op] = []
+    low, at = Regrouped(groups), group_of(axis, groups)
+    source, flat = low.read(data), reshaped(indices, lambda _: (indices.elements,), ops)
+    result = like(source, "gathered", lambda shape: resized(shape, {at: indices.elements}))
+    result.quantization = output.quantization
+    gather = remake(op, [source, flat], [result], axis=at)
+    return [*ops, *low.around(gather), reshape_op(result, output)]
+
+
+def _gather_nd(op: Op, limit: int) -> list[Op] | None:
+    rewrite = GatherNdToGather()
+    return None if rewrite.mismatch(op) else _each_at_rank(rewrite.build(op), limit)
+
+
+# Ops that work along several axes, and can take a few at a time
+
+Step = Callable[[Tensor, Mapping[int, Any], Tensor], Op]  # from its source, work and result
+
+
+def _stepwise(
+    op: Op, limit: int, work: Mapping[int, tuple[Any, int]], step: Step, alike: bool = False
+) -> list[Op] | None:
+    """`work` has, by axis, what the op does there and the new size. `alike` ones may merge."""
+    data, output, pending = op.operands[0], op.outputs[0], sorted(work)
+    ops: list[Op] = []
+
+    def groups_for(axes: list[int]) -> Groups:
+        roles = [UNIT if size == 1 else _PASSIVE for size in data.sizes]
+        worked = {axis: "worked" if alike else f"axis {axis}" for axis in axes}
+        return group_axes([worked.get(axis, role) for axis, role in enumerate(roles)], limit)
+
+    while pending or not ops:
+        shares = (pending[:count] for count in range(len(pending), 0 if pending else -1, -1))
+        if (axes := next((a for a in shares if len(groups_for(a)) <= limit), None)) is None:
+            return None
+        pending, low = pending[len(axes) :], Regrouped(groups_for(axes))
+        if pending and data.is_quantized and op.type in ("MEAN", "SUM", "REDUCE_PROD"):
+            return None  # it would round twice
+        sizes = {axis: work[axis][1] for axis in axes}
+        result = like(data, f"step{len(ops)}", lambda shape: resized(shape, sizes))  # noqa: B023
+        result.quantization = data.quantization if pending else output.quantization
+        own = {group_of(axis, low.groups): work[axis][0] for axis in axes}
+        ops += low.around(step(low.read(data), own, low.write(result)))
+        data = result
+    return [*ops, reshape_op(data, output)]
+
+
+def _window(op: Op, limit: int) -> list[Op] | None:
+    if (window := window_of(op)) is None:
+        return None
+    work = {axis: (positions, len(positions)) for axis, positions in window.items()}
+    return _stepwise(op, limit, work, lambda source, own, to: window_op(source, {**own}, to))
+
+
+def _named_axes(op: Op) -> set[int] | None:
+    rank, given = len(op.operands[0].shape), op.operands[1].small_integers()
+    return {a % rank for a in given} if given and all(-rank <= a < rank for a in given) else None
+
+
+def _over_axes(op: Op, limit: int) -> list[Op] | None:
+    """Reductions, and REVERSE_V2."""
+    if (axes := _named_axes(op)) is None:
+        return None
+    sizes, reduces = op.operands[0].sizes, op.type in _REDUCTIONS
+    if not reduces and any(sizes[axis] == OPEN for axis in axes):
+        return None
+
+    def step(source: Tensor, own: Mapping[int, None], result: Tensor) -> Op:
+        options = {"keep_dims": True} if reduces else {}
+        return remake(op, [source, integers(result, "axes", sorted(own))], [result], **options)
+
+    work = {axis: (None, 1 if reduces else sizes[axis]) for axis in axes}
+    return _stepwise(op, limit, work, step, alike=True)
+
+
+def _by_table(op: Op, limit: int) -> list[Op] | None:
+    """TILE and the paddings, whose second input has a row for each axis."""
+    sizes: Shape = op.operands[0].sizes
+    neutral, table = (1,) if op.type == "TILE" else (0, 0), op.integers(1)
+    if len(table) != len(sizes) * len(neutral) or min(table, default=-1) < 0:
+        return None
+    rows = dict(enumerate(map(tuple, np.reshape(table, (len(sizes), -1)).tolist())))
+    rows = {axis: row for axis, row in rows.items() if row != neutral}
+    if any(sizes[axis] == OPEN for axis in rows):
+        return None
+
+    def step(source: Tensor, own: Mapping[int, Shape], result: Tensor) -> Op:
+        values = np.array([own.get(axis, neutral) for axis in range(len(source.shape))], np.int32)
+        given = Tensor.constant(f"{result.name}/by", values[:, 0] if op.type == "TILE" else values)
+        return remake(op, [source, given, *op.inputs[2:]], [result])
+
+    def grown(axis: int, row: Shape) -> int:
+        return sizes[axis] * row[0] if op.type == "TILE" else sizes[axis] + sum(row)
+
+    return _stepwise(op, limit, {axis: (row, grown(axis, row)) for axis, row in rows.items()}, step)
+
+
+def _transpose(op: Op, limit: int) -> list[Op] | None:
+    steps = (own := Permutation.of(op)) and own.steps(limit)
+    return transposed(op.operands[0], steps, limit, op.outputs[0]) if steps else None
+
+
+def _with_second_input(builder: Builder) -> Builder:
+    return lambda op, limit: builder(op, limit) if op.input(1) else None
+
+
+_BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys([*ELEMENTWISE_OPS, "BROADCAST_TO"], _broadcasting),
+    **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "TOPK_V2"], _along_last_axis),
+    **dict.fromkeys(["CUMSUM", "ARG_MAX", "ARG_MIN"], _along_given_axis),
+    **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _window),
+    **dict.fromkeys([*_REDUCTIONS, "REVERSE_V2"], _with_second_input(_over_axes)),
+    **dict.fromkeys(["TILE", "PAD", "PADV2", "MIRROR_PAD"], _by_table),
+    "BATCH_MATMUL": _matmul,
+    "CONCATENATION": _concatenation,
+    "FULLY_CONNECTED": _fully_connected,
+    "GATHER": _with_second_input(_gather),
+    "GATHER_ND": _with_second_input(_gather_nd),
+    "PACK": _pack,
+    "TRANSPOSE": _transpose,
+}

@@ -1,0 +1,105 @@
+"""Gives whole files to LiteRT's GPU accelerator and Qualcomm's compiler, before and after a solve."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tac_opt.base import Array
+from tac_opt.base.isolation import NativeError, run_isolated
+from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
+from tac_opt.compilers.toolchain import installed_toolchain
+from tac_opt.graph.extraction import extract
+from tac_opt.planner.advice import arithmetic_shares
+from tac_opt.runtime.litert import CpuModel, GpuModel, native_log
+from tac_opt.tflite.reader import read_model
+
+_SECONDS = 900
+
+
+class Taken(NamedTuple):
+    """What a real tool makes of a file's first subgraph."""
+
+    ops: int
+    of: int
+    partitions: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.ops == self.of and self.partitions == 1
+
+
+def sample_inputs(path: Path) -> list[Array]:
+    """Integers are 0 to 99, as token numbers, unless a name says that they are a mask."""
+    random, values = np.random.default_rng(0), []
+    for tensor in read_model(path).subgraphs[0].inputs:
+        if tensor.dtype.startswith("float"):
+            values.append(random.uniform(0, 1, tensor.shape).astype(tensor.dtype))
+        else:
+            most = 2 if re.search("mask|type|args_[12]", tensor.name) else 100
+            values.append(random.integers(0, most, tensor.shape).astype(tensor.dtype))
+    return values
+
+
+def peak_error(expected: list[Array], actual: list[Array]) -> float:
+    """The largest difference in any output, as a share of that output's peak."""
+    pairs = [(a.astype(float), b.reshape(a.shape)) for a, b in zip(expected, actual, strict=True)]
+    return float(np.max([np.abs(a - b).max() / (np.abs(a).max() or 1) for a, b in pairs]))
+
+
+def cpu_outputs(path: Path, inputs: list[Array]) -> list[Array]:
+    """In the order of the first signature, which is the accelerator's."""
+    model = read_model(path)
+    entry = model.entries()[0]
+    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
+    return [*CpuModel(path).call(entry, {n: fed[t] for n, t in entry.inputs.items()}).values()]
+
+
+def gpu_outputs(path: Path, inputs: list[Array]) -> list[Array]:
+    """With the GPU alone, so it fails unless the accelerator takes every op."""
+    model = read_model(path)
+    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
+    ordered = [fed[tensor] for tensor in model.entries()[0].inputs.values()]
+    return run_isolated(_run_on_gpu, path, ordered, seconds=_SECONDS)
+
+
+def _run_on_gpu(path: Path, inputs: list[Array]) -> list[Array]:
+    return GpuModel(path)(inputs)
+
+
+def gpu_takes(path: Path) -> Taken:
+    """With the CPU to fall back on. A file that it cannot compile counts as none taken."""
+    count = len(read_model(path).subgraphs[0].ops)
+    try:
+        log = run_isolated(_gpu_log, path, seconds=_SECONDS)
+    except NativeError:
+        log = None
+    if log is None or "No operations will run on the GPU" in log:
+        return Taken(0, count, 0)
+    split = re.search(r"(\d+) operations will run on the GPU", log)
+    return Taken(int(split[1]) if split else count, count, 1)
+
+
+def _gpu_log(path: Path) -> str | None:
+    from ai_edge_litert.compiled_model import CompiledModel
+    from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+
+    with native_log() as log:
+        try:
+            CompiledModel.from_file(str(path), HardwareAccelerator.GPU | HardwareAccelerator.CPU)
+        except RuntimeError:
+            return None
+        return log()
+
+
+def npu_takes(path: Path, step: str = "partition") -> tuple[Taken, float]:
+    """Also the share of the arithmetic that it takes. The step `apply` compiles too."""
+    model = read_model(path)
+    piece = extract(model, model.subgraphs[0].ops, model.subgraphs[0].outputs)
+    _, left, partitions = Qualcomm(installed_toolchain(), DEFAULT_CHIP, _SECONDS).convert(
+        piece, step
+    )
+    ops = piece.subgraphs[0].ops
+    taken = np.array([f"t{number}" not in left for number in range(len(ops))])
+    return Taken(int(taken.sum()), len(ops), partitions), float(arithmetic_shares(ops)[taken].sum())
