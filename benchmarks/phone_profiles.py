@@ -62,7 +62,8 @@ def as_run(
 
 
 def observe(phone: Phone, devices: list[Device], timing: Timing) -> Observation:
-    instance, placed = as_run(phone, devices, timing)
+    """The price of a cut is left out: too few of the networks are split to inform it."""
+    instance, placed = as_run(phone, devices, timing, cut_cost=0)
     device, demand = instance.devices[-1], Counter[tuple[str, str]]()
     for op, candidate in zip(
         instance.flow.ops, instance.candidates.chosen(placed.sites), strict=True
@@ -78,7 +79,8 @@ def observe(phone: Phone, devices: list[Device], timing: Timing) -> Observation:
     if placed.partitions:
         demand["launch_cost", ""] = sum(placed.partitions.values())
         unit_prices = {"upload_per_byte": 1, "download_per_byte": 1, "transfer_fixed": 0}
-        demand["transfer", ""] = as_run(phone, devices, timing, **unit_prices)[1].parts["transfers"]
+        unit_run = as_run(phone, devices, timing, cut_cost=0, **unit_prices)[1]
+        demand["transfer", ""] = unit_run.parts["transfers"]
     explained = predict(devices[0].prices, Observation(timing.us, demand, 0))
     return Observation(timing.us, demand, max(0, placed.total - explained))
 

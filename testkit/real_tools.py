@@ -128,10 +128,10 @@ def device_with(rule_set: str, chip: str | None = None) -> Hardware:
 
 
 def rules_verdict(device: Hardware, op: Op) -> str:
-    """An op counts as supported if the device takes it as stored or widened."""
+    """An op counts as supported if the device takes it as stored or widened, right or wrong."""
     if reason := host_only_reason(op):
         return reason
     refusal = device.refusal(op)
     if refusal and device.widens(op) and can_widen(op):
         refusal = device.refusal(widen(op))
-    return refusal.reason if refusal else ACCEPTED
+    return refusal.reason if refusal and not refusal.is_fault else ACCEPTED

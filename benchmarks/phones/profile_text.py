@@ -39,6 +39,7 @@ rewrites = [
 delegate_partitions = 1  # the accelerator keeps its largest group
 refuses_dynamic_graphs = true  # the runtime's source
 transfer_fixed = 20  # assumed
+cut_cost = 250  # assumed: the S25 runs a split ShuffleNet 1.8 ms slower than its parts add up to
 conversion_per_element = 0.0002  # assumed
 """,
     "NPU": """\
@@ -53,6 +54,7 @@ rewrites = [
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed
+cut_cost = 25  # assumed
 conversion_per_element = 0.00005  # assumed
 """,
 }

@@ -117,15 +117,17 @@ def price_boundaries(
     """Tensors of one size and kind share a row of prices. With no `io_device`, the model's own
     inputs and outputs are free. Tensors of the `free_dtypes` convert for nothing."""
     tensors, reads = flow.activations, flow.reads
+    is_inner = (flow.producers != flow.caller) & any(d.spec.cut_cost for d in devices)
+    is_inner[reads[reads[:, 1] == flow.caller, 0]] = False
     if io_device is None:
         reads = reads[(reads[:, 1] != flow.caller) & (flow.producers[reads[:, 0]] != flow.caller)]
     clamp_prices: list[tuple[tuple[int, float], ...]] = [()] * len(tensors)
     for clamp in (clamp for clamp in clamps if clamp.price):
         clamp_prices[clamp.activation] += ((clamp.site, clamp.price),)
-    distinct: dict[tuple[tuple[str, ...], str, int, tuple[tuple[int, float], ...]], int] = {}
+    distinct: dict[tuple[tuple[str, ...], str, int, bool, tuple[tuple[int, float], ...]], int] = {}
     rows = [
-        distinct.setdefault((other_dtypes(t), t.dtype, t.elements, own), len(distinct))
-        for t, own in zip(tensors, clamp_prices, strict=True)
+        distinct.setdefault((other_dtypes(t), t.dtype, t.elements, inner, own), len(distinct))
+        for t, inner, own in zip(tensors, is_inner.tolist(), clamp_prices, strict=True)
     ]
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}
@@ -146,7 +148,7 @@ def price_boundaries(
     charges += [Charge(True, sum(1 << twin for twin in twins(sites, site))) for site in clamping]
 
     prices = np.zeros((len(distinct), len(charges), len(sites)))
-    for (dtypes, stored, elements, own_clamps), row in distinct.items():
+    for (dtypes, stored, elements, inner, own_clamps), row in distinct.items():
         for number, price in own_clamps:
             prices[row, clamp_columns[number], number] = price
         for column, number, step in steps_by_dtypes[dtypes]:
@@ -156,6 +158,7 @@ def price_boundaries(
             else:
                 nbytes = (elements * DTYPE_BITS[step.dtype or stored] + 7) // 8
                 price = device.transfer_cost(devices[step.source], nbytes)
+                price += device.cut_cost(devices[step.source]) if inner else 0
             prices[row, column, number] = round_price(price)
     price_rows = np.array(rows, np.int64)
     return Boundaries(prices, price_rows, tuple(charges), flow.producers, reads, io_device or CPU)

@@ -99,6 +99,10 @@ class Hardware:
             return max(download, upload)
         return download + upload
 
+    def cut_cost(self, source: Hardware) -> float:
+        """What that move costs besides, for a tensor that is no input or output of its graph."""
+        return sum(end.spec.cut_cost * end.spec.transfer_scale for end in (source, self))
+
     def conversion_cost(self, elements: int) -> float:
         """The price of quantizing or dequantizing a tensor on this device."""
         return self.spec.conversion_per_element * elements

@@ -74,6 +74,7 @@ class DeviceSpec(Table):
     upload_per_byte: Price = 0
     download_per_byte: Price = 0
     transfer_fixed: Price = 0
+    cut_cost: Price = 0
     transfer_scale: Price = 1
     direct_transfers: bool = False
     weight_cache: Count | None = None
@@ -94,8 +95,8 @@ class DeviceSpec(Table):
 # Changing any of these leaves a device's `median_error` unknown.
 PRICE_KEYS = frozenset(
     "prices rates type_speedup speedup op_cost_scale launch_cost conversion_per_element "
-    "upload_per_byte download_per_byte transfer_fixed transfer_scale weight_cache "
-    "stream_per_byte".split()
+    "upload_per_byte download_per_byte transfer_fixed cut_cost transfer_scale "
+    "weight_cache stream_per_byte".split()
 )
 
 

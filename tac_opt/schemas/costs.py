@@ -74,8 +74,9 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return any(entry.us is not None for entry in entries)
 
     def overrides(self) -> dict[str, float]:
-        """The profile's keys that were measured."""
+        """The profile's keys that were measured. A timed transfer includes what a cut costs."""
         fields = msgspec.structs.asdict(self)
+        fields["cut_cost"] = None if self.transfer_fixed is None else 0.0
         return {key: value for key, value in fields.items() if isinstance(value, float)}
 
 

@@ -13,15 +13,16 @@ class Refusal:
     reason: str
     hint: str = ""
     cause: str = field(default="", compare=False)  # shared with other types; else it is the reason
+    is_fault: bool = field(default=False, compare=False)  # it would take the op, and get it wrong
 
 
 Condition = Callable[[Op], Refusal | None]
 CHECKS: dict[str, Condition] = {}
 
 
-def check(reason: str, hint: str) -> Callable[[Callable[[Op], bool]], None]:
+def check(reason: str, hint: str, is_fault: bool = False) -> Callable[[Callable[[Op], bool]], None]:
     """Makes a test available to rules, under the test's own name."""
-    refusal = Refusal(reason, hint)
+    refusal = Refusal(reason, hint, is_fault=is_fault)
 
     def register(passes: Callable[[Op], bool]) -> None:
         CHECKS[passes.__name__] = lambda op: None if passes(op) else refusal
