@@ -178,6 +178,13 @@ def quantize(path: Path, sample: np.ndarray) -> None:
     path.write_bytes(bytes(job.quantize(ranges).quantized_model))
 
 
+def as_if_trained(network: torch.nn.Module) -> None:
+    """Fresh scales of 1 and offsets of 0 would be converted away, and zeros would hide errors."""
+    for parameter in network.parameters():
+        if (parameter == parameter.flatten()[0]).all():
+            parameter.data += torch.randn_like(parameter) * 0.05
+
+
 def main() -> None:
     for group, networks in GROUPS.items():
         for name in [name for name in networks if name in (sys.argv[2:] or networks)]:
@@ -185,6 +192,8 @@ def main() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.manual_seed(0)
             network, sample = networks[name]()
+            if networks in (HUNTED, ASIDE):
+                as_if_trained(network)
             litert_torch.convert(network.eval(), (sample,)).export(str(path))
             if "_int8" in name:
                 quantize(path, sample.numpy())

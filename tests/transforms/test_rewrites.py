@@ -8,176 +8,19 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
+import tac_opt
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
-from tac_opt.runtime.litert import CpuModel
+from tac_opt.model import Model, Quantization, Subgraph
+from tac_opt.runtime.litert import CpuModel, GpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.rewrites import BUILT_IN
-from testkit.graphs import Graph
+from testkit.graphs import Graph, save
+from tests.resources import require_gpu, standalone_model
+from tests.transforms.random_ops import CASES
 
-DTYPES = st.sampled_from(["float32", "int8", "uint8", "int32"])
-ACTIVATIONS = st.integers(0, 3)
-
-
-def shapes(least=0, most=4):
-    return st.lists(st.integers(1, 4), min_size=least, max_size=most).map(tuple)
-
-
-def axes(rank):
-    return st.integers(-rank, rank - 1)
-
-
-def several(graph, kind, inputs, shapes, like, **options):
-    outputs = tuple(
-        Tensor(f"out{n}", like.dtype, shape, like.quantization) for n, shape in enumerate(shapes)
-    )
-    graph.subgraph.ops.append(Op(kind, inputs, outputs, options))
-
-
-def pack(draw, g):
-    shape, dtype, count = draw(shapes(most=3)), draw(DTYPES), draw(st.integers(1, 3))
-    axis = draw(axes(len(shape) + 1))
-    parts = [g.input(shape, dtype) for _ in range(count)]
-    packed = np.stack([np.empty(shape)] * count, axis).shape
-    g.op("PACK", *parts, shape=packed, axis=axis, values_count=count)
-
-
-def split(draw, g, uneven=False):
-    shape = draw(shapes(1))
-    axis = draw(axes(len(shape)))
-    pieces = draw(shapes(1, 3))
-    pieces = pieces if uneven else pieces[:1] * len(pieces)
-
-    def along(size):
-        return tuple(size if n == axis % len(shape) else s for n, s in enumerate(shape))
-
-    x = g.input(along(sum(pieces)), draw(DTYPES))
-    sizes = g.ints(*pieces[:-1], draw(st.sampled_from([pieces[-1], -1]))) if uneven else None
-    inputs = (x, sizes, g.ints(axis)) if uneven else (g.ints(axis), x)
-    several(
-        g, "SPLIT_V" if uneven else "SPLIT", inputs, map(along, pieces), x, num_splits=len(pieces)
-    )
-
-
-def unpack(draw, g):
-    x = g.input(draw(shapes(1)), draw(DTYPES))
-    axis = draw(axes(len(x.shape)))
-    pieces = [piece.shape for piece in np.moveaxis(np.empty(x.shape), axis, 0)]
-    several(g, "UNPACK", (x,), pieces, x, num=len(pieces), axis=axis)
-
-
-def binary(kind, **options):
-    def build(draw, g):
-        shape = draw(shapes())
-        other = draw(st.sampled_from([shape, shape[1:], (1,) * len(shape)]))
-        y = g.weights(other) if draw(st.booleans()) else g.input(other)
-        g.op(kind, g.input(shape), y, **{name: draw(values) for name, values in options.items()})
-
-    return build
-
-
-def slice_(draw, g):
-    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
-    begin = [draw(st.integers(0, size - 1)) for size in x.shape]
-    left = [size - start for size, start in zip(x.shape, begin, strict=True)]
-    size = [draw(st.sampled_from([-1, *range(1, most + 1)])) for most in left]
-    shape = [most if count < 0 else count for most, count in zip(left, size, strict=True)]
-    g.op("SLICE", x, g.ints(*begin), g.ints(*size), shape=shape)
-
-
-def strided_slice(draw, g):
-    x = g.input(draw(shapes(1)), draw(DTYPES))
-    masks = {
-        f"{n}_mask": draw(st.integers(0, 2 ** len(x.shape) - 1))
-        for n in ("begin", "end", "shrink_axis")
-    }
-    begin = [draw(axes(size)) for size in x.shape]
-    end = [
-        draw(st.sampled_from([5, start % size + 1]))
-        for start, size in zip(begin, x.shape, strict=True)
-    ]
-    index = []
-    for axis, (start, stop) in enumerate(zip(begin, end, strict=True)):
-        from_start, to_end, drops = (mask >> axis & 1 for mask in masks.values())
-        start = 0 if from_start else start
-        index.append(start if drops else slice(start, None if to_end else stop))
-    shape = np.empty(x.shape)[tuple(index)].shape
-    g.op(
-        "STRIDED_SLICE",
-        x,
-        g.ints(*begin),
-        g.ints(*end),
-        g.ints(*[1] * len(end)),
-        shape=shape,
-        **masks,
-    )
-
-
-def concatenation(draw, g):
-    shape, dtype = draw(shapes(1, 3)), draw(st.sampled_from(["float32", "int8", "uint8"]))
-    axis = draw(axes(len(shape)))
-    other = g.weights(shape, dtype, 0.05) if draw(st.booleans()) else g.input(shape, dtype)
-    joined = np.concatenate([np.empty(shape)] * 2, axis).shape
-    g.op("CONCATENATION", g.input(shape, dtype), other, shape=joined, axis=axis)
-
-
-def squeeze(draw, g):
-    x = g.input(draw(shapes(1)), draw(DTYPES))
-    g.op("SQUEEZE", x, shape=np.empty(x.shape).squeeze().shape, squeeze_dims=())
-
-
-def expand_dims(draw, g):
-    x = g.input(draw(shapes(most=3)), draw(DTYPES))
-    axis = draw(axes(len(x.shape) + 1))
-    g.op("EXPAND_DIMS", x, g.ints(axis), shape=np.expand_dims(np.empty(x.shape), axis).shape)
-
-
-def fully_connected(draw, g, keep=None):
-    dtype = draw(st.sampled_from(["float32", "int8", "uint8"]))
-    x, channels = g.input(draw(shapes(2)), dtype), draw(st.integers(1, 5))
-    keep = keep or draw(st.booleans())
-    # Without keep_num_dims, the input is flattened, and its last axis need not be the depth.
-    depth = x.shape[-1] * (1 if keep else draw(st.sampled_from([1, x.shape[-2]])))
-    bias = g.weights([channels], *(["int32", 0.05 * 0.01] if x.quantization else []))
-    inputs = [x, g.weights([channels, depth], dtype), draw(st.sampled_from([bias, None]))]
-    shape = (*x.shape[:-1], channels) if keep else (x.elements // depth, channels)
-    options = {"keep_num_dims": keep, "fused_activation_function": draw(ACTIVATIONS)}
-    g.op("FULLY_CONNECTED", *inputs, shape=shape, **options)
-
-
-def conv_without_bias(draw, g):
-    x = g.input(draw(shapes(4)))
-    g.conv(x, draw(st.integers(1, 4)), bias=False, fused_activation_function=draw(ACTIVATIONS))
-
-
-def mean(draw, g, rescaled=False):
-    x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"][rescaled:])))
-    over, keep = draw(st.sampled_from([(1, 2), (2, 1), (-3, -2)])), draw(st.booleans())
-    shape = np.empty(x.shape).sum(over, keepdims=keep).shape
-    output = Quantization.of(0.04, x.quantization.zero_points) if rescaled else None
-    g.op("MEAN", x, g.ints(*over), shape=shape, quantization=output, keep_dims=keep)
-
-
-CASES = {
-    "LowerPackIntoConcatReshape": pack,
-    "SquaredDifference": binary("SQUARED_DIFFERENCE"),
-    "UnrollSplit": split,
-    "UnrollSplitV": lambda draw, g: split(draw, g, uneven=True),
-    "SubToAdd": binary("SUB", fused_activation_function=ACTIVATIONS),
-    "EnsureBiasForConv2d": conv_without_bias,
-    "PadSlice": slice_,
-    "PadConcat": concatenation,
-    "FullyConnectedToConv": fully_connected,
-    "ReduceMeanToAvgPool": mean,
-    "InsertRequantForReduceMean": lambda draw, g: mean(draw, g, rescaled=True),
-    "SqueezeToReshape": squeeze,
-    "ExpandDimsToReshape": expand_dims,
-    "UnrollUnpack": unpack,
-    "StridedSliceToSlice": strided_slice,
-    "SquareToMul": lambda draw, g: g.op("SQUARE", g.input(draw(shapes()))),
-    "FlattenFullyConnected": lambda draw, g: fully_connected(draw, g, keep=True),
-}
+# These may add up in another order. Every other rewrite is exact to the bit.
+SUMMING = "MEAN FULLY_CONNECTED CONV_2D BATCH_MATMUL ADD_N LOG_SOFTMAX L2_NORMALIZATION".split()
 
 
 def run(ops, graph, inputs):
@@ -193,20 +36,25 @@ def convolved(op, image):
     return [np.clip(result, *bounds)]
 
 
+def random_inputs(graph, shapes):
+    random, inputs = np.random.default_rng(0), []
+    for tensor, shape in zip(graph.inputs, shapes, strict=True):
+        dtype = "int8" if tensor.dtype == "int32" and tensor.name != "indices" else tensor.dtype
+        values = random_array(dtype, shape, random).astype(tensor.dtype)
+        inputs.append(np.asarray(values * 2) if dtype == "float32" else values)
+    return inputs
+
+
 def assert_equivalent(name, graph, input_shapes):
     (op,), rewrite = graph.ops, BUILT_IN[name]()
     assert rewrite.mismatch(op) is None
-    random = np.random.default_rng(0)
-    inputs = [
-        random_array("int8" if t.dtype == "int32" else t.dtype, shape, random).astype(t.dtype)
-        for t, shape in zip(graph.inputs, input_shapes, strict=True)
-    ]
-    rounds = op.type in ("MEAN", "FULLY_CONNECTED") and op.outputs[0].is_quantized
+    inputs = random_inputs(graph, input_shapes)
+    error = 1 if op.outputs[0].is_quantized else 5e-3 if rewrite.lossy else 1e-5
     reference = convolved(op, *inputs) if op.type == "CONV_2D" else run([op], graph, inputs)
     for actual, expected in zip(run(rewrite.build(op), graph, inputs), reference, strict=True):
         assert actual.shape == expected.shape
         np.testing.assert_allclose(
-            actual.astype(float), expected, rtol=0, atol=1 if rounds else 1e-5
+            actual.astype(float), expected, rtol=0, atol=error * (op.type in SUMMING)
         )
 
 
@@ -235,6 +83,25 @@ def test_a_rewrite_keeps_an_open_batch_size_open(name, data):
     for tensor in [*main.inputs, *main.outputs]:
         tensor.shape_signature = (-1, *tensor.shape[1:])
     assert_equivalent(name, main, [(2 * t.shape[0], *t.shape[1:]) for t in main.inputs])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"EnsureBiasForConv2d"}))
+@settings(max_examples=12)
+@given(data=st.data())
+def test_the_real_gpu_computes_the_form_that_is_planned_for_it(name, data, tmp_path_factory):
+    require_gpu()
+    graph, folder = Graph(), tmp_path_factory.mktemp("gpu")
+    CASES[name](data.draw, graph)
+    model = standalone_model(graph)
+    main = model.subgraphs[0]
+    if any(tensor.is_quantized or tensor.dtype == "int64" for tensor in main.inputs):
+        return  # it rounds the former in its own way, and cannot be given the latter
+    tac_opt.solve(save(model, folder), devices="GPU", pins=["index:0=GPU"], output=folder / "out")
+    inputs = random_inputs(main, [tensor.shape for tensor in main.inputs])
+    results = GpuModel(folder / "out/model.tflite")(inputs)
+    for actual, expected in zip(results, run(main.ops, main, inputs), strict=True):
+        np.testing.assert_allclose(actual.ravel().astype(float), expected.ravel(), atol=1e-4)
 
 
 def open_sized(g, shape):
@@ -305,9 +172,75 @@ def open_sized(g, shape):
         ),
         (
             "StridedSliceToSlice",
-            lambda g: g.op("STRIDED_SLICE", g.input([4]), g.ints(0), g.ints(4), g.ints(2)),
-            "dense",
+            lambda g: g.op(
+                "STRIDED_SLICE", g.input([4]), g.ints(0), g.ints(4), g.ints(2), shape=[2]
+            ),
+            "already",
         ),
+        (
+            "StridedSliceToSlice",
+            lambda g: g.op("STRIDED_SLICE", g.input([4]), g.input([1], "int32"), *[g.ints(1)] * 2),
+            "not constant",
+        ),
+        ("UnrollSplitV", lambda g: g.op("SPLIT_V", *[g.input([1], "int32")] * 3), "axis"),
+        ("UnrollUnpack", lambda g: g.op("UNPACK", g.input([2]), axis=3), "axis"),
+        ("SqueezeToReshape", lambda g: g.op("SQUEEZE", open_sized(g, [-1, -1, 1])), "not fixed"),
+        ("ExpandDimsToReshape", lambda g: g.op("EXPAND_DIMS", g.input([2]), shape=[]), "recorded"),
+        ("SquareToMul", lambda g: g.op("SQUARE", g.input([2], "int8")), "float32"),
+        (
+            "FlattenFullyConnected",
+            lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2])),
+            "keep",
+        ),
+        ("FlattenGather", lambda g: g.op("GATHER", g.input([2]), g.ints(0, 1)), "a vector"),
+        (
+            "FlattenGather",
+            lambda g: g.op("GATHER", g.input([2, 2]), g.input([2, 2], "int32"), batch_dims=1),
+            "batch by batch",
+        ),
+        (
+            "GatherNdToGather",
+            lambda g: g.op("GATHER_ND", open_sized(g, [2, -2]), g.ints(0, 1), shape=[]),
+            "open size",
+        ),
+        ("BoolsAsFloats", lambda g: g.op("TILE", g.input([2]), g.ints(1)), "booleans"),
+        (
+            "BroadcastToTile",
+            lambda g: g.op("BROADCAST_TO", g.input([2]), g.ints(3), shape=[3]),
+            "not recorded",
+        ),
+        ("PadOperands", lambda g: g.op("ADD", g.input([2] * 5), g.input([2])), "one above"),
+        ("BroadcastOperands", lambda g: g.op("ADD", g.input([2, 2]), g.input([1])), "single"),
+        (
+            "TileMatmulBatches",
+            lambda g: g.op("BATCH_MATMUL", g.input([3, 2, 2]), g.input([3, 2, 2])),
+            "does not broadcast",
+        ),
+        (
+            "SwapMatmul",
+            lambda g: g.op("BATCH_MATMUL", g.input([2, 2]), g.weights([2, 2])),
+            "left side",
+        ),
+        ("PadPadding", lambda g: g.op("PAD", g.input([2]), g.input([1, 2], "int32")), "constant"),
+        ("Relu0To1ToClamp", lambda g: g.op("RELU_0_TO_1", g.input([2], "int8")), "float32"),
+        ("UnrollAddN", lambda g: g.op("ADD_N", g.input([2])), "one input"),
+        # The negative of the least integer is itself.
+        ("ArgMinToArgMax", lambda g: g.op("ARG_MIN", g.input([2], "int32"), g.ints(0)), "float32"),
+        ("UnrollLogSoftmax", lambda g: g.op("LOG_SOFTMAX", g.input([2], "int8")), "float32"),
+        (
+            "UnrollL2Normalization",
+            lambda g: g.op("L2_NORMALIZATION", g.input([2]), fused_activation_function=1),
+            "fused",
+        ),
+        ("UnrollCumsum", lambda g: g.op("CUMSUM", g.input([4]), g.ints(0)), "int32"),
+        (
+            "UnrollCumsum",
+            lambda g: g.op("CUMSUM", g.input([4], "int32"), g.ints(0), reverse=True),
+            "plain",
+        ),
+        ("FlattenBias", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "other axes"),
+        ("WeightsToFloat", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "quantized weights"),
+        ("WeightsToFloat16", lambda g: g.conv(g.input([1, 2, 2, 2], "int8"), 2), "float op"),
     ],
 )
 def test_cases_that_must_not_match(name, build, reason):

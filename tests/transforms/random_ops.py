@@ -1,0 +1,296 @@
+"""For each rewrite, a builder of one op that it applies to, at shapes that Hypothesis draws."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from tac_opt.model import Op, Quantization, Tensor
+
+DTYPES = st.sampled_from(["float32", "int8", "uint8", "int32"])
+ACTIVATIONS = st.integers(0, 3)
+
+
+def shapes(least=0, most=4):
+    return st.lists(st.integers(1, 4), min_size=least, max_size=most).map(tuple)
+
+
+def axes(rank):
+    return st.integers(-rank, rank - 1)
+
+
+def several(graph, kind, inputs, shapes, like, **options):
+    outputs = tuple(
+        Tensor(f"out{n}", like.dtype, shape, like.quantization) for n, shape in enumerate(shapes)
+    )
+    graph.subgraph.ops.append(Op(kind, inputs, outputs, options))
+
+
+def pack(draw, g):
+    shape, dtype, count = draw(shapes(most=3)), draw(DTYPES), draw(st.integers(1, 3))
+    axis = draw(axes(len(shape) + 1))
+    parts = [g.input(shape, dtype) for _ in range(count)]
+    packed = np.stack([np.empty(shape)] * count, axis).shape
+    g.op("PACK", *parts, shape=packed, axis=axis, values_count=count)
+
+
+def split(draw, g, uneven=False):
+    shape = draw(shapes(1))
+    axis = draw(axes(len(shape)))
+    pieces = draw(shapes(1, 3))
+    pieces = pieces if uneven else pieces[:1] * len(pieces)
+
+    def along(size):
+        return tuple(size if n == axis % len(shape) else s for n, s in enumerate(shape))
+
+    x = g.input(along(sum(pieces)), draw(DTYPES))
+    sizes = g.ints(*pieces[:-1], draw(st.sampled_from([pieces[-1], -1]))) if uneven else None
+    inputs = (x, sizes, g.ints(axis)) if uneven else (g.ints(axis), x)
+    several(
+        g, "SPLIT_V" if uneven else "SPLIT", inputs, map(along, pieces), x, num_splits=len(pieces)
+    )
+
+
+def unpack(draw, g):
+    x = g.input(draw(shapes(1)), draw(DTYPES))
+    axis = draw(axes(len(x.shape)))
+    pieces = [piece.shape for piece in np.moveaxis(np.empty(x.shape), axis, 0)]
+    several(g, "UNPACK", (x,), pieces, x, num=len(pieces), axis=axis)
+
+
+def binary(kind, **options):
+    def build(draw, g):
+        shape = draw(shapes())
+        other = draw(st.sampled_from([shape, shape[1:], (1,) * len(shape)]))
+        y = g.weights(other) if draw(st.booleans()) else g.input(other)
+        g.op(kind, g.input(shape), y, **{name: draw(values) for name, values in options.items()})
+
+    return build
+
+
+def slice_(draw, g):
+    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
+    begin = [draw(st.integers(0, size - 1)) for size in x.shape]
+    left = [size - start for size, start in zip(x.shape, begin, strict=True)]
+    size = [draw(st.sampled_from([-1, *range(1, most + 1)])) for most in left]
+    shape = [most if count < 0 else count for most, count in zip(left, size, strict=True)]
+    g.op("SLICE", x, g.ints(*begin), g.ints(*size), shape=shape)
+
+
+def strided_slice(draw, g):
+    x = g.input(draw(shapes(1)), draw(DTYPES))
+    masks = {
+        f"{n}_mask": draw(st.integers(0, 2 ** len(x.shape) - 1))
+        for n in ("begin", "end", "shrink_axis")
+    }
+    begin = [draw(axes(size)) for size in x.shape]
+    end = [
+        draw(st.sampled_from([5, start % size + 1]))
+        for start, size in zip(begin, x.shape, strict=True)
+    ]
+    index = []
+    for axis, (start, stop) in enumerate(zip(begin, end, strict=True)):
+        from_start, to_end, drops = (mask >> axis & 1 for mask in masks.values())
+        start = 0 if from_start else start
+        index.append(start if drops else slice(start, None if to_end else stop))
+    shape = np.empty(x.shape)[tuple(index)].shape
+    g.op(
+        "STRIDED_SLICE",
+        x,
+        g.ints(*begin),
+        g.ints(*end),
+        g.ints(*[1] * len(end)),
+        shape=shape,
+        **masks,
+    )
+
+
+def concatenation(draw, g):
+    shape, dtype = draw(shapes(1, 3)), draw(st.sampled_from(["float32", "int8", "uint8"]))
+    axis = draw(axes(len(shape)))
+    other = g.weights(shape, dtype, 0.05) if draw(st.booleans()) else g.input(shape, dtype)
+    joined = np.concatenate([np.empty(shape)] * 2, axis).shape
+    g.op("CONCATENATION", g.input(shape, dtype), other, shape=joined, axis=axis)
+
+
+def squeeze(draw, g):
+    x = g.input(draw(shapes(1)), draw(DTYPES))
+    g.op("SQUEEZE", x, shape=np.empty(x.shape).squeeze().shape, squeeze_dims=())
+
+
+def expand_dims(draw, g):
+    x = g.input(draw(shapes(most=3)), draw(DTYPES))
+    axis = draw(axes(len(x.shape) + 1))
+    g.op("EXPAND_DIMS", x, g.ints(axis), shape=np.expand_dims(np.empty(x.shape), axis).shape)
+
+
+def fully_connected(draw, g, keep=None):
+    dtype = draw(st.sampled_from(["float32", "int8", "uint8"]))
+    x, channels = g.input(draw(shapes(2)), dtype), draw(st.integers(1, 5))
+    keep = keep or draw(st.booleans())
+    # Without keep_num_dims, the input is flattened, and its last axis need not be the depth.
+    depth = x.shape[-1] * (1 if keep else draw(st.sampled_from([1, x.shape[-2]])))
+    bias = g.weights([channels], *(["int32", 0.05 * 0.01] if x.quantization else []))
+    inputs = [x, g.weights([channels, depth], dtype), draw(st.sampled_from([bias, None]))]
+    shape = (*x.shape[:-1], channels) if keep else (x.elements // depth, channels)
+    options = {"keep_num_dims": keep, "fused_activation_function": draw(ACTIVATIONS)}
+    g.op("FULLY_CONNECTED", *inputs, shape=shape, **options)
+
+
+def conv_without_bias(draw, g):
+    x = g.input(draw(shapes(4)))
+    g.conv(x, draw(st.integers(1, 4)), bias=False, fused_activation_function=draw(ACTIVATIONS))
+
+
+def mean(draw, g, rescaled=False):
+    x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"][rescaled:])))
+    over, keep = draw(st.sampled_from([(1, 2), (2, 1), (-3, -2)])), draw(st.booleans())
+    shape = np.empty(x.shape).sum(over, keepdims=keep).shape
+    output = Quantization.of(0.04, x.quantization.zero_points) if rescaled else None
+    g.op("MEAN", x, g.ints(*over), shape=shape, quantization=output, keep_dims=keep)
+
+
+def broadcastable(draw, shape, least_rank=0):
+    kept = shape[draw(st.integers(0, len(shape) - least_rank)) :]
+    return tuple(draw(st.sampled_from([size, 1])) for size in kept)
+
+
+def indices_into(draw, g, sizes, shape):
+    """Inputs of wide integers are given 0 and 1, so computed indices need sizes of 2."""
+    dtype = draw(st.sampled_from(["int32", "int64"]))
+    if min(sizes) > 1 and draw(st.booleans()):
+        return g.input(shape, dtype, name="indices")
+    return Tensor.constant("indices", np.asarray(g.random.integers(0, sizes, shape), dtype))
+
+
+def gather(draw, g):
+    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
+    axis = draw(axes(len(x.shape))) % len(x.shape)
+    at = indices_into(draw, g, [x.shape[axis]], draw(shapes(2, 2)))
+    g.op("GATHER", x, at, shape=(*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]), axis=axis)
+
+
+def gather_nd(draw, g):
+    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
+    depth, picks = draw(st.integers(1, len(x.shape))), draw(shapes(1, 2))
+    at = indices_into(draw, g, x.shape[:depth], (*picks, depth))
+    g.op("GATHER_ND", x, at, shape=(*picks, *x.shape[depth:]))
+
+
+def broadcast_to(draw, g, dtypes=DTYPES):
+    shape = draw(shapes(1))
+    x = g.input(broadcastable(draw, shape, 1), draw(dtypes))
+    g.op("BROADCAST_TO", x, g.ints(*shape), shape=shape)
+    g.subgraph.ops[-1].version = 2
+
+
+def moved_bools(draw, g):
+    if draw(st.booleans()):
+        return broadcast_to(draw, g, st.just("bool"))
+    x, repeats = g.input(draw(shapes(2, 2)), "bool"), draw(shapes(2, 2))
+    return g.op("TILE", x, g.ints(*repeats), shape=np.multiply(x.shape, repeats).tolist())
+
+
+def broadcasting(draw, g, most_rank=4):
+    shape = (*draw(shapes(1, most_rank - 1)), draw(st.integers(2, 4)))
+    kind = draw(st.sampled_from(["ADD", "MUL", "SUB", "MAXIMUM", "LESS"]))
+    other = (*broadcastable(draw, shape[:-1]), 1)
+    other = other if len(other) > 1 else shape[-1:]
+    pair = [g.input(shape), g.weights(other) if draw(st.booleans()) else g.input(other)]
+    dtype = "bool" if kind == "LESS" else "float32"
+    g.op(kind, *draw(st.permutations(pair)), shape=shape, dtype=dtype)
+
+
+def matmul(draw, g, constant_left=False):
+    batch, (rows, depth, columns) = (*draw(shapes(0, 1)), 3), draw(shapes(3, 3))
+    adj_x, adj_y = draw(st.booleans()), draw(st.booleans())
+    batches = [batch, (*broadcastable(draw, batch[:-1]), 1)]
+    left, right = batches[::-1] if constant_left else draw(st.permutations(batches))
+    left += (depth, rows) if adj_x else (rows, depth)
+    right += (columns, depth) if adj_y else (depth, columns)
+    operands = (g.weights if constant_left else g.input)(left), g.input(right)
+    g.op("BATCH_MATMUL", *operands, shape=(*batch, rows, columns), adj_x=adj_x, adj_y=adj_y)
+
+
+def padding(draw, g):
+    x = g.input([size + 1 for size in draw(shapes(1, 3))])
+    rows = np.int32([[draw(st.integers(0, size - 1)) for _ in "ab"] for size in x.shape])
+    kind = draw(st.sampled_from(["PAD", "PADV2", "MIRROR_PAD"]))
+    inputs = [x, Tensor.constant("paddings", rows), *[g.weights(())] * (kind == "PADV2")]
+    options = {"mode": 0} if kind == "MIRROR_PAD" else {}
+    g.op(kind, *inputs, shape=(rows.sum(1) + x.shape).tolist(), **options)
+
+
+def add_n(draw, g):
+    shape = draw(shapes(1))
+    g.op("ADD_N", *(g.input(shape) for _ in range(draw(st.integers(2, 5)))))
+
+
+def arg_min(draw, g):
+    x = g.input(draw(shapes(2)))
+    axis = draw(axes(len(x.shape)))
+    shape = np.empty(x.shape).sum(axis).shape
+    g.op("ARG_MIN", x, g.ints(axis), shape=shape, dtype="int32", output_type=2)
+
+
+def cumsum(draw, g):
+    x = g.input([size + draw(st.integers(1, 5)) for size in draw(shapes(1))], "int32")
+    g.op("CUMSUM", x, Tensor.constant("axis", np.int32(draw(axes(len(x.shape))))))
+
+
+def shaped_bias(draw, g):
+    x, channels = g.input(draw(shapes(2, 2))), draw(st.integers(1, 5))
+    bias = g.weights((*[1] * draw(st.integers(1, 3)), channels))
+    g.op(
+        "FULLY_CONNECTED", x, g.weights([channels, x.shape[1]]), bias, shape=(x.shape[0], channels)
+    )
+
+
+def quantized_weights(draw, g):
+    """The weights are unpacked by an op, so the reference does not round its input."""
+    x, channels = g.input(draw(shapes(2, 2))), draw(st.integers(1, 5))
+    stored = g.weights([channels, x.shape[1]], "int8")
+    weights = Tensor("unpacked", "float32", stored.shape)
+    weights.weight_op = Op("DEQUANTIZE", (stored,), (weights,), version=2)
+    g.op("FULLY_CONNECTED", x, weights, None, shape=(x.shape[0], channels))
+
+
+def unary(kind, least_rank=1):
+    return lambda draw, g: g.op(kind, g.input(draw(shapes(least_rank))))
+
+
+CASES = {
+    "LowerPackIntoConcatReshape": pack,
+    "SquaredDifference": binary("SQUARED_DIFFERENCE"),
+    "UnrollSplit": split,
+    "UnrollSplitV": lambda draw, g: split(draw, g, uneven=True),
+    "SubToAdd": binary("SUB", fused_activation_function=ACTIVATIONS),
+    "EnsureBiasForConv2d": conv_without_bias,
+    "PadSlice": slice_,
+    "PadConcat": concatenation,
+    "FullyConnectedToConv": fully_connected,
+    "ReduceMeanToAvgPool": mean,
+    "InsertRequantForReduceMean": lambda draw, g: mean(draw, g, rescaled=True),
+    "SqueezeToReshape": squeeze,
+    "ExpandDimsToReshape": expand_dims,
+    "UnrollUnpack": unpack,
+    "StridedSliceToSlice": strided_slice,
+    "SquareToMul": unary("SQUARE", 0),
+    "FlattenFullyConnected": lambda draw, g: fully_connected(draw, g, keep=True),
+    "FlattenGather": gather,
+    "GatherNdToGather": gather_nd,
+    "BoolsAsFloats": moved_bools,
+    "BroadcastToTile": broadcast_to,
+    "PadOperands": lambda draw, g: broadcasting(draw, g, most_rank=3),
+    "BroadcastOperands": broadcasting,
+    "TileMatmulBatches": matmul,
+    "SwapMatmul": lambda draw, g: matmul(draw, g, constant_left=True),
+    "PadPadding": padding,
+    "Relu0To1ToClamp": unary("RELU_0_TO_1", 0),
+    "UnrollAddN": add_n,
+    "ArgMinToArgMax": arg_min,
+    "UnrollLogSoftmax": unary("LOG_SOFTMAX"),
+    "UnrollL2Normalization": unary("L2_NORMALIZATION"),
+    "UnrollCumsum": cumsum,
+    "FlattenBias": shaped_bias,
+    "WeightsToFloat": quantized_weights,
+    "WeightsToFloat16": quantized_weights,
+}
