@@ -1,4 +1,4 @@
-"""Gives whole files to LiteRT's GPU accelerator and Qualcomm's compiler, before and after a solve."""
+"""Gives whole files to LiteRT's GPU accelerator and Qualcomm's compiler."""
 
 import re
 from pathlib import Path
@@ -44,8 +44,12 @@ def sample_inputs(path: Path) -> list[Array]:
 
 def peak_error(expected: list[Array], actual: list[Array]) -> float:
     """The largest difference in any output, as a share of that output's peak."""
-    pairs = [(a.astype(float), b.reshape(a.shape)) for a, b in zip(expected, actual, strict=True)]
-    return float(np.max([np.abs(a - b).max() / (np.abs(a).max() or 1) for a, b in pairs]))
+    errors = []
+    for wanted, given in zip(expected, actual, strict=True):
+        a, b = wanted.astype(float).ravel(), given.ravel()
+        peak = np.abs(a[np.isfinite(a)]).max(initial=0) or 1
+        errors.append(np.abs(a[a != b] - b[a != b]).max(initial=0) / peak)
+    return float(np.max(errors))
 
 
 def cpu_outputs(path: Path, inputs: list[Array]) -> list[Array]:

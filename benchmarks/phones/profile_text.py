@@ -35,6 +35,7 @@ rewrites = [
   "FlattenGather", "GatherNdToGather", "BoolsAsFloats", "BroadcastToTile", "PadOperands",
   "BroadcastOperands", "TileMatmulBatches", "SwapMatmul", "PadPadding", "Relu0To1ToClamp",
   "UnrollAddN", "ArgMinToArgMax", "UnrollLogSoftmax", "UnrollL2Normalization", "UnrollCumsum",
+  "PadToConcat", "CopyPaddedInput", "PadTopK", "AlongInnerAxis", "PadSoftmax", "KeepRows",
 ]
 delegate_partitions = 1  # the accelerator keeps its largest group
 refuses_dynamic_graphs = true  # the runtime's source

@@ -42,10 +42,10 @@ class Judge:
             refusal = (
                 None if must_run or real.refusal is None else Refusal(real.refusal, MEASURE_AGAIN)
             )
-        if real and not (refusal or must_run):
-            # Measuring tells whether an op compiles, not whether its result is right.
-            if (fault := self.device.refusal(op)) and fault.is_fault:
-                return Answer(math.inf, fault)
+        # Measuring tells whether an op compiles, not whether its result is right.
+        fault = self.device.refusal(op) if real and not (refusal or must_run) else None
+        if fault and fault.is_fault:
+            return Answer(math.inf, fault)
         if refusal:
             return Answer(math.inf, refusal, real is not None)
         if real is not None and real.us is not None:

@@ -22,7 +22,8 @@ def op_signature(op: Op) -> Hashable:
 
 
 def _tensor_signature(tensor: Tensor) -> Hashable:
-    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, tensor.is_variable, tensor.dynamic)
+    marks = (tensor.is_variable, tensor.dynamic, tensor.written_by)
+    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, marks)
     quantization = tensor.quantization
     if quantization is None and not tensor.is_constant:
         return plain

@@ -12,9 +12,9 @@ from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Support
-from tac_opt.model import Model, Op
+from tac_opt.model import Model, Op, Tensor
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
-from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, can_widen, widen
+from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, as_float, can_widen, widen
 
 
 class Hardware:
@@ -74,7 +74,7 @@ class Hardware:
     def as_computed(self, op: Op) -> Op:
         """What the device makes of an op in a file: a float op, if it `dequantizes` this one."""
         if self.dequantizes and can_widen(op) and self.widens(op):
-            return dataclasses.replace(widen(op), version=op.version)
+            return dataclasses.replace(widen(op, _dequantized), version=op.version)
         return op
 
     def lists(self, op: Op) -> bool:
@@ -110,3 +110,9 @@ class Hardware:
     def _leg(self, per_byte: float, nbytes: int) -> float:
         """One move between the host and this device."""
         return (self.spec.transfer_fixed + per_byte * nbytes) * self.spec.transfer_scale
+
+
+def _dequantized(tensor: Tensor) -> Tensor:
+    wide = as_float(tensor)
+    wide.written_by = "DEQUANTIZE" if tensor.is_constant else tensor.written_by
+    return wide

@@ -40,6 +40,10 @@ def padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+def to_full_rank(shape: Shape) -> Shape:
+    return padded(shape, FULL_RANK)
+
+
 def merged(shape: Shape, groups: Groups) -> Shape:
     shape = padded(shape, groups[-1].stop)
     return tuple(product(shape[axes.start : axes.stop]) for axes in groups)

@@ -125,7 +125,7 @@ def expand_dims(draw, g):
 def fully_connected(draw, g, keep=None):
     dtype = draw(st.sampled_from(["float32", "int8", "uint8"]))
     x, channels = g.input(draw(shapes(2)), dtype), draw(st.integers(1, 5))
-    keep = keep or draw(st.booleans())
+    keep = draw(st.booleans()) if keep is None else keep
     # Without keep_num_dims, the input is flattened, and its last axis need not be the depth.
     depth = x.shape[-1] * (1 if keep else draw(st.sampled_from([1, x.shape[-2]])))
     bias = g.weights([channels], *(["int32", 0.05 * 0.01] if x.quantization else []))
@@ -219,6 +219,45 @@ def padding(draw, g):
     g.op(kind, *inputs, shape=(rows.sum(1) + x.shape).tolist(), **options)
 
 
+def constant_padding(draw, g):
+    x = g.input(draw(shapes(1)), draw(DTYPES))
+    rows = np.int32([[draw(st.integers(0, 2)) for _ in "ab"] for _ in x.shape])
+    rows[0, 1] += 1
+    value = [Tensor.constant("value", np.array(7, x.dtype), x.quantization)] * draw(st.booleans())
+    inputs = [x, Tensor.constant("paddings", rows), *value]
+    g.op("PADV2" if value else "PAD", *inputs, shape=(rows.sum(1) + x.shape).tolist())
+
+
+def reading_a_padding(draw, g):
+    x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"])))
+    x.written_by = "PADV2"
+    window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
+    if draw(st.booleans()):
+        return g.op("AVERAGE_POOL_2D", x, **window)
+    return g.op("ADD", *draw(st.permutations([x, g.input(x.shape, x.dtype)])))
+
+
+def top_k(draw, g):
+    x = g.input((*draw(shapes(most=3)), draw(st.sampled_from([1, 2, 3, 5, 6, 7, 21]))))
+    count = Tensor.constant("k", np.int32(draw(st.integers(1, x.shape[-1]))))
+    shape = (*x.shape[:-1], count.values().item())
+    outputs = Tensor("values", "float32", shape), Tensor("positions", "int32", shape)
+    g.subgraph.ops.append(Op("TOPK_V2", (x, count), outputs))
+
+
+def along_an_outer_axis(draw, g):
+    x = g.input([size + draw(st.sampled_from([0, 3])) for size in draw(shapes(1))])
+    axis = draw(st.sampled_from([0, -1, len(x.shape) - 1]))
+    match draw(st.sampled_from(["ARG_MAX", "CUMSUM", "REVERSE_V2"])):
+        case "ARG_MAX":
+            shape = np.empty(x.shape).sum(axis).shape
+            g.op("ARG_MAX", x, g.ints(axis), shape=shape, dtype="int32", output_type=2)
+        case "CUMSUM":
+            g.op("CUMSUM", x, Tensor.constant("axis", np.int32(axis)))
+        case kind:
+            g.op(kind, x, g.ints(axis))
+
+
 def add_n(draw, g):
     shape = draw(shapes(1))
     g.op("ADD_N", *(g.input(shape) for _ in range(draw(st.integers(2, 5)))))
@@ -291,6 +330,12 @@ CASES = {
     "UnrollL2Normalization": unary("L2_NORMALIZATION"),
     "UnrollCumsum": cumsum,
     "FlattenBias": shaped_bias,
+    "PadToConcat": constant_padding,
+    "CopyPaddedInput": reading_a_padding,
+    "PadTopK": top_k,
+    "AlongInnerAxis": along_an_outer_axis,
+    "PadSoftmax": lambda draw, g: g.op("SOFTMAX", g.input(draw(shapes(1, 1))), beta=1.0),
+    "KeepRows": lambda draw, g: fully_connected(draw, g, keep=False),
     "WeightsToFloat": quantized_weights,
     "WeightsToFloat16": quantized_weights,
 }

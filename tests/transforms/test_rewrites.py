@@ -95,12 +95,18 @@ def test_the_real_gpu_computes_the_form_that_is_planned_for_it(name, data, tmp_p
     CASES[name](data.draw, graph)
     model = standalone_model(graph)
     main = model.subgraphs[0]
+    main.ops = with_weight_ops(main.ops)
     if any(tensor.is_quantized or tensor.dtype == "int64" for tensor in main.inputs):
         return  # it rounds the former in its own way, and cannot be given the latter
-    tac_opt.solve(save(model, folder), devices="GPU", pins=["index:0=GPU"], output=folder / "out")
+    tac_opt.solve(
+        save(model, folder),
+        devices="GPU",
+        pins=[f"index:{len(main.ops) - 1}=GPU"],
+        output=folder / "out",
+    )
     inputs = random_inputs(main, [tensor.shape for tensor in main.inputs])
     results = GpuModel(folder / "out/model.tflite")(inputs)
-    for actual, expected in zip(results, run(main.ops, main, inputs), strict=True):
+    for actual, expected in zip(results, run(main.ops[-1:], main, inputs), strict=True):
         np.testing.assert_allclose(actual.ravel().astype(float), expected.ravel(), atol=1e-4)
 
 
@@ -173,7 +179,7 @@ def open_sized(g, shape):
         (
             "StridedSliceToSlice",
             lambda g: g.op(
-                "STRIDED_SLICE", g.input([4]), g.ints(0), g.ints(4), g.ints(2), shape=[2]
+                "STRIDED_SLICE", g.input([4]), g.ints(0), g.ints(3), g.ints(2), shape=[2]
             ),
             "already",
         ),
@@ -184,13 +190,13 @@ def open_sized(g, shape):
         ),
         ("UnrollSplitV", lambda g: g.op("SPLIT_V", *[g.input([1], "int32")] * 3), "axis"),
         ("UnrollUnpack", lambda g: g.op("UNPACK", g.input([2]), axis=3), "axis"),
-        ("SqueezeToReshape", lambda g: g.op("SQUEEZE", open_sized(g, [-1, -1, 1])), "not fixed"),
+        ("SqueezeToReshape", lambda g: g.op("SQUEEZE", open_sized(g, [-1, -1, 1])), "recorded"),
         ("ExpandDimsToReshape", lambda g: g.op("EXPAND_DIMS", g.input([2]), shape=[]), "recorded"),
         ("SquareToMul", lambda g: g.op("SQUARE", g.input([2], "int8")), "float32"),
         (
             "FlattenFullyConnected",
             lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2])),
-            "keep",
+            "flat",
         ),
         ("FlattenGather", lambda g: g.op("GATHER", g.input([2]), g.ints(0, 1)), "a vector"),
         (
@@ -200,7 +206,7 @@ def open_sized(g, shape):
         ),
         (
             "GatherNdToGather",
-            lambda g: g.op("GATHER_ND", open_sized(g, [2, -2]), g.ints(0, 1), shape=[]),
+            lambda g: g.op("GATHER_ND", open_sized(g, [2, -1]), g.ints(0, 0), shape=[]),
             "open size",
         ),
         ("BoolsAsFloats", lambda g: g.op("TILE", g.input([2]), g.ints(1)), "booleans"),
@@ -237,6 +243,27 @@ def open_sized(g, shape):
             "UnrollCumsum",
             lambda g: g.op("CUMSUM", g.input([4], "int32"), g.ints(0), reverse=True),
             "plain",
+        ),
+        ("PadToConcat", lambda g: g.op("PAD", g.input([2]), g.ints(0, 0)), "add nothing"),
+        (
+            "PadToConcat",
+            lambda g: g.op("PADV2", g.input([2]), g.ints(0, 1), g.input([]), shape=[3]),
+            "value",
+        ),
+        (
+            "PadToConcat",
+            lambda g: g.op("PAD", g.input([2]), g.ints(0, 2**22), shape=[2 + 2**22]),
+            "too large",
+        ),
+        ("CopyPaddedInput", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "no padding"),
+        ("PadTopK", lambda g: g.op("TOPK_V2", g.input([5], "int32"), g.ints(1)), "float32"),
+        ("AlongInnerAxis", lambda g: g.op("CUMSUM", g.input([2, 2, 2]), g.ints(1)), "first or"),
+        ("AlongInnerAxis", lambda g: g.op("REVERSE_V2", g.input([2, 2]), g.ints(0, 1)), "just"),
+        ("PadSoftmax", lambda g: g.op("SOFTMAX", g.input([2, 2])), "not a vector"),
+        (
+            "KeepRows",
+            lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2]), keep_num_dims=1),
+            "keeps",
         ),
         ("FlattenBias", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "other axes"),
         ("WeightsToFloat", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "quantized weights"),

@@ -110,9 +110,9 @@ def no_broadcast(op: Op) -> bool:
     return all(tensor.shape == result_shape(op) for tensor in op.operands)
 
 
-@check("a branch is neither one value nor of the output's shape", "broadcast the branch first")
+@check("a branch is neither a scalar nor of the output's shape", "broadcast the branch first")
 def whole_or_scalar_branches(op: Op) -> bool:
-    return all(t.elements == 1 or t.shape == result_shape(op) for t in op.operands[1:])
+    return all(t.shape in ((), (1,), result_shape(op)) for t in op.operands[1:])
 
 
 @check("its output holds more than one vector", "run the op on one row at a time")

@@ -9,17 +9,23 @@ from tac_opt.hardwares.conditions.operands import (
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op
 
-# Ops whose two operands cannot change places.
-_ONE_SIDED = frozenset(
-    "DIV FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL RIGHT_SHIFT SUB".split()
-)
-
 
 @check("its input's last size is not the weights' width", "RESHAPE the input to [rows, width]")
 def gpu_input_width(op: Op) -> bool:
     shape = input_shape(op)
     channels = shape[-1] if len(shape) > 1 else 1  # the delegate reads a vector as a batch
     return input_shape(op, 1)[-1:] == (channels,)
+
+
+@check(
+    "with 8-bit weights, it cannot compile an output that has lost its batch axis",
+    "set keep_num_dims, and RESHAPE the result",
+)
+def gpu_quantized_rows(op: Op) -> bool:
+    weights = op.input(1)
+    if weights is None or not (weights.is_quantized or weights.written_by == "DEQUANTIZE"):
+        return True
+    return input_shape(op)[:1] != (1,) or math.prod(result_shape(op)[:1]) == 1
 
 
 @check("its constant right side is not a matrix", "drop the constant's batch axes")
@@ -31,32 +37,6 @@ def gpu_matmul_constant(op: Op) -> bool:
 @check("one tensor is both inputs", "simplify the op away")
 def gpu_distinct_inputs(op: Op) -> bool:
     return len(set(op.operands)) == len(op.operands)
-
-
-@check(
-    "it would misread a constant of this shape, and give wrong results",
-    "RESHAPE both operands to rank 4, and give the computed one the whole batch",
-    is_fault=True,
-)
-def gpu_constant_layout(op: Op) -> bool:
-    """It takes a tensor's first axis for a batch, but a float constant's only at rank 4."""
-    if sorted(tensor.is_constant for tensor in op.operands) != [False, True]:
-        return True
-    computed, stored = sorted(op.operands, key=lambda tensor: tensor.is_constant)
-    own, constant = computed.shape, stored.shape
-    batch, constant_batch = math.prod(own[:1]), math.prod(constant[:1])
-    if not stored.dtype.startswith("float"):
-        is_swapped = op.operands[0] is stored and 1 < stored.elements
-        if (
-            is_swapped
-            and op.type in _ONE_SIDED
-            and computed.elements == math.prod(result_shape(op))
-        ):
-            return False
-        return len(own) == len(constant) or math.prod(min(own, constant, key=len)[:1]) == 1
-    if len(constant) == len(own):
-        return constant_batch == 1 or (len(own) == 4 and batch == constant_batch)
-    return len(constant) < len(own) or batch == constant_batch == 1
 
 
 @check("a constant input holds a batch", "give the constant a batch of 1, or feed it in")

@@ -6,13 +6,15 @@ from tac_opt.transforms.rewrites import (
     broadcasting,
     indexing,
     layout,
+    padding,
+    rows,
     weighted,
     weights,
 )
 
 BUILT_IN: dict[str, type[Rewrite]] = {
     rewrite.__name__: rewrite
-    for module in (arithmetic, broadcasting, indexing, layout, weighted, weights)
+    for module in (arithmetic, broadcasting, indexing, layout, padding, rows, weighted, weights)
     for rewrite in vars(module).values()
     if isinstance(rewrite, type) and issubclass(rewrite, Rewrite) and rewrite.op_types
 }

@@ -1,12 +1,10 @@
 """Rewrites of elementwise ops and means."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from tac_opt.model import OPEN, Buffer, Op, Tensor
-from tac_opt.transforms.axes import plain_axis, resized
 from tac_opt.transforms.precision.widen import is_eight_bit
 from tac_opt.transforms.rewrite import (
     Rewrite,
@@ -14,11 +12,9 @@ from tac_opt.transforms.rewrite import (
     integers,
     like,
     reshape_op,
-    reshaped,
     unreshapable,
 )
 from tac_opt.transforms.versions import make
-from tac_opt.transforms.windows import window_op
 
 VALID_PADDING = 1
 
@@ -154,39 +150,6 @@ def _over_rows(op_type: str, data: Tensor) -> Op:
     result = like(data, op_type.lower(), lambda shape: (*shape[:-1], 1))
     axes = integers(result, "axes", [len(data.shape) - 1])
     return make(op_type, (data, axes), result, keep_dims=True)
-
-
-class UnrollCumsum(Rewrite):
-    """An int32 CUMSUM over n values -> log2(n) times: shift by PAD and SLICE, and ADD."""
-
-    op_types = ("CUMSUM",)
-
-    def mismatch(self, op: Op) -> str | None:
-        data, given = op.operands[0], op.integers(1)
-        if data.dtype != "int32" or op.options.get("exclusive") or op.options.get("reverse"):
-            return "it is not a plain running sum of int32"
-        axis = plain_axis(given[0], len(data.shape)) if len(given) == 1 else None
-        if axis is None or OPEN in data.sizes or data.shape[axis] < 2:
-            return "its axis is not constant, or its sizes are not fixed"
-        return unreshapable(data, op.outputs[0])
-
-    def build(self, op: Op) -> list[Op]:
-        data, ops = op.operands[0], list[Op]()
-        axis = op.integers(1)[0] % len(data.shape)
-        before, size, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
-        total = reshaped(data, lambda _: (1, math.prod(before), size, math.prod(after)), ops)
-        for shift in (1 << step for step in range((size - 1).bit_length())):
-            head = replace(like(total, "head"), shape=resized(total.shape, {2: size - shift}))
-            paddings = np.array([(0, 0), (0, 0), (shift, 0), (0, 0)], np.int32)
-            shifted, summed = (
-                like(total, "shifted"),
-                replace(like(total, ""), name=f"{op.name}/{shift}"),
-            )
-            ops.append(window_op(total, {2: range(size - shift)}, head))
-            ops.append(make("PAD", (head, Tensor.constant(f"{head.name}/by", paddings)), shifted))
-            ops.append(make("ADD", (total, shifted), summed))
-            total = summed
-        return ending_in(ops, op.outputs[0])
 
 
 class ReduceMeanToAvgPool(Rewrite):

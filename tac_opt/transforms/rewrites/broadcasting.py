@@ -7,7 +7,7 @@ import numpy as np
 
 from tac_opt.base import MIB
 from tac_opt.model import OPEN, Buffer, Op, Tensor
-from tac_opt.transforms.axes import FULL_RANK, Shape, padded
+from tac_opt.transforms.axes import FULL_RANK, Shape, padded, to_full_rank
 from tac_opt.transforms.rewrite import (
     Rewrite,
     ending_in,
@@ -90,9 +90,11 @@ class PadOperands(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         ops: list[Op] = []
-        full = {t: reshaped(t, lambda s: padded(s, FULL_RANK), ops) for t in op.operands}
-        result = like(op.outputs[0], "padded", lambda shape: padded(shape, FULL_RANK))
-        ops.append(remake(op, [full[tensor] for tensor in op.operands], [result]))
+        # Accelerators take a single value for a branch only below rank 2.
+        single = [t for t in op.operands[1:] if op.type == "SELECT_V2" and t.sizes in ((), (1,))]
+        full = {t: reshaped(t, to_full_rank, ops) for t in op.operands if t not in single}
+        result = like(op.outputs[0], "padded", to_full_rank)
+        ops.append(remake(op, [full.get(tensor, tensor) for tensor in op.operands], [result]))
         return ending_in(ops, op.outputs[0])
 
 

@@ -3,10 +3,8 @@
 from itertools import accumulate
 from typing import ClassVar
 
-import numpy as np
-
 from tac_opt.model import OPEN, Op, Tensor
-from tac_opt.transforms.axes import FULL_RANK, padded, plain_axis
+from tac_opt.transforms.axes import FULL_RANK, plain_axis, to_full_rank
 from tac_opt.transforms.rewrite import (
     Rewrite,
     ending_in,
@@ -16,12 +14,8 @@ from tac_opt.transforms.rewrite import (
     reshaped,
     unreshapable,
 )
-from tac_opt.transforms.versions import make, remake
+from tac_opt.transforms.versions import make
 from tac_opt.transforms.windows import cut, window_of, window_op
-
-
-def _to_full_rank(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return padded(shape, FULL_RANK)
 
 
 def _slice(source: Tensor, begin: list[int], size: list[int], target: Tensor) -> Op:
@@ -138,10 +132,10 @@ class PadSlice(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         ops: list[Op] = []
-        data = reshaped(op.operands[0], _to_full_rank, ops)
+        data = reshaped(op.operands[0], to_full_rank, ops)
         begin, size = op.integers(1), op.integers(2)
         added = FULL_RANK - len(begin)
-        sliced = like(op.outputs[0], "padded", _to_full_rank)
+        sliced = like(op.outputs[0], "padded", to_full_rank)
         ops.append(_slice(data, [0] * added + begin, [1] * added + size, sliced))
         return [*ops, reshape_op(sliced, op.outputs[0])]
 
@@ -162,31 +156,11 @@ class PadConcat(Rewrite):
     def build(self, op: Op) -> list[Op]:
         (output,), rank = op.outputs, len(op.outputs[0].shape)
         ops: list[Op] = []
-        parts = [reshaped(part, _to_full_rank, ops) for part in op.operands]
+        parts = [reshaped(part, to_full_rank, ops) for part in op.operands]
         axis = op.options.get("axis", 0) % rank + FULL_RANK - rank
-        joined = like(output, "padded", _to_full_rank)
+        joined = like(output, "padded", to_full_rank)
         ops.append(make("CONCATENATION", parts, joined, **{**op.options, "axis": axis}))
         return [*ops, reshape_op(joined, output)]
-
-
-class PadPadding(Rewrite):
-    """A PAD, PADV2 or MIRROR_PAD below rank 4 -> the same at rank 4, between RESHAPEs."""
-
-    op_types = ("PAD", "PADV2", "MIRROR_PAD")
-
-    def mismatch(self, op: Op) -> str | None:
-        rank = len(op.operands[0].shape)
-        if not 0 < rank < FULL_RANK or len(op.integers(1)) != 2 * rank:
-            return "its rank is not below 4, or its paddings are not constant"
-        return unreshapable(op.operands[0], op.outputs[0])
-
-    def build(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        data = reshaped(op.operands[0], _to_full_rank, ops)
-        result = like(op.outputs[0], "padded", _to_full_rank)
-        rows = np.array([0, 0] * FULL_RANK + op.integers(1), np.int32).reshape(-1, 2)[-FULL_RANK:]
-        inputs = (data, Tensor.constant(f"{result.name}/paddings", rows), *op.inputs[2:])
-        return ending_in([*ops, remake(op, inputs, [result])], op.outputs[0])
 
 
 class SqueezeToReshape(Rewrite):

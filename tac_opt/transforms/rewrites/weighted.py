@@ -7,8 +7,8 @@ import numpy as np
 
 from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Op, Tensor
 from tac_opt.transforms.precision.widen import bias_quantization
-from tac_opt.transforms.rewrite import Rewrite, like, reshape_op, reshaped, unreshapable
-from tac_opt.transforms.versions import make
+from tac_opt.transforms.rewrite import Rewrite, ending_in, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.versions import make, remake
 
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
@@ -100,6 +100,24 @@ class FullyConnectedToConv(Rewrite):
         inputs = (image, window, op.input(2) or _zero_bias(data, weights))
         options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": activation}
         return [*ops, make("CONV_2D", inputs, result, **options), reshape_op(result, output)]
+
+
+class KeepRows(Rewrite):
+    """FULLY_CONNECTED(x) -> the same with keep_num_dims on x as [1, rows, depth], and a RESHAPE."""
+
+    op_types = ("FULLY_CONNECTED",)
+
+    def mismatch(self, op: Op) -> str | None:
+        is_kept = op.options.get("keep_num_dims") and len(op.operands[0].shape) > 1
+        return "it keeps its input's axes" if is_kept else _unflattenable(op)
+
+    def build(self, op: Op) -> list[Op]:
+        (data, weights), output, ops = op.operands[:2], op.outputs[0], list[Op]()
+        channels, depth = weights.shape
+        rows = reshaped(data, lambda shape: (1, _rows(shape, depth), depth), ops)
+        result = like(output, "rows", lambda shape: (1, _rows(shape, channels), channels))
+        product = remake(op, (rows, weights, op.input(2)), [result], keep_num_dims=True)
+        return ending_in([*ops, product], output)
 
 
 class FlattenFullyConnected(Rewrite):

@@ -1,0 +1,102 @@
+"""Ops that LiteRT's GPU accelerator takes, and then computes other numbers for than the CPU."""
+
+import math
+
+from tac_opt.hardwares.conditions.operands import input_shape, result_shape, working_axes
+from tac_opt.hardwares.conditions.registry import check
+from tac_opt.model import Op
+
+LANES = 4  # it stores a last axis in groups of this many values
+# Ops whose two operands cannot change places.
+_ONE_SIDED = frozenset(
+    "DIV FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL RIGHT_SHIFT SUB".split()
+)
+
+
+@check(
+    "it would misread a constant of this shape, and give wrong results",
+    "RESHAPE both operands to rank 4, and give the computed one the whole batch",
+    is_fault=True,
+)
+def gpu_constant_layout(op: Op) -> bool:
+    """It takes a tensor's first axis for a batch, but a float constant's only at rank 4."""
+    if sorted(tensor.is_constant for tensor in op.operands) != [False, True]:
+        return True
+    computed, stored = sorted(op.operands, key=lambda tensor: tensor.is_constant)
+    own, constant = computed.shape, stored.shape
+    batch, constant_batch = math.prod(own[:1]), math.prod(constant[:1])
+    if not stored.dtype.startswith("float"):
+        is_swapped = op.operands[0] is stored and stored.elements > 1
+        if (
+            is_swapped
+            and op.type in _ONE_SIDED
+            and computed.elements == math.prod(result_shape(op))
+        ):
+            return False
+        return len(own) == len(constant) or math.prod(min(own, constant, key=len)[:1]) == 1
+    if len(constant) == len(own):
+        return constant_batch == 1 or (len(own) == 4 and batch == constant_batch)
+    return len(constant) < len(own) or batch == constant_batch == 1
+
+
+@check(
+    "it would merge the padding before it into itself, and give wrong results",
+    "put another op between the two",
+    is_fault=True,
+)
+def gpu_padded_input(op: Op) -> bool:
+    """A merged padding is zeros to a convolution or an ADD, and left out of an average."""
+    merged = ("PAD", "PADV2") if op.type == "AVERAGE_POOL_2D" else ("PADV2",)
+    return not any(tensor.written_by in merged for tensor in op.operands)
+
+
+@check(
+    "it would pad integers, or a batch, and give wrong results",
+    "pad floats at rank 4, and not along the first axis; or concatenate",
+    is_fault=True,
+)
+def gpu_padding(op: Op) -> bool:
+    axes, rank = working_axes(op)
+    is_real = all(t.dtype.startswith("float") or t.is_quantized for t in op.outputs)
+    return is_real and 0 not in axes and (rank != 3 or input_shape(op)[0] == 1)
+
+
+@check(
+    "it would read past a last axis that is no multiple of 4, and give wrong results",
+    "pad that axis, or add one behind it",
+    is_fault=True,
+)
+def gpu_whole_lanes(op: Op) -> bool:
+    axes, rank = working_axes(op)
+    is_along_lanes = op.type == "TOPK_V2" or (rank > 1 and rank - 1 in axes)
+    size = math.prod(input_shape(op)[-1:])
+    return not is_along_lanes or size % LANES == 0 or (op.type == "REVERSE_V2" and size < LANES)
+
+
+@check(
+    "it would take the axis that it works along for a batch, and give wrong results",
+    "RESHAPE the input to put an axis of 1 in front",
+    is_fault=True,
+)
+def gpu_first_axis(op: Op) -> bool:
+    return len(input_shape(op)) > 1 if op.type == "SOFTMAX" else 0 not in working_axes(op)[0]
+
+
+@check(
+    "it would not flatten its input to the weights' width, and give wrong results",
+    "RESHAPE the input to [rows, width]",
+    is_fault=True,
+)
+def gpu_rows(op: Op) -> bool:
+    shape = input_shape(op)
+    return input_shape(op, 1)[-1:] == (shape[-1:] if len(shape) > 1 else (1,))
+
+
+@check(
+    "it would misread a condition of lower rank, and give wrong results",
+    "RESHAPE the condition to the output's rank",
+    is_fault=True,
+)
+def gpu_condition(op: Op) -> bool:
+    shape = input_shape(op)
+    return len(shape) == len(result_shape(op)) or math.prod(shape[:1]) == 1
