@@ -142,8 +142,10 @@ HUNTED = {
     "sam_encoder": from_timm("samvit_base_patch16_224"),
     "crossvit": from_timm("crossvit_tiny_240", 240),
     "mvit_v2": from_timm("mvitv2_tiny"),
-    "halonet": from_timm("eca_halonext26ts", 256),
-    "bloom": from_transformers("bloom", tokens(32), n_layer=2, vocab_size=2000),
+    "segformer_int8_stored": from_transformers("segformer", image(256)),
+    "roberta_int8_stored": from_transformers("roberta", tokens(64), **SMALL),
+    "roberta_int8_weights": from_transformers("roberta", tokens(64), **SMALL),
+    "bloom": from_transformers("bloom", tokens(32), n_layer=2, hidden_size=512, vocab_size=2000),
     "super_resolution": super_resolution,
     "conformer": from_transformers("wav2vec2-conformer", torch.randn(1, 16000), **SMALL),
     "distilbert": from_transformers("distilbert", tokens(64).long(), n_layers=2, vocab_size=2000),
@@ -165,15 +167,19 @@ ASIDE = {
     "mpnet": from_transformers("mpnet", tokens(64), **SMALL),
     "gemma2": from_transformers("gemma2", tokens(32), head_dim=64, **DECODER),
 }
+# By what follows "_int8" in a name. Stored weights are read through a DEQUANTIZE.
+RECIPES = {
+    "": recipe.static_wi8_ai8,
+    "_weights": recipe.dynamic_wi8_afp32,
+    "_stored": recipe.weight_only_wi8_afp32,
+}
 GROUPS = {"timed": TIMED, "unseen": UNSEEN, "hunted": HUNTED, "aside": ASIDE}
 
 
 def quantize(path: Path, sample: np.ndarray) -> None:
     is_static = path.stem.endswith("_int8")
     job = quantizer.Quantizer(str(path))
-    job.load_quantization_recipe(
-        recipe.static_wi8_ai8() if is_static else recipe.dynamic_wi8_afp32()
-    )
+    job.load_quantization_recipe(RECIPES[path.stem.partition("_int8")[2]]())
     ranges = job.calibrate({"serving_default": [{"args_0": sample}]}) if is_static else None
     path.write_bytes(bytes(job.quantize(ranges).quantized_model))
 

@@ -106,7 +106,7 @@ class Tensor:
     dynamic: bool = False  # its shape is known only while the model runs
     companions: tuple[Tensor | None, ...] = ()  # scales and zero points of blockwise quantization
     extras: Any = None  # the file's rarely used fields, which only the writer reads
-    written_by: str = ""  # PAD, PADV2 or DEQUANTIZE, which a GPU merges into the op that reads it
+    marks: frozenset[str] = frozenset()  # what rules must know of the ops around it
 
     @classmethod
     def constant(cls, name: str, values: Array, quantization: Quantization | None = None) -> Tensor:

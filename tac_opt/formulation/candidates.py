@@ -242,7 +242,9 @@ def _ask(
 
     # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
     if rewrites and (answer.refusal or not answer.is_real):
-        recipe = best_recipe(written, part_cost, rewrites)
+        recipe = best_recipe(written, part_cost, [own for own in rewrites if not own.retypes])
+        if recipe is None and answer.refusal:  # a last resort, since the file grows
+            recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:
             is_timed = answer.is_real and judge.times_forms
             rewritten = candidate(price(recipe.cost), plain, recipe, measured=is_timed)

@@ -22,8 +22,8 @@ def op_signature(op: Op) -> Hashable:
 
 
 def _tensor_signature(tensor: Tensor) -> Hashable:
-    marks = (tensor.is_variable, tensor.dynamic, tensor.written_by)
-    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, marks)
+    flags = (tensor.is_variable, tensor.dynamic, tensor.marks)
+    plain = (tensor.dtype, tensor.shape, tensor.shape_signature, flags)
     quantization = tensor.quantization
     if quantization is None and not tensor.is_constant:
         return plain

@@ -44,15 +44,6 @@ def mark_dynamic(model: Model) -> None:
                     data_shaped.add(tensor)
 
 
-def mark_padded(model: Model) -> None:
-    """The mark passes through a RESHAPE, which an accelerator may drop."""
-    for _, op in model.all_ops():
-        if op.type in ("PAD", "PADV2") and op.outputs:
-            op.outputs[0].written_by = op.type
-        elif op.type == "RESHAPE" and op.operands and op.outputs:
-            op.outputs[0].written_by = op.operands[0].written_by
-
-
 def _is_size_arithmetic(op: Op, from_sizes: set[Tensor]) -> bool:
     """Whether the op's result follows from constants and other tensors' shapes."""
     if op.type in ("SHAPE", "RANK"):

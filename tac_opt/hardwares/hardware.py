@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
+from tac_opt.graph.marks import WIDENED
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
@@ -114,5 +115,5 @@ class Hardware:
 
 def _dequantized(tensor: Tensor) -> Tensor:
     wide = as_float(tensor)
-    wide.written_by = "DEQUANTIZE" if tensor.is_constant else tensor.written_by
+    wide.marks |= {WIDENED}
     return wide

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tac_opt.base import Clock, InputError, PathLike, suggest
-from tac_opt.graph.shapes import close_open_sizes, mark_dynamic, mark_padded
+from tac_opt.graph.marks import mark_neighbours
+from tac_opt.graph.shapes import close_open_sizes, mark_dynamic
 from tac_opt.model import Model, Tensor
 from tac_opt.tflite.container import model_source
 from tac_opt.tflite.reader import MAX_ELEMENTS, read_model
@@ -28,7 +29,7 @@ def read_sized_model(
     if input_shapes:
         _resize(model, path, input_shapes, clock or Clock())
     mark_dynamic(model)
-    mark_padded(model)
+    mark_neighbours(model)
     return model
 
 

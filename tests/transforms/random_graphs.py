@@ -117,7 +117,7 @@ def broadcast_shape(r, shape):
 
 def binary(r, g, x):
     pair = r.sample([x, operand(r, g, broadcast_shape(r, x.shape), x.dtype)], 2)
-    return g.op(r.choice(["ADD", "MUL", "SUB", "MAXIMUM"]), *pair)
+    return g.op(r.choice(["ADD", "MUL", "SUB", "MAXIMUM"]), *pair, shape=x.shape)
 
 
 def select(r, g, x):

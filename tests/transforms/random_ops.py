@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from tac_opt.graph.marks import VALUE_PADDED
 from tac_opt.model import Op, Quantization, Tensor
 
 DTYPES = st.sampled_from(["float32", "int8", "uint8", "int32"])
@@ -230,7 +231,7 @@ def constant_padding(draw, g):
 
 def reading_a_padding(draw, g):
     x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"])))
-    x.written_by = "PADV2"
+    x.marks = frozenset({VALUE_PADDED})
     window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
     if draw(st.booleans()):
         return g.op("AVERAGE_POOL_2D", x, **window)

@@ -2,6 +2,7 @@
 
 import math
 
+from tac_opt.graph.marks import WIDENED
 from tac_opt.hardwares.conditions.operands import (
     input_shape,
     result_shape,
@@ -23,9 +24,17 @@ def gpu_input_width(op: Op) -> bool:
 )
 def gpu_quantized_rows(op: Op) -> bool:
     weights = op.input(1)
-    if weights is None or not (weights.is_quantized or weights.written_by == "DEQUANTIZE"):
+    if weights is None or not (weights.is_quantized or WIDENED in weights.marks):
         return True
     return input_shape(op)[:1] != (1,) or math.prod(result_shape(op)[:1]) == 1
+
+
+@check(
+    "it reads integer weights through a DEQUANTIZE only for a convolution",
+    "store the weights in float16, or let the op itself read the integers",
+)
+def gpu_dequantized_weights(op: Op) -> bool:
+    return not any(t.weight_op and t.weight_op.operands[0].is_quantized for t in op.operands)
 
 
 @check("its constant right side is not a matrix", "drop the constant's batch axes")

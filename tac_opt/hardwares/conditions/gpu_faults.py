@@ -2,6 +2,7 @@
 
 import math
 
+from tac_opt.graph.marks import PADDED, REJOINED, VALUE_PADDED, WIDENED
 from tac_opt.hardwares.conditions.operands import input_shape, result_shape, working_axes
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op
@@ -46,8 +47,27 @@ def gpu_constant_layout(op: Op) -> bool:
 )
 def gpu_padded_input(op: Op) -> bool:
     """A merged padding is zeros to a convolution or an ADD, and left out of an average."""
-    merged = ("PAD", "PADV2") if op.type == "AVERAGE_POOL_2D" else ("PADV2",)
-    return not any(tensor.written_by in merged for tensor in op.operands)
+    merged = PADDED if op.type == "AVERAGE_POOL_2D" else {VALUE_PADDED}
+    return not any(tensor.marks & merged for tensor in op.operands)
+
+
+@check(
+    "it would mix up pieces that meet again in one op, and give wrong results",
+    "take each piece with a SLICE",
+    is_fault=True,
+)
+def gpu_rejoined_pieces(op: Op) -> bool:
+    return not any(REJOINED in tensor.marks for tensor in op.outputs)
+
+
+@check(
+    "it would misread 8-bit inputs of unequal rank, and give wrong results",
+    "RESHAPE both inputs to the same rank",
+    is_fault=True,
+)
+def gpu_widened_ranks(op: Op) -> bool:
+    widened = (t for t in op.operands if WIDENED in t.marks and not t.is_constant)
+    return len({len(tensor.shape) for tensor in widened}) < 2
 
 
 @check(

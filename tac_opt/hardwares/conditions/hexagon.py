@@ -67,6 +67,15 @@ def hexagon_lookup(op: Op) -> bool:
     return len({tensor.is_quantized for tensor in op.tensors[1:]}) < 2
 
 
+@check(
+    "it cannot DEQUANTIZE weights that have a scale for each channel",
+    "store the weights in float16, or quantize the whole model",
+)
+def hexagon_dequantized_weights(op: Op) -> bool:
+    stored = [t.weight_op.operands[0].quantization for t in op.operands if t.weight_op]
+    return all(own is None or len(own.scales) == 1 for own in stored)
+
+
 @check("it multiplies at rank 5 only if both sides have it", "merge the batch axes")
 def hexagon_matmul(op: Op) -> bool:
     ranks = {len(tensor.shape) for tensor in op.operands}

@@ -153,15 +153,16 @@ def _along_last_axis(op: Op, limit: int) -> list[Op] | None:
 def _fully_connected(op: Op, limit: int) -> list[Op] | None:
     """It reads rows, whatever the shape, and its result need not keep the input's axes."""
     data, weights, output = op.operands[0], op.operands[1], op.outputs[0]
-    if len(weights.shape) != 2 or data.sizes[-1:] != weights.shape[1:] or limit < 2:
+    if len(weights.shape) != 2 or not weights.elements or limit < 2:
         return None
+    depth = weights.shape[1]
     ops: list[Op] = []
     inputs = [*op.inputs]
     if (bias := op.input(2)) is not None and len(bias.shape) > 1:
         if unreshapable(bias):
             return None
         inputs[2] = reshaped(bias, lambda shape: (product(shape),), ops)
-    inputs[0] = flat = reshaped(data, lambda shape: (product(shape[:-1]), shape[-1]), ops)
+    inputs[0] = flat = reshaped(data, lambda shape: (product(shape) // depth, depth), ops)
     rows = replace(like(output, "rows"), shape=(flat.shape[0], weights.shape[0]))
     rows.shape_signature = (OPEN, weights.shape[0]) if OPEN in data.sizes else ()
     return [*ops, remake(op, inputs, [rows], keep_num_dims=False), reshape_op(rows, output)]

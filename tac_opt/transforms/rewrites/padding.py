@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.model import OPEN, Buffer, Op, Tensor
+from tac_opt.graph.marks import PADDED
+from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized, to_full_rank
 from tac_opt.transforms.precision.widen import is_eight_bit
 from tac_opt.transforms.rewrite import Rewrite, ending_in, like, reshaped, unreshapable
@@ -76,27 +77,28 @@ def filled(beside: Tensor, axis: int, size: int, value: float) -> Tensor:
 
 
 class CopyPaddedInput(Rewrite):
-    """An op that reads a padding -> the same behind a MAX_POOL_2D of one pixel, which copies it."""
+    """An op that reads a padding -> the same on that padding times 1."""
 
     op_types = ("ADD", "AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D")
 
     def mismatch(self, op: Op) -> str | None:
         if not (padded := _padded_inputs(op)):
             return "it reads no padding"
-        is_image = all(
-            len(t.shape) == FULL_RANK and (t.dtype == "float32" or is_eight_bit(t)) for t in padded
-        )
-        return None if is_image else "the padding is not of rank 4, in float32 or 8 bits"
+        is_real = all(tensor.dtype == "float32" or is_eight_bit(tensor) for tensor in padded)
+        return None if is_real else "the padding is neither float32 nor 8-bit"
 
     def build(self, op: Op) -> list[Op]:
         copies = {tensor: like(tensor, f"for_{op.name}") for tensor in _padded_inputs(op)}
-        pixel = {"filter_height": 1, "filter_width": 1, "stride_h": 1, "stride_w": 1}
-        pools = [make("MAX_POOL_2D", [tensor], copy, **pixel) for tensor, copy in copies.items()]
-        return [*pools, replace(op.with_tensors(copies), index=-1)]
+        ops = []
+        for tensor, copy in copies.items():
+            scale = tensor.quantization and Quantization.of(1)
+            one = Tensor.constant(f"{copy.name}/one", np.ones(1, tensor.dtype), scale)
+            ops.append(make("MUL", (tensor, one), copy, fused_activation_function=0))
+        return [*ops, replace(op.with_tensors(copies), index=-1)]
 
 
 def _padded_inputs(op: Op) -> list[Tensor]:
-    return [tensor for tensor in op.operands if tensor.written_by.startswith("PAD")]
+    return [tensor for tensor in op.operands if tensor.marks & PADDED]
 
 
 class PadTopK(Rewrite):

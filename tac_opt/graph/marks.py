@@ -1,0 +1,35 @@
+"""Marks on tensors, for the rules that depend on an op's neighbours."""
+
+from tac_opt.model import Model, Op, Tensor
+
+ZERO_PADDED = "zero-padded"
+VALUE_PADDED = "value-padded"
+PADDED = frozenset({ZERO_PADDED, VALUE_PADDED})
+REJOINED = "rejoined"  # a piece of a split, in an op that reads nothing but such pieces
+WIDENED = "widened"  # stored in 8 bits, and made float by the device
+
+_PADDINGS = {"PAD": frozenset({ZERO_PADDED}), "PADV2": frozenset({VALUE_PADDED})}
+_SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
+
+
+def mark_neighbours(model: Model) -> None:
+    """Marks pass through a RESHAPE, which an accelerator may drop."""
+    splits: dict[Tensor, Op] = {}  # by piece
+    pieces: dict[Tensor, Tensor] = {}  # by that piece, or by a function of it alone
+    for _, op in model.all_ops():
+        if not (op.operands and op.outputs):
+            continue
+        if op.type in _PADDINGS:
+            op.outputs[0].marks = _PADDINGS[op.type]
+        elif op.type == "RESHAPE":
+            op.outputs[0].marks = op.operands[0].marks & PADDED
+        if op.type in _SPLITS:
+            splits |= dict.fromkeys(op.outputs, op)
+            pieces |= {piece: piece for piece in op.outputs}
+        elif pieces and all(t in pieces for t in op.operands if not t.is_constant):
+            read = {pieces[tensor] for tensor in op.operands if tensor in pieces}
+            if len(read) == 1 and not op.type.endswith(("CONV_2D", "CONNECTED")):
+                pieces[op.outputs[0]] = read.pop()
+            elif len(read) > 1 and len({splits[piece] for piece in read}) == 1:
+                for piece in read:
+                    piece.marks = frozenset({REJOINED})
