@@ -81,6 +81,7 @@ def _rewrite(
         before = draft.ops
         reduce_ranks(draft, target.rank_limit)
         if draft.ops is not before:
+            folder.fold(draft)
             merge_movements(draft)
 
 

@@ -51,6 +51,8 @@ def like(
 
 def reshape_op(source: Tensor, target: Tensor) -> Op:
     """The RESHAPE from one tensor to another."""
+    if not target.sizes:  # a file cannot hold an empty constant
+        return make("RESHAPE", (source,), target, new_shape=())
     return make("RESHAPE", (source, integers(target, "shape", target.sizes)), target)
 
 
