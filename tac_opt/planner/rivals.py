@@ -1,6 +1,5 @@
 """The forms of a model's graph that compete for the plan."""
 
-from collections import ChainMap
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +31,10 @@ class Rivals:
 
         def form(target: int | None) -> Instance:
             # Narrowing ties ops together, so then an op's candidates depend on its graph.
-            earlier = [candidates_by_op(own) for own in forms if own.narrower is None]
-            new = formulate(request, ChainMap(*earlier, known), target)  # type: ignore[arg-type]
+            earlier = {**known}
+            for own in (own for own in forms if own.narrower is None):
+                earlier |= candidates_by_op(own)
+            new = formulate(request, earlier, target)
             forms.append(next((own for own in forms if _are_alike(own, new)), new))
             return forms[-1]
 

@@ -42,7 +42,7 @@ def test_gpu_support_is_the_accelerators_own(measure, tmp_path):
     assert (conv.widened, conv.refusal, add.us) == (True, None, None)
     assert conv.us is not None
     assert "GPU" in add.refusal
-    assert len(gpu.overrides()) == 5
+    assert (len(gpu.overrides()), gpu.overrides()["cut_cost"]) == (6, 0)
 
 
 def test_the_fit_recovers_known_overheads():

@@ -112,7 +112,11 @@ def shape_arithmetic(folder, random=None):
 
 def test_folding_is_dropped_where_its_constant_would_not_fit(tmp_path):
     settings = {"profile": "tac", "devices": "NNAPI", "overrides": {"NNAPI.weight_memory": 0}}
-    plan = tac_opt.solve(shape_arithmetic(tmp_path), **settings)
+    graph = Graph()
+    shape = graph.op("SHAPE", graph.input([100, 100]), shape=[2], dtype="int32", out_type=2)
+    flat = graph.op("ABS", graph.input([10_000]))
+    graph.op("ABS", graph.op("RESHAPE", flat, shape, shape=[100, 100]))
+    plan = tac_opt.solve(graph.save(tmp_path), **settings)
     assert plan.baselines["greedy"].feasible
     assert (plan.status, plan.cost.total) == ("optimal", plan.baselines["greedy"].total)
 

@@ -29,7 +29,10 @@ def test_every_model_is_proved_and_beats_every_feasible_baseline(name):
     assert plan.status == "optimal"
     assert all(plan.cost.total <= b.total for b in plan.baselines.values() if b.feasible)
     held = sorted((f.subgraph, index) for f in plan.functions for index in f.ops)
-    assert held == [(op.subgraph, op.index) for op in plan.ops]
+    homes = {function.name: function.subgraph for function in plan.functions}
+    inlined = [op for op in plan.ops if homes[op.function] != op.subgraph]
+    assert all("InlineComposite" in op.rewrite for op in inlined)
+    assert held == [(op.subgraph, op.index) for op in plan.ops if op not in inlined]
 
 
 def test_the_same_input_gives_the_same_plan():

@@ -87,6 +87,8 @@ def repack(r, g, x):
 
 
 def pad(r, g, x):
+    if len(x.shape) > 5:  # the CPU has no such kernel
+        return reverse(r, g, x)
     rows = np.array([[r.random() < 0.25 for _ in "ab"] for _ in x.shape])
     return g.op("PAD", x, table(rows), shape=(rows.sum(1) + x.shape).tolist())
 
@@ -175,3 +177,12 @@ def random_chain(r, steps, count, rank, dtype="float32", sizes=(1, 2, 3)):
     for op in g.subgraph.ops:
         op.version = needed_version(op)
     return g
+
+
+def random_inputs(graph):
+    """Integers are small, so that sums and products of them do not overflow."""
+    random = np.random.default_rng(0)
+    return [
+        np.asarray(random.normal(0, 1 if t.dtype == "float32" else 20, t.shape)).astype(t.dtype)
+        for t in graph.inputs
+    ]

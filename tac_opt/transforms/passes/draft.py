@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.shapes import shape_operands
-from tac_opt.graph.state import is_stateful
+from tac_opt.graph.state import RANDOM_OPS, is_stateful
 from tac_opt.model import Op, Subgraph, Tensor
 
 # The ops that write an op's outputs in its place, or None to keep it.
@@ -47,6 +47,8 @@ class Draft:
         self._sources[op] = (inner, *self.sources(caller))
 
     def is_protected(self, op: Op) -> bool:
+        if op.type in RANDOM_OPS:  # `verify` fixes their draws by their inputs
+            return True
         return bool(self._protected) and any(own in self._protected for own in self.sources(op))
 
     def producer(self, tensor: Tensor) -> Op | None:
@@ -109,7 +111,8 @@ class Draft:
         """Tensors keep their indices, and those that went lose their data."""
         ops = with_weight_ops(self.ops, also=self._outputs)
         used = {t for op in ops for t in (*op.tensors, *op.intermediates)}
-        used.update(self._graph.inputs, self._outputs, *(tensor.companions for tensor in [*used]))  # type: ignore[arg-type]
+        companions = [own for tensor in used for own in tensor.companions if own]
+        used.update(self._graph.inputs, self._outputs, companions)
         own = (self.own_tensors.get(tensor, tensor) for tensor in self._graph.tensors)
         tensors = [t if t in used else Tensor(t.name, "float32", (0,)) for t in own]
         return replace(self._graph, ops=ops, outputs=self._outputs, tensors=tensors)

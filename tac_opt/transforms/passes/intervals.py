@@ -93,7 +93,9 @@ class Intervals:
         data = op.operands[0]
         count = math.inf if data.dynamic or data.shape_signature else data.elements
         if op.type in ("ARG_MAX", "ARG_MIN") or (op.type == "TOPK_V2" and position):
-            return 0, min(max(data.shape, default=1) if count < math.inf else count, 2**31) - 1
+            axes = [-1] if op.type == "TOPK_V2" else op.integers(1)
+            is_known = count < math.inf and axes and -len(data.shape) <= axes[0] < len(data.shape)
+            return 0, min(data.shape[axes[0]] if is_known else count, 2**31) - 1
         if op.options.get("fused_activation_function") or not self._may_be_bounded(op):
             return _ANYTHING
         if op.type in _PICKS:
