@@ -73,6 +73,28 @@ def super_resolution():
     return nn.Sequential(*layers, nn.Hardtanh(0, 1)), image(96)
 
 
+def warping():
+    nn = torch.nn
+    layers = [nn.Conv2d(a, b, 3, padding=1) for a, b in [(3, 64), (64, 64), (64, 2)]]
+
+    def warp(layers, x):
+        features = layers[1](layers[0](x).relu())
+        grid = layers[2](features).tanh().permute(0, 2, 3, 1)
+        return nn.functional.grid_sample(features, grid, align_corners=False)
+
+    return Called(nn.ModuleList(layers), warp), image(128)
+
+
+def vocoder():
+    nn = torch.nn
+    layers = [nn.Conv1d(80, 256, 5, padding=2, padding_mode="reflect")]
+    layers += [nn.InstanceNorm1d(256, affine=True), nn.Mish()]
+    layers += [nn.ConvTranspose1d(256, 256, 8, 4, 2), nn.Softplus(), nn.AvgPool1d(3, 2, 1)]
+    layers += [nn.Conv1d(256, 512, 3, dilation=2, padding=2, padding_mode="replicate"), nn.GLU(1)]
+    layers += [nn.ELU(), nn.Upsample(scale_factor=2), nn.MaxPool1d(3, 2, 1), nn.Conv1d(256, 4, 3)]
+    return nn.Sequential(*layers), torch.randn(1, 80, 400)
+
+
 def lstm_tagger():
     layers = torch.nn.ModuleList([torch.nn.Embedding(1000, 64), torch.nn.LSTM(64, 64)])
     return Called(layers, lambda n, x: n[1](n[0](x.T))[0].log_softmax(-1).argmax(-1)), tokens(12)
@@ -123,6 +145,7 @@ UNSEEN = {
 SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512}
 SMALL |= {"num_attention_heads": 4, "vocab_size": 2000}
 DECODER = SMALL | {"num_key_value_heads": 2, "pad_token_id": 0}
+FALCON = {name: value for name, value in SMALL.items() if name != "intermediate_size"}
 # Networks in which blockers were looked for, one after another.
 HUNTED = {
     "swin_v2": vision("swin_v2_t", 256),
@@ -156,6 +179,45 @@ HUNTED = {
     "clip_text": from_transformers("clip_text_model", tokens(32), **SMALL),
     "qwen3": from_transformers("qwen3", tokens(32), **DECODER),
     "gpt_neox": from_transformers("gpt_neox", tokens(32), **SMALL),
+    "mobilevit": from_timm("mobilevit_xxs", 256),
+    "fastvit": from_timm("fastvit_sa12", 256),
+    "focalnet": from_timm("focalnet_tiny_srf"),
+    "gcvit": from_timm("gcvit_xxtiny"),
+    "beit": from_timm("beit_base_patch16_224"),
+    "convit": from_timm("convit_tiny"),
+    "pit": from_timm("pit_ti_224"),
+    "nest": from_timm("nest_tiny"),
+    "tnt": from_timm("tnt_s_patch16_224"),
+    "efficientformer_v2": from_timm("efficientformerv2_s0"),
+    "repvit": from_timm("repvit_m0_9"),
+    "sknet": from_timm("skresnet18"),
+    "botnet": from_timm("botnet26t_256", 256),
+    "lambda": from_timm("lambda_resnet26t", 256),
+    "coatnet": from_timm("coatnet_nano_rw_224"),
+    "gmlp": from_timm("gmlp_ti16_224"),
+    "convnext_v2": from_timm("convnextv2_atto"),
+    "nfnet": from_timm("nf_regnet_b0", 192),
+    "mambaout": from_timm("mambaout_femto"),
+    "tresnet": from_timm("tresnet_m"),
+    "hrnet": from_timm("hrnet_w18_small"),
+    "visformer": from_timm("visformer_tiny"),
+    "efficientvit_m": from_timm("efficientvit_m0"),
+    "grid_sample": warping,
+    "vocoder": vocoder,
+    "albert": from_transformers("albert", tokens(64), **SMALL),
+    "mobilebert": from_transformers("mobilebert", tokens(64), num_hidden_layers=2, vocab_size=2000),
+    "modernbert": from_transformers("modernbert", tokens(64), pad_token_id=0, **SMALL),
+    "phi": from_transformers("phi", tokens(32), **DECODER),
+    "opt": from_transformers("opt", tokens(32), word_embed_proj_dim=256, **SMALL),
+    "gptj": from_transformers(
+        "gptj", tokens(32), n_embd=256, n_layer=2, n_head=4, rotary_dim=32, vocab_size=2000
+    ),
+    "falcon": from_transformers("falcon", tokens(32), **FALCON),
+    "convbert": from_transformers("convbert", tokens(64), embedding_size=256, **SMALL),
+    "ast": from_transformers(
+        "audio-spectrogram-transformer", torch.randn(1, 128, 128), max_length=128, **SMALL
+    ),
+    "siglip": from_transformers("siglip_vision_model", image(224), **SMALL),
 }
 # Networks on which the rewrites are tested, and which therefore must not inform them.
 ASIDE = {

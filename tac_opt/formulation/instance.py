@@ -13,6 +13,7 @@ from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_ca
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.request import Request
+from tac_opt.formulation.spans import spans_in
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.compiled import compiled_for
@@ -180,8 +181,7 @@ def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
 def _narrower(request: Request, form: Form) -> Narrower | None:
     if request.keep_types or request.precision is None:
         return None
-    graphs, seen = form.flow.model.subgraphs, request.precision.spans or {}
-    spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
+    spans = spans_in(form, request.flow, request.precision.spans or {})
     value_identity = {name for device in request.devices for name in device.value_identity}
     need_spans = {name for device in request.devices for name in device.needs_statistics}
     return Narrower(form.flow.ops, spans, value_identity, need_spans)

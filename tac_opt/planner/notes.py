@@ -21,6 +21,7 @@ def plan_notes(found: Found) -> list[str]:
         on_the_cpu,
         *(advice(found.rivals.fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
         *_failing_compilers(instance, placed),
+        *(_faults(found.stored, device) for device in placed.partitions),
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),
         _streamed_weights(instance, placed),
@@ -59,6 +60,21 @@ def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
     """If another accelerator has ops, nothing else says why this one has none."""
     failures = instance.request.failures.items() if placed.partitions else ()
     return [f"The {instance.devices[n].name} is not used: {own.reason}." for n, own in failures]
+
+
+def _faults(stored: Instance, number: int) -> str | None:
+    device, faults = stored.devices[number], []
+    for op, own in zip(stored.flow.ops, stored.candidates.by_op, strict=True):
+        if not own.runs_plainly_on(number):
+            refusal = own.refusals.get(number) or device.refusal(device.as_computed(op))
+            faults += [op.kind] if refusal and refusal.is_fault else []
+    if not faults:
+        return None
+    kinds = first_few([*dict.fromkeys(faults)], _NAMED)
+    return (
+        f"Given the input file, the {device.name} may take {plural(len(faults), 'op')} ({kinds}) "
+        "and compute wrong results. The plan avoids that, and so do the baselines as priced here."
+    )
 
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:

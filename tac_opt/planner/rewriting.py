@@ -15,6 +15,7 @@ from tac_opt.transforms.op_map import OpMap
 from tac_opt.transforms.passes.composites import INLINE_COMPOSITE
 from tac_opt.transforms.passes.constants import FOLD_CONSTANTS
 from tac_opt.transforms.passes.static_shapes import FOLD_STATIC_SHAPES
+from tac_opt.transforms.rewrites.weights import WeightsToFloat
 
 _NOTED_GROWTH = 0.01
 
@@ -58,5 +59,6 @@ def rewriting_notes(rewriting: Rewriting, ops: list[PlacedOp]) -> list[str]:
         counts = first_few([f"{name} {count:,}" for name, count in rewriting.ops.items()], 3)
         notes.append(f"Rewritten: {plural(sum(bool(op.rewrite) for op in ops), 'op')} ({counts}).")
     if after > max(before * (1 + _NOTED_GROWTH), before + 4096):
-        notes.append(f"The weights grow from {size(before)} to {size(after)}.")
+        hint = "; --lossy-rewrites allows float16" * (WeightsToFloat.__name__ in rewriting.ops)
+        notes.append(f"The weights grow from {size(before)} to {size(after)}{hint}.")
     return [" ".join(notes)] if notes else []

@@ -129,7 +129,7 @@ def _functions(plan: Plan) -> Table:
         place = f"subgraph {function.subgraph}: " if function.subgraph else ""
         rows.add_row(
             plain(function.name, colours[function.device]),
-            place + (ranges(function.ops, limit=3) or "conversions"),
+            place + (ranges(function.ops, limit=3) or "added ops"),
             str(len(function.inputs)),
             str(len(function.outputs)),
             amount(function.cost),

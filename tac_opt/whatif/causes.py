@@ -9,6 +9,7 @@ from tac_opt.hardwares.conditions import Refusal
 from tac_opt.planner.rewriting import rewrite_names
 from tac_opt.planner.search import Found
 from tac_opt.schemas.explanation import Place, RemovedBlocker
+from tac_opt.transforms.cleanup import LOWEST_VERSION
 
 
 class Refused(NamedTuple):
@@ -41,7 +42,9 @@ def removed(found: Found) -> Iterator[RemovedBlocker]:
             by_cause.setdefault(refusal.cause or refusal.reason, []).append((op, names))
         for cause, own in sorted(by_cause.items(), key=lambda item: -len(item[1])):
             kinds = dict.fromkeys(request.flow.ops[op].kind for op, _ in own)
-            rewrites = dict.fromkeys(name for _, names in own for name in names)
+            # A version is lowered in passing, unless nothing else was done.
+            telling = ([n for n in names if n != LOWEST_VERSION] or names for _, names in own)
+            rewrites = dict.fromkeys(name for names in telling for name in names)
             ops = [places[op] for op, _ in own]
             yield RemovedBlocker(request.devices[device].name, cause, [*kinds], ops, [*rewrites])
 

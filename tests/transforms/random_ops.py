@@ -141,6 +141,31 @@ def conv_without_bias(draw, g):
     g.conv(x, draw(st.integers(1, 4)), bias=False, fused_activation_function=draw(ACTIVATIONS))
 
 
+def depthwise(g, x, window, multiplier):
+    channels = x.shape[3] * multiplier
+    bias = g.weights([channels], *(["int32", 0.05 * 0.01] if x.quantization else []))
+    inputs = x, g.weights([1, window, window, channels], x.dtype), bias
+    options = {"stride_h": 1, "stride_w": 1, "depth_multiplier": multiplier}
+    g.op("DEPTHWISE_CONV_2D", *inputs, shape=(*x.shape[:3], channels), **options)
+
+
+def multiplying_depthwise(draw, g):
+    x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8"])))
+    depthwise(g, x, draw(st.sampled_from([1, 3])), draw(st.integers(2, 4)))
+
+
+def transposed_conv(g, x, window, stride, short=0):
+    shape = (x.shape[0], *(size * stride - short for size in x.shape[1:3]), 3)
+    inputs = g.ints(*shape), g.weights([3, window, window, x.shape[3]]), x
+    g.op("TRANSPOSE_CONV", *inputs, shape=shape, dtype="float32", stride_h=stride, stride_w=stride)
+
+
+def cropping_transposed_conv(draw, g):
+    stride = draw(st.integers(1, 3))
+    window, short = stride + draw(st.integers(1, 3)), draw(st.integers(0, stride - 1))
+    transposed_conv(g, g.input(draw(shapes(4))), window, stride, short)
+
+
 def mean(draw, g, rescaled=False):
     x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"][rescaled:])))
     over, keep = draw(st.sampled_from([(1, 2), (2, 1), (-3, -2)])), draw(st.booleans())
@@ -337,6 +362,8 @@ CASES = {
     "AlongInnerAxis": along_an_outer_axis,
     "PadSoftmax": lambda draw, g: g.op("SOFTMAX", g.input(draw(shapes(1, 1))), beta=1.0),
     "KeepRows": lambda draw, g: fully_connected(draw, g, keep=False),
+    "RepeatChannels": multiplying_depthwise,
+    "CropTransposeConv": cropping_transposed_conv,
     "WeightsToFloat": quantized_weights,
     "WeightsToFloat16": quantized_weights,
 }

@@ -17,10 +17,11 @@ from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.rewrites import BUILT_IN
 from testkit.graphs import Graph, save
 from tests.resources import require_gpu, standalone_model
-from tests.transforms.random_ops import CASES
+from tests.transforms.random_ops import CASES, depthwise, transposed_conv
 
 # These may add up in another order. Every other rewrite is exact to the bit.
 SUMMING = "MEAN FULLY_CONNECTED CONV_2D BATCH_MATMUL ADD_N LOG_SOFTMAX L2_NORMALIZATION".split()
+SUMMING += ["DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"]
 
 
 def run(ops, graph, inputs):
@@ -265,6 +266,9 @@ def open_sized(g, shape):
             lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2]), keep_num_dims=1),
             "keeps",
         ),
+        ("RepeatChannels", lambda g: depthwise(g, g.input([1, 2, 2, 2]), 1, 1), "multiply"),
+        ("CropTransposeConv", lambda g: transposed_conv(g, g.input([1] * 4), 2, 2), "nothing"),
+        ("CropTransposeConv", lambda g: transposed_conv(g, g.input([1] * 4), 1, 2), "nothing"),
         ("FlattenBias", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "other axes"),
         ("WeightsToFloat", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "quantized weights"),
         ("WeightsToFloat16", lambda g: g.conv(g.input([1, 2, 2, 2], "int8"), 2), "float op"),

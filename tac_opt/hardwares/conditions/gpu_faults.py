@@ -3,7 +3,13 @@
 import math
 
 from tac_opt.graph.marks import PADDED, REJOINED, VALUE_PADDED, WIDENED
-from tac_opt.hardwares.conditions.operands import input_shape, result_shape, working_axes
+from tac_opt.hardwares.conditions.operands import (
+    VALID,
+    input_shape,
+    option_pair,
+    result_shape,
+    working_axes,
+)
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op
 
@@ -120,3 +126,26 @@ def gpu_rows(op: Op) -> bool:
 def gpu_condition(op: Op) -> bool:
     shape = input_shape(op)
     return len(shape) == len(result_shape(op)) or math.prod(shape[:1]) == 1
+
+
+@check(
+    "it would misread a depth_multiplier with a 1x1 window, and give wrong results",
+    "repeat the channels first, or use a grouped CONV_2D",
+    is_fault=True,
+)
+def gpu_pointwise_multiplier(op: Op) -> bool:
+    weights, channels = input_shape(op, 1), input_shape(op)[-1:]
+    return weights[1:3] != (1, 1) or channels in ((1,), weights[-1:])
+
+
+@check(
+    "it would pad for the input's size instead of the output's, and give wrong results",
+    "use VALID padding, and SLICE the result",
+    is_fault=True,
+)
+def gpu_transposed_padding(op: Op) -> bool:
+    sizes = input_shape(op, 1)[1:3], input_shape(op, 2)[1:3], result_shape(op)[1:3]
+    return op.options.get("padding") == VALID or all(
+        len({max(0, window - 1 - (size - 1) % (stride or 1)) // 2 for size in ends}) == 1
+        for stride, window, *ends in zip(option_pair(op, "stride_{}"), *sizes, strict=False)
+    )

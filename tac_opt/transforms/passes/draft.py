@@ -147,5 +147,5 @@ class Draft:
 def hides_shapes(op: Op, unsure: set[Tensor]) -> bool:
     """Whether only a run would tell the shapes of its results."""
     is_computed = not all(tensor.is_constant for tensor in shape_operands(op))
-    is_opaque = op.custom_code or (op.called_subgraphs and op.type != "STABLEHLO_COMPOSITE")
+    is_opaque = op.custom_code or (op.called_subgraphs and not op.type.startswith("STABLEHLO_"))
     return bool(is_computed or is_opaque or (unsure and not unsure.isdisjoint(op.operands)))

@@ -6,9 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Op, Tensor
+from tac_opt.transforms.axes import resized
 from tac_opt.transforms.precision.widen import bias_quantization
-from tac_opt.transforms.rewrite import Rewrite, ending_in, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.rewrite import (
+    Rewrite,
+    ending_in,
+    integers,
+    like,
+    reshape_op,
+    reshaped,
+    unreshapable,
+)
+from tac_opt.transforms.rewrites.arithmetic import VALID_PADDING
 from tac_opt.transforms.versions import make, remake
+from tac_opt.transforms.windows import window_op
 
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
@@ -68,6 +79,61 @@ class FlattenBias(Rewrite):
         ops: list[Op] = []
         bias = reshaped(op.operands[2], lambda shape: (math.prod(shape),), ops)
         return [*ops, replace(op, inputs=(*op.inputs[:2], bias), index=-1)]
+
+
+class RepeatChannels(Rewrite):
+    """A DEPTHWISE_CONV_2D with a depth_multiplier -> one without, on a GATHER of the channels."""
+
+    op_types = ("DEPTHWISE_CONV_2D",)
+
+    def mismatch(self, op: Op) -> str | None:
+        data, output = op.operands[0], op.outputs[0]
+        if len(data.shape) != 4 or len(output.shape) != 4 or OPEN in data.sizes[3:]:
+            return "its shapes are not recorded"
+        is_multiplied = 0 < data.shape[3] < output.shape[3] and not output.shape[3] % data.shape[3]
+        return unreshapable(data, output) if is_multiplied else "it does not multiply its channels"
+
+    def build(self, op: Op) -> list[Op]:
+        data, channels = op.operands[0], op.outputs[0].shape[3]
+        repeated = like(data, f"for_{op.name}", lambda shape: (*shape[:3], channels))
+        picks = integers(
+            repeated, "picks", [n * data.shape[3] // channels for n in range(channels)]
+        )
+        convolution = remake(op, (repeated, *op.inputs[1:]), op.outputs, depth_multiplier=1)
+        return [make("GATHER", (data, picks), repeated, axis=3), convolution]
+
+
+class CropTransposeConv(Rewrite):
+    """A TRANSPOSE_CONV with SAME padding -> a SLICE of one with VALID padding."""
+
+    op_types = ("TRANSPOSE_CONV",)
+
+    def mismatch(self, op: Op) -> str | None:
+        tensors = op.input(1), op.input(2), op.outputs[0]
+        if not all(t and len(t.shape) == 4 and OPEN not in t.sizes for t in tensors):
+            return "its sizes are not fixed"
+        if op.options.get("padding") or op.integers(0) != [*op.outputs[0].shape]:
+            return "its padding is VALID, or its shape is not constant"
+        spare = np.subtract(_uncropped(op), op.outputs[0].shape)
+        return None if spare.min() >= 0 and spare.any() else "it crops nothing"
+
+    def build(self, op: Op) -> list[Op]:
+        output, shape = op.outputs[0], _uncropped(op)
+        whole = like(output, "uncropped", lambda _: shape)
+        inputs = (integers(whole, "shape", shape), *op.inputs[1:])
+        starts = {axis: (shape[axis] - output.shape[axis]) // 2 for axis in (1, 2)}
+        window = {axis: range(start, start + output.shape[axis]) for axis, start in starts.items()}
+        return [
+            remake(op, inputs, [whole], padding=VALID_PADDING),
+            window_op(whole, window, output),
+        ]
+
+
+def _uncropped(op: Op) -> tuple[int, ...]:
+    weights, data = op.operands[1].shape, op.operands[2].shape
+    strides = {1: op.options.get("stride_h", 1), 2: op.options.get("stride_w", 1)}
+    sizes = {axis: (data[axis] - 1) * stride + weights[axis] for axis, stride in strides.items()}
+    return resized(op.outputs[0].shape, sizes)
 
 
 class FullyConnectedToConv(Rewrite):

@@ -1,0 +1,30 @@
+"""Carries the ranges that calibration saw over to the tensors that passes add."""
+
+from collections.abc import Mapping
+
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.model import Tensor
+from tac_opt.transforms.cleanup import Form
+from tac_opt.transforms.precision.narrow import Span
+
+_MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "TILE", "BROADCAST_TO")
+
+
+def spans_in(
+    form: Form, stored: Dataflow, seen: Mapping[tuple[int, int], Span]
+) -> dict[Tensor, Span]:
+    """`seen` is by subgraph and index of the input's tensors."""
+    graphs, (flow, op_map) = form.flow.model.subgraphs, form
+    spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
+    places = stored.places() if op_map.changes else []
+    for number, op in enumerate(flow.ops if op_map.changes else ()):
+        origin = op_map.origins[number]
+        old, found = stored.ops[origin], []
+        if op_map.carriers[origin] == number and old.type == op.type:
+            found = [seen.get((places[origin][0], tensor.index)) for tensor in old.outputs]
+        elif op.type in _MOVES and op.operands:
+            found = [spans.get(op.operands[0])]
+        for tensor, span in zip(op.outputs, found, strict=False):
+            if span is not None:
+                spans.setdefault(tensor, span)
+    return spans
