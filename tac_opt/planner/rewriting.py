@@ -61,4 +61,6 @@ def rewriting_notes(rewriting: Rewriting, ops: list[PlacedOp]) -> list[str]:
     if after > max(before * (1 + _NOTED_GROWTH), before + 4096):
         hint = "; --lossy-rewrites allows float16" * (WeightsToFloat.__name__ in rewriting.ops)
         notes.append(f"The weights grow from {size(before)} to {size(after)}{hint}.")
+    if INLINE_COMPOSITE in rewriting.ops:
+        notes.append("The baselines leave composites on the CPU, though a runtime may have them.")
     return [" ".join(notes)] if notes else []

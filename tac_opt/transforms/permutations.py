@@ -52,6 +52,12 @@ class Permutation(NamedTuple):
         """It is 1 if no value moves."""
         return len(self.groups(1))
 
+    @property
+    def shortest_run(self) -> int:
+        """Of the values that it reads, or writes, one after another."""
+        least = self.over(self.groups(1))
+        return min(least.sizes[-1], least.apply(least.sizes)[-1])
+
     def steps(self, limit: int) -> "list[Permutation] | None":
         """Permutations within the rank limit that add up to this one."""
         if self.least_rank <= limit:

@@ -64,6 +64,14 @@ def test_a_pin_holds_for_an_op_that_rewrites_would_merge_away(index, tmp_path):
     assert tac_opt.verify(model, tmp_path / "out").ok
 
 
+def test_tacs_baseline_gains_only_from_the_rewrites_that_tac_has(tmp_path):
+    graph = Graph()
+    graph.conv(graph.op("RELU_0_TO_1", graph.conv(graph.input([1, 48, 48, 32]), 32)), 32)
+    plan = tac_opt.solve(saved(graph, tmp_path), devices="GPU")
+    assert (plan.ops[1].rewrite, plan.partitions) == ("Relu0To1ToClamp", {"GPU": 1})
+    assert plan.baselines["tac"].total > plan.cost.total
+
+
 def test_a_cut_is_charged_inside_the_model_only(tmp_path):
     def transfers(pins, price):
         settings = {"devices": "GPU", "pins": pins, "overrides": {"GPU.cut_cost": price}}

@@ -152,6 +152,15 @@ def test_opposite_transposes_cancel_unless_the_first_is_needed_or_protected():
     assert cleaned(graph, outputs=[there, result])[2] == set()
 
 
+@pytest.mark.parametrize(("groups", "left"), [(2, 2), (4, 1)])
+def test_transposes_are_not_merged_into_one_that_copies_very_short_runs(groups, left):
+    graph, size = Graph(), 48 // groups
+    x = graph.op("TRANSPOSE", graph.input([9, groups, size]), table([2, 1, 0]))
+    x.shape = (size, groups, 9)
+    graph.op("TRANSPOSE", x, table([2, 0, 1]), shape=[9, size, groups])
+    assert types(cleaned(graph)[1]).count("TRANSPOSE") == left
+
+
 def test_a_reshape_that_changes_the_scale_is_not_merged():
     graph = Graph()
     x = graph.input([6], "int8")

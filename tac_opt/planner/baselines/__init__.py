@@ -8,11 +8,11 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.placement import CPU, Score, score
 from tac_opt.placement.scoring import Violation
 from tac_opt.planner.baselines.delegate import delegate_sites
-from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites
+from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites, with_upstream_rewrites
 
 
 def score_baselines(instance: Instance) -> dict[str, Score]:
-    plain = instance.plain_problem
+    plain, upstream = instance.plain_problem, with_upstream_rewrites(instance)
     greedy = greedy_sites(plain)
     on_host = score(plain, plain.host_sites)
     if on_host.partitions:
@@ -23,7 +23,7 @@ def score_baselines(instance: Instance) -> dict[str, Score]:
     baselines = {
         "cpu": on_host,
         "greedy": score(plain, greedy),
-        "tac": score(instance.problem, pipeline_sites(instance, greedy)),
+        "tac": score(upstream.problem, pipeline_sites(upstream, greedy)),
         "delegate": stacked,
     }
     for device in accelerators:

@@ -1,6 +1,7 @@
 """What TensorFlow Lite's Target Aware Conversion does."""
 
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,24 @@ from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import CPU, Boundaries, Problem
+
+# TAC has no others, so its baseline must not gain from them.
+_REWRITES = frozenset(
+    "LowerPackIntoConcatReshape SquaredDifference UnrollSplit UnrollSplitV SubToAdd PadSlice "
+    "EnsureBiasForConv2d PadConcat FullyConnectedToConv ReduceMeanToAvgPool "
+    "InsertRequantForReduceMean".split()
+)
+
+
+def with_upstream_rewrites(instance: Instance) -> Instance:
+    """An op that another rewrite makes cheapest is priced as stored."""
+    table, problem = instance.candidates, instance.problem
+    costs = table.costs.copy()
+    for op, site in np.argwhere(table.costs < table.plain_costs).tolist():
+        recipe = table.by_op[op].by_site[table.sites[site]].recipe
+        if recipe is not None and not _REWRITES.issuperset(recipe.names):
+            costs[op, site] = table.plain_costs[op, site]
+    return replace(instance, problem=problem.repriced({problem.op_costs: costs}))
 
 
 def greedy_sites(problem: Problem) -> Array:

@@ -11,6 +11,7 @@ from tac_opt.transforms.rewrite import reshape_op, unreshapable
 MERGE_RESHAPES = "MergeReshapes"
 MERGE_TRANSPOSES = "MergeTransposes"
 RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
+_SHORT_RUN = 4  # one transpose in shorter runs takes a CPU longer than two in long ones
 
 
 def merge_movements(draft: Draft) -> None:
@@ -66,6 +67,8 @@ class _Merger:
             return None
         limit = min(FULL_RANK, max(len(first.sizes), len(own.sizes)))
         if (both := first.then(own)) is None or both.least_rank > limit:
+            return None
+        if 0 < both.shortest_run < min(_SHORT_RUN, first.shortest_run, own.shortest_run):
             return None
         if both.sizes != first.sizes and len(both.sizes) < limit:
             # Accelerators read a first axis as a batch.
