@@ -167,7 +167,8 @@ def _dtypes(allowed: list[str], op: Op) -> Refusal | None:
             return Refusal(
                 f"its {op.kind} takes no {tensor.dtype} tensors",
                 f"compute this part of the model in {_either(allowed)}",
-                f"{tensor.dtype} tensors",
+                # A device that lacks float32 here may well have it for other ops.
+                "" if tensor.dtype == "float32" else f"{tensor.dtype} tensors",
             )
     return None
 
