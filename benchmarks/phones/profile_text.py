@@ -52,7 +52,7 @@ rewrites = [
   "LowerPackIntoConcatReshape", "SquaredDifference", "SqueezeToReshape", "ExpandDimsToReshape",
   "UnrollUnpack", "StridedSliceToSlice",
   "FlattenGather", "GatherNdToGather", "BoolsAsFloats", "BroadcastToTile", "TileMatmulBatches",
-  "FlattenBias", "UnrollAddN", "WeightsToFloat16", "WeightsToFloat",
+  "FlattenBias", "UnrollAddN", "FullyConnectedToMatmul", "WeightsToFloat16", "WeightsToFloat",
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed

@@ -6,6 +6,7 @@ ZERO_PADDED = "zero-padded"
 VALUE_PADDED = "value-padded"
 PADDED = frozenset({ZERO_PADDED, VALUE_PADDED})
 REJOINED = "rejoined"  # a piece of a split, in an op that reads nothing but such pieces
+FOLDED_BACK = "folded back"  # a product whose rows a RESHAPE made, and the next one undoes
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 
 _PADDINGS = {"PAD": frozenset({ZERO_PADDED}), "PADV2": frozenset({VALUE_PADDED})}
@@ -13,16 +14,43 @@ _SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
 
 
 def mark_neighbours(model: Model) -> None:
-    """Marks pass through a RESHAPE, which an accelerator may drop."""
+    kinds = {op.type for _, op in model.all_ops()}
+    for types, mark in (
+        (_PADDINGS, _mark_paddings),
+        (_SPLITS, _mark_rejoined_pieces),
+        (["FULLY_CONNECTED"], _mark_folded_back),
+    ):
+        if not kinds.isdisjoint(types):
+            mark([op for _, op in model.all_ops() if op.operands and op.outputs])
+
+
+def _mark_paddings(ops: list[Op]) -> None:
+    """The mark passes through a RESHAPE, which an accelerator may drop."""
+    for op in ops:
+        if op.type in _PADDINGS:
+            op.outputs[0].marks |= _PADDINGS[op.type]
+        elif op.type == "RESHAPE":
+            op.outputs[0].marks |= op.operands[0].marks & PADDED
+
+
+def _mark_folded_back(ops: list[Op]) -> None:
+    origins: dict[Tensor, tuple[int, ...]] = {}  # of rows: the shape that they were cut from
+    products: dict[Tensor, tuple[int, ...]] = {}
+    for op in ops:
+        source, result = op.operands[0], op.outputs[0]
+        if op.type == "FULLY_CONNECTED" and source in origins:
+            products[result] = origins[source]
+        elif op.type == "RESHAPE":
+            if products.get(source) == result.shape:
+                source.marks |= {FOLDED_BACK}
+            if source.shape[-1:] != result.shape[-1:]:
+                origins[result] = source.shape
+
+
+def _mark_rejoined_pieces(ops: list[Op]) -> None:
     splits: dict[Tensor, Op] = {}  # by piece
     pieces: dict[Tensor, Tensor] = {}  # by that piece, or by a function of it alone
-    for _, op in model.all_ops():
-        if not (op.operands and op.outputs):
-            continue
-        if op.type in _PADDINGS:
-            op.outputs[0].marks = _PADDINGS[op.type]
-        elif op.type == "RESHAPE":
-            op.outputs[0].marks = op.operands[0].marks & PADDED
+    for op in ops:
         if op.type in _SPLITS:
             splits |= dict.fromkeys(op.outputs, op)
             pieces |= {piece: piece for piece in op.outputs}
@@ -32,4 +60,4 @@ def mark_neighbours(model: Model) -> None:
                 pieces[op.outputs[0]] = read.pop()
             elif len(read) > 1 and len({splits[piece] for piece in read}) == 1:
                 for piece in read:
-                    piece.marks = frozenset({REJOINED})
+                    piece.marks |= {REJOINED}

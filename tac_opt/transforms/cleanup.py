@@ -11,7 +11,7 @@ from tac_opt.transforms.op_map import OpMap
 from tac_opt.transforms.passes.composites import inline_composites
 from tac_opt.transforms.passes.constants import ConstantFolder, Evaluate
 from tac_opt.transforms.passes.draft import Draft
-from tac_opt.transforms.passes.gathers import slice_gathers
+from tac_opt.transforms.passes.gathers import join_coordinates, slice_gathers
 from tac_opt.transforms.passes.integers import narrow_integers
 from tac_opt.transforms.passes.movement import merge_movements
 from tac_opt.transforms.passes.ranks import reduce_ranks
@@ -79,6 +79,7 @@ def _rewrite(
     merge_movements(draft)
     if target is not None:
         before = draft.ops
+        join_coordinates(draft, is_refused)
         reduce_ranks(draft, target.rank_limit)
         if draft.ops is not before:
             folder.fold(draft)

@@ -237,6 +237,22 @@ def test_the_gpu_takes_random_chains_of_any_rank_whole(seed, tmp_path):
     assert gpu_error(model, tmp_path / "out/model.tflite") < 1e-4
 
 
+def folded_rows(g):
+    rows = g.op("RESHAPE", g.input([1, 8, 4, 4]), table([8, 16]), shape=[8, 16])
+    product = g.op("FULLY_CONNECTED", rows, g.weights([16, 16]), g.weights([16]))
+    g.op("RESHAPE", product, table([1, 8, 4, 4]), shape=[1, 8, 4, 4])
+
+
+@pytest.mark.parametrize("build", [folded_rows, lambda g: eight_bit_weights(g, is_unpacked=True)])
+def test_qualcomms_compiler_fails_on_the_input_and_compiles_the_export(build, tmp_path):
+    require_qualcomm()
+    build(graph := Graph())
+    with pytest.raises(tac_opt.TacOptError):
+        npu_takes(model := saved(graph, tmp_path), "apply")
+    wholly_on("NPU", model, tmp_path)
+    assert npu_takes(tmp_path / "out/model.tflite", "apply")[0].is_whole
+
+
 # Real networks
 
 SPLIT_NETWORKS = ["vit_tiny", "shufflenet_v2_x0_5", "swin_tiny", "edgenext_xx_small", "minilm"]

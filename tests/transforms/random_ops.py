@@ -136,6 +136,14 @@ def fully_connected(draw, g, keep=None):
     g.op("FULLY_CONNECTED", *inputs, shape=shape, **options)
 
 
+def float_fully_connected(draw, g):
+    x, channels = g.input(draw(shapes(2))), draw(st.integers(1, 5))
+    weights = draw(st.sampled_from([g.input, g.weights]))([channels, x.shape[-1]])
+    bias = g.weights([channels]) if draw(st.booleans()) else None
+    options = {"keep_num_dims": True, "fused_activation_function": draw(ACTIVATIONS) if bias else 0}
+    g.op("FULLY_CONNECTED", x, weights, bias, shape=(*x.shape[:-1], channels), **options)
+
+
 def conv_without_bias(draw, g):
     x = g.input(draw(shapes(4)))
     g.conv(x, draw(st.integers(1, 4)), bias=False, fused_activation_function=draw(ACTIVATIONS))
@@ -362,6 +370,7 @@ CASES = {
     "AlongInnerAxis": along_an_outer_axis,
     "PadSoftmax": lambda draw, g: g.op("SOFTMAX", g.input(draw(shapes(1, 1))), beta=1.0),
     "KeepRows": lambda draw, g: fully_connected(draw, g, keep=False),
+    "FullyConnectedToMatmul": float_fully_connected,
     "RepeatChannels": multiplying_depthwise,
     "CropTransposeConv": cropping_transposed_conv,
     "WeightsToFloat": quantized_weights,

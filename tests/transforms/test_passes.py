@@ -237,6 +237,25 @@ def test_a_gather_of_evenly_spaced_positions_is_a_slice(seed):
     assert_same(model, clean)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_concatenated_coordinates_become_positions(seed):
+    r, graph = Random(seed), Graph()
+    x, picks = graph.input(r.choices([1, 2, 3, 5], k=r.randint(2, 4))), r.choices([1, 2, 3], k=2)
+    depth, inputs = r.randint(2, len(x.shape)), random_inputs(graph.subgraph)
+    columns = []
+    for size in x.shape[:depth]:
+        values = graph.random.integers(0, size, (*picks, 1), np.int32)
+        is_computed = not columns or r.random() < 0.5
+        columns.append(graph.input(values.shape, "int32") if is_computed else table(values))
+        inputs += [values] * is_computed
+    at = graph.op("CONCATENATION", *columns, shape=(*picks, depth), axis=2)
+    graph.op("GATHER_ND", x, at, shape=(*picks, *x.shape[depth:]))
+    model, clean, _ = cleaned(graph, Device())
+    assert set(types(clean)) <= {"RESHAPE", "MUL", "ADD", "GATHER"}
+    assert_same(model, clean, inputs=inputs)
+    assert cleaned(graph)[2] == set()
+
+
 @pytest.mark.parametrize(("picks", "target"), [([0, 1, 3], Device()), ([1, 2], None)])
 def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, target):
     graph = Graph()

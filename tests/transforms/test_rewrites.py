@@ -266,6 +266,11 @@ def open_sized(g, shape):
             lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2]), keep_num_dims=1),
             "keeps",
         ),
+        (
+            "FullyConnectedToMatmul",
+            lambda g: g.op("FULLY_CONNECTED", *[g.input([2, 2])] * 2, fused_activation_function=1),
+            "activation",
+        ),
         ("RepeatChannels", lambda g: depthwise(g, g.input([1, 2, 2, 2]), 1, 1), "multiply"),
         ("CropTransposeConv", lambda g: transposed_conv(g, g.input([1] * 4), 2, 2), "nothing"),
         ("CropTransposeConv", lambda g: transposed_conv(g, g.input([1] * 4), 1, 2), "nothing"),

@@ -2,6 +2,7 @@
 
 import math
 
+from tac_opt.graph.marks import FOLDED_BACK
 from tac_opt.hardwares.conditions.operands import activations, input_shape, result_shape
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import OPEN, Op
@@ -74,6 +75,14 @@ def hexagon_lookup(op: Op) -> bool:
 def hexagon_dequantized_weights(op: Op) -> bool:
     stored = [t.weight_op.operands[0].quantization for t in op.operands if t.weight_op]
     return all(own is None or len(own.scales) == 1 for own in stored)
+
+
+@check(
+    "its compiler crashes between two RESHAPEs that undo each other",
+    "use BATCH_MATMUL, or give the result another shape",
+)
+def hexagon_folded_rows(op: Op) -> bool:
+    return not any(FOLDED_BACK in tensor.marks for tensor in op.outputs)
 
 
 @check("it multiplies at rank 5 only if both sides have it", "merge the batch axes")

@@ -1,4 +1,4 @@
-"""Turns a gather of evenly spaced, constant positions into a slice or a reshape."""
+"""Simplifies gathers by what is known of their positions."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,11 @@ from tac_opt.model import OPEN, Op
 from tac_opt.transforms.passes.draft import Draft
 from tac_opt.transforms.passes.movement import only_moves
 from tac_opt.transforms.rewrite import like, reshape_op, reshaped
+from tac_opt.transforms.rewrites.indexing import GatherNdToGather, gather_at, joined_coordinates
 from tac_opt.transforms.windows import cut, progression, window_of, window_op
 
 GATHER_TO_SLICE = "GatherToSlice"
+JOIN_COORDINATES = "JoinCoordinates"
 _GATHERS = ("GATHER", "GATHER_ND")
 
 
@@ -29,6 +31,32 @@ def slice_gathers(draft: Draft, is_refused: Callable[[Op], bool]) -> None:
         return parts if is_refused(op) else None
 
     draft.sweep(GATHER_TO_SLICE, _GATHERS, sliced)
+
+
+def join_coordinates(draft: Draft, is_refused: Callable[[Op], bool]) -> None:
+    """GATHER_ND(x, CONCATENATION(i, j)) -> GATHER(x, i * width + j), as in sampling a grid."""
+
+    def joined(op: Op) -> list[Op] | None:
+        if op.input(1) is None or GatherNdToGather().mismatch(op) or not is_refused(op):
+            return None
+        data, indices = op.operands[:2]
+        joining, depth = draft.producer(indices), indices.shape[-1]
+        if joining is None or joining.type != "CONCATENATION" or indices.dtype != "int32":
+            return None
+        column = (*indices.sizes[:-1], 1)
+        if len(column) < 2 or [tensor.sizes for tensor in joining.operands] != [column] * depth:
+            return None
+        if not only_moves(op, unsure) or joining.options.get("fused_activation_function"):
+            return None
+        ops: list[Op] = []
+        # Along an axis of size 1, every coordinate is 0.
+        axes = [axis for axis in range(depth) if data.sizes[axis] != 1] or [0]
+        columns = [reshaped(joining.operands[n], lambda shape: shape[:-1], ops) for n in axes]
+        return gather_at(op, joined_coordinates(columns, [data.shape[n] for n in axes], ops), ops)
+
+    if any(op.type == "GATHER_ND" for op in draft.ops):
+        unsure = draft.unsure_shapes()
+        draft.sweep(JOIN_COORDINATES, ["GATHER_ND"], joined)
 
 
 def _as_slice(op: Op) -> list[Op] | None:

@@ -1,12 +1,13 @@
 """Rewrites of ops that pick values by their positions."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tac_opt.model import OPEN, Buffer, Op, Tensor
-from tac_opt.transforms.axes import plain_axis
+from tac_opt.transforms.axes import plain_axis, product
 from tac_opt.transforms.rewrite import (
     Rewrite,
     ending_in,
@@ -85,11 +86,29 @@ class GatherNdToGather(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         (data, indices), ops = op.operands[:2], list[Op]()
-        depth = indices.shape[-1]
-        flat = _positions(_in_int32(indices, ops), data.shape[:depth], ops)
-        if depth > 1:
-            data = reshaped(data, lambda s: (max(math.prod(s[:depth]), OPEN), *s[depth:]), ops)
-        return _gather(data, flat, 0, op.outputs[0], ops)
+        flat = _positions(_in_int32(indices, ops), data.shape[: indices.shape[-1]], ops)
+        return gather_at(op, flat, ops)
+
+
+def gather_at(op: Op, positions: Tensor, ops: list[Op]) -> list[Op]:
+    """`ops`, and then a GATHER_ND as a GATHER at a vector of row-major positions."""
+    data, depth = op.operands[0], op.operands[1].shape[-1]
+    data = reshaped(data, lambda shape: (product(shape[:depth]), *shape[depth:]), ops)
+    return _gather(data, positions, 0, op.outputs[0], ops)
+
+
+def joined_coordinates(columns: Sequence[Tensor], sizes: Sequence[int], ops: list[Op]) -> Tensor:
+    """A vector of row-major positions, from each axis's coordinates."""
+    total = None
+    for axis, term in enumerate(columns):
+        if (stride := math.prod(sizes[axis + 1 :])) != 1:
+            ops.append(make("MUL", (term, integers(term, "stride", [stride])), like(term, "far")))
+            term = ops[-1].outputs[0]
+        if total is not None:
+            ops.append(make("ADD", (total, term), like(term, "sum")))
+        total = term if total is None else ops[-1].outputs[0]
+    assert total is not None
+    return reshaped(total, lambda shape: (product(shape),), ops)
 
 
 def _positions(indices: Tensor, sizes: tuple[int, ...], ops: list[Op]) -> Tensor:
@@ -106,16 +125,9 @@ def _positions(indices: Tensor, sizes: tuple[int, ...], ops: list[Op]) -> Tensor
         flat.data = Buffer(flat.nbytes, lambda: _dot(indices, strides))
         return flat
     rows = reshaped(indices, lambda shape: (1, 1, count(shape), shape[-1]), ops)
-    total = None
-    for axis, stride in enumerate(strides):
-        term = like(rows, f"axis{axis}", lambda shape: (*shape[:-1], 1))
-        ops.append(window_op(rows, {3: range(axis, axis + 1)}, term))
-        if stride != 1:
-            ops.append(make("MUL", (term, integers(term, "stride", [stride])), like(term, "far")))
-        if total is not None:
-            ops.append(make("ADD", (total, ops[-1].outputs[0]), like(term, "sum")))
-        total = ops[-1].outputs[0]
-    return reshaped(ops[-1].outputs[0], lambda shape: (shape[2],), ops)
+    columns = [like(rows, f"axis{n}", lambda shape: (*shape[:-1], 1)) for n in range(len(sizes))]
+    ops += [window_op(rows, {3: range(n, n + 1)}, column) for n, column in enumerate(columns)]
+    return joined_coordinates(columns, sizes, ops)
 
 
 def _dot(indices: Tensor, strides: list[int]) -> memoryview:

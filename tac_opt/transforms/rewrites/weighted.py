@@ -168,6 +168,32 @@ class FullyConnectedToConv(Rewrite):
         return [*ops, make("CONV_2D", inputs, result, **options), reshape_op(result, output)]
 
 
+class FullyConnectedToMatmul(Rewrite):
+    """A float FULLY_CONNECTED(x, w, b) -> ADD(BATCH_MATMUL(x, w), b), between RESHAPEs."""
+
+    op_types = ("FULLY_CONNECTED",)
+
+    def mismatch(self, op: Op) -> str | None:
+        if any(tensor.dtype != "float32" or tensor.sparse for tensor in op.tensors):
+            return "it is not a dense float32 op"
+        bias = op.input(2)
+        if len(bias.shape) != 1 if bias else op.options.get("fused_activation_function"):
+            return "it has no vector for a bias, which could carry its activation"
+        return _unflattenable(op)
+
+    def build(self, op: Op) -> list[Op]:
+        (data, weights), output, ops = op.operands[:2], op.outputs[0], list[Op]()
+        channels, depth = weights.shape
+        rows = reshaped(data, lambda shape: (_rows(shape, depth), depth), ops)
+        result = like(output, "rows", lambda shape: (_rows(shape, channels), channels))
+        ops.append(make("BATCH_MATMUL", (rows, weights), result, adj_y=True))
+        if bias := op.input(2):
+            fused = op.options.get("fused_activation_function", 0)
+            biased = like(result, "biased")
+            ops.append(make("ADD", (result, bias), biased, fused_activation_function=fused))
+        return ending_in(ops, output)
+
+
 class KeepRows(Rewrite):
     """FULLY_CONNECTED(x) -> the same with keep_num_dims on x as [1, rows, depth], and a RESHAPE."""
 
