@@ -36,7 +36,8 @@ rewrites = [
   "BroadcastOperands", "TileMatmulBatches", "SwapMatmul", "PadPadding", "Relu0To1ToClamp",
   "UnrollAddN", "ArgMinToArgMax", "UnrollLogSoftmax", "UnrollL2Normalization", "UnrollCumsum",
   "PadToConcat", "CopyPaddedInput", "PadTopK", "AlongInnerAxis", "PadSoftmax", "KeepRows",
-  "RepeatChannels", "CropTransposeConv", "WeightsToFloat16", "WeightsToFloat",
+  "RepeatChannels", "CropTransposeConv", "FullyConnectedToMatmul",
+  "WeightsToFloat16", "WeightsToFloat",
 ]
 delegate_partitions = 1  # the accelerator keeps its largest group
 refuses_dynamic_graphs = true  # the runtime's source

@@ -189,6 +189,9 @@ FAULTS = {
     "gpu_whole_lanes": negative_scores,
     "gpu_first_axis": lambda g: g.op("CUMSUM", g.input([3, 4]), table(0)),
     "gpu_rows": lambda g: g.op("FULLY_CONNECTED", g.input([2, 4]), g.weights([3, 8]), shape=[1, 3]),
+    "gpu_kept_bias": lambda g: g.op(
+        "FULLY_CONNECTED", g.input([4, 4]), g.input([4, 4]), g.weights([4])
+    ),
     "gpu_condition": masked,
     "gpu_pointwise_multiplier": lambda g: depthwise(g, g.input([1, 3, 3, 4]), 1, 2),
     "gpu_transposed_padding": lambda g: transposed_conv(g, g.input([1, 5, 5, 4]), 3, 2),

@@ -149,3 +149,13 @@ def gpu_transposed_padding(op: Op) -> bool:
         len({max(0, window - 1 - (size - 1) % (stride or 1)) // 2 for size in ends}) == 1
         for stride, window, *ends in zip(option_pair(op, "stride_{}"), *sizes, strict=False)
     )
+
+
+@check(
+    "with computed weights, it would drop the bias and give wrong results",
+    "add the bias in an op of its own",
+    is_fault=True,
+)
+def gpu_kept_bias(op: Op) -> bool:
+    weights = op.input(1)
+    return weights is None or weights.is_constant or op.input(2) is None
