@@ -35,8 +35,7 @@ def is_folded(op_map: OpMap, op: int) -> bool:
 def fate(instance: Instance, op: int) -> str | None:
     """Why one of the input's ops does not run as an op of its own, if that is so."""
     op_map, ops = instance.op_map, instance.request.flow.ops
-    changes = op_map.changes.get(op, ())
-    if ops[op].type == COMPOSITE and INLINE_COMPOSITE in changes and op_map.parts(op):
+    if ops[op].type == COMPOSITE and op_map.parts(op) and op_map.heir(op) != op:
         return f"replaced by the ops of subgraph {ops[op].called_subgraphs[0]}, which hold its cost"
     if op_map.parts(op):
         return None

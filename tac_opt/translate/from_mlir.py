@@ -30,7 +30,7 @@ def mlir_to_flatbuffer(source: bytes, label: str) -> bytes:
             return bytes(converter_api_ext.export_flatbuffer_to_bytes(module.operation))
         except InputError:
             raise
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, IndexError, RuntimeError) as error:
             raise InputError(f"{label}: the MLIR is not a TFLite model: {_cause(error)}") from None
         except MemoryError:
             raise InputError(f"{label}: converting it ran out of memory; free some") from None

@@ -37,7 +37,7 @@ def join_coordinates(draft: Draft, is_refused: Callable[[Op], bool]) -> None:
     """GATHER_ND(x, CONCATENATION(i, j)) -> GATHER(x, i * width + j), as in sampling a grid."""
 
     def joined(op: Op) -> list[Op] | None:
-        if op.input(1) is None or GatherNdToGather().mismatch(op) or not is_refused(op):
+        if not only_moves(op, unsure) or GatherNdToGather().mismatch(op) or not is_refused(op):
             return None
         data, indices = op.operands[:2]
         joining, depth = draft.producer(indices), indices.shape[-1]
@@ -46,7 +46,7 @@ def join_coordinates(draft: Draft, is_refused: Callable[[Op], bool]) -> None:
         column = (*indices.sizes[:-1], 1)
         if len(column) < 2 or [tensor.sizes for tensor in joining.operands] != [column] * depth:
             return None
-        if not only_moves(op, unsure) or joining.options.get("fused_activation_function"):
+        if joining.options.get("fused_activation_function"):
             return None
         ops: list[Op] = []
         # Along an axis of size 1, every coordinate is 0.
