@@ -8,6 +8,7 @@ from tac_opt.constraints.rules import allowed_devices
 from tac_opt.formulation.instance import (
     Instance,
     Known,
+    custom_options,
     form_that_allows,
     formulate,
     formulate_as_stored,
@@ -30,6 +31,8 @@ class Rivals:
         forms = [stored]
 
         def form(target: int | None) -> Instance:
+            if request.forms.get(target, custom_options(request.rules)).flow is request.flow:
+                return stored
             # Narrowing ties ops together, so then an op's candidates depend on its graph.
             earlier = {**known}
             for own in (own for own in forms if own.narrower is None):

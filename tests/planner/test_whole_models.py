@@ -14,7 +14,14 @@ from tac_opt.tflite.reader import read_model
 from tac_opt.transforms.versions import needed_version
 from testkit.graphs import Graph, save
 from testkit.whole_networks import cpu_outputs, gpu_outputs, npu_takes, peak_error, sample_inputs
-from tests.resources import network, require_gpu, require_qualcomm, shared, standalone_model
+from tests.resources import (
+    network,
+    real_model,
+    require_gpu,
+    require_qualcomm,
+    shared,
+    standalone_model,
+)
 from tests.transforms.random_graphs import ARITHMETIC, MOVES, random_inputs, table
 from tests.transforms.random_ops import depthwise, transposed_conv
 
@@ -151,6 +158,28 @@ def test_composites_are_inlined_where_that_pays_and_shown_by_name(tmp_path):
         ("GPU", "InlineComposite")
     }
     assert not any(op.rewrite for op in on_cpu.ops if op.composite)
+
+
+@pytest.mark.parametrize("device", ["GPU", "NPU"])
+def test_sparse_weights_are_stored_whole_for_a_device_that_refuses_them(device, tmp_path):
+    model, file = real_model("face_detect_sparse"), tmp_path / "model.tflite"
+    plan = tac_opt.solve(model, devices=device, output=tmp_path)
+    assert plan.partitions == {device: 1}
+    assert plan.rewriting.weights_after > plan.rewriting.weights_before
+    assert "DENSIFY" not in {op.type for _, op in read_model(file).all_ops()}
+    inputs = sample_inputs(model)
+    assert peak_error(cpu_outputs(model, inputs), cpu_outputs(file, inputs)) < 1e-5
+    assert "FoldConstants" not in tac_opt.solve(model, devices="CPU").rewriting.ops
+
+
+def test_the_classic_delegate_gets_the_float_muls_that_an_int64_one_kept_from_it():
+    def muls_on_the_gpu(**settings):
+        model = shared("networks/yolo26n_int8.tflite")
+        plan = tac_opt.solve(model, profile="phone", devices="GPU", **settings)
+        return sum(op.type == "MUL" and op.device == "GPU" for op in plan.ops)
+
+    assert muls_on_the_gpu(rewrites=False) == 0
+    assert muls_on_the_gpu() > 80
 
 
 # What the real GPU accelerator takes and gets wrong

@@ -263,6 +263,12 @@ def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, target):
     assert cleaned(graph, target)[2] == set()
 
 
+def test_a_gather_without_an_output_is_left_alone():
+    graph = Graph()
+    graph.subgraph.ops.append(Op("GATHER_ND", (graph.input([2]), table([[0]])), ()))
+    assert cleaned(graph, Device())[2] == set()
+
+
 # int64
 
 
