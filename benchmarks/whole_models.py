@@ -6,7 +6,7 @@ python -m benchmarks.whole_models FOLDER [NAME ...] prints a row for each, and t
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -14,9 +14,9 @@ import tac_opt
 from benchmarks.common import print_table, real_models
 from tac_opt.base import TacOptError
 from tac_opt.formulation.rewriting import applies
-from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
+from tac_opt.transforms.rewrite import rewritten
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
 from testkit.graphs import save
 from testkit.whole_networks import (
@@ -53,19 +53,12 @@ def with_float_weights(path: Path, folder: Path) -> Path:
     model, rewrite = read_model(path), WeightsToFloat()
     if not any(applies(rewrite, op) for _, op in model.all_ops()):
         return path
-    graphs = []
-    for graph in model.subgraphs:
-        placed = (op for op in graph.ops if not op.is_weight_op)
-        ops = [
-            new for op in placed for new in (rewrite.build(op) if applies(rewrite, op) else [op])
-        ]
-        graphs.append(replace(graph, ops=with_weight_ops(ops)))
-    return save(replace(model, subgraphs=graphs), folder)
+    return save(rewritten(model, lambda _, op: rewrite if applies(rewrite, op) else None), folder)
 
 
-def relative_time(original: Path, rewritten: Path) -> float:
+def relative_time(original: Path, export: Path) -> float:
     """The median over pairs of calls on one thread, so that drifting load cancels."""
-    calls = [CpuModel(path).repeater(sample_inputs(path)) for path in (original, rewritten)]
+    calls = [CpuModel(path).repeater(sample_inputs(path)) for path in (original, export)]
     ratios, end = [], time.perf_counter() + TIMING_SECONDS
     while len(ratios) < LEAST_ROUNDS or time.perf_counter() < end:
         times = []

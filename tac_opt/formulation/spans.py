@@ -16,8 +16,10 @@ def spans_in(
     """`seen` is by subgraph and index of the input's tensors."""
     graphs, (flow, op_map) = form.flow.model.subgraphs, form
     spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
-    places = stored.places() if op_map.changes else []
-    for number, op in enumerate(flow.ops if op_map.changes else ()):
+    if not op_map.changes:
+        return spans
+    places = stored.places()
+    for number, op in enumerate(flow.ops):
         origin = op_map.origins[number]
         old, found = stored.ops[origin], []
         if op_map.carriers[origin] == number and old.type == op.type:

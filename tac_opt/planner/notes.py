@@ -1,5 +1,7 @@
 """What a reader of a plan should know beyond its numbers."""
 
+from collections import Counter
+
 import numpy as np
 
 from tac_opt.base import amount, first_few, plural, shorten
@@ -64,10 +66,11 @@ def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
 
 def _faults(stored: Instance, number: int) -> str | None:
     device, faults = stored.devices[number], []
+    counts = Counter(map(id, stored.candidates.by_op))  # alike ops share their candidates
     for op, own in zip(stored.flow.ops, stored.candidates.by_op, strict=True):
-        if not own.runs_plainly_on(number):
+        if (count := counts.pop(id(own), 0)) and not own.runs_plainly_on(number):
             refusal = own.refusals.get(number) or device.refusal(device.as_computed(op))
-            faults += [op.kind] if refusal and refusal.is_fault else []
+            faults += [op.kind] * count if refusal and refusal.is_fault else []
     if not faults:
         return None
     kinds = first_few([*dict.fromkeys(faults)], _NAMED)

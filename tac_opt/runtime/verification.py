@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tac_opt.base import Array, InputError, PathLike, first_few, plural, shorten
-from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.ports import signature_ports
 from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.graph.state import is_unseeded
@@ -28,7 +27,7 @@ from tac_opt.runtime.stimuli import Call, Stimuli
 from tac_opt.schemas.plan import MODEL_FILE, PlacedOp, Plan, PlannedSignature
 from tac_opt.tflite.container import model_source
 from tac_opt.transforms.cleanup import LOWEST_VERSION
-from tac_opt.transforms.rewrite import Rewrite
+from tac_opt.transforms.rewrite import Rewrite, rewritten
 from tac_opt.transforms.rewrites import BUILT_IN
 
 __all__ = ["Check", "Verification", "compare"]
@@ -212,16 +211,8 @@ def _with_float_weights(model: Model, plan: Plan) -> Model:
     """With quantized weights, a CPU kernel also rounds its input, which would hide small faults."""
     kinds = {(op.subgraph, op.index): kind for op in plan.ops if (kind := _retyping(op))}
     rewrites = {kind: kind() for kind in kinds.values()}
-
-    def in_float(subgraph: int, op: Op) -> list[Op]:
-        rewrite = rewrites[kinds[place]] if (place := (subgraph, op.index)) in kinds else None
-        return rewrite.build(op) if rewrite and not rewrite.mismatch(op) else [op]
-
-    graphs = []
-    for number, graph in enumerate(model.subgraphs):
-        ops = [new for op in graph.ops if not op.is_weight_op for new in in_float(number, op)]
-        graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs)))
-    return replace(model, subgraphs=graphs) if kinds else model
+    chosen = {place: rewrites[kind] for place, kind in kinds.items()}
+    return rewritten(model, lambda number, op: chosen.get((number, op.index))) if kinds else model
 
 
 def _is_altered(op: PlacedOp, stored: Op) -> bool:

@@ -35,6 +35,11 @@ def product(sizes: Sequence[int]) -> int:
     return OPEN if OPEN in sizes else math.prod(sizes)
 
 
+def row_count(shape: Shape, depth: int) -> int:
+    """How many vectors of `depth` a tensor holds, whatever its last axis."""
+    return OPEN if OPEN in shape else math.prod(shape) // depth
+
+
 def padded(shape: Shape, rank: int) -> Shape:
     """As broadcasting aligns it."""
     return (1,) * (rank - len(shape)) + shape
@@ -60,6 +65,12 @@ def resized(shape: Shape, sizes: dict[int, int]) -> Shape:
 def plain_axis(axis: int, rank: int) -> int | None:
     """Counted from the front, if it is in range."""
     return axis % rank if -rank <= axis < rank else None
+
+
+def given_axis(op: Op) -> int | None:
+    """The one axis of its first input that its second names, if that is a constant in range."""
+    given = op.integers(1)
+    return plain_axis(given[0], len(op.operands[0].shape)) if len(given) == 1 else None
 
 
 @dataclass

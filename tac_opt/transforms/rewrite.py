@@ -8,7 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.graph.extraction import with_weight_ops
+from tac_opt.model import OPEN, Model, Op, Tensor
 from tac_opt.transforms.versions import make
 
 _INT32 = range(-(2**31), 2**31)
@@ -28,6 +29,20 @@ class Rewrite(ABC):
     @abstractmethod
     def build(self, op: Op) -> list[Op]:
         """The new ops in order. They must write the very tensors of `op.outputs`."""
+
+
+def rewritten(model: Model, choose: Callable[[int, Op], Rewrite | None]) -> Model:
+    """Each op in the form that is chosen for it and its subgraph's number, if that applies."""
+
+    def parts(subgraph: int, op: Op) -> list[Op]:
+        rewrite = choose(subgraph, op)
+        return rewrite.build(op) if rewrite and not rewrite.mismatch(op) else [op]
+
+    graphs = []
+    for number, graph in enumerate(model.subgraphs):
+        ops = [new for op in graph.ops if not op.is_weight_op for new in parts(number, op)]
+        graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs)))
+    return replace(model, subgraphs=graphs)
 
 
 def integers(owner: Tensor, role: str, values: Sequence[int]) -> Tensor:

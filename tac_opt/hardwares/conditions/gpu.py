@@ -3,19 +3,14 @@
 import math
 
 from tac_opt.graph.marks import WIDENED
-from tac_opt.hardwares.conditions.operands import (
-    input_shape,
-    result_shape,
-)
+from tac_opt.hardwares.conditions.operands import ends_in_width, input_shape, result_shape
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op
 
 
 @check("its input's last size is not the weights' width", "RESHAPE the input to [rows, width]")
 def gpu_input_width(op: Op) -> bool:
-    shape = input_shape(op)
-    channels = shape[-1] if len(shape) > 1 else 1  # the delegate reads a vector as a batch
-    return input_shape(op, 1)[-1:] == (channels,)
+    return ends_in_width(op)
 
 
 @check(

@@ -5,6 +5,7 @@ import math
 from tac_opt.graph.marks import PADDED, REJOINED, VALUE_PADDED, WIDENED
 from tac_opt.hardwares.conditions.operands import (
     VALID,
+    ends_in_width,
     input_shape,
     option_pair,
     result_shape,
@@ -114,8 +115,7 @@ def gpu_first_axis(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_rows(op: Op) -> bool:
-    shape = input_shape(op)
-    return input_shape(op, 1)[-1:] == (shape[-1:] if len(shape) > 1 else (1,))
+    return ends_in_width(op)
 
 
 @check(

@@ -19,6 +19,12 @@ def result_shape(op: Op) -> tuple[int, ...]:
     return op.outputs[0].shape if op.outputs else ()
 
 
+def ends_in_width(op: Op) -> bool:
+    """Whether the input's last size is the weights' width. A GPU reads a vector as a batch."""
+    shape = input_shape(op)
+    return input_shape(op, 1)[-1:] == (shape[-1] if len(shape) > 1 else 1,)
+
+
 def option_pair(op: Op, pattern: str) -> tuple[int, int]:
     """A pair of options, for height and width."""
     return op.options.get(pattern.format("h"), 1), op.options.get(pattern.format("w"), 1)

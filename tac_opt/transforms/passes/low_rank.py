@@ -12,12 +12,14 @@ from tac_opt.transforms.axes import (
     Groups,
     Regrouped,
     Shape,
+    given_axis,
     group_axes,
     group_of,
     padded,
     plain_axis,
     product,
     resized,
+    row_count,
 )
 from tac_opt.transforms.permutations import Permutation, transposed
 from tac_opt.transforms.rewrite import integers, like, reshape_op, reshaped, unreshapable
@@ -162,7 +164,7 @@ def _fully_connected(op: Op, limit: int) -> list[Op] | None:
         if unreshapable(bias):
             return None
         inputs[2] = reshaped(bias, lambda shape: (product(shape),), ops)
-    inputs[0] = flat = reshaped(data, lambda shape: (product(shape) // depth, depth), ops)
+    inputs[0] = flat = reshaped(data, lambda shape: (row_count(shape, depth), depth), ops)
     rows = replace(like(output, "rows"), shape=(flat.shape[0], weights.shape[0]))
     rows.shape_signature = (OPEN, weights.shape[0]) if OPEN in data.sizes else ()
     return [*ops, remake(op, inputs, [rows], keep_num_dims=False), reshape_op(rows, output)]
@@ -188,7 +190,7 @@ def _pack(op: Op, limit: int) -> list[Op] | None:
 def _along_given_axis(op: Op, limit: int) -> list[Op] | None:
     """CUMSUM keeps the axis, and ARG_MAX drops it."""
     data, output = op.operands[0], op.outputs[0]
-    axis = plain_axis(given[0], len(data.shape)) if len(given := op.integers(1)) == 1 else None
+    axis = given_axis(op)
     if axis is None or not (groups := _groups_around(axis, [data], limit)):
         return None
     low, at = Regrouped(groups), group_of(axis, groups)

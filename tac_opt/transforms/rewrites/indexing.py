@@ -64,7 +64,7 @@ class FlattenGather(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         (data, indices), ops = op.operands[:2], list[Op]()
-        flat = reshaped(_in_int32(indices, ops), lambda s: (max(math.prod(s), OPEN),), ops)
+        flat = reshaped(_in_int32(indices, ops), lambda s: (product(s),), ops)
         return _gather(data, flat, op.options.get("axis", 0) % len(data.shape), op.outputs[0], ops)
 
 
@@ -115,12 +115,12 @@ def _positions(indices: Tensor, sizes: tuple[int, ...], ops: list[Op]) -> Tensor
     """A vector with the row-major position of each of the coordinates."""
 
     def count(shape: tuple[int, ...]) -> int:
-        return max(math.prod(shape[:-1]), OPEN)
+        return product(shape[:-1])
 
     if len(sizes) == 1:
         return reshaped(indices, lambda shape: (count(shape),), ops)
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     if indices.is_readable:
+        strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
         flat = like(indices, "positions", lambda shape: (count(shape),))
         flat.data = Buffer(flat.nbytes, lambda: _dot(indices, strides))
         return flat

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.model import OPEN, Op, Tensor
-from tac_opt.transforms.axes import plain_axis, product, resized
+from tac_opt.transforms.axes import given_axis, product, resized
 from tac_opt.transforms.rewrite import Rewrite, ending_in, like, reshaped, unreshapable
 from tac_opt.transforms.rewrites.padding import filled
 from tac_opt.transforms.versions import make, remake
@@ -14,14 +14,9 @@ from tac_opt.transforms.windows import window_op
 _AXIS = 2  # in [1, before, size, after]
 
 
-def _given_axis(op: Op) -> int | None:
-    given = op.integers(1)
-    return plain_axis(given[0], len(op.operands[0].shape)) if len(given) == 1 else None
-
-
 def _around_axis(op: Op, ops: list[Op]) -> Tensor:
     """Its input as [1, before, size, after]."""
-    at = _given_axis(op) or 0
+    at = given_axis(op) or 0
     return reshaped(
         op.operands[0], lambda s: (1, product(s[:at]), s[at], product(s[at + 1 :])), ops
     )
@@ -33,7 +28,7 @@ class AlongInnerAxis(Rewrite):
     op_types = ("ARG_MAX", "CUMSUM", "REVERSE_V2")
 
     def mismatch(self, op: Op) -> str | None:
-        if _given_axis(op) not in (0, len(op.operands[0].shape) - 1):
+        if given_axis(op) not in (0, len(op.operands[0].shape) - 1):
             return "it does not work along just the first or the last axis"
         return unreshapable(op.operands[0], op.outputs[0])
 
@@ -53,7 +48,7 @@ class UnrollCumsum(Rewrite):
     op_types = ("CUMSUM",)
 
     def mismatch(self, op: Op) -> str | None:
-        data, axis = op.operands[0], _given_axis(op)
+        data, axis = op.operands[0], given_axis(op)
         if data.dtype != "int32" or op.options.get("exclusive") or op.options.get("reverse"):
             return "it is not a plain running sum of int32"
         if axis is None or OPEN in data.sizes or data.shape[axis] < 2:

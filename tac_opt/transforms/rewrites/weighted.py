@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Op, Tensor
-from tac_opt.transforms.axes import resized
+from tac_opt.transforms.axes import resized, row_count
 from tac_opt.transforms.precision.widen import bias_quantization
 from tac_opt.transforms.rewrite import (
     Rewrite,
@@ -28,11 +28,6 @@ def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
         return Tensor.constant(name, np.zeros(channels, np.float32))
     quantization = bias_quantization(data.quantization, weights.quantization)
     return Tensor.constant(name, np.zeros(channels, np.int32), quantization)
-
-
-def _rows(shape: tuple[int, ...], depth: int) -> int:
-    """How many vectors of `depth` a tensor holds, whatever its last axis."""
-    return OPEN if OPEN in shape else math.prod(shape) // depth
 
 
 def _unflattenable(op: Op) -> str | None:
@@ -159,9 +154,11 @@ class FullyConnectedToConv(Rewrite):
         (data, weights), output = op.operands[:2], op.outputs[0]
         channels, depth = weights.shape
         ops: list[Op] = []
-        image = reshaped(data, lambda shape: (1, 1, _rows(shape, depth), depth), ops)
+        image = reshaped(data, lambda shape: (1, 1, row_count(shape, depth), depth), ops)
         window = reshaped(weights, lambda _: (channels, 1, 1, depth), ops)
-        result = like(output, "as_image", lambda shape: (1, 1, _rows(shape, channels), channels))
+        result = like(
+            output, "as_image", lambda shape: (1, 1, row_count(shape, channels), channels)
+        )
         activation = op.options.get("fused_activation_function", 0)
         inputs = (image, window, op.input(2) or _zero_bias(data, weights))
         options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": activation}
@@ -184,8 +181,8 @@ class FullyConnectedToMatmul(Rewrite):
     def build(self, op: Op) -> list[Op]:
         (data, weights), output, ops = op.operands[:2], op.outputs[0], list[Op]()
         channels, depth = weights.shape
-        rows = reshaped(data, lambda shape: (_rows(shape, depth), depth), ops)
-        result = like(output, "rows", lambda shape: (_rows(shape, channels), channels))
+        rows = reshaped(data, lambda shape: (row_count(shape, depth), depth), ops)
+        result = like(output, "rows", lambda shape: (row_count(shape, channels), channels))
         ops.append(make("BATCH_MATMUL", (rows, weights), result, adj_y=True))
         if bias := op.input(2):
             fused = op.options.get("fused_activation_function", 0)
@@ -206,8 +203,8 @@ class KeepRows(Rewrite):
     def build(self, op: Op) -> list[Op]:
         (data, weights), output, ops = op.operands[:2], op.outputs[0], list[Op]()
         channels, depth = weights.shape
-        rows = reshaped(data, lambda shape: (1, _rows(shape, depth), depth), ops)
-        result = like(output, "rows", lambda shape: (1, _rows(shape, channels), channels))
+        rows = reshaped(data, lambda shape: (1, row_count(shape, depth), depth), ops)
+        result = like(output, "rows", lambda shape: (1, row_count(shape, channels), channels))
         product = remake(op, (rows, weights, op.input(2)), [result], keep_num_dims=True)
         return ending_in([*ops, product], output)
 
@@ -222,7 +219,7 @@ class FlattenFullyConnected(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         output, channels = op.outputs[0], op.operands[1].shape[0]
-        flat = like(output, "flat", lambda shape: (_rows(shape, channels), channels))
+        flat = like(output, "flat", lambda shape: (row_count(shape, channels), channels))
         inputs = (*op.inputs[:2], op.input(2))
         product = make(op.type, inputs, flat, **{**op.options, "keep_num_dims": False})
         return [product, reshape_op(flat, output)]
