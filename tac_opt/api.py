@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from tac_opt.base import Clock, InputError, PathLike
+from tac_opt.base import Clock, InputError, PathLike, check_outputs
 from tac_opt.constraints.pins import find_op
 from tac_opt.formulation.request import load_request
 from tac_opt.planner.pipeline import Outcome, make_plan
+from tac_opt.planner.search import cost_of_one_file
 from tac_opt.schemas.plan import Plan
 from tac_opt.schemas.settings import Settings, input_files
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack[Settings]) -> Plan:
     """Places the ops of a `.tflite` file at the least cost, as `tac-opt solve` does.
 
-    With `output`, also exports the plan to that folder.
+    With `output`, also exports the plan to that folder. With `deploy`, writes that one file.
     Raises InputError, InfeasibleError or TimeLimitError.
     """
     return solve_outcome(model, settings, output).plan
@@ -41,13 +42,25 @@ def solve_outcome(
         raise InputError(f"--time-limit: {seconds} is not a number of seconds from 0 up")
     clock = Clock(seconds, settings.get("progress"))
     clock.report("Reading the model")
+    file = settings.get("deploy")
+    if settings.get("compile") and file is None:
+        raise InputError("--compile needs --deploy FILE.tflite, the file to write")
     request = load_request(model, settings, clock)
+    if file is not None:
+        from tac_opt.export.deployment import check_deployable, deploy
+
+        check_outputs([file, output], [model, *input_files(settings)])
+        check_deployable(request, model, file, output)
     asked_about = [find_op(request.flow, text) for text in explained_ops or ()]
     outcome = make_plan(request, clock)
     if explained_ops is not None:
         from tac_opt.whatif import gather
 
         outcome.plan.explanation = gather(outcome.found, asked_about, clock)
+    if file is not None:
+        extra_cost, compiled = cost_of_one_file(outcome.found, clock), bool(settings.get("compile"))
+        clock.report("Compiling" if compiled else "Deploying")
+        deploy(outcome, model, file, compiled, extra_cost)
     if output is not None:
         from tac_opt.export.folder import export
 
@@ -66,9 +79,12 @@ def verify(
     calls: int = 3,
     time_limit: float | None = 60,
 ) -> "Verification":
-    """Runs a model and the plan exported from it on the same inputs, as `tac-opt verify` does."""
+    """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does."""
     from tac_opt.base.isolation import run_isolated
+    from tac_opt.runtime.deployed import is_deployed_file
+    from tac_opt.runtime.file_verification import compare_file
     from tac_opt.runtime.verification import compare
 
     arguments = (model, folder, inputs, signature, seed, calls)
-    return run_isolated(compare, *arguments, seconds=time_limit, what=f"running {model}")
+    check = compare_file if is_deployed_file(folder) else compare
+    return run_isolated(check, *arguments, seconds=time_limit, what=f"running {model}")

@@ -19,6 +19,12 @@ class InputError(TacOptError, ValueError):
     """A file or an argument is wrong."""
 
 
+class MismatchError(TacOptError):
+    """A compiler's partitions are not the plan's."""
+
+    exit_code = 1
+
+
 class InfeasibleError(TacOptError):
     """No placement meets the constraints."""
 

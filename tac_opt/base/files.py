@@ -54,6 +54,12 @@ def read_text(path: PathLike, kind: str, limit: int) -> str:
     return decode(read_bytes(path, kind, limit), path)
 
 
+def mapped(path: Path) -> memoryview:
+    """The bytes of a file that is not empty, read on demand."""
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
 def passing_chunks(data: memoryview) -> Iterator[memoryview]:
     """The data in parts. A mapped file's pages are dropped once read, and do not pile up."""
     for start in range(0, len(data), 16 * MIB):

@@ -121,6 +121,8 @@ outputs = _together(
     option("--html FILE", "Write the report as one self-contained page."),
     option("--model-explorer PREFIX", "Write node data for Model Explorer."),
     option("--output DIR", "Export the plan as files that run.", "-o"),
+    option("--deploy FILE.tflite", "Write one file that makes the stock runtime follow the plan."),
+    option("--compile", "With --deploy: run Qualcomm's compiler or Vela on it.", is_flag=True),
     option("--fail-above-total COST", "Then exit with code 5.", type=float),
     option("--fail-above-partitions N", "Then exit with code 5.", type=click.IntRange(0)),
     option(

@@ -18,7 +18,7 @@ _SECONDS = click.FloatRange(0, 1e6)
 
 
 @click.command()
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR_OR_FILE")
 @_inputs
 @_signature
 @_seed
@@ -31,7 +31,7 @@ _SECONDS = click.FloatRange(0, 1e6)
 def run(
     folder: str, outputs: str | None, time_limit: float, json_path: str | None, **options: Any
 ) -> None:
-    """Execute an exported plan on this machine's devices, and time each function."""
+    """Execute an exported plan or a deployed file on this machine's devices, and time it."""
     from tac_opt.base.isolation import run_isolated
     from tac_opt.report.running import print_run
     from tac_opt.runtime.samples import array_names, save_arrays
@@ -57,7 +57,7 @@ def run(
 
 @click.command()
 @click.argument("model")
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR_OR_FILE")
 @_inputs
 @_signature
 @_seed
@@ -65,7 +65,7 @@ def run(
 @option("--time-limit SECONDS", "Stop a model that never ends.", type=_SECONDS, default=60)
 @flags.json_output
 def verify(model: str, folder: str, json_path: str | None, **options: Any) -> None:
-    """Run the original and the exported plan on the same inputs, and compare."""
+    """Run the original and its export or deployed file on the same inputs, and compare."""
     from tac_opt import api
     from tac_opt.report.running import print_verification
 
@@ -78,6 +78,9 @@ def verify(model: str, folder: str, json_path: str | None, **options: Any) -> No
 
 
 def _plan_files(folder: str) -> list[Path]:
+    from tac_opt.runtime.deployed import is_deployed_file
     from tac_opt.schemas.plan import PLAN_FILE, Plan
 
+    if is_deployed_file(folder):
+        return [Path(folder)]
     return [Path(folder, name) for name in Plan.load(Path(folder, PLAN_FILE)).exported_files()]

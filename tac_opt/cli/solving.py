@@ -24,7 +24,7 @@ _EXPLORER_VIEWS = ("device", "cost")
 
 @dataclass(frozen=True)
 class _Outputs:
-    """The values of `flags.outputs`."""
+    """The values of `flags.outputs`, but for those that are settings too."""
 
     json_path: str | None
     html: str | None
@@ -69,7 +69,7 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
     if (least := outputs.fail_below_accelerated) is not None and not 0 <= least <= 100:
         raise InputError(f"--fail-below-accelerated: {least} is not a percentage from 0 to 100")
     paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
-    check_outputs(paths, [model, *input_files(settings)])
+    check_outputs([*paths, settings.get("deploy")], [model, *input_files(settings)])
     _spare_the_export(outputs)
     with terminal.live_status() as settings["progress"]:
         outcome = solve_outcome(model, settings, outputs.output, explain)
@@ -77,6 +77,7 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
     _write_views(outcome, outputs)
     if terminal.write_json(outputs.json_path, outcome.plan):
         from tac_opt.report.comparison import describe_export
+        from tac_opt.report.deployment import print_deployment
         from tac_opt.report.findings import print_findings
         from tac_opt.report.summary import print_headline, print_summary
 
@@ -88,6 +89,9 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
         if (folder := outputs.output) is not None:
             click.echo(describe_export(outcome.plan))
             click.echo(printable(f"Check it with: tac-opt verify {model} {folder}"))
+        print_deployment(outcome.plan, terminal.console())
+        if (deployed := outcome.plan.deploy) and not deployed.compilation:
+            click.echo(printable(f"Check it with: tac-opt verify {model} {deployed.file}"))
     _check_gates(outcome.plan, outputs)
 
 

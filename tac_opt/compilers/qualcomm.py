@@ -5,9 +5,10 @@ import re
 import struct
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tac_opt.base import InputError
+from tac_opt.base.files import mapped
 from tac_opt.base.isolation import NativeError
 from tac_opt.compilers.compiler import CompileError, Compiler, Run, save_numbered
 from tac_opt.compilers.toolchain import Toolchain
@@ -15,9 +16,12 @@ from tac_opt.graph.extraction import extract
 from tac_opt.graph.op_signature import form_key
 from tac_opt.model import Model, Op
 from tac_opt.schemas.costs import Verdict
+from tac_opt.tflite import dispatch
 from tac_opt.tflite.schema import generated
+from tac_opt.tflite.writer import write_model
 
 DEFAULT_CHIP = "SM8750"  # the Galaxy S25's
+_INPUT, _OUTPUT = "model.tflite", "out.tflite"
 _MAX_ASKED_ALONE = 30
 _COMPILING_FACTOR = 20  # on the time limit
 # The validator prints its reasons on standard output, before the name of a node. The plug-in says
@@ -77,24 +81,34 @@ class Qualcomm(Compiler):
 
     def convert(self, model: Model, step: str = "apply") -> Converted:
         """The step `partition` only divides the model. `apply` compiles its partitions too."""
-        toolchain = self._toolchain
         with tempfile.TemporaryDirectory() as folder:
-            save_numbered(model, Path(folder, "model.tflite"))
-            command = [str(toolchain.program), f"--cmd={step}", f"--libs={toolchain.plugins}"]
-            command += ["--soc_manufacturer=Qualcomm", f"--soc_model={self.chip}"]
-            command += ["--model=model.tflite", "--o=out.tflite", "--qualcomm_log_level=error"]
-            paths = [str(toolchain.libraries.resolve()), os.environ.get("LD_LIBRARY_PATH")]
-            env = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
-            seconds = self._seconds * (_COMPILING_FACTOR if step == "apply" else 1)
-            done = self.run(command, Path(folder), seconds, env)
-            if "Unexpected SoC model" in done.err:
-                raise InputError(f"--chip: {self.name} knows no {self.chip}; name one like SM8650")
-            if done.code:
-                raise CompileError(_first_error(done), is_crash=done.code < 0)
-            try:
-                return _converted(done, Path(folder, "out.tflite").read_bytes())
-            except (OSError, AttributeError, TypeError, struct.error):
-                raise CompileError("it writes no model that can be read") from None
+            save_numbered(model, Path(folder, _INPUT))
+            done = self._apply(Path(folder), step)
+            ops = ops_by_subgraph(Path(folder, _OUTPUT))[0]
+        left = [name for code, name in ops if code != dispatch.CUSTOM_CODE]
+        return Converted(done, set(left), len(ops) - len(left))
+
+    def compile(self, model: Model, folder: Path) -> Path:
+        """The compiled file, which is written to the folder."""
+        with (folder / _INPUT).open("wb") as file:
+            write_model(model, file)
+        self._apply(folder, "apply")
+        return folder / _OUTPUT
+
+    def _apply(self, folder: Path, step: str) -> Run:
+        toolchain = self._toolchain
+        command = [str(toolchain.program), f"--cmd={step}", f"--libs={toolchain.plugins}"]
+        command += ["--soc_manufacturer=Qualcomm", f"--soc_model={self.chip}"]
+        command += [f"--model={_INPUT}", f"--o={_OUTPUT}", "--qualcomm_log_level=error"]
+        paths = [str(toolchain.libraries.resolve()), os.environ.get("LD_LIBRARY_PATH")]
+        env = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+        seconds = self._seconds * (_COMPILING_FACTOR if step == "apply" else 1)
+        done = self.run(command, folder, seconds, env)
+        if "Unexpected SoC model" in done.err:
+            raise InputError(f"--chip: {self.name} knows no {self.chip}; name one like SM8650")
+        if done.code:
+            raise CompileError(_first_error(done), is_crash=done.code < 0)
+        return done
 
     def _reason(self, model: Model, op: Op) -> str:
         """The plug-in's own refusals name no op, so it is asked about one."""
@@ -103,17 +117,21 @@ class Qualcomm(Compiler):
         return str(found[0]).rstrip(".") if found else _SILENT
 
 
-def _converted(done: Run, output: bytes) -> Converted:
-    """Some refusals have no line in the log. Our own reader is too strict for this file, which
-    has lost the layout of sparse weights."""
-    model = generated.Model.GetRootAs(output, 0)
-    graph, left, partitions = model.Subgraphs(0), set(), 0
-    for op in map(graph.Operators, range(graph.OperatorsLength())):
-        if model.OperatorCodes(op.OpcodeIndex()).CustomCode() == b"DISPATCH_OP":
-            partitions += 1
-        elif op.OutputsLength():
-            left.add(graph.Tensors(op.Outputs(0)).Name().decode())
-    return Converted(done, left, partitions)
+def ops_by_subgraph(compiled: Path) -> list[list[tuple[str, str]]]:
+    """Each op's custom code and name, since some refusals have no line in the log. Our own reader
+    is too strict for this file, which has lost the layout of sparse weights."""
+
+    def described(graph: Any, op: Any) -> tuple[str, str]:
+        code = model.OperatorCodes(op.OpcodeIndex()).CustomCode()
+        name = graph.Tensors(op.Outputs(0)).Name() if op.OutputsLength() else None
+        return (code or b"").decode(errors="replace"), (name or b"").decode(errors="replace")
+
+    try:
+        model = generated.Model.GetRootAs(mapped(compiled), 0)
+        graphs = [model.Subgraphs(n) for n in range(max(model.SubgraphsLength(), 1))]
+        return [[described(g, g.Operators(n)) for n in range(g.OperatorsLength())] for g in graphs]
+    except (OSError, AttributeError, TypeError, ValueError, struct.error):
+        raise CompileError("it writes no model that can be read") from None
 
 
 def _first_error(done: Run) -> str:

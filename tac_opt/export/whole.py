@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tac_opt.base import InputError
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import Model, Op, Subgraph, Tensor
+from tac_opt.lowering.subgraphs import with_ops
+from tac_opt.model import Model, Op, Subgraph
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.tflite.writer import number_tensors
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
 _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
@@ -23,16 +23,12 @@ def whole_model(outcome: Outcome) -> Model:
 def _with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
     if ops == [op for op in graph.ops if not op.is_weight_op]:
         return graph
-    changed = replace(graph, ops=with_weight_ops(ops, also=graph.outputs), tensors=[])
-    used = number_tensors(changed)
-    # Tensors keep their indices, which are the plan's value ids; replaced weights lose their data.
-    changed.tensors = [t if t in used else Tensor(t.name, "float32", (0,)) for t in graph.tensors]
-    return changed
+    return with_ops(graph, with_weight_ops(ops, also=graph.outputs))
 
 
-def writable_model(outcome: Outcome) -> Model:
-    """`whole_model`, unless its metadata would go wrong in a file."""
-    model = whole_model(outcome)
+def writable_model(outcome: Outcome, model: Model | None = None) -> Model:
+    """`model`, or else `whole_model`, unless its metadata would go wrong in a file."""
+    model = model or whole_model(outcome)
     positional = [name for name, _ in model.metadata if name in _POSITIONAL_METADATA]
     if positional and model.subgraphs != outcome.instance.request.flow.model.subgraphs:
         raise InputError(

@@ -12,6 +12,7 @@ from tac_opt.formulation.boundaries import Site, price_boundaries
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.memory import weight_terms
+from tac_opt.formulation.one_file import one_file_limits
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.spans import spans_in
 from tac_opt.graph.dataflow import Dataflow
@@ -138,6 +139,8 @@ def _terms(
     for number, device in enumerate(devices):
         if (most := device.spec.max_partitions) is not None:
             yield PartitionCap(f"the {device.name} partition cap", number, most)
+    if request.one_file:
+        yield from one_file_limits(flow, table, devices)
     yield from weight_terms(flow, table, devices, narrower, clamps)
 
 
@@ -148,7 +151,7 @@ def _call_groups(
     are_free = not any(d.spec.launch_cost or d.counts_weights for d in request.devices)
     if are_free and request.profile.follows_upstream:
         return {}  # upstream's clusters then divide a partition, at no cost
-    kinds: dict[int, Hashable] = {**custom_options(rules)}
+    kinds: dict[int, Hashable] = {} if request.one_file else {**custom_options(rules)}
     kinds |= {n: op for n, op in enumerate(flow.ops) if op.custom_code and compiled_for(op)}
     numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds.values()), 1)}
     return {op: numbers[kind] for op, kind in kinds.items() if allowed[op, CPU + 1 :].any()}

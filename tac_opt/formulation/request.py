@@ -67,6 +67,7 @@ class Request:
     measured: Measured | None
     failures: dict[int, Refusal]  # by device, for those that can take no op of this model
     precision: Precision | None
+    one_file: bool  # whether the plan must be one that a single file can enforce
     presolve: bool
     warnings: list[str]
     notes: list[str]
@@ -126,6 +127,7 @@ def make_request(
         measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
         failures=_failures(model, devices, costs),
         precision=_precision(model, settings, clock),  # last, because it runs the model
+        one_file=settings.get("deploy") is not None,
         presolve=solver == "auto",
         warnings=warnings,
         notes=profile_notes(settings, chosen),

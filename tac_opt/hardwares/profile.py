@@ -201,15 +201,16 @@ def _add_rule_set(spec: DeviceSpec, built_in: RuleSet, where: str) -> None:
 
 
 def _rule_set(name: str, where: str) -> RuleSet:
-    known = {path.stem: path for path in sorted(RULE_SETS.glob("*.toml"))}
+    known = sorted(path.stem for path in RULE_SETS.glob("*.toml"))
     if name.lower() not in known:
         raise InputError(f"{where}: no rule set is called {name!r}; {suggest(name, known)}")
-    return _read_rule_set(known[name.lower()])
+    return read_rule_set(name.lower())
 
 
 @cache
-def _read_rule_set(path: Path) -> RuleSet:
-    return _validate(tomllib.loads(path.read_text("utf-8")), RuleSet, path.stem)
+def read_rule_set(name: str) -> RuleSet:
+    text = (RULE_SETS / f"{name}.toml").read_text("utf-8")
+    return _validate(tomllib.loads(text), RuleSet, name)
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:

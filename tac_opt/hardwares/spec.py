@@ -11,6 +11,7 @@ from tac_opt.schemas.costs import MAX_PRICE, Count, Price
 PROFILE_FORMAT = 1
 HOST = "CPU"
 Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
+Steering = Literal["gpu", "plugin", "vela", "none"]
 
 
 class PriceRow(Table):
@@ -84,6 +85,7 @@ class DeviceSpec(Table):
     # Limits
     max_partitions: Count | None = None
     weight_memory: Count | None = None
+    steering: Steering | None = None  # how one file tells it what to run; None: by its rule set
     # The `delegate` baseline
     delegate_partitions: Count = 1
     refuses_dynamic_graphs: bool = False

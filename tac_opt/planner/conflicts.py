@@ -111,8 +111,10 @@ def _describe(demand: _Demand, instance: Instance) -> str:
     if isinstance(demand, _Hold):
         return f"{demand.rule.label} wants {instance.describe(demand.op)} {demand.rule.effect}"
     if isinstance(demand, PartitionCap):
-        name = instance.devices[demand.device].name
-        return f"the {name} may have {plural(demand.most, 'partition')}"
+        device = instance.devices[demand.device]
+        cap = f"the {device.name} may have {plural(demand.most, 'partition')}"
+        is_asked_for = demand.most == device.spec.max_partitions
+        return cap if is_asked_for else f"{cap}: that is {demand.name}, so try -o without --deploy"
     return f"{demand.name} must hold"
 
 

@@ -9,10 +9,11 @@ from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import Function, raise_functions
 from tac_opt.lowering.state import ValueIds, Variable, make_state_explicit
 from tac_opt.model import Tensor
-from tac_opt.planner.document import write_plan
+from tac_opt.planner.document import tidy, write_plan
 from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.search import Found, search
 from tac_opt.schemas.plan import Plan, StoredValue
+from tac_opt.steering.one_file import OneFile, one_file
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Outcome:
     origins: dict[Tensor, Tensor]  # for each retyped copy of an activation, the stored one
     ids: ValueIds
     plan: Plan
+    one_file: OneFile | None  # if the request asks for one
 
     @property
     def instance(self) -> Instance:
@@ -43,8 +45,12 @@ def materialize(found: Found, reasons: list[str]) -> Outcome:
     instance = found.instance
     lowering = Lowering(instance, found.best.sites)
     functions = raise_functions(instance, found.best, lowering)
+    marked = one_file(instance, functions) if instance.request.one_file else None
     variables = make_state_explicit(instance.model, functions)
     ids = ValueIds(instance.model, variables)
     plan = write_plan(found, lowering.chosen, functions, reasons, ids)
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
-    return Outcome(found, functions, variables, lowering.origins, ids, plan)
+    hosts = {function.subgraph: function for function in reversed(plan.functions)}
+    for mark in (mark for mark in (marked.marks if marked else ()) if mark.cost):
+        hosts[mark.subgraph].overhead = tidy(hosts[mark.subgraph].overhead + mark.cost)
+    return Outcome(found, functions, variables, lowering.origins, ids, plan, marked)

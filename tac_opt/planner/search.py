@@ -12,7 +12,8 @@ from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.conflicts import infeasibility
-from tac_opt.planner.rivals import Rivals
+from tac_opt.planner.one_file import cheapest_marked, marked_solution, with_marks
+from tac_opt.planner.rivals import Rivals, candidates_by_op
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import Solution, optimize
 
@@ -53,8 +54,34 @@ def search(
 ) -> Found:
     """Raises InfeasibleError or TimeLimitError if it has no placement to return."""
     found = _cheapest_form(request, clock, known)
-    if request.precision is None or not measure_error:
+    if request.precision is not None and measure_error:
+        found = _within_error_budget(found, clock)
+    if not request.one_file:
         return found
+    if request.precision is not None:
+        # Each further placement would have to be run on the calibration data.
+        marked = with_marks(found.instance, found.best)
+        solution = marked_solution(marked, found.solution.lower_bound, found.solution)
+        found = replace(found, solution=solution)
+    baselines = {name: with_marks(found.stored, own) for name, own in found.baselines.items()}
+    return replace(found, baselines=baselines)
+
+
+def cost_of_one_file(found: Found, clock: Clock) -> float | None:
+    """What its plan costs above the best one for separate files; None if time runs out."""
+    clock.report("Comparing with separate files")
+    request = replace(found.instance.request, one_file=False)
+    known = {**candidates_by_op(found.stored), **candidates_by_op(found.instance)}
+    try:
+        separate = search(request, clock, NOTHING_KNOWN if request.precision else known)
+    except TimeLimitError:
+        return None
+    if clock.expired and not separate.is_optimal:
+        return None
+    return max(0.0, round(found.best.total - separate.best.total, 9))
+
+
+def _within_error_budget(found: Found, clock: Clock) -> Found:
     from tac_opt.planner.accuracy import judged, within_budget
 
     baselines = judged(found.stored, found.baselines, clock)
@@ -63,7 +90,8 @@ def search(
     ]
     instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
-    bound = 0.0 if request.precision.spans is None else found.lower_bound
+    precision = found.instance.request.precision
+    bound = found.lower_bound if precision and precision.spans is not None else 0.0
     return Found(instance, solution, bound, found.rivals, baselines, accuracy)
 
 
@@ -95,6 +123,10 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
             "the search stopped before it found a placement that meets the constraints; "
             "allow a longer --time-limit"
         )
+    if request.one_file and request.precision is None:
+        starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
+        instance, marked = cheapest_marked(sorted(tried, key=_rank), starts, clock)
+        return Found(instance, marked, marked.lower_bound, rivals, baselines)
     bound = min(own.solution.lower_bound for own in tried)
     if bound < solution.best.total:
         solution = replace(solution, lower_bound=bound, proved_by=None)

@@ -16,11 +16,16 @@ def print_run(run: TimedRun, console: Console) -> None:
     rows = table("function", "ran on", f">predicted, {unit_name(run.unit)}", ">measured, µs")
     for function in run.functions:
         device = function.device + (" (fallback)" if function.fallback else "")
-        times = map(amount, (function.predicted, function.measured_us))
+        times = (
+            amount(function.predicted) if function.predicted else "",
+            amount(function.measured_us),
+        )
         rows.add_row(plain(function.name), plain(device), *times)
     predicted = sum(function.predicted for function in run.functions)
     measured = sum(function.measured_us for function in run.functions)
-    rows.add_row("total", "", amount(predicted), amount(measured), style="bold")
+    rows.add_row(
+        "total", "", amount(predicted) if predicted else "", amount(measured), style="bold"
+    )
     console.print(rows)
     for name, value in run.outputs.items():
         console.print(plain(f"output {shorten(name)}: {value.dtype}{list(value.shape)}"))
@@ -31,7 +36,7 @@ def print_verification(result: Verification, console: Console) -> None:
     if any(check.tolerance is None for check in result.outputs):
         console.print("Types or forms changed, so the functions are judged, not the outputs.")
     parts = _checks("on the original's tensors", result.functions + result.whole)
-    console.print("", parts, "", sep="\n")
+    console.print(*(["", parts] if parts.row_count else []), "", sep="\n")
     for note in result.notes:
         console.print(plain(note))
     if (fault := result.fault) is None:

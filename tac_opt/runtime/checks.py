@@ -1,6 +1,6 @@
 """The findings of `tac-opt verify`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tac_opt.model import OPEN, Tensor
 from tac_opt.runtime.difference import Difference
@@ -73,6 +73,13 @@ class Tally:
         skipped = found.nans + (0 if self._infinity_counts else found.infinities)
         count.compared += found.size - skipped
         count.skipped += skipped
+
+    def add_in_order(self, name: str, findings: list[tuple[Difference, Tensor]]) -> None:
+        """For a row of ops. The first fault is the cause, and the rest may follow from it."""
+        is_effect = False
+        for found, origin in findings:
+            self.add(name, replace(found, error=0) if is_effect else found, origin, origin.name)
+            is_effect |= not found.ok
 
     def checks(self, judged: bool = True) -> list[Check]:
         return [self._check(name, judged) for name in self._worst]

@@ -170,9 +170,9 @@ def _environment() -> Any:
 
 
 class GpuModel:
-    """A model with one signature, wholly on the GPU accelerator, in float32."""
+    """A model on the GPU accelerator, in float32: wholly, unless it has `cpu_threads` too."""
 
-    def __init__(self, source: Path | bytes) -> None:
+    def __init__(self, source: Path | bytes, cpu_threads: int = 0) -> None:
         from ai_edge_litert.compiled_model import CompiledModel
         from ai_edge_litert.gpu_options import GpuOptions
         from ai_edge_litert.hardware_accelerator import HardwareAccelerator
@@ -180,6 +180,9 @@ class GpuModel:
 
         # Without the CPU among the accelerators, compiling fails unless the GPU takes every op.
         options = Options(HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=True))
+        if cpu_threads:
+            options.hardware_accelerators |= HardwareAccelerator.CPU
+            options.cpu_options.num_threads = cpu_threads
         self._source = source  # LiteRT reads a buffer in place
         with native_log() as log:
             try:
@@ -187,26 +190,32 @@ class GpuModel:
                 compile_ = CompiledModel.from_file if is_file else CompiledModel.from_buffer
                 model = str(source) if is_file else source
                 self._model = compile_(model, environment=_environment(), options=options)
-                self._inputs = self._model.create_input_buffers(0)
-                self._outputs = self._model.create_output_buffers(0)
+                self._ports = {0: self._make_ports(0)}
             except RuntimeError as error:
-                raise DeviceUnavailable(_gpu_complaint(log(), error)) from None
-        self._input_shapes = [tuple(b.get_tensor_details()["shape"]) for b in self._inputs]
-        self._output_types = [buffer.get_tensor_details() for buffer in self._outputs]
+                raise DeviceUnavailable(_gpu_complaint(log(), error, not cpu_threads)) from None
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        if [value.size for value in inputs] != [math.prod(s) for s in self._input_shapes]:
-            raise DeviceUnavailable(
-                f"the GPU compiled it for the shapes {self._input_shapes}, not "
-                f"{[value.shape for value in inputs]}; solve again with --input-shape"
-            )
+    def _make_ports(self, signature: int) -> list[list[tuple[Any, dict[str, Any]]]]:
+        """The buffers of its inputs and of its outputs, each with its details."""
+        sides = self._model.create_input_buffers, self._model.create_output_buffers
+        return [[(own, own.get_tensor_details()) for own in make(signature)] for make in sides]
+
+    def __call__(self, inputs: Sequence[Array], signature: int = 0) -> list[Array]:
         try:
-            for buffer, value in zip(self._inputs, inputs, strict=True):
+            if signature not in self._ports:
+                self._ports[signature] = self._make_ports(signature)
+            fed, read = self._ports[signature]
+            shapes = [tuple(details["shape"]) for _, details in fed]
+            if [value.size for value in inputs] != [math.prod(shape) for shape in shapes]:
+                raise DeviceUnavailable(
+                    f"the GPU compiled it for the shapes {shapes}, not "
+                    f"{[value.shape for value in inputs]}; solve again with --input-shape"
+                )
+            for (buffer, _), value in zip(fed, inputs, strict=True):
                 buffer.write(np.ascontiguousarray(value))
-            self._model.run_by_index(0, self._inputs, self._outputs)
+            self._model.run_by_index(signature, [b for b, _ in fed], [b for b, _ in read])
             return [
                 np.reshape(buffer.read(math.prod(t["shape"]), np.dtype(t["dtype"])), t["shape"])
-                for buffer, t in zip(self._outputs, self._output_types, strict=True)
+                for buffer, t in read
             ]
         except (RuntimeError, ValueError) as error:
             raise DeviceUnavailable(f"the GPU failed to run it: {error}") from None
@@ -215,8 +224,8 @@ class GpuModel:
 NO_GPU = "this machine has no GPU that LiteRT can use"
 
 
-def _gpu_complaint(log: str, error: Exception) -> str:
-    unsupported = log.partition("not supported by GPU")[2]
+def _gpu_complaint(log: str, error: Exception, is_alone: bool) -> str:
+    unsupported = log.partition("not supported by GPU")[2] if is_alone else ""
     if refused := re.findall(r"^([A-Z][A-Z0-9_]+(?: \S+)?: .+)$", unsupported, re.M):
         return f"the GPU accelerator refuses {refused[0]}"
     if re.search(r"no adapters|failed to (create|get|request).*(adapter|environment)", log, re.I):

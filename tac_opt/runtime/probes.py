@@ -49,25 +49,27 @@ class Tapped:
         yield from self.execution(entry.subgraph, fed.get)
 
 
-class FunctionProbe:
-    """An exported function, fed from the original's intermediate tensors.
+class Probe:
+    """The first subgraph of a `piece`, fed from the original's intermediate tensors.
 
-    If the function changed any op, every op reads the original's values. Rounding then cannot pile
+    If the piece changed any op, every op reads the original's values. Rounding then cannot pile
     up from op to op, so a tight tolerance is fair, and a later op cannot hide an earlier fault.
     """
 
-    def __init__(self, function: PlannedFunction, path: Path, model: Model, changed: bool) -> None:
-        (piece, source), original = open_repeatable(path), model.subgraphs[function.subgraph]
-        graph = self._graph = piece.subgraphs[0]
-        self.as_exported = Execution(piece, source, {0: graph.outputs}, str(path))
-        try:
-            origins = {graph.tensors[own]: original.tensors[its] for own, its in function.origins}
-            self._ids = dict(zip(graph.inputs, function.inputs, strict=True))
-            self._ids |= dict(zip(graph.outputs, function.outputs, strict=True))
-        except (IndexError, ValueError):
-            raise InputError(f"{path} does not match its plan; export again") from None
-        changed = changed or any(own.dtype != its.dtype for own, its in origins.items())
-        self.function, self._changed = function, changed
+    def __init__(
+        self,
+        piece: Model,
+        source: Path | None,
+        label: str,
+        origins: dict[Tensor, Tensor],
+        model: Model,
+        subgraph: int,
+        changed: bool,
+    ) -> None:
+        """`origins` are tensors of that subgraph of the original `model`."""
+        graph, original = piece.subgraphs[0], model.subgraphs[subgraph]
+        self._ids: dict[Tensor, int] = {}  # of the ports that carry state
+        self._changed = changed = changed or any(a.dtype != b.dtype for a, b in origins.items())
         made = [t for op in graph.ops for t in op.outputs if t in origins] if changed else []
         stand_ins = {tensor: replace(tensor) for tensor in made}
         self._origins = origins | {copy: origins[tensor] for tensor, copy in stand_ins.items()}
@@ -78,7 +80,7 @@ class FunctionProbe:
         probe = replace(graph, ops=ops, inputs=self._inputs, outputs=self._outputs)
         rebuilt = replace(piece, subgraphs=[probe, *piece.subgraphs[1:]], signatures=[])
         runs = (rebuilt, None) if changed else (piece, source)
-        self._execution = Execution(*runs, {0: self._outputs}, str(path))
+        self._execution = Execution(*runs, {0: self._outputs}, label)
         fed = set(self._inputs)
         # Conversions, by result: what they read stands for the same tensor as what they write.
         self._sources = {
@@ -104,11 +106,6 @@ class FunctionProbe:
     def executions(self) -> list[Execution]:
         """Those that `judge` runs."""
         return [self._execution, self._float_ops.execution]
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """The function as it was exported, for a `Runner`."""
-        results = dict(self.as_exported(0, dict(zip(self._graph.inputs, inputs, strict=True)).get))
-        return [results[tensor] for tensor in self._graph.outputs]
 
     def judge(
         self, reference: Mapping[Tensor, Array], state: dict[int, Array]
@@ -139,6 +136,28 @@ class FunctionProbe:
                 expected = reference[origin]
             findings[tensor] = difference(origin, expected, tensor, actual, self._changed), origin
         return [findings[tensor] for tensor in self._outputs if tensor in findings]
+
+
+class FunctionProbe(Probe):
+    """An exported function."""
+
+    def __init__(self, function: PlannedFunction, path: Path, model: Model, changed: bool) -> None:
+        (piece, source), original = open_repeatable(path), model.subgraphs[function.subgraph]
+        self.function, self._graph = function, (graph := piece.subgraphs[0])
+        self.as_exported = Execution(piece, source, {0: graph.outputs}, str(path))
+        try:
+            origins = {graph.tensors[own]: original.tensors[its] for own, its in function.origins}
+            ids = dict(zip(graph.inputs, function.inputs, strict=True))
+            ids |= dict(zip(graph.outputs, function.outputs, strict=True))
+        except (IndexError, ValueError):
+            raise InputError(f"{path} does not match its plan; export again") from None
+        super().__init__(piece, source, str(path), origins, model, function.subgraph, changed)
+        self._ids = ids
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The function as it was exported, for a `Runner`."""
+        results = dict(self.as_exported(0, dict(zip(self._graph.inputs, inputs, strict=True)).get))
+        return [results[tensor] for tensor in self._graph.outputs]
 
 
 class _FloatOps:

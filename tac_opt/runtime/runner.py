@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tac_opt.base import Array, InputError, PathLike, suggest
+from tac_opt.runtime.deployed import DeployedFile, is_deployed_file
 from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
 from tac_opt.runtime.samples import check_inputs, load_array
 from tac_opt.schemas.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
@@ -14,8 +15,16 @@ Implementation: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 Loader: TypeAlias = Callable[[PlannedFunction, Path], Implementation]
 
 
+def find_signature(signatures: Sequence[PlannedSignature], key: str | None) -> PlannedSignature:
+    for signature in signatures:
+        if key in (None, signature.key):
+            return signature
+    keys = [signature.key for signature in signatures]
+    raise InputError(f"the plan has no signature {key!r}; {suggest(key or '', keys)}")
+
+
 class Runner:
-    """Runs the plan in an exported folder. State lasts from call to call.
+    """Runs the plan in an exported folder, or a deployed file. State lasts from call to call.
 
     With `fallback_cpu`, a function whose device is absent or refuses it runs on the CPU, and
     `fallbacks` says why. Without it, that is an error.
@@ -23,12 +32,18 @@ class Runner:
 
     def __init__(self, folder: PathLike, *, fallback_cpu: bool = False, threads: int = 1) -> None:
         self._folder = Path(folder)
-        self.plan = Plan.load(self._folder / PLAN_FILE)
+        file = self._file = DeployedFile(folder, threads) if is_deployed_file(folder) else None
+        self.plan = file.plan if file else Plan.load(self._folder / PLAN_FILE)
         self.fallbacks: dict[str, str] = {}  # by interface name
         self.timings: dict[str, float] = {}  # of the last call, in microseconds
         self._fallback_cpu = fallback_cpu
-        self._stock_cpu: Loader = lambda _, path: CpuModel(path, threads)
-        self._loaders: dict[str, Loader] = {"CPU": self._stock_cpu, "GPU": lambda _, p: GpuModel(p)}
+        self._stock_cpu: Loader = lambda f, path: (
+            file.on_cpu(f) if file else CpuModel(path, threads)
+        )
+        self._loaders: dict[str, Loader] = {
+            "CPU": self._stock_cpu,
+            "GPU": lambda function, path: file.on_gpu(function) if file else GpuModel(path),
+        }
         self._loaded: dict[str, Implementation] = {}
         self._constants = {
             (v.subgraph, v.id): load_array(self.path_of(v)) for v in self.plan.constants
@@ -54,11 +69,7 @@ class Runner:
 
     def signature(self, key: str | None = None) -> PlannedSignature:
         """The entry point with that key; by default, the first."""
-        for signature in self.plan.signatures:
-            if key in (None, signature.key):
-                return signature
-        keys = [signature.key for signature in self.plan.signatures]
-        raise InputError(f"the plan has no signature {key!r}; {suggest(key or '', keys)}")
+        return find_signature(self.plan.signatures, key)
 
     def __call__(
         self, inputs: Mapping[str, Array], signature: str | None = None
@@ -69,12 +80,18 @@ class Runner:
         values |= self._state | {port.id: inputs[port.name] for port in entry.inputs}
         self.timings = {}
         for function in self.plan.functions:
-            if function.subgraph == entry.subgraph:
+            if self._is_part_of(function, entry):
                 outputs = self._run(function, self._take(values, function.inputs))
                 values.update(zip(function.outputs, outputs, strict=True))
         self._state = {number: values[number] for number in self._state}
         outputs = self._take(values, [port.id for port in entry.outputs])
         return {port.name: value for port, value in zip(entry.outputs, outputs, strict=True)}
+
+    def _is_part_of(self, function: PlannedFunction, entry: PlannedSignature) -> bool:
+        """Whether a call of that entry point runs the function."""
+        if self._file is not None:
+            return self.plan.signatures[function.partition] is entry
+        return function.subgraph == entry.subgraph
 
     def _take(self, values: dict[int, Array], ids: list[int]) -> list[Array]:
         if missing := [number for number in ids if number not in values]:
@@ -109,6 +126,8 @@ class Runner:
 
     def path_of(self, entry: PlannedFunction | StoredValue) -> Path:
         """The file of one of the plan's functions or stored values."""
+        if self._file is not None:
+            return self._folder
         if entry.file is None or not (self._folder / entry.file).is_file():
             raise InputError(
                 f"{self._folder}: {entry.file or f'the file of {entry.name}'} is missing; "

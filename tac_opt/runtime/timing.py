@@ -53,6 +53,6 @@ def time_plan(
             runner.fallbacks.get(function.interface_name),
         )
         for function in runner.plan.functions
-        if function.subgraph == entry.subgraph
+        if function.interface_name in samples[0]
     ]
     return TimedRun(entry.key, runner.plan.unit, functions, outputs)

@@ -5,25 +5,23 @@ turn, so that only one of them holds weights at a time. Their results wait on a 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tac_opt.base import Array, InputError, PathLike, first_few, plural, shorten
+from tac_opt.base import Array, InputError, PathLike, shorten
 from tac_opt.graph.ports import signature_ports
 from tac_opt.graph.shapes import mark_dynamic
-from tac_opt.graph.state import is_unseeded
 from tac_opt.graph.state_order import in_file_order
-from tac_opt.model import Model, Op, Signature, Tensor
+from tac_opt.model import Model, Op, Signature
 from tac_opt.runtime.checks import Check, Tally, Verification
 from tac_opt.runtime.difference import difference
 from tac_opt.runtime.execution import room_for, within
 from tac_opt.runtime.litert import read_source
 from tac_opt.runtime.probes import FunctionProbe, Tapped
+from tac_opt.runtime.reference import Reference, Result, failed, judge_outputs, reference_notes
 from tac_opt.runtime.repeatable import open_repeatable, repeatable
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import load_array
 from tac_opt.runtime.shelf import Shelf
-from tac_opt.runtime.stimuli import Call, Stimuli
 from tac_opt.schemas.plan import MODEL_FILE, PlacedOp, Plan, PlannedSignature
 from tac_opt.tflite.container import model_source
 from tac_opt.transforms.cleanup import LOWEST_VERSION
@@ -31,14 +29,6 @@ from tac_opt.transforms.rewrite import Rewrite, rewritten
 from tac_opt.transforms.rewrites import BUILT_IN
 
 __all__ = ["Check", "Verification", "compare"]
-
-
-@dataclass(frozen=True)
-class _Result:
-    """What the original made of one call."""
-
-    call: Call
-    values: Mapping[Tensor, Array]
 
 
 def compare(
@@ -50,8 +40,6 @@ def compare(
     calls: int,
 ) -> Verification:
     """Runs in a child process, since a bad export can crash LiteRT."""
-    if calls < 1:
-        raise InputError(f"--calls: {calls} would compare nothing; ask for 1 or more")
     source = model_source(model_path)
     stored, runner = read_source(source, str(model_path)), Runner(folder)
     mark_dynamic(stored)
@@ -64,45 +52,30 @@ def compare(
         if f.file is not None
     ]
     whole, whole_source = open_repeatable(Path(folder, MODEL_FILE))
-    keys = [signature] if signature is not None or inputs else [s.key for s in plan.signatures]
-    # Of two signatures with one key, only the first can be called.
-    ports = [runner.signature(key) for key in dict.fromkeys(keys)]
-    entries = {entry.key: entry for entry in reversed(model.entries())}
     needs = [tensor for probe in probes for tensor in probe.needs]
-
-    def tapped(taps: list[Tensor]) -> Tapped:
-        return Tapped(model, needs + taps, source if model is stored else None, str(model_path))
+    reference = Reference(model, source if model is stored else None, str(model_path), room)
 
     with Shelf() as shelf:
-        stimuli = Stimuli([(entries[own.key], own) for own in ports], calls, seed, shelf)
-        original = tapped([])
-        results = _run_original(original, stimuli.calls(inputs), shelf, room)
-        is_in_doubt = inputs is None and stimuli.may_give_blanks(model, [r.values for r in results])
-        if is_in_doubt and (better := stimuli.search(model, tapped, room)):
-            # NaN may stay in a variable, so the inputs that give numbers go first.
-            results = _run_original(original, better + [r.call for r in results], shelf, room)
+        results = reference.results(needs, plan.signatures, signature, inputs, seed, calls, shelf)
         chained = _run_chain(runner, probes, results, shelf, room)
-        outputs = _judge_outputs(results, chained, len(ports) > 1)
+        outputs = judge_outputs(results, chained)
         in_one_file = Tapped(whole, [], whole_source, str(Path(folder, MODEL_FILE)))
         file = _judge_file(in_one_file, whole, results, chained, bool(changed), room)
         functions = _judge_functions(runner, probes, results, room)
     checks = outputs.checks(judged=not changed), functions.checks(), file.checks()
     if not any(check.compared for check in checks[0]):
         checks = (
-            _failed(checks[0]),
+            failed(checks[0]),
             checks[1],
-            _failed(checks[2] or [Check(MODEL_FILE, "", 0, "absolute", 0)]),
+            failed(checks[2] or [Check(MODEL_FILE, "", 0, "absolute", 0)]),
         )
-    return Verification(*checks, _notes(stored, plan, checks[0]))
-
-
-def _run_original(original: Tapped, calls: list[Call], shelf: Shelf, room: int) -> list[_Result]:
-    with within(room, [original.execution]):
-        return [_Result(c, shelf.keep(original.stream(c.entry.key, c.inputs))) for c in calls]
+    held = {own.key for own in plan.signatures}
+    retyped = sum(1 for op in plan.ops if _retyping(op))
+    return Verification(*checks, reference_notes(stored, held, retyped, checks[0]))
 
 
 def _run_chain(
-    runner: Runner, probes: list[FunctionProbe], results: list[_Result], shelf: Shelf, room: int
+    runner: Runner, probes: list[FunctionProbe], results: list[Result], shelf: Shelf, room: int
 ) -> list[Mapping[str, Array]]:
     by_file = {runner.path_of(probe.function): probe for probe in probes}
     for device in runner.plan.devices:
@@ -111,22 +84,10 @@ def _run_chain(
         return [shelf.keep(runner(dict(r.call.inputs), r.call.entry.key).items()) for r in results]
 
 
-def _judge_outputs(
-    results: list[_Result], chained: list[Mapping[str, Array]], name_signatures: bool
-) -> Tally:
-    tally = Tally(infinity_counts=False)
-    for result, actual in zip(results, chained, strict=True):
-        entry = result.call.entry
-        for name, tensor in entry.outputs.items():
-            found = difference(tensor, result.values[tensor], tensor, actual[name], False)
-            tally.add(f"{entry.key}: {name}" if name_signatures else name, found, tensor, name)
-    return tally
-
-
 def _judge_file(
     file: Tapped,
     whole: Model,
-    results: list[_Result],
+    results: list[Result],
     chained: list[Mapping[str, Array]],
     changed: bool,
     room: int,
@@ -158,7 +119,7 @@ def _counterpart(entry: Signature, whole: Model) -> Signature:
 
 
 def _judge_functions(
-    runner: Runner, probes: list[FunctionProbe], results: list[_Result], room: int
+    runner: Runner, probes: list[FunctionProbe], results: list[Result], room: int
 ) -> Tally:
     # Inside a model, a tensor of infinities may be a mask that later ops need exactly so.
     tally = Tally(infinity_counts=True)
@@ -166,40 +127,8 @@ def _judge_functions(
     with within(room, [execution for probe in probes for execution in probe.executions]):
         for result in results:
             for probe in (p for p in probes if p.function.subgraph == result.call.entry.subgraph):
-                is_effect = False
-                for found, origin in probe.judge(result.values, state):
-                    # Within a function, too, the first fault is the cause and the rest may follow.
-                    shown = replace(found, error=0) if is_effect else found
-                    tally.add(probe.function.name, shown, origin, origin.name)
-                    is_effect |= not found.ok
+                tally.add_in_order(probe.function.name, probe.judge(result.values, state))
     return tally
-
-
-def _failed(checks: list[Check]) -> list[Check]:
-    """For a run in which no output had a value."""
-    return [replace(check, uncompared=check.uncompared or "no value") for check in checks]
-
-
-def _notes(model: Model, plan: Plan, outputs: list[Check]) -> list[str]:
-    notes = []
-    listed = {signature.key for signature in plan.signatures}
-    if absent := [repr(shorten(e.key)) for e in model.entries() if e.key not in listed]:
-        notes.append(f"Signatures that the plan does not hold: {first_few(absent)}.")
-    if dice := [op.describe(n) for n, op in model.all_ops() if is_unseeded(op)]:
-        notes.append(
-            f"Unseeded random numbers cannot be compared, so both sides got the same fixed ones "
-            f"for {first_few(dice)}."
-        )
-    if retyped := sum(1 for op in plan.ops if _retyping(op)):
-        notes.append(
-            f"Both sides ran {plural(retyped, 'op')} with quantized weights in float, as the plan "
-            "does. The original also rounds their inputs; --calibration measures the difference."
-        )
-    if partly := [check for check in outputs if check.skipped and check.compared]:
-        count = plural(sum(check.skipped for check in partly), "value")
-        names = first_few([repr(shorten(check.name)) for check in partly])
-        notes.append(f"Not compared, being NaN or infinite on both sides: {count} of {names}.")
-    return notes
 
 
 def _retyping(op: PlacedOp) -> type[Rewrite] | None:

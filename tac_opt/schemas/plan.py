@@ -20,6 +20,7 @@ HANDOFF_FILE = "handoff.json"
 _REMEDY = "make one with tac-opt solve"
 
 Prover = Literal["presolve", "cp-sat"]
+MarkKind = Literal["fence", "lift", "version", "shield", "cpu_call"]
 # A plan names only files of its own kind inside its own folder.
 _FILE_NAMES = r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z"
 FileName = Annotated[str, Meta(pattern=_FILE_NAMES)]
@@ -173,6 +174,38 @@ class Assumed(Struct):
     median_errors: dict[str, float | None]  # by device that the profile prices; None if unknown
 
 
+class Mark(Struct):
+    """A change to the deployed file that steers the runtime, and leaves the results alone."""
+
+    kind: MarkKind
+    subgraph: int
+    name: str  # of the tensor that is fenced, or of the first op that is hidden
+    cost: float
+
+
+class Compilation(Struct):
+    """What a vendor's compiler made of the deployed file."""
+
+    compiler: str
+    partitions: int
+    sram_bytes: int | None = None  # Vela's figures
+    flash_bytes: int | None = None
+
+
+class Deployment(Struct, kw_only=True):
+    """The one file of `--deploy`."""
+
+    file: str
+    accelerators: list[str]  # what the app must ask for
+    cost_of_one_file: float | None  # over separate files; None if the search stopped first
+    marks: list[Mark]
+    size: int
+    oldest_runtime: str | None  # a release of TensorFlow Lite
+    input_oldest_runtime: str | None
+    compilation: Compilation | None
+    snippets: dict[str, str]  # by language
+
+
 class Plan(Struct, kw_only=True):
     """The result of `solve`, field for field as in its JSON."""
 
@@ -205,6 +238,7 @@ class Plan(Struct, kw_only=True):
     explanation: Explanation | None = None
     exported: bool = False
     sizes: Sizes | None = None  # of the export
+    deploy: Deployment | None = None
 
     def __post_init__(self) -> None:
         """Of baselines that tie, one that an app can really use is named."""

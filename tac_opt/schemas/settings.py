@@ -29,6 +29,8 @@ class Settings(TypedDict, total=False):
     lossy_rewrites: bool
     calibration: PathLike | None
     max_error: float | None
+    deploy: PathLike | None
+    compile: bool
     solver: str  # one of SOLVERS
     time_limit: float | None
     progress: Callable[[str], None] | None

@@ -54,13 +54,18 @@ def parse_as_stored(data: memoryview, label: str) -> Model:
             "convert the model to .tflite first"
         )
     try:
-        model = _Reader(data).model()
+        model = parse_unchecked(data)
         check_model(model)
     except MalformedError as error:
         raise InputError(
             f"{label}: the model is truncated or invalid: {error}; export or download it again"
         ) from None
     return model
+
+
+def parse_unchecked(data: memoryview) -> Model:
+    """It may not be a graph that runs. Raises MalformedError."""
+    return _Reader(data).model()
 
 
 def _pick(items: Sequence[Item], index: int, noun: str) -> Item:

@@ -53,6 +53,7 @@ class _Quantity(NamedTuple):
 def sensitivities(instance: Instance, placed: Score, clock: Clock) -> Iterator[Sensitivity]:
     """One for each kind of price that some accelerator has."""
     problem, boundaries = instance.problem, Boundaries.of(instance.problem)
+    placed = score(problem, placed.sites, placed.schedules)  # without a deployed file's marks
     is_transfer, is_accelerated = ~boundaries.is_conversion[:, None], problem.site_devices != CPU
     quantities = [
         _Quantity("transfer cost", "transfer_scale", boundaries, is_transfer),

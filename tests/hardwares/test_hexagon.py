@@ -7,14 +7,14 @@ import pytest
 
 import tac_opt
 from tac_opt.compilers.qualcomm import Qualcomm
-from tac_opt.hardwares.profile import RULE_SETS, _read_rule_set
+from tac_opt.hardwares.profile import read_rule_set
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from testkit.op_zoo import as_model, zoo
 from testkit.real_tools import ask_qualcomm, device_with
 from tests.resources import real_model, require_qualcomm
 
-CHIPS = _read_rule_set(RULE_SETS / "hexagon.toml").chips
+CHIPS = read_rule_set("hexagon").chips
 EAGER = {"CPU.op_cost_scale": 1e6}
 FAILING = {
     "keyword_svdf_scrambled": "a tensor is a variable",

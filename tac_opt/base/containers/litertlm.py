@@ -5,6 +5,7 @@ Numeric slots are those of `litertlm_header_schema.fbs`.
 
 import struct
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from flatbuffers.number_types import Uint8Flags, Uint64Flags
 from flatbuffers.table import Table
@@ -18,6 +19,7 @@ from tac_opt.base.containers.member import (
     Member,
     check_index_size,
 )
+from tac_opt.base.files import passing_chunks
 
 _MAGIC = b"LITERTLM"
 _PREFIX = struct.Struct("<8xI12xQ")  # the major version, and where the flatbuffer ends
@@ -25,6 +27,7 @@ _MAJOR_VERSION = 1
 _MODEL_SECTION = 3
 _STRING_VALUE = 9
 _LONGEST_NAME = 200
+_BLOCK_BYTES = 16384  # sections start on multiples, so that they can be mapped
 
 
 def matches(head: bytes) -> bool:
@@ -44,14 +47,43 @@ def members(data: memoryview, allowance: Allowance) -> list[Member]:
             raise _damaged(f"its header ends past the file's {len(data):,} bytes")
         check_index_size(end)
         header = data[_PREFIX.size : end]
-        root = Table(header, struct.unpack_from("<I", header)[0])
         return [
             _member(section, position, data, allowance)
-            for position, section in enumerate(_tables(_child(root, 1), 0, allowance))
+            for position, section in enumerate(_sections(header, allowance))
             if section.GetSlot(_entry(3), 0, Uint8Flags) == _MODEL_SECTION
         ]
     except (struct.error, TypeError):  # the second is how flatbuffers refuses a negative offset
         raise _damaged("its header cannot be read") from None
+
+
+def write_replacing(data: memoryview, position: int, content: memoryview, file: BinaryIO) -> None:
+    """The file, with other content in one section. Later sections move by whole blocks."""
+    header_end = _PREFIX.unpack_from(data)[1]
+    header = bytearray(data[_PREFIX.size : header_end])
+    sections = list(_sections(memoryview(header), Allowance()))
+    spans = [[own.GetSlot(_entry(slot), 0, Uint64Flags) for slot in (1, 2)] for own in sections]
+    start, end = spans[position]
+    others = spans[:position] + spans[position + 1 :]
+    if start < header_end or any(first < end and start < last for first, last in others):
+        raise _damaged("its sections overlap")
+    resumes = min((first for first, _ in others if first >= end), default=len(data))
+    new_end = start + len(content)
+    padding = (resumes - new_end) % _BLOCK_BYTES if resumes < len(data) else 0
+    for number, (section, span) in enumerate(zip(sections, spans, strict=True)):
+        if number == position or span[0] >= end:
+            moved = [own + new_end + padding - resumes for own in span]
+            for slot, value in enumerate([start, new_end] if number == position else moved, 1):
+                if not (field := section.Offset(_entry(slot))):
+                    raise _damaged("a section has no place")
+                struct.pack_into("<Q", header, section.Pos + field, value)
+    parts = [data[: _PREFIX.size], memoryview(header), data[header_end:start], content]
+    for part in [*parts, memoryview(bytes(padding)), data[resumes:]]:
+        file.writelines(passing_chunks(part))
+
+
+def _sections(header: memoryview, allowance: Allowance) -> Iterator[Table]:
+    root = Table(header, struct.unpack_from("<I", header)[0])
+    return _tables(_child(root, 1), 0, allowance)
 
 
 def _member(section: Table, position: int, data: memoryview, allowance: Allowance) -> Member:

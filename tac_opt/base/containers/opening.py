@@ -1,6 +1,5 @@
 """From a path such as `bundle.task/detector.tflite` to the model that it means."""
 
-import mmap
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from functools import partial
 from tac_opt.base.containers import litertlm, zips
 from tac_opt.base.containers.member import HEAD_BYTES, TOO_MUCH, Allowance, ContainerError, Member
 from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike, reporting, split_at_file
+from tac_opt.base.files import PathLike, mapped, reporting, split_at_file
 from tac_opt.base.text import first_few, plural, printable, shorten
 
 MAX_DEPTH = 4
@@ -26,6 +25,7 @@ class Located:
     data: memoryview
     label: str  # for messages: the file's path, and the way from there
     route: tuple[Member, ...] = ()  # outermost first; empty for the file itself
+    containers: tuple[memoryview, ...] = ()  # the bytes of what holds each of those
 
 
 def locate_model(path: PathLike) -> Located:
@@ -36,8 +36,7 @@ def locate_model(path: PathLike) -> Located:
             raise InputError(f"{path}: not a regular file; give the path of a .tflite file")
         if not file.stat().st_size:
             raise InputError(f"{path}: the file is empty; export or download the model again")
-        with file.open("rb") as stream:
-            data = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        data = mapped(file)
     return _Search().find(Located(data, str(file if inside else path)), _as_path(inside))
 
 
@@ -78,7 +77,7 @@ def _by_name(members: list[Member]) -> dict[str, Member]:
 
 
 @contextmanager
-def _naming(label: str) -> Iterator[None]:
+def naming(label: str) -> Iterator[None]:
     try:
         yield
     except ContainerError as error:
@@ -111,7 +110,7 @@ class _Search:
     def _members(self, place: Located) -> dict[str, Member] | None:
         if (lister := _lister(bytes(place.data[:HEAD_BYTES]))) is None:
             return None
-        with _naming(place.label):
+        with naming(place.label):
             if len(place.route) >= MAX_DEPTH:
                 raise ContainerError(f"containers are nested over {MAX_DEPTH} deep; {TOO_MUCH}")
             self._allowance.count(0)  # once it is spent, read no further list
@@ -119,8 +118,9 @@ class _Search:
 
     def _open(self, place: Located, name: str, member: Member) -> Located:
         label = f"{place.label}/{name}"
-        with _naming(label):
-            return Located(member.load(), label, (*place.route, member))
+        with naming(label):
+            way = (*place.route, member), (*place.containers, place.data)
+            return Located(member.load(), label, *way)
 
     def _models(
         self, place: Located, members: dict[str, Member]

@@ -1,13 +1,16 @@
 """Zip files. A MediaPipe `.task` is one, with zeros before each member to align it."""
 
+import copy
 import io
 import lzma
 import mmap
+import shutil
 import struct
 import tempfile
 import zipfile
 import zlib
 from functools import partial
+from typing import BinaryIO
 
 from tac_opt.base.containers.member import (
     DAMAGED,
@@ -28,6 +31,10 @@ BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _ENCRYPTED = 1
+_ALIGNMENT = 16  # runtimes read a stored model in place
+_PADDING = struct.Struct("<HHH")  # Android's extra field for that: its id, its size, the alignment
+_PADDING_ID = 0xD935
+_ZIP64_FIELD_BYTES = 20
 
 
 class ViewFile(io.RawIOBase):
@@ -85,6 +92,31 @@ def members(data: memoryview, allowance: Allowance) -> list[Member]:
         for position, entry in enumerate(entries)
         if not entry.filename.endswith("/")
     ]
+
+
+def write_replacing(data: memoryview, position: int, content: memoryview, file: BinaryIO) -> None:
+    """The zip, with other content in the member at that position."""
+    try:
+        with zipfile.ZipFile(ViewFile(data)) as old, zipfile.ZipFile(file, "w") as new:
+            new.comment = old.comment
+            for number, entry in enumerate(old.infolist()):
+                own, is_replaced = copy.copy(entry), number == position
+                own.file_size = len(content) if is_replaced else entry.file_size
+                is_large = own.file_size * 1.05 > zipfile.ZIP64_LIMIT
+                own.extra = _aligning_field(own, file.tell() + _ZIP64_FIELD_BYTES * is_large)
+                source = ViewFile(content) if is_replaced else _open(old, entry)
+                with source, new.open(own, "w", force_zip64=is_large) as target:
+                    shutil.copyfileobj(source, target, MIB)
+    except (*_CODEC_ERRORS, EOFError) as error:
+        raise _damaged(error) from None
+
+
+def _aligning_field(entry: zipfile.ZipInfo, offset: int) -> bytes:
+    if entry.compress_type != zipfile.ZIP_STORED:
+        return b""
+    start = offset + _LOCAL_HEADER.size + len(entry.filename.encode()) + _PADDING.size
+    zeros = bytes(-start % _ALIGNMENT)
+    return _PADDING.pack(_PADDING_ID, 2 + len(zeros), _ALIGNMENT) + zeros
 
 
 def _is_called_model(name: str) -> bool:

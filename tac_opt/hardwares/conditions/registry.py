@@ -18,6 +18,7 @@ class Refusal:
 
 Condition = Callable[[Op], Refusal | None]
 CHECKS: dict[str, Condition] = {}
+FAULTS: list[str] = []  # the checks for ops that a device takes, and gets wrong
 
 
 def check(reason: str, hint: str, is_fault: bool = False) -> Callable[[Callable[[Op], bool]], None]:
@@ -26,5 +27,6 @@ def check(reason: str, hint: str, is_fault: bool = False) -> Callable[[Callable[
 
     def register(passes: Callable[[Op], bool]) -> None:
         CHECKS[passes.__name__] = lambda op: None if passes(op) else refusal
+        FAULTS.extend([passes.__name__] * is_fault)
 
     return register

@@ -11,7 +11,7 @@ from tac_opt.transforms.rewrite import Rewrite
 from tac_opt.transforms.versions import make, remake
 
 
-def _quantized_source(tensor: Tensor) -> Tensor | None:
+def quantized_source(tensor: Tensor) -> Tensor | None:
     """The stored integers of a constant, which may be behind a DEQUANTIZE."""
     source = tensor.weight_op.operands[0] if tensor.weight_op else tensor
     return source if source.is_constant and source.is_quantized else None
@@ -33,7 +33,7 @@ class WeightsToFloat(Rewrite):
         self._floats = FloatCopies()
 
     def mismatch(self, op: Op) -> str | None:
-        sources = [*filter(None, map(_quantized_source, op.operands))]
+        sources = [*filter(None, map(quantized_source, op.operands))]
         if not sources or op.outputs[0].dtype != "float32":
             return "it is not a float op with quantized weights"
         if any(tensor.is_quantized and not tensor.is_constant for tensor in op.operands):
@@ -43,7 +43,7 @@ class WeightsToFloat(Rewrite):
         return None
 
     def build(self, op: Op) -> list[Op]:
-        sources = [tensor and _quantized_source(tensor) for tensor in op.inputs]
+        sources = [tensor and quantized_source(tensor) for tensor in op.inputs]
         inputs = [self._unpacked(s) if s else t for s, t in zip(sources, op.inputs, strict=True)]
         dropped = ("asymmetric_quantize_inputs", "quantized_bias_type")
         options = {name: value for name, value in op.options.items() if name not in dropped}

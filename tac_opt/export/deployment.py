@@ -1,0 +1,140 @@
+"""Writes the one file of `--deploy`."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.base.containers.opening import Located, locate_model
+from tac_opt.base.containers.repacking import repack
+from tac_opt.base.files import atomic_file, mapped, passing_chunks
+from tac_opt.export.compiling import compile_for_npu, partition_count
+from tac_opt.export.snippets import app_snippets, micro_snippets
+from tac_opt.export.whole import writable_model
+from tac_opt.formulation.instance import custom_options
+from tac_opt.formulation.one_file import unusable
+from tac_opt.formulation.request import Request
+from tac_opt.hardwares.steering import steered_devices
+from tac_opt.model import Buffer, Model
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.schemas.plan import Deployment, is_export_name
+from tac_opt.schemas.stamp import Stamp, stamped
+from tac_opt.steering.one_file import OneFile
+from tac_opt.tflite.releases import oldest_runtime, parse_release, release_name
+from tac_opt.tflite.writer import write_model
+
+_ACCELERATORS = {"plugin": "NPU", "vela": "NPU", "gpu": "GPU"}
+_CONTAINER_SUFFIXES = (".task", ".litertlm", ".zip")
+_RELEASE_RECORD = "min_runtime_version"
+
+
+def check_deployable(
+    request: Request, model: PathLike, file: PathLike, folder: PathLike | None
+) -> None:
+    """Refuses, before the search, what could not be written after it. `folder` is the export's."""
+    if len(request.devices) > 1 and not steered_devices(request.devices):
+        names = ", ".join(device.name for device in request.devices[1:])
+        raise InputError(
+            f"--deploy: no mark in a file steers the {names}; export separate files with -o, or "
+            "set the device's `steering` if it is one of LiteRT's"
+        )
+    if os.path.isdir(file) or os.fspath(file) == "-":  # noqa: PTH112 (never raises)
+        raise InputError(f"--deploy: {file} is not a file; name one, such as fast.tflite")
+    target, export = Path(file).resolve(), None if folder is None else Path(folder).resolve()
+    if export and (
+        target in export.parents or (target.parent == export and is_export_name(target.name))
+    ):
+        raise InputError(f"{file} is a part of the export to {folder}; choose another name")
+    found, suffix = locate_model(model), Path(file).suffix.lower()
+    is_litertlm = bool(found.route) and bytes(found.containers[0][:8]) == b"LITERTLM"
+    if suffix in _CONTAINER_SUFFIXES and not (
+        found.route and is_litertlm == (suffix == ".litertlm")
+    ):
+        raise InputError(f"--deploy: {model} is not inside a {suffix} file; name a .tflite file")
+
+
+def deploy(
+    outcome: Outcome, model: PathLike, file: PathLike, compiled: bool, extra_cost: float | None
+) -> None:
+    """Also fills in the plan's `deploy`. `model` is the input's path."""
+    plan, marked, stored = outcome.plan, outcome.one_file, outcome.instance.request.flow.model
+    assert marked is not None
+    accelerators = [*(name for way, name in _ACCELERATORS.items() if way in marked.devices), "CPU"]
+    stamp = Stamp(accelerators, [own.total or 0 for own in plan.signatures], plan.unit)
+    whole = _with_release(writable_model(outcome, marked.model), stored)
+    whole = replace(whole, description=stamped(whole.description, stamp))
+    found, compilation = locate_model(model), None
+    is_repacked = bool(found.route) and Path(file).suffix.lower() != ".tflite"
+    with reporting(file, "write"), tempfile.TemporaryDirectory() as folder:
+        Path(file).resolve().parent.mkdir(parents=True, exist_ok=True)
+        bare = Path(folder, "deployed.tflite")
+        if compiled and "NPU" in accelerators:
+            compilation = compile_for_npu(outcome, replace(marked, model=whole), bare)
+        elif is_repacked:
+            with bare.open("wb") as scratch:
+                write_model(whole, scratch)
+        size = _write(whole, bare if bare.exists() else None, found if is_repacked else None, file)
+    name = Path(file).name.encode(errors="replace").decode()
+    snippets = app_snippets(name, accelerators)
+    if "vela" in marked.devices:
+        snippets = micro_snippets(compilation.sram_bytes if compilation else None)
+    plan.deploy = Deployment(
+        file=os.fspath(file).encode(errors="replace").decode(),
+        accelerators=accelerators,
+        cost_of_one_file=extra_cost,
+        marks=marked.marks,
+        size=size,
+        oldest_runtime=release_name(oldest_runtime(whole)),
+        input_oldest_runtime=release_name(oldest_runtime(stored)),
+        compilation=compilation,
+        snippets={} if is_repacked else snippets,
+    )
+    plan.notes += _notes(outcome, marked, compiled)
+    plan.warnings += _warnings(outcome, marked, compiled)
+
+
+def _write(model: Model, bare: Path | None, container: Located | None, path: PathLike) -> int:
+    """`bare` holds the model, if it was written already. Returns the size."""
+    with atomic_file(path) as file:
+        if bare is None:
+            write_model(model, file)
+        elif container is None:
+            file.writelines(passing_chunks(mapped(bare)))
+        else:
+            repack(container, mapped(bare), file)
+    return Path(path).stat().st_size
+
+
+def _with_release(model: Model, stored: Model) -> Model:
+    """Raises the converter's record of the oldest runtime, if the changes call for that."""
+    needed = oldest_runtime(model)
+
+    def renewed(name: str, data: Buffer | None) -> Buffer | None:
+        if name != _RELEASE_RECORD or data is None or needed <= oldest_runtime(stored):
+            return data
+        if parse_release(bytes(data.load()[:64]).rstrip(b"\0").decode(errors="replace")) >= needed:
+            return data
+        return Buffer.of(str(release_name(needed)).encode().ljust(16, b"\0"))
+
+    return replace(model, metadata=[(name, renewed(name, data)) for name, data in model.metadata])
+
+
+def _notes(outcome: Outcome, marked: OneFile, compiled: bool) -> Iterator[str]:
+    instance = outcome.instance
+    for number, device in enumerate(instance.devices[1:], 1):
+        if obstacle := unusable(instance.flow, instance.devices, number):
+            yield f"One file cannot use the {device.name}: {obstacle}."
+    if compiled and not marked.devices.keys() - {"gpu"}:
+        yield "The plan uses no NPU, so there was nothing to compile."
+
+
+def _warnings(outcome: Outcome, marked: OneFile, compiled: bool) -> Iterator[str]:
+    instance = outcome.instance
+    if custom_options(instance.rules):
+        yield "one file cannot carry the filters' custom options; only -o exports them"
+    if "vela" in marked.devices and not compiled:
+        name = instance.devices[marked.devices["vela"]].name
+        if partition_count(marked, name) < sum(map(len, marked.stages)):
+            yield "Vela would divide this file afresh; add --compile to make it follow the plan"

@@ -1,0 +1,58 @@
+"""The lines with which an app loads a deployed file."""
+
+import json
+from collections.abc import Sequence
+
+
+def app_snippets(file: str, accelerators: Sequence[str]) -> dict[str, str]:
+    """For LiteRT's `CompiledModel`. The CPU alone needs none."""
+    if len(accelerators) == 1:
+        return {}
+    name, has_npu = json.dumps(file, ensure_ascii=False), "NPU" in accelerators
+    return {
+        "Kotlin": _kotlin(name.replace("$", r"\$"), accelerators, has_npu),
+        "C++": _cpp(name, accelerators, has_npu),
+        "Python": _python(name, accelerators),
+    }
+
+
+def micro_snippets(sram_bytes: int | None) -> dict[str, str]:
+    """For TFLite Micro, whose own records need room in the arena too."""
+    needed = "Vela's SRAM figure" if sram_bytes is None else f"{sram_bytes:,} bytes"
+    lines = [
+        "resolver.AddEthosU();  // beside the ops that stay on the CPU",
+        f"// kArenaSize: {needed}, and some more for TFLite Micro itself",
+        "tflite::MicroInterpreter interpreter(model, resolver, arena, kArenaSize);",
+    ]
+    return {"C++": "\n".join(lines)}
+
+
+def _kotlin(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
+    wanted = ", ".join(f"Accelerator.{own}" for own in accelerators)
+    lines = [
+        *["val env = Environment.create(context, BuiltinNpuAcceleratorProvider(context))"]
+        * has_npu,
+        f"val options = CompiledModel.Options({wanted})",
+        f"val model = CompiledModel.create(context.assets, {name}, options{', env' * has_npu})",
+    ]
+    return "\n".join(lines)
+
+
+def _cpp(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
+    wanted = " | ".join(f"HwAccelerators::k{own.capitalize()}" for own in accelerators)
+    lines = [
+        *["// env: an Environment that names the folder of the NPU's libraries"] * has_npu,
+        "LITERT_ASSIGN_OR_RETURN(auto options, Options::Create());",
+        f"options.SetHardwareAccelerators({wanted});",
+        f"LITERT_ASSIGN_OR_RETURN(auto model, CompiledModel::Create(env, {name}, options));",
+    ]
+    return "\n".join(lines)
+
+
+def _python(name: str, accelerators: Sequence[str]) -> str:
+    lines = [
+        "from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator",
+        f"wanted = {' | '.join(f'HardwareAccelerator.{own}' for own in accelerators)}",
+        f"model = CompiledModel.from_file({name}, wanted)",
+    ]
+    return "\n".join(lines)

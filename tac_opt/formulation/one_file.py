@@ -1,0 +1,48 @@
+"""The limits on a plan that a single file is to enforce."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tac_opt.formulation.candidates import CandidateTable
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.steering import steered_devices
+from tac_opt.model import COMPOSITE
+from tac_opt.placement import CPU, Budget, Limit, PartitionCap
+
+
+def one_file_limits(
+    flow: Dataflow, table: CandidateTable, devices: Sequence[Hardware]
+) -> Iterator[Limit]:
+    ways = {number: way for way, number in steered_devices(devices).items()}
+    for number in range(CPU + 1, len(devices)):
+        name, way = devices[number].name, ways.get(number)
+        if obstacle := unusable(flow, devices, number):
+            yield PartitionCap(f"what one file allows the {name} ({obstacle})", number, 0)
+        elif way == "gpu":
+            yield PartitionCap(f"one file's single {name} partition", number, 1)
+        else:
+            sites = [n for n, site in enumerate(table.sites) if site.device == number]
+            bodies = range(1, len(flow.subgraphs)) if way == "vela" else _composite_bodies(flow)
+            if uses := [(op, s) for n in bodies for op in flow.subgraphs[n] for s in sites]:
+                limit = f"one file's limit on the subgraphs that use the {name}"
+                yield Budget(limit, number, 0, [(1, uses)])
+
+
+def unusable(flow: Dataflow, devices: Sequence[Hardware], number: int) -> str | None:
+    """Why one file cannot give an accelerator any op of the model, if that is so."""
+    steered = steered_devices(devices)
+    if number not in steered.values():
+        return "no mark steers it"
+    if number != steered.get("gpu"):
+        return None
+    if any(tensor.dynamic for tensor in flow.activations):
+        return "it fails on a file with a dynamic tensor"
+    is_classic = (devices[number].spec.rule_set or "").lower() == "gpu-delegate"
+    if not is_classic and any(t.is_variable for op in flow.ops for t in op.operands):
+        return "LiteRT's CompiledModel loads no file with a variable tensor"
+    return None
+
+
+def _composite_bodies(flow: Dataflow) -> Iterable[int]:
+    """LiteRT shows a plug-in no subgraph that a composite calls."""
+    return sorted({n for op in flow.ops if op.type == COMPOSITE for n in op.called_subgraphs})

@@ -1,0 +1,83 @@
+"""The cheapest placement once the marks of a deployed file are paid for.
+
+Marks depend on a placement as a whole, so the optimizer does not see them. Placements are taken in
+the order of their price without marks, until the next one could no longer win.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tac_opt.base import Clock, InfeasibleError
+from tac_opt.formulation.instance import Instance
+from tac_opt.hardwares.steering import steered_devices
+from tac_opt.lowering.ops import Lowering
+from tac_opt.lowering.raising import raise_functions
+from tac_opt.placement import Budget, Problem, Score
+from tac_opt.placement.scoring import Violation
+from tac_opt.solver.optimize import Solution, optimize
+from tac_opt.steering.one_file import one_file
+
+_MOST_PLACEMENTS = 40
+_MOST_OPS = 12_000  # summed over the placements that are tried
+
+
+def with_marks(instance: Instance, placed: Score) -> Score:
+    """Marks are copies at the edges of partitions, so they count as transfers."""
+    if not (placed.feasible and placed.partitions[steered_devices(instance.devices).get("gpu", 0)]):
+        return placed
+    marked = one_file(instance, raise_functions(instance, placed, Lowering(instance, placed.sites)))
+    if marked is None:
+        return replace(placed, violations=[Violation("what marks can enforce")])
+    transfers = placed.parts["transfers"] + marked.price
+    return replace(placed, parts={**placed.parts, "transfers": transfers})
+
+
+def cheapest_marked(
+    forms: Sequence[tuple[Instance, Solution]], known: Sequence[Score], clock: Clock
+) -> tuple[Instance, Solution]:
+    """`forms` have their optima without marks, the preferred first. `known` are placements of the
+    first, to fall back on."""
+    solutions = [solution for _, solution in forms]
+    problems = [instance.problem for instance, _ in forms]
+    winner, best = forms[0][0], None
+    for attempt in range(min(_MOST_PLACEMENTS, 1 + _MOST_OPS // max(problems[0].op_count, 1))):
+        totals = [own.best.total if own.best else math.inf for own in solutions]
+        number = totals.index(min(totals)) if attempt else 0
+        instance, placed = forms[number][0], solutions[number].best
+        if placed is None or (best and (placed.total >= best.total or clock.expired)):
+            break
+        marked = with_marks(instance, placed)
+        if marked.feasible and (best is None or marked.total < best.total):
+            winner, best = instance, marked
+        if marked.feasible and marked.total == placed.total:
+            break
+        clock.report("Looking for a plan that needs fewer marks")
+        problems[number] = _excluding(problems[number], placed)
+        solutions[number] = optimize(problems[number], [], clock, instance.request.presolve)
+    bound = max(min(own.lower_bound for own in solutions), min(s.lower_bound for _, s in forms))
+    for placed in (own for own in known if own.total < (best.total if best else math.inf)):
+        marked = with_marks(forms[0][0], placed)
+        if marked.feasible and (best is None or marked.total < best.total):
+            winner, best = forms[0][0], marked
+    return winner, marked_solution(best, bound, forms[0][1])
+
+
+def marked_solution(best: Score | None, bound: float, unmarked: Solution) -> Solution:
+    if best is None or not best.feasible:
+        raise InfeasibleError(
+            "no marks were found that make the GPU accelerator follow a plan within the "
+            "constraints; loosen the pins and filters, or export separate files with -o"
+        )
+    is_proved = bound >= best.total
+    return Solution(best, min(bound, best.total), unmarked.proved_by if is_proved else None)
+
+
+def _excluding(problem: Problem, placed: Score) -> Problem:
+    free = np.flatnonzero(problem.usable.sum(axis=1) > 1).tolist()
+    if not free:
+        return replace(problem, allowed=np.zeros_like(problem.allowed))
+    items = [(1, [(op, int(placed.sites[op]))]) for op in free]
+    return problem.adding(Budget("a placement that was tried", None, len(free) - 1, items))

@@ -1,0 +1,84 @@
+"""What the terminal and the page say of a deployed file."""
+
+from collections import Counter
+
+from rich.console import Console
+
+from tac_opt.base import amount, plural
+from tac_opt.base.text import percent, size
+from tac_opt.report.style import plain, unit_name
+from tac_opt.schemas.plan import Deployment, Plan
+
+_MARK_NAMES = {
+    "fence": "fence",
+    "lift": "lifted op",
+    "version": "raised op version",
+    "shield": "shielded op",
+    "cpu_call": "odml.cpu_call",
+}
+
+
+def describe_deployment(plan: Plan) -> list[str]:
+    """Sentences, the first of which is the headline."""
+    if (deployed := plan.deploy) is None:
+        return []
+    *accelerators, _ = deployed.accelerators
+    asked = f"Ask for {' + '.join(deployed.accelerators)}" if accelerators else "CPU only"
+    lines = [
+        f"Deployed {deployed.file} ({size(deployed.size)}). {asked}"
+        + ("." if accelerators else ": ask for no accelerator."),
+        *[_marks(plan, deployed)] * bool(accelerators),
+        _extra_cost(plan, deployed),
+        _runtime(deployed),
+        _compilation(deployed),
+    ]
+    return [line for line in lines if line]
+
+
+def print_deployment(plan: Plan, console: Console) -> None:
+    if plan.deploy is None:
+        return
+    headline, *lines = describe_deployment(plan)
+    console.print("", plain(headline, "bold"), plain(" ".join(lines)), sep="\n")
+    for language, code in plan.deploy.snippets.items():
+        console.print(plain(f"{language}:", "dim"))
+        for line in code.split("\n"):
+            console.print(plain(f"  {line}"), soft_wrap=True)  # to be copied whole
+
+
+def _marks(plan: Plan, deployed: Deployment) -> str:
+    if not deployed.marks:
+        return "It needs no marks."
+    counts = Counter(mark.kind for mark in deployed.marks)
+    kinds = ", ".join(plural(count, _MARK_NAMES[kind]) for kind, count in counts.items())
+    price = sum(mark.cost for mark in deployed.marks)
+    priced = f", estimated at {amount(price)} {unit_name(plan.unit)} of the total" * bool(price)
+    return f"Marks: {kinds}{priced}."
+
+
+def _extra_cost(plan: Plan, deployed: Deployment) -> str:
+    if (extra := deployed.cost_of_one_file) is None:
+        return "The search stopped before it could compare one file with separate ones."
+    if not extra:
+        return "One file costs no more than separate ones."
+    separate = plan.cost.total - extra
+    share = f" ({percent(extra / separate)})" if separate > 0 else ""
+    return f"One file costs {amount(extra)} {unit_name(plan.unit)}{share} more than separate ones."
+
+
+def _runtime(deployed: Deployment) -> str | None:
+    if deployed.oldest_runtime is None or deployed.compilation:
+        return None
+    old = deployed.input_oldest_runtime
+    change = "" if old is None else f" (the input: {old})"
+    change = ", like the input" if old == deployed.oldest_runtime else change
+    return f"Its op versions need TensorFlow Lite {deployed.oldest_runtime} or later{change}."
+
+
+def _compilation(deployed: Deployment) -> str | None:
+    if (own := deployed.compilation) is None:
+        return None
+    text = f"Compiled to the plan's {plural(own.partitions, 'partition')} by {own.compiler}"
+    if own.sram_bytes is not None and own.flash_bytes is not None:
+        text += f": {size(own.sram_bytes)} of SRAM and {size(own.flash_bytes)} of flash"
+    return f"{text}. It now runs only on that chip."

@@ -1,0 +1,101 @@
+"""A deployed file, as a plan with one function for each entry point."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from tac_opt.base import Array, InputError, PathLike
+from tac_opt.base.files import split_at_file
+from tac_opt.graph.ports import signature_ports
+from tac_opt.model import FLOAT, Model
+from tac_opt.runtime.litert import CpuModel, GpuModel, read_source
+from tac_opt.schemas.plan import Cost, Plan, PlannedFunction
+from tac_opt.schemas.stamp import read_stamp
+from tac_opt.tflite.container import model_source
+
+_COMPILED_OPS = ("DISPATCH_OP", "ethos-u")
+
+
+def is_deployed_file(path: PathLike) -> bool:
+    """Rather than an exported folder. It may be a container, or lead into one."""
+    return os.path.isfile(split_at_file(path)[0])  # noqa: PTH113 (never raises)
+
+
+class DeployedFile:
+    """All entry points share one interpreter, and so their state."""
+
+    def __init__(self, path: PathLike, threads: int = 1) -> None:
+        self.label, self._threads = str(path), threads
+        self.source = model_source(path)
+        self.model = read_source(self.source, self.label)
+        if any(op.custom_code in _COMPILED_OPS for _, op in self.model.all_ops()):
+            raise InputError(
+                f"{path} is compiled for an NPU, and runs only there; "
+                "deploy without --compile to check the file here"
+            )
+        self._stamp = read_stamp(self.model.description, self.label)
+        self.plan = self._plan(self.model, Path(path).name)
+
+    def _plan(self, model: Model, name: str) -> Plan:
+        accelerators, totals, unit = self._stamp
+        signatures = signature_ports(model)
+        functions = [
+            PlannedFunction(
+                name=own.key,
+                interface_name=f"func_{number}",
+                subgraph=own.subgraph,
+                device=accelerators[0],
+                inference_type=FLOAT,
+                partition=number,
+                ops=[],
+                cost=totals[number] if number < len(totals) else 0.0,
+                overhead=0.0,
+                inputs=[port.id for port in own.inputs],
+                outputs=[port.id for port in own.outputs],
+                constants=[],
+                custom_options=None,
+            )
+            for number, own in enumerate(signatures)
+        ]
+        total = sum(totals)
+        return Plan(
+            model=name,
+            profile="",
+            devices=accelerators,
+            status="feasible",
+            unit=unit,
+            cost=Cost(total, total, 0, 0, 0),
+            lower_bound=0,
+            measured=0,
+            partitions={},
+            baselines={},
+            ops=[],
+            functions=functions,
+            signatures=signatures,
+            constants=[],
+            state=[],
+            rules=[],
+            notes=[],
+            warnings=[],
+        )
+
+    def on_cpu(self, function: PlannedFunction) -> Callable[[Sequence[Array]], list[Array]]:
+        entry = self.model.entries()[function.partition]
+        return lambda inputs: list(
+            self._cpu.call(entry, dict(zip(entry.inputs, inputs, strict=True))).values()
+        )
+
+    def on_gpu(self, function: PlannedFunction) -> Callable[[Sequence[Array]], list[Array]]:
+        """With the CPU for the rest, as the app asks."""
+        gpu, entry = self._gpu, self.model.entries()[function.partition]
+        keys = [signature.key for signature in self.model.signatures]
+        return lambda inputs: gpu(inputs, keys.index(entry.key) if entry.key in keys else 0)
+
+    @cached_property
+    def _cpu(self) -> CpuModel:
+        return CpuModel(self.source, self._threads, self.label)
+
+    @cached_property
+    def _gpu(self) -> GpuModel:
+        return GpuModel(self.source, cpu_threads=self._threads)

@@ -1,0 +1,1 @@
+"""Marks in one file that make a stock runtime divide it as the plan does."""

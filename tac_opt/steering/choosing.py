@@ -1,0 +1,133 @@
+"""Chooses few marks under which the runtime's sweep gives the GPU the planned nodes.
+
+For each of a few epochs in which the planned nodes might meet, one pass adds a mark wherever a node
+would go astray. The best result then loses every mark that it can do without.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tac_opt.steering.grouping import INPUT, Graph, Marks, Sweep
+
+_NEVER = 1 << 40 | 1
+_EARLY_EPOCHS = (1, 3, 5, 7)
+_PRUNED_TRIES = 4
+_PRUNING_EFFORT = 400_000  # node visits
+
+
+def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
+    """`start` is the file's own, and `hidden` are nodes that must be. None if no marks will do."""
+    starts = (start, 1 - start)
+    for first in starts:
+        if (plain := Sweep.of(graph, Marks(first, set(hidden)))).follows_plan:
+            return plain
+    tries = (own for first in starts for own in _Marking(graph, first, hidden).tries())
+    best = sorted((own for own in tries if own.follows_plan), key=lambda own: own.cost)
+    pruned = (_pruned(own, hidden) for own in best[:_PRUNED_TRIES])
+    return min(pruned, key=lambda own: own.cost, default=None)
+
+
+class _Marking:
+    def __init__(self, graph: Graph, start: int, hidden: set[int]) -> None:
+        self._graph, self._start, self._hidden = graph, start, hidden
+        self._planned = [n for n, node in enumerate(graph.nodes) if node.planned]
+        self._before, self._after = _relatives(graph)
+
+    def tries(self) -> Iterator[Sweep]:
+        nodes = self._graph.nodes
+        entries = {v for n in self._planned for v in nodes[n].reads if not self._is_inner(v)}
+        # The links that delay the planned nodes need room in earlier epochs.
+        for reserve in sorted({0, 1, len(entries)}):
+            unbounded = self._pass(_NEVER, reserve).epochs
+            before = max((unbounded[n] for n in self._before), default=0)
+            beside = max((e for n, e in enumerate(unbounded) if n not in self._after), default=0)
+            late = [(epoch | 1) + step for epoch in (before, beside) for step in (0, 2)]
+            for target in sorted({*_EARLY_EPOCHS, *late}) if self._planned else [1]:
+                yield self._pass(target, reserve)
+
+    def _is_inner(self, value: int) -> bool:
+        producer = self._graph.values[value].producer
+        return producer != INPUT and self._graph.nodes[producer].planned
+
+    def _pass(self, target: int, reserve: int) -> Sweep:
+        """Aims the planned nodes at the epoch `target`."""
+        sweep = Sweep(self._graph, Marks(self._start, set(self._hidden)))
+        for number, node in enumerate(self._graph.nodes):
+            if node.planned:
+                if sweep.next_epoch() < target < _NEVER:
+                    self._delay(sweep, target, target)
+            elif node.claimed and number not in self._hidden:
+                room = len(self._planned) - 1 - reserve * (sweep.next_epoch() < target)
+                if not self._find_room(sweep, target, room) and node.hiding is not None:
+                    sweep.marks.hidden.add(number)
+                    for value in node.reads:
+                        sweep.marks.fences.pop((number, value), None)
+            sweep.advance()
+        return sweep
+
+    def _find_room(self, sweep: Sweep, target: int, room: int) -> bool:
+        """Delays the next node until it is in an epoch that it may share."""
+        latest = target - 2 if len(sweep.epochs) in self._before else math.inf
+        while room > 0 and (epoch := sweep.next_epoch()) <= latest:
+            if epoch != target and sweep.sizes[epoch] < room:
+                return True
+            if not self._delay(sweep, epoch + 2, target):
+                break
+        return False
+
+    def _delay(self, sweep: Sweep, epoch: int, target: int) -> bool:
+        """Fences the input of the next node that brings it to an epoch most cheaply."""
+        number, options = len(sweep.epochs), []
+        for value in self._graph.nodes[number].reads:
+            own, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
+            links = sweep.new_links(value, fences)
+            fit = (e != target and sweep.sizes[e] < len(self._planned) - 1 for e in links)
+            if own.copy_price < math.inf and (not links or (own.can_link and all(fit))):
+                added = max(fences - sweep.depths[value], 0)
+                options.append((added, own.copy_price * (2 * added + len(links)), value, fences))
+        if options:
+            *_, value, fences = min(options)
+            sweep.marks.fences[number, value] = fences
+        return bool(options)
+
+
+def _relatives(graph: Graph) -> tuple[set[int], set[int]]:
+    """The other nodes that a planned node needs; and the planned ones with all that need them."""
+    needs: list[list[int]] = []
+    last_ordered: list[int] = []
+    after: set[int] = set()
+    for number, node in enumerate(graph.nodes):
+        needs.append([graph.values[value].producer for value in node.reads])
+        if node.ordered:
+            needs[-1] += last_ordered
+            last_ordered = [number]
+        if node.planned or not after.isdisjoint(needs[-1]):
+            after.add(number)
+    before: set[int] = set()
+    for number in reversed(range(len(needs))):
+        if graph.nodes[number].planned or number in before:
+            before.update(needs[number])
+    return before - after - {INPUT}, after
+
+
+def _pruned(sweep: Sweep, kept: set[int]) -> Sweep:
+    effort = _PRUNING_EFFORT
+    while True:
+        for marks in _with_one_less(sweep, kept):
+            if (effort := effort - len(sweep.epochs)) < 0:
+                return sweep
+            if (fewer := Sweep.of(sweep.graph, marks)).follows_plan:
+                sweep = fewer
+                break
+        else:
+            return sweep
+
+
+def _with_one_less(sweep: Sweep, kept: set[int]) -> Iterator[Marks]:
+    marks, nodes = sweep.marks, sweep.graph.nodes
+    for number in sorted(marks.hidden - kept, key=lambda n: (nodes[n].hiding, n), reverse=True):
+        yield replace(marks, hidden=marks.hidden - {number})
+    for value, depth in sweep.depths.items():
+        fences = marks.fences.items()
+        yield replace(marks, fences={k: n - (k[1] == value and n == depth) for k, n in fences})

@@ -1,0 +1,196 @@
+"""Marks a subgraph so that the GPU accelerator takes exactly the planned ops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tac_opt.formulation.rewriting import estimate
+from tac_opt.graph.op_signature import op_signature
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.spec import HOST
+from tac_opt.hardwares.steering import gpu_claims
+from tac_opt.model import Op, Subgraph, Tensor
+from tac_opt.placement import round_price
+from tac_opt.schemas.plan import Mark, MarkKind
+from tac_opt.steering import forms
+from tac_opt.steering.choosing import choose_marks
+from tac_opt.steering.grouping import Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.steering.stages import Stage
+
+_KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
+_SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
+
+
+class _Hiding(NamedTuple):
+    kind: MarkKind
+    ops: list[Op]  # for a shield, the op as it is
+    cost: Cost
+
+
+@dataclass
+class _Marked:
+    stages: list[Stage]
+    marks: list[Mark]
+    graphs: list[Subgraph]
+
+
+class GpuMarker:
+    """Works on *units*: single ops, and an NPU's partitions, which its compiler makes one op."""
+
+    def __init__(self, gpu: Hardware) -> None:
+        self._gpu, self._views = gpu, gpu_claims(gpu)
+        self._verdicts: dict[object, tuple[bool, ...]] = {}
+
+    def mark(
+        self, stages: Sequence[Stage], subgraph: int, graphs: list[Subgraph]
+    ) -> tuple[list[Stage], list[Mark]] | None:
+        """Shields add to `graphs`. None if no marks will do."""
+        units = [
+            Stage(device, own)
+            for device, ops in stages
+            for own in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
+        ]
+        if not units or self._follows_plan(units):
+            return list(stages), []
+        hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
+        claims = [self._claims(unit) for unit in units]
+        doubtful = {number for number, own in enumerate(claims) if len(set(own)) > 1}
+        # Marks for one view may hold under the others too. If not, hiding settles the doubts.
+        views = {column: view for view, column in enumerate(zip(*claims, strict=True))}.values()
+        attempts: list[tuple[int, set[int]]] = [(view, set()) for view in views]
+        attempts += [(0, doubtful)] * bool(doubtful and doubtful <= hidings.keys())
+        results: list[tuple[Cost, int, _Marked]] = []
+        for view, hidden in attempts:
+            graph, tensors = self._graph(units, view, hidings)
+            if sweep := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
+                marked = _Marked([], [], list(graphs))
+                self._apply(marked, subgraph, units, hidings, tensors, sweep)
+                if self._follows_plan(marked.stages):
+                    results.append((sweep.cost, len(results), marked))
+        if not results:
+            return None
+        best = min(results)[-1]
+        graphs[:] = best.graphs
+        return best.stages, best.marks
+
+    def _follows_plan(self, units: list[Stage]) -> bool:
+        graphs = (self._graph(units, view, {})[0] for view in range(len(self._views)))
+        return all(Sweep.of(g, Marks(int(g.nodes[0].claimed))).follows_plan for g in graphs)
+
+    def _claims(self, unit: Stage) -> tuple[bool, ...]:
+        """By view."""
+        op, count = unit.ops[0], len(self._views)
+        if unit.device not in (HOST, self._gpu.name) or _unpacks_halves(op):
+            return (False,) * count
+        if unit.device != HOST:
+            return (not op.is_weight_op or self._views[0](op),) * count
+        if (key := (op_signature(op), op.version)) not in self._verdicts:
+            self._verdicts[key] = tuple(claims(op) for claims in self._views)
+        return self._verdicts[key]
+
+    def _is_claimed(self, op: Op) -> bool:
+        return any(self._claims(Stage(HOST, [op])))
+
+    def _price(self, op: Op) -> float:
+        host = self._gpu.host
+        return round_price(estimate(op, host) * host.spec.op_cost_scale)
+
+    def _hiding(self, unit: Stage) -> _Hiding | None:
+        op = unit.ops[0]
+        if unit.device != HOST or not self._is_claimed(op):
+            return None
+        if (ops := forms.lifted(op)) and not any(map(self._is_claimed, ops)):
+            added = (own for own in ops if own.type == "RESHAPE")
+            price = math.fsum(map(self._price, added)) - self._price(op) * (op.type == "RESHAPE")
+            return _Hiding("lift", ops, Cost(0, 0, 1, max(price, 0.0)))
+        if later := forms.outdated(op, self._is_claimed):
+            return _Hiding("version", [later], Cost(0, 1, 1))
+        if any(tensor.is_variable for tensor in op.operands):
+            return None
+        return _Hiding("shield", [op], Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
+
+    def _graph(
+        self, units: list[Stage], view: int, hidings: dict[int, _Hiding]
+    ) -> tuple[Graph, list[Tensor]]:
+        """Also each value's tensor."""
+        producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
+        numbers: dict[Tensor, int] = {}
+        nodes = []
+        for number, unit in enumerate(units):
+            op, is_claimed = unit.ops[0], self._claims(unit)[view]
+            read = (t for own in unit.ops for t in own.operands if not (t.data or t.external))
+            outer = dict.fromkeys(t for t in read if producers.get(t) != number)
+            nodes.append(
+                Node(
+                    tuple(numbers.setdefault(tensor, len(numbers)) for tensor in outer),
+                    is_claimed,
+                    planned=is_claimed and unit.device != HOST,
+                    hiding=hidings[number].cost if number in hidings else None,
+                    ordered=op.type in _KEPT_IN_ORDER
+                    or any(tensor.dtype == "resource" for tensor in op.tensors),
+                    rides_along=len(unit.ops) == 1 and _unpacks_halves(op),
+                )
+            )
+        values = [self._value(t, producers.get(t, -1)) for t in numbers]
+        return Graph(nodes, values), list(numbers)
+
+    def _value(self, tensor: Tensor, producer: int) -> Value:
+        if not forms.can_fence(tensor):
+            return Value(producer)
+        copy = forms.link(tensor)
+        can_link = forms.can_reshape(tensor) and all(self._claims(Stage(HOST, [copy])))
+        return Value(producer, self._price(copy), can_link)
+
+    def _apply(
+        self,
+        marked: _Marked,
+        subgraph: int,
+        units: list[Stage],
+        hidings: dict[int, _Hiding],
+        tensors: list[Tensor],
+        sweep: Sweep,
+    ) -> None:
+        chains = [[tensor] for tensor in tensors]  # by value: after no fence, one, and so on
+        for number, (device, ops) in enumerate(units):
+            fenced = {}
+            for value in sweep.graph.nodes[number].reads:
+                chain, depth = chains[value], sweep.marks.fences.get((number, value), 0)
+                while len(chain) <= depth:
+                    needs_link = len(chain) > 1 or not sweep.made_in(value) & 1
+                    added = [forms.link(chain[-1])] * needs_link
+                    added += forms.fence(added[0].outputs[0] if added else chain[-1])
+                    chain.append(added[-1].outputs[0])
+                    price = round_price(sweep.graph.values[value].copy_price * len(added))
+                    marked.stages += [Stage(HOST, [op]) for op in added]
+                    marked.marks.append(Mark("fence", subgraph, chain[0].name, price))
+                if depth:
+                    fenced[chain[0]] = chain[depth]
+            if number in sweep.marks.hidden:
+                kind, hiding, cost = hidings[number]
+                marked.marks.append(Mark(kind, subgraph, ops[0].name, round_price(cost.price)))
+                own = [forms.shielded(ops[0], marked.graphs)] if kind == "shield" else hiding
+                marked.stages += [Stage(HOST, [op]) for op in own]
+            else:
+                marked.stages.append(
+                    Stage(device, [ops[0].with_tensors(fenced)] if fenced else ops)
+                )
+        self._start_with(marked.stages, bool(sweep.marks.start))
+
+    def _start_with(self, units: list[Stage], claimed: bool) -> None:
+        """The file's first op decides which kind of epoch comes first."""
+        graph, _ = self._graph(units, 0, {})
+        is_after_effect = False
+        for number, node in enumerate(graph.nodes):
+            is_ready = all(graph.values[value].producer < 0 for value in node.reads)
+            is_sure = set(self._claims(units[number])) == {claimed}
+            if is_ready and is_sure and not (node.ordered and is_after_effect):
+                units.insert(0, units.pop(number))
+                return
+            is_after_effect |= node.ordered
+
+
+def _unpacks_halves(op: Op) -> bool:
+    """The GPU reads float16 weights itself, and never counts their DEQUANTIZE."""
+    source = op.input(0)
+    return op.type == "DEQUANTIZE" and bool(source and source.data and source.dtype == "float16")

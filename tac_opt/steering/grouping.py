@@ -1,0 +1,133 @@
+"""A model of how LiteRT picks the GPU's ops, on a graph of plain numbers.
+
+The runtime sweeps the nodes into *epochs*, which alternate between nodes that the GPU claims and
+nodes that it does not. Each node joins the first epoch of its kind in which its inputs are ready.
+The GPU gets the largest claimed epoch. Here claimed epochs are odd.
+
+A *fence* is an unclaimed detour for a value, which makes its reader one claimed epoch later. It
+must follow a claimed node to do so, so elsewhere a claimed *link* comes first.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+INPUT = -1
+
+
+class Cost(NamedTuple):
+    """Of some marks. Earlier fields matter more."""
+
+    shields: int = 0
+    versions: int = 0
+    marks: int = 0
+    price: float = 0.0
+
+
+class Value(NamedTuple):
+    producer: int = INPUT
+    copy_price: float = math.inf  # of each op of a fence or a link; infinite if it can have none
+    can_link: bool = False
+
+
+class Node(NamedTuple):
+    reads: tuple[int, ...]  # values
+    claimed: bool
+    planned: bool  # for the GPU
+    hiding: Cost | None = None  # what it takes to make it unclaimed
+    ordered: bool = False  # such nodes have side effects, and keep their order
+    rides_along: bool = False  # the GPU takes it too if it claims all other nodes
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]  # in an order that runs
+    values: list[Value]
+
+
+@dataclass
+class Marks:
+    start: int  # the first epoch: 1 if the file begins with a claimed node, else 0
+    hidden: set[int] = field(default_factory=set)
+    fences: dict[tuple[int, int], int] = field(default_factory=dict)  # by (reader, value)
+
+
+class Sweep:
+    """The epochs under some marks, worked out one node after another."""
+
+    def __init__(self, graph: Graph, marks: Marks) -> None:
+        self.graph, self.marks = graph, marks
+        self.epochs: list[int] = []  # by node
+        self.sizes: Counter[int] = Counter()  # of claimed epochs
+        self.depths: Counter[int] = Counter()  # by value, the fences in a row that readers share
+        self.links: Counter[int] = Counter()  # by value
+        self._last_ordered = 0
+
+    @classmethod
+    def of(cls, graph: Graph, marks: Marks) -> "Sweep":
+        sweep = cls(graph, marks)
+        for _ in graph.nodes:
+            sweep.advance()
+        return sweep
+
+    def made_in(self, value: int) -> int:
+        producer = self.graph.values[value].producer
+        return self.marks.start if producer == INPUT else self.epochs[producer]
+
+    def new_links(self, value: int, fences: int) -> range:
+        """The epochs of the links that a value still lacks for that many fences."""
+        made = self.made_in(value)
+        return range((made | 1) + 2 * max(self.depths[value], made & 1), (made | 1) + 2 * fences, 2)
+
+    def next_epoch(self) -> int:
+        """Of the next node, as the marks stand."""
+        number, marks = len(self.epochs), self.marks
+        node = self.graph.nodes[number]
+        ready = max(marks.start, self._last_ordered * self._is_ordered(number))
+        for value in node.reads:
+            made, fences = self.made_in(value), marks.fences.get((number, value))
+            ready = max(ready, (made | 1) + 2 * fences - 1 if fences else made)
+        return ready | 1 if node.claimed and number not in marks.hidden else ready + (ready & 1)
+
+    def advance(self) -> None:
+        number, epoch = len(self.epochs), self.next_epoch()
+        for value in self.graph.nodes[number].reads:
+            if (fences := self.marks.fences.get((number, value), 0)) > self.depths[value]:
+                self.sizes.update(links := self.new_links(value, fences))
+                self.links[value] += len(links)
+                self.depths[value] = fences
+        self.epochs.append(epoch)
+        self.sizes[epoch] += epoch & 1
+        self._last_ordered = epoch if self._is_ordered(number) else self._last_ordered
+
+    def _is_ordered(self, number: int) -> bool:
+        node = self.graph.nodes[number]
+        is_shielded = number in self.marks.hidden and bool(node.hiding and node.hiding.shields)
+        return node.ordered or is_shielded
+
+    @property
+    def follows_plan(self) -> bool:
+        """A tie for the largest epoch will not do, as the runtime's sort is not stable."""
+        nodes, values = self.graph
+        if not (self.marks.hidden or self.depths) and all(
+            n.claimed or n.rides_along for n in nodes
+        ):
+            return all(node.planned or node.rides_along for node in nodes)
+        if any(count and not values[value].can_link for value, count in self.links.items()):
+            return False
+        planned = [epoch for node, epoch in zip(nodes, self.epochs, strict=True) if node.planned]
+        rivals = {epoch: size for epoch, size in self.sizes.items() if size}
+        if not planned:
+            return not rivals
+        is_exact = len(set(planned)) == 1 and rivals.pop(planned[0], 0) == len(planned)
+        return is_exact and max(rivals.values(), default=0) < len(planned)
+
+    def fence_price(self, value: int) -> float:
+        """Of all its fences and links."""
+        return self.graph.values[value].copy_price * (2 * self.depths[value] + self.links[value])
+
+    @property
+    def cost(self) -> Cost:
+        parts = [self.graph.nodes[number].hiding or Cost() for number in sorted(self.marks.hidden)]
+        parts += [Cost(0, 0, depth, self.fence_price(v)) for v, depth in self.depths.items()]
+        return Cost(*map(sum, zip(Cost(), *parts, strict=True)))
