@@ -8,13 +8,11 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 import tac_opt
-from benchmarks.common import print_table, real_models
+from benchmarks.common import print_table, real_models, relative_time
 from tac_opt.base import TacOptError
 from tac_opt.formulation.rewriting import applies
-from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.transforms.rewrite import rewritten
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
@@ -29,8 +27,6 @@ from testkit.whole_networks import (
     sample_inputs,
 )
 
-TIMING_SECONDS = 4
-LEAST_ROUNDS = 7
 HEADER = ["Network", "GPU ops", "NPU partitions", "GPU speed-up", "NPU speed-up"]
 HEADER += ["Error on CPU", "on GPU", "CPU time, GPU's file", "NPU's file", "Solve"]
 
@@ -56,20 +52,6 @@ def with_float_weights(path: Path, folder: Path) -> Path:
     return save(rewritten(model, lambda _, op: rewrite if applies(rewrite, op) else None), folder)
 
 
-def relative_time(original: Path, export: Path) -> float:
-    """The median over pairs of calls on one thread, so that drifting load cancels."""
-    calls = [CpuModel(path).repeater(sample_inputs(path)) for path in (original, export)]
-    ratios, end = [], time.perf_counter() + TIMING_SECONDS
-    while len(ratios) < LEAST_ROUNDS or time.perf_counter() < end:
-        times = []
-        for call in calls:
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        ratios.append(times[1] / times[0])
-    return median(ratios)
-
-
 def on_device(path: Path, device: str, folder: Path) -> Result:
     start = time.perf_counter()
     tac_opt.solve(path, devices=device)
@@ -84,7 +66,9 @@ def on_device(path: Path, device: str, folder: Path) -> Result:
     else:
         taken = npu_takes(path)[0], npu_takes(file, "apply")[0]
     cpu_error = peak_error(expected, cpu_outputs(file, inputs))
-    result = Result(*taken, 1 / (1 - plan.gain), cpu_error, relative_time(path, file), seconds)
+    result = Result(
+        *taken, 1 / (1 - plan.gain), cpu_error, relative_time(path, file, inputs), seconds
+    )
     if device == "GPU" and result.after.is_whole:
         result.gpu_error = peak_error(unrounded, gpu_outputs(file, inputs))
     return result

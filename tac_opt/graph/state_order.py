@@ -12,13 +12,13 @@ import numpy as np
 from tac_opt.graph.state import Resource, is_stateful, is_unseeded, made_by, stateful_subgraphs
 from tac_opt.model import Model, Op, Subgraph, Tensor
 
-_KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
+KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
 
 
 def unordered_calls(model: Model) -> list[Op]:
     """The calls that touch state without LiteRT knowing."""
     calls = [
-        op for _, op in model.all_ops() if op.type not in _KEPT_IN_ORDER and op.called_subgraphs
+        op for _, op in model.all_ops() if op.type not in KEPT_IN_ORDER and op.called_subgraphs
     ]
     if not calls:
         return []

@@ -75,7 +75,7 @@ def npu_claims(device: Hardware) -> Claims:
     """Whether its compiler might take the op. Where that is in doubt, hiding it does no harm."""
     rule_set = device.spec.rule_set
     views = [device, *([_stock(rule_set.lower())] if rule_set else [])]
-    lenient = [_ignoring(view, CHECKS) for view in views]
+    lenient = [_ignoring(view, CHECKS, dynamic_shapes=True) for view in views]
     return lambda op: op.type == COMPOSITE or any(_takes(view, op) for view in lenient)
 
 
@@ -89,5 +89,8 @@ def _stock(rule_set: str) -> Hardware:
     return Hardware(rule_set, DeviceSpec(rule_set=rule_set, rules=rules), None)
 
 
-def _ignoring(device: Hardware, checks: Iterable[str]) -> Hardware:
-    return device.with_spec(rules=[*device.spec.rules, SupportRule(skip_checks=[*checks])])
+def _ignoring(
+    device: Hardware, checks: Iterable[str], dynamic_shapes: bool | None = None
+) -> Hardware:
+    lenient = SupportRule(skip_checks=[*checks], dynamic_shapes=dynamic_shapes)
+    return device.with_spec(rules=[*device.spec.rules, lenient])

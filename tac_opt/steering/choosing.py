@@ -1,19 +1,19 @@
 """Chooses few marks under which the runtime's sweep gives the GPU the planned nodes.
 
 For each of a few epochs in which the planned nodes might meet, one pass adds a mark wherever a node
-would go astray. The best result then loses every mark that it can do without.
+would go astray. The best results are then thinned. That is not always the least number of marks.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tac_opt.steering.grouping import INPUT, Graph, Marks, Sweep
+from tac_opt.steering.thinning import pruned, traded
 
 _NEVER = 1 << 40 | 1
 _EARLY_EPOCHS = (1, 3, 5, 7)
-_PRUNED_TRIES = 4
-_PRUNING_EFFORT = 400_000  # node visits
+_PRUNED_TRIES = 2
 
 
 def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
@@ -23,9 +23,10 @@ def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
         if (plain := Sweep.of(graph, Marks(first, set(hidden)))).follows_plan:
             return plain
     tries = (own for first in starts for own in _Marking(graph, first, hidden).tries())
-    best = sorted((own for own in tries if own.follows_plan), key=lambda own: own.cost)
-    pruned = (_pruned(own, hidden) for own in best[:_PRUNED_TRIES])
-    return min(pruned, key=lambda own: own.cost, default=None)
+    by_cost = {own.cost: own for own in reversed([*tries]) if own.follows_plan}
+    thinned = (pruned(by_cost[cost], hidden) for cost in sorted(by_cost)[:_PRUNED_TRIES])
+    best = min(thinned, key=lambda own: own.cost, default=None)
+    return best and traded(best, hidden)
 
 
 class _Marking:
@@ -33,6 +34,7 @@ class _Marking:
         self._graph, self._start, self._hidden = graph, start, hidden
         self._planned = [n for n, node in enumerate(graph.nodes) if node.planned]
         self._before, self._after = _relatives(graph)
+        self._readers = Counter((v, node.planned) for node in graph.nodes for v in node.reads)
 
     def tries(self) -> Iterator[Sweep]:
         nodes = self._graph.nodes
@@ -83,9 +85,11 @@ class _Marking:
             own, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
             links = sweep.new_links(value, fences)
             fit = (e != target and sweep.sizes[e] < len(self._planned) - 1 for e in links)
-            if own.copy_price < math.inf and (not links or (own.can_link and all(fit))):
+            if own.can_fence and (not links or (own.can_link and all(fit))):
                 added = max(fences - sweep.depths[value], 0)
-                options.append((added, own.copy_price * (2 * added + len(links)), value, fences))
+                sharers = self._readers[value, self._graph.nodes[number].planned]
+                price = own.copy_price * (2 * added + len(links))
+                options.append((added, -sharers, price, value, fences))
         if options:
             *_, value, fences = min(options)
             sweep.marks.fences[number, value] = fences
@@ -109,25 +113,3 @@ def _relatives(graph: Graph) -> tuple[set[int], set[int]]:
         if graph.nodes[number].planned or number in before:
             before.update(needs[number])
     return before - after - {INPUT}, after
-
-
-def _pruned(sweep: Sweep, kept: set[int]) -> Sweep:
-    effort = _PRUNING_EFFORT
-    while True:
-        for marks in _with_one_less(sweep, kept):
-            if (effort := effort - len(sweep.epochs)) < 0:
-                return sweep
-            if (fewer := Sweep.of(sweep.graph, marks)).follows_plan:
-                sweep = fewer
-                break
-        else:
-            return sweep
-
-
-def _with_one_less(sweep: Sweep, kept: set[int]) -> Iterator[Marks]:
-    marks, nodes = sweep.marks, sweep.graph.nodes
-    for number in sorted(marks.hidden - kept, key=lambda n: (nodes[n].hiding, n), reverse=True):
-        yield replace(marks, hidden=marks.hidden - {number})
-    for value, depth in sweep.depths.items():
-        fences = marks.fences.items()
-        yield replace(marks, fences={k: n - (k[1] == value and n == depth) for k, n in fences})

@@ -10,6 +10,9 @@ from tac_opt.tflite.releases import latest_version
 from tac_opt.transforms.rewrite import integers, like
 from tac_opt.transforms.versions import make, needed_version
 
+Shape = tuple[int, ...]
+
+_NAME = "mark"
 _RANK = 5  # the lowest that the GPU refuses
 _COPIED_DTYPES = frozenset("float32 float16 int8 uint8 int16 int32 int64 bool".split())
 _LIFTED_DTYPES = frozenset({"float32", "int8", "uint8"})
@@ -34,11 +37,11 @@ def can_reshape(tensor: Tensor) -> bool:
 
 def fence(source: Tensor) -> list[Op]:
     """Two ops that the GPU refuses. The second one's result equals `source`."""
-    fenced = like(source, "fenced")
+    fenced = _copy(source)
     if can_reshape(source):
         high = _raised(source)
         return [_reshape(source, high), _reshape(high, fenced)]
-    high = like(source, "raised", lambda shape: (1, *shape))
+    high = _copy(source, lambda shape: (1, *shape))
     return [
         make("EXPAND_DIMS", (source, integers(high, "axis", [0])), high),
         make("SQUEEZE", (high,), fenced, squeeze_dims=(0,)),
@@ -47,7 +50,7 @@ def fence(source: Tensor) -> list[Op]:
 
 def link(source: Tensor) -> Op:
     """A copy that the GPU claims."""
-    return _reshape(source, like(source, "linked"))
+    return _reshape(source, _copy(source))
 
 
 def lifted(op: Op) -> list[Op] | None:
@@ -94,15 +97,18 @@ def _broadcasts(op: Op) -> bool:
     return op.type != "BATCH_MATMUL" and len({tensor.shape for tensor in op.operands}) > 1
 
 
+def _copy(tensor: Tensor, reshape: Callable[[Shape], Shape] = tuple) -> Tensor:
+    """Converters write names of hundreds of bytes, which would be most of a mark's size."""
+    return replace(like(tensor, "", reshape), name=_NAME)
+
+
 def _raised(tensor: Tensor) -> Tensor:
-    return like(tensor, "raised", lambda shape: (1,) * (_RANK - len(shape)) + shape)
+    return _copy(tensor, lambda shape: (1,) * (_RANK - len(shape)) + shape)
 
 
 def _reshape(source: Tensor, target: Tensor) -> Op:
     """Apps resize the batch of models that claim a fixed one, so one size is always left open."""
     sizes = list(target.sizes)
-    if not sizes:
-        return make("RESHAPE", (source,), target, new_shape=())
-    if OPEN not in sizes:
+    if sizes and OPEN not in sizes:
         sizes[-min(len(sizes), len(source.shape) or 1)] = OPEN
-    return make("RESHAPE", (source, integers(target, "shape", sizes)), target)
+    return make("RESHAPE", (source,), target, new_shape=tuple(sizes))

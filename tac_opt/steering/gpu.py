@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tac_opt.formulation.rewriting import estimate
 from tac_opt.graph.op_signature import op_signature
+from tac_opt.graph.state_order import KEPT_IN_ORDER
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import HOST
 from tac_opt.hardwares.steering import gpu_claims
@@ -15,10 +16,9 @@ from tac_opt.placement import round_price
 from tac_opt.schemas.plan import Mark, MarkKind
 from tac_opt.steering import forms
 from tac_opt.steering.choosing import choose_marks
-from tac_opt.steering.grouping import Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.steering.grouping import INPUT, Cost, Graph, Marks, Node, Sweep, Value
 from tac_opt.steering.stages import Stage
 
-_KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
 _SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
 
 
@@ -41,6 +41,7 @@ class GpuMarker:
     def __init__(self, gpu: Hardware) -> None:
         self._gpu, self._views = gpu, gpu_claims(gpu)
         self._verdicts: dict[object, tuple[bool, ...]] = {}
+        self._copies: dict[object, tuple[float, bool]] = {}
 
     def mark(
         self, stages: Sequence[Stage], subgraph: int, graphs: list[Subgraph]
@@ -51,32 +52,27 @@ class GpuMarker:
             for device, ops in stages
             for own in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
         ]
-        if not units or self._follows_plan(units):
+        claims = [self._claims(unit) for unit in units]
+        if not units or _follows_plan(units, claims):
             return list(stages), []
         hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
-        claims = [self._claims(unit) for unit in units]
         doubtful = {number for number, own in enumerate(claims) if len(set(own)) > 1}
         # Marks for one view may hold under the others too. If not, hiding settles the doubts.
-        views = {column: view for view, column in enumerate(zip(*claims, strict=True))}.values()
-        attempts: list[tuple[int, set[int]]] = [(view, set()) for view in views]
-        attempts += [(0, doubtful)] * bool(doubtful and doubtful <= hidings.keys())
+        attempts: list[tuple[Sequence[bool], set[int]]] = [(own, set()) for own in _views(claims)]
+        attempts += [(attempts[0][0], doubtful)] * bool(doubtful and doubtful <= hidings.keys())
         results: list[tuple[Cost, int, _Marked]] = []
         for view, hidden in attempts:
-            graph, tensors = self._graph(units, view, hidings)
+            graph, tensors = self._priced(*_graph(units, view), hidings)
             if sweep := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
                 marked = _Marked([], [], list(graphs))
                 self._apply(marked, subgraph, units, hidings, tensors, sweep)
-                if self._follows_plan(marked.stages):
+                if _follows_plan(marked.stages, list(map(self._claims, marked.stages))):
                     results.append((sweep.cost, len(results), marked))
         if not results:
             return None
         best = min(results)[-1]
         graphs[:] = best.graphs
         return best.stages, best.marks
-
-    def _follows_plan(self, units: list[Stage]) -> bool:
-        graphs = (self._graph(units, view, {})[0] for view in range(len(self._views)))
-        return all(Sweep.of(g, Marks(int(g.nodes[0].claimed))).follows_plan for g in graphs)
 
     def _claims(self, unit: Stage) -> tuple[bool, ...]:
         """By view."""
@@ -110,37 +106,25 @@ class GpuMarker:
             return None
         return _Hiding("shield", [op], Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
 
-    def _graph(
-        self, units: list[Stage], view: int, hidings: dict[int, _Hiding]
+    def _priced(
+        self, graph: Graph, tensors: list[Tensor], hidings: dict[int, _Hiding]
     ) -> tuple[Graph, list[Tensor]]:
-        """Also each value's tensor."""
-        producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
-        numbers: dict[Tensor, int] = {}
-        nodes = []
-        for number, unit in enumerate(units):
-            op, is_claimed = unit.ops[0], self._claims(unit)[view]
-            read = (t for own in unit.ops for t in own.operands if not (t.data or t.external))
-            outer = dict.fromkeys(t for t in read if producers.get(t) != number)
-            nodes.append(
-                Node(
-                    tuple(numbers.setdefault(tensor, len(numbers)) for tensor in outer),
-                    is_claimed,
-                    planned=is_claimed and unit.device != HOST,
-                    hiding=hidings[number].cost if number in hidings else None,
-                    ordered=op.type in _KEPT_IN_ORDER
-                    or any(tensor.dtype == "resource" for tensor in op.tensors),
-                    rides_along=len(unit.ops) == 1 and _unpacks_halves(op),
-                )
-            )
-        values = [self._value(t, producers.get(t, -1)) for t in numbers]
-        return Graph(nodes, values), list(numbers)
+        nodes = [
+            node._replace(hiding=hidings[n].cost) if n in hidings else node
+            for n, node in enumerate(graph.nodes)
+        ]
+        pairs = zip(graph.values, tensors, strict=True)
+        return Graph(nodes, [Value(v.producer, *self._copying(t)) for v, t in pairs]), tensors
 
-    def _value(self, tensor: Tensor, producer: int) -> Value:
+    def _copying(self, tensor: Tensor) -> tuple[float, bool]:
+        """A value's `copy_price` and `can_link`."""
         if not forms.can_fence(tensor):
-            return Value(producer)
-        copy = forms.link(tensor)
-        can_link = forms.can_reshape(tensor) and all(self._claims(Stage(HOST, [copy])))
-        return Value(producer, self._price(copy), can_link)
+            return math.inf, False
+        if (key := (tensor.dtype, tensor.sizes, tensor.is_quantized)) not in self._copies:
+            copy = forms.link(tensor)
+            can_link = forms.can_reshape(tensor) and all(self._claims(Stage(HOST, [copy])))
+            self._copies[key] = self._price(copy), can_link
+        return self._copies[key]
 
     def _apply(
         self,
@@ -179,15 +163,48 @@ class GpuMarker:
 
     def _start_with(self, units: list[Stage], claimed: bool) -> None:
         """The file's first op decides which kind of epoch comes first."""
-        graph, _ = self._graph(units, 0, {})
+        graph, _ = _graph(units, [False] * len(units))
         is_after_effect = False
         for number, node in enumerate(graph.nodes):
-            is_ready = all(graph.values[value].producer < 0 for value in node.reads)
-            is_sure = set(self._claims(units[number])) == {claimed}
-            if is_ready and is_sure and not (node.ordered and is_after_effect):
+            is_ready = all(graph.values[value].producer == INPUT for value in node.reads)
+            is_ready &= not (node.ordered and is_after_effect)
+            if is_ready and set(self._claims(units[number])) == {claimed}:
                 units.insert(0, units.pop(number))
                 return
             is_after_effect |= node.ordered
+
+
+def _views(claims: list[tuple[bool, ...]]) -> list[tuple[bool, ...]]:
+    """The distinct ones, each by unit."""
+    return list(dict.fromkeys(zip(*claims, strict=True)))
+
+
+def _follows_plan(units: list[Stage], claims: list[tuple[bool, ...]]) -> bool:
+    """As they stand, under every view."""
+    graphs = (_graph(units, view)[0] for view in _views(claims))
+    return all(Sweep.of(own, Marks(int(own.nodes[0].claimed))).follows_plan for own in graphs)
+
+
+def _graph(units: list[Stage], claimed: Sequence[bool]) -> tuple[Graph, list[Tensor]]:
+    """With no way to mark it. Also returns each value's tensor."""
+    producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
+    numbers: dict[Tensor, int] = {}
+    nodes = []
+    for number, (device, ops) in enumerate(units):
+        read = (t for op in ops for t in op.operands if not (t.data or t.external))
+        outer = dict.fromkeys(tensor for tensor in read if producers.get(tensor) != number)
+        reads = tuple(numbers.setdefault(tensor, len(numbers)) for tensor in outer)
+        has_handle = any(tensor.dtype == "resource" for tensor in ops[0].tensors)
+        nodes.append(
+            Node(
+                reads,
+                claimed[number],
+                planned=claimed[number] and device != HOST,
+                ordered=has_handle or ops[0].type in KEPT_IN_ORDER,
+                rides_along=len(ops) == 1 and _unpacks_halves(ops[0]),
+            )
+        )
+    return Graph(nodes, [Value(producers.get(t, INPUT)) for t in numbers]), list(numbers)
 
 
 def _unpacks_halves(op: Op) -> bool:

@@ -30,6 +30,10 @@ class Value(NamedTuple):
     copy_price: float = math.inf  # of each op of a fence or a link; infinite if it can have none
     can_link: bool = False
 
+    @property
+    def can_fence(self) -> bool:
+        return self.copy_price < math.inf
+
 
 class Node(NamedTuple):
     reads: tuple[int, ...]  # values

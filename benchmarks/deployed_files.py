@@ -1,0 +1,156 @@
+"""Whether the real tools follow deployed files, and what marks cost on the CPU.
+
+python -m benchmarks.deployed_files random | gpu FOLDER... | npu FOLDER... | both FOLDER...
+"""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from benchmarks.common import print_table, relative_time
+from tac_opt import Runner, TacOptError, verify
+from tac_opt.base import Array
+from tac_opt.base.isolation import run_isolated
+from tac_opt.export.folder import export
+from tac_opt.export.whole import whole_model
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.runtime.samples import random_array
+from tac_opt.tflite.reader import read_model
+from tac_opt.tflite.writer import model_bytes
+from testkit.deployed_files import (
+    FREE_GPU,
+    deploy_with_random_pins,
+    on_real_gpu,
+    planned_on_gpu,
+    random_trial,
+)
+from testkit.whole_networks import cpu_outputs, peak_error
+
+RANDOM_GRAPHS = 200
+DRAWS = 2  # of pins, besides none. The first has free launches, so that small models use them
+FREE_NPU = {"NPU.launch_cost": 0, "NPU.transfer_scale": 0, "NPU.rates.op_overhead": 0}
+MODES = {"gpu": ["GPU"], "npu": ["NPU"], "both": ["NPU", "GPU"]}
+NEVER_ENDS = {"nested_while"}  # on most inputs
+
+
+def marks_of(outcome: Outcome) -> str:
+    counts = Counter(mark.kind for mark in outcome.plan.deploy.marks)
+    return ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none"
+
+
+def inputs_for(path: Path) -> list[Array]:
+    random, inputs = np.random.default_rng(0), read_model(path).subgraphs[0].inputs
+    return [random_array(tensor.dtype, tensor.shape, random) for tensor in inputs]
+
+
+def loads(path: Path) -> bool:
+    """Whether `CompiledModel` has all that the model needs, such as its custom ops."""
+    try:
+        run_isolated(compile_for_cpu, path, seconds=300)
+    except TacOptError:
+        return False
+    return True
+
+
+def compile_for_cpu(path: Path) -> None:
+    from ai_edge_litert.compiled_model import CompiledModel
+
+    CompiledModel.from_file(str(path))
+
+
+def random_graphs(folder: Path) -> None:
+    trials, seed = [], 0
+    while len(trials) < RANDOM_GRAPHS:
+        trials += filter(None, [random_trial(seed, folder)])
+        seed += 1
+    plans = [trial.outcome.plan for trial in trials]
+    kinds = Counter(k for p in plans for k in {mark.kind for mark in p.deploy.marks} or {"none"})
+    planned = sum(op.device == "GPU" for plan in plans for op in plan.ops)
+    print(f"{sum(t.is_exact for t in trials)} of {len(trials)} exact, from {seed} seeds")
+    print(f"largest error {max(t.error for t in trials):.0e}; plans by kind of mark: {dict(kinds)}")
+    print(f"{sum(t.traced for t in trials)} of {planned} planned ops traced by their rounding")
+    print(f"{sum(plan.status == 'optimal' for plan in plans)} proved optimal")
+
+
+def on_the_gpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
+    """A GPU runs 8-bit ops in float, so the outputs are also held to those of separate files."""
+    if path.stem in NEVER_ENDS:
+        return [yes_if(on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)), "", ""]
+    model, inputs = read_model(file), inputs_for(file)
+    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
+    named = {name: fed[tensor] for name, tensor in model.entries()[0].inputs.items()}
+    real = on_real_gpu(file, [*named.values()])
+    export(outcome, file.with_name("separate"), [])
+    separate = run_isolated(run_export, file.with_name("separate"), named, seconds=900)
+    errors = (peak_error(own, real.outputs) for own in (cpu_outputs(path, inputs), separate))
+    return [yes_if(real[:2] == planned_on_gpu(outcome)), *(f"{error:.0e}" for error in errors)]
+
+
+def run_export(folder: Path, inputs: dict[str, Array]) -> list[Array]:
+    return [*Runner(folder)(inputs).values()]
+
+
+def yes_if(holds: object) -> str:
+    return "yes" if holds else "NO"
+
+
+def on_the_cpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
+    unmarked = file.with_name("unmarked.tflite")
+    unmarked.write_bytes(model_bytes(whole_model(outcome)))
+    growth = f"{file.stat().st_size / unmarked.stat().st_size - 1:+.1%}"
+    if path.stem in NEVER_ENDS:
+        return ["", "", growth]
+    time = (
+        f"{relative_time(unmarked, file, inputs_for(file)) - 1:+.1%}"
+        if outcome.plan.deploy.marks
+        else ""
+    )
+    return [yes_if(verify(path, file, calls=1, time_limit=600).ok), time, growth]
+
+
+def row(path: Path, draw: int, devices: list[str], folder: Path) -> list[object] | None:
+    """None if the plan uses no accelerator."""
+    file, overrides = folder / "deployed.tflite", FREE_GPU | FREE_NPU if draw == 1 else {}
+
+    def deployed(**settings: object) -> Outcome:
+        random = Random(f"{path.stem} {draw}") if draw else None
+        return deploy_with_random_pins(random, path, file, devices, overrides=overrides, **settings)
+
+    outcome = deployed()
+    plan = outcome.plan
+    if plan.deploy.accelerators == ["CPU"]:
+        return None
+    cells = [path.stem, draw, plan.status, dict(plan.partitions), marks_of(outcome)]
+    try:
+        cells += on_the_cpu(path, file, outcome)
+    except TacOptError as error:
+        cells += [str(error)[:80], "", ""]
+    try:
+        if "NPU" not in plan.deploy.accelerators:
+            return [*cells, *on_the_gpu(path, file, outcome)]
+        return [*cells, yes_if(deployed(compile=True).plan.deploy.compilation)]
+    except TacOptError as error:
+        return [*cells, f"NO: {str(error)[:200]}"]
+
+
+def main() -> None:
+    mode, *places = sys.argv[1:]
+    paths = [p for own in map(Path, places) for p in sorted(own.glob("*.tflite")) or [own]]
+    with tempfile.TemporaryDirectory() as folder:
+        if mode == "random":
+            return random_graphs(Path(folder))
+        header = ["Model", "Draw", "Status", "Partitions", "Marks", "Verified", "CPU time", "Size"]
+        print_table([*header, "Followed", "GPU against the original", "against separate files"], [])
+        for path in filter(loads, paths) if mode == "gpu" else paths:
+            for draw in range(1 + DRAWS):
+                if cells := row(path, draw, MODES[mode], Path(folder)):
+                    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()
