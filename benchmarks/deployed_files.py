@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 from benchmarks.common import print_table, relative_time
-from tac_opt import Runner, TacOptError, verify
+from tac_opt import TacOptError, verify
 from tac_opt.base import Array
 from tac_opt.base.isolation import run_isolated
 from tac_opt.export.folder import export
@@ -24,9 +24,11 @@ from tac_opt.tflite.writer import model_bytes
 from testkit.deployed_files import (
     FREE_GPU,
     deploy_with_random_pins,
+    loads,
     on_real_gpu,
     planned_on_gpu,
     random_trial,
+    run_export,
 )
 from testkit.whole_networks import cpu_outputs, peak_error
 
@@ -45,21 +47,6 @@ def marks_of(outcome: Outcome) -> str:
 def inputs_for(path: Path) -> list[Array]:
     random, inputs = np.random.default_rng(0), read_model(path).subgraphs[0].inputs
     return [random_array(tensor.dtype, tensor.shape, random) for tensor in inputs]
-
-
-def loads(path: Path) -> bool:
-    """Whether `CompiledModel` has all that the model needs, such as its custom ops."""
-    try:
-        run_isolated(compile_for_cpu, path, seconds=300)
-    except TacOptError:
-        return False
-    return True
-
-
-def compile_for_cpu(path: Path) -> None:
-    from ai_edge_litert.compiled_model import CompiledModel
-
-    CompiledModel.from_file(str(path))
 
 
 def random_graphs(folder: Path) -> None:
@@ -88,10 +75,6 @@ def on_the_gpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
     separate = run_isolated(run_export, file.with_name("separate"), named, seconds=900)
     errors = (peak_error(own, real.outputs) for own in (cpu_outputs(path, inputs), separate))
     return [yes_if(real[:2] == planned_on_gpu(outcome)), *(f"{error:.0e}" for error in errors)]
-
-
-def run_export(folder: Path, inputs: dict[str, Array]) -> list[Array]:
-    return [*Runner(folder)(inputs).values()]
 
 
 def yes_if(holds: object) -> str:

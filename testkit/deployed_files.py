@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tac_opt import InfeasibleError, solve_outcome
+from tac_opt import InfeasibleError, Runner, TacOptError, solve_outcome
 from tac_opt.base import Array
 from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.extraction import extract, with_weight_ops
@@ -95,6 +95,27 @@ def _on_gpu(file: Path, inputs: list[Array] | None) -> OnGpu:
     counts = list(map(int, re.findall(r"(\d+) operations will run on the GPU", text)))
     outputs = [] if inputs is None else GpuModel(file, cpu_threads=1)(inputs)
     return OnGpu(text.count("Initializing WebGPU-based API"), counts, outputs)
+
+
+def loads(path: Path) -> bool:
+    """Whether `CompiledModel` has all that the model needs, such as its custom ops."""
+    try:
+        run_isolated(_compile_for_cpu, path, seconds=300)
+    except TacOptError:
+        return False
+    return True
+
+
+def _compile_for_cpu(path: Path) -> None:
+    from ai_edge_litert.compiled_model import CompiledModel
+    from ai_edge_litert.interpreter import Interpreter
+
+    CompiledModel.from_file(str(path))
+    Interpreter(str(path)).allocate_tensors()
+
+
+def run_export(folder: Path, inputs: dict[str, Array]) -> list[Array]:
+    return [*Runner(folder)(inputs).values()]
 
 
 def planned_on_gpu(outcome: Outcome) -> tuple[int, list[int]]:

@@ -47,6 +47,7 @@ class GpuMarker:
         self, stages: Sequence[Stage], subgraph: int, graphs: list[Subgraph]
     ) -> tuple[list[Stage], list[Mark]] | None:
         """Shields add to `graphs`. None if no marks will do."""
+        stages, marks = self._apart_from_npu(stages, subgraph)
         units = [
             Stage(device, own)
             for device, ops in stages
@@ -54,7 +55,7 @@ class GpuMarker:
         ]
         claims = [self._claims(unit) for unit in units]
         if not units or _follows_plan(units, claims):
-            return list(stages), []
+            return list(stages), marks
         hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
         doubtful = {number for number, own in enumerate(claims) if len(set(own)) > 1}
         # Marks for one view may hold under the others too. If not, hiding settles the doubts.
@@ -64,7 +65,7 @@ class GpuMarker:
         for view, hidden in attempts:
             graph, tensors = self._priced(*_graph(units, view), hidings)
             if sweep := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
-                marked = _Marked([], [], list(graphs))
+                marked = _Marked([], list(marks), list(graphs))
                 self._apply(marked, subgraph, units, hidings, tensors, sweep)
                 if _follows_plan(marked.stages, list(map(self._claims, marked.stages))):
                     results.append((sweep.cost, len(results), marked))
@@ -73,6 +74,26 @@ class GpuMarker:
         best = min(results)[-1]
         graphs[:] = best.graphs
         return best.stages, best.marks
+
+    def _apart_from_npu(
+        self, stages: Sequence[Stage], subgraph: int
+    ) -> tuple[list[Stage], list[Mark]]:
+        """LiteRT fails on a tensor that two accelerators touch, unless they have a type of buffer
+        in common. So the second to touch one gets a copy from the CPU."""
+        owners: dict[Tensor, str] = {}
+        copies: dict[Tensor, Tensor] = {}
+        apart, marks = [], []
+        for device, ops in stages:
+            tensors = [] if device == HOST else [t for op in ops for t in op.tensors]
+            foreign = [t for t in tensors if owners.setdefault(t, device) != device]
+            shared = dict.fromkeys(filter(forms.can_fence, foreign))
+            for tensor in (tensor for tensor in shared if tensor not in copies):
+                apart.append(Stage(HOST, fence := forms.fence(tensor)))
+                copies[tensor] = fence[-1].outputs[0]
+                marks.append(Mark("fence", subgraph, tensor.name, 2 * self._copying(tensor)[0]))
+            new = {tensor: copies[tensor] for tensor in shared}
+            apart.append(Stage(device, [_reading(op, new) for op in ops]))
+        return apart, marks
 
     def _claims(self, unit: Stage) -> tuple[bool, ...]:
         """By view."""
@@ -156,9 +177,7 @@ class GpuMarker:
                 own = [forms.shielded(ops[0], marked.graphs)] if kind == "shield" else hiding
                 marked.stages += [Stage(HOST, [op]) for op in own]
             else:
-                marked.stages.append(
-                    Stage(device, [ops[0].with_tensors(fenced)] if fenced else ops)
-                )
+                marked.stages.append(Stage(device, [_reading(op, fenced) for op in ops]))
         self._start_with(marked.stages, bool(sweep.marks.start))
 
     def _start_with(self, units: list[Stage], claimed: bool) -> None:
@@ -172,6 +191,10 @@ class GpuMarker:
                 units.insert(0, units.pop(number))
                 return
             is_after_effect |= node.ordered
+
+
+def _reading(op: Op, copies: dict[Tensor, Tensor]) -> Op:
+    return op if copies.keys().isdisjoint(op.operands) else op.with_tensors(copies)
 
 
 def _views(claims: list[tuple[bool, ...]]) -> list[tuple[bool, ...]]:

@@ -15,7 +15,9 @@ from tac_opt.hardwares.steering import npu_claims
 from tac_opt.model import COMPOSITE, Op, Subgraph
 from tac_opt.schemas.plan import Mark
 from tac_opt.steering.stages import Stage
+from tac_opt.transforms.rewrites.weighted import EnsureBiasForConv2d
 
+_OPTIONAL_BIAS = ("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _NO_ATTRIBUTES = b"\0\0\1\0\0$\1"  # an empty flexbuffer map
 
 
@@ -41,9 +43,17 @@ def hide_from_plugin(
         ops.append(Op(COMPOSITE, tuple(inputs), tuple(outputs), call))
         marks.append(Mark("cpu_call", subgraph, run[0].name, 0.0))
         passed = {tensor: replace(tensor, data=None) for tensor in inputs if tensor.data}
-        body = [op.with_tensors(passed) for op in run] if passed else run
+        body = [_without_gap(op).with_tensors(passed) for op in run]
         graphs.append(Subgraph(CPU_CALL, body, [passed.get(t, t) for t in inputs], outputs))
     return ops, marks
+
+
+def _without_gap(op: Op) -> Op:
+    """Where LiteRT inlines a composite, it takes an absent bias for another tensor."""
+    if op.type == "CONV_2D" and not (rewrite := EnsureBiasForConv2d()).mismatch(op):
+        return rewrite.build(op)[0]
+    is_last_absent = op.type in _OPTIONAL_BIAS and op.inputs[-1:] == (None,)
+    return replace(op, inputs=op.inputs[:-1]) if is_last_absent else op
 
 
 def _runs(stages: Sequence[Stage], npu: str) -> Iterator[tuple[bool, list[Op]]]:

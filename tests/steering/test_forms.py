@@ -1,0 +1,105 @@
+"""Marks leave results alone, and the real accelerator refuses them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tac_opt.base.isolation import run_isolated
+from tac_opt.hardwares.steering import gpu_claims
+from tac_opt.model import OPEN, Model, Subgraph, Tensor
+from tac_opt.runtime.litert import CpuModel, RuntimeFailure
+from tac_opt.runtime.samples import random_array
+from tac_opt.steering import forms
+from tac_opt.tflite.releases import oldest_runtime
+from tac_opt.tflite.writer import model_bytes
+from testkit.deployed_files import on_real_gpu
+from testkit.graphs import Graph, save
+from testkit.op_zoo import as_model, tensor, zoo
+from testkit.real_tools import device_with
+from tests.resources import require_gpu
+
+VIEWS = gpu_claims(device_with("gpu-accelerator"))
+
+
+def is_claimed(op):
+    return any(view(op) for view in VIEWS)
+
+
+def run(ops, inputs, outputs, values):
+    return CpuModel(model_bytes(Model([Subgraph("main", ops, inputs, outputs)])))(values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "qint8", "quint8", "qint16", "int32", "bool"])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3, 4)])
+def test_a_fence_returns_its_input(dtype, shape):
+    source = tensor(dtype, shape)
+    ops, value = forms.fence(source), random_array(source.dtype, shape, np.random.default_rng(0))
+    assert not any(map(is_claimed, ops))
+    np.testing.assert_array_equal(
+        run(ops, [source], [*ops[-1].outputs], [value])[0], value, strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("signature", "resized"),
+    [((), (5, 3, 4)), ((1, OPEN, 4), (1, 7, 4)), ((OPEN, OPEN, 4), (2, 7, 4))],
+)
+def test_a_fence_lets_the_app_resize_its_input(signature, resized):
+    source = Tensor("x", "float32", (1, 3, 4), shape_signature=signature)
+    ops, value = forms.fence(source), np.random.default_rng(0).random(resized, np.float32)
+    assert not any(map(is_claimed, ops))
+    np.testing.assert_array_equal(
+        run(ops, [source], [*ops[-1].outputs], [value])[0], value, strict=True
+    )
+
+
+def check_lifts():
+    random, kinds = np.random.default_rng(0), set()
+    for op in zoo():
+        if not (is_claimed(op) and (ops := forms.lifted(op))):
+            continue
+        graph = as_model([op]).subgraphs[0]
+        values = [random_array(t.dtype, t.shape, random) for t in graph.inputs]
+        if any(t.dtype != "float32" and not t.is_quantized for t in graph.inputs):
+            continue  # no kernel has such a type, and some abort on it
+        try:
+            (expected,) = run([op], graph.inputs, graph.outputs, values)
+        except RuntimeFailure:
+            continue
+        (actual,) = run(ops, graph.inputs, graph.outputs, values)
+        np.testing.assert_allclose(actual, expected, 1e-6, 1e-6, err_msg=op.type, strict=True)
+        assert not any(map(is_claimed, ops))
+        assert max(own.version for own in ops) == op.version
+        kinds.add(op.type)
+    return kinds
+
+
+@pytest.mark.slow
+def test_every_lifted_op_of_the_zoo_gives_the_same_results():
+    kinds = run_isolated(check_lifts, seconds=300)
+    assert {"ADD", "BATCH_MATMUL", "CONCATENATION", "FULLY_CONNECTED", "RESHAPE"} <= kinds
+
+
+@pytest.mark.slow
+def test_the_cpu_loads_each_raised_version_and_the_accelerator_refuses_it(tmp_path):
+    require_gpu()
+    later = {}
+    for op in zoo():
+        is_float = all(t.dtype == "float32" or t.is_constant for t in op.operands)
+        if op.type not in later and is_float and all(view(op) for view in VIEWS):
+            later[op.type] = forms.outdated(op, is_claimed)
+    ops = list(filter(None, later.values()))
+    assert {"CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"} <= {op.type for op in ops}
+    assert on_real_gpu(save(as_model(ops), tmp_path), None).partitions == 0
+
+
+def test_the_oldest_runtime_follows_op_versions():
+    graph = Graph()
+    graph.conv(graph.input((1, 4, 4, 4)), 4)
+    model = Model([graph.finish()])
+    assert oldest_runtime(model) == (1, 5, 0)
+    model.subgraphs[0].ops[0] = later = forms.outdated(graph.subgraph.ops[0], is_claimed)
+    assert (later.version, oldest_runtime(model)) == (7, (2, 11, 0))
+    model.subgraphs[0].ops[0] = replace(later, type="CUSTOM")
+    assert oldest_runtime(model) == ()

@@ -1,0 +1,120 @@
+"""LiteRT's GPU accelerator takes exactly the planned ops of a deployed file."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+import tac_opt
+from tac_opt.model import Model, Op, Signature, Tensor
+from tac_opt.runtime.litert import CpuModel
+from testkit.deployed_files import (
+    FREE_GPU,
+    deploy_with_random_pins,
+    on_real_gpu,
+    planned_on_gpu,
+    random_trial,
+)
+from testkit.graphs import Graph, save
+from testkit.whole_networks import cpu_outputs, peak_error, sample_inputs
+from tests.resources import real_model, require_gpu
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _has_gpu():
+    require_gpu()
+
+
+def followed(model, folder, *pins, **settings):
+    """The kinds of the marks, once the accelerator has followed them with the right outputs."""
+    file, inputs = folder / "deployed.tflite", sample_inputs(model)
+    outcome = tac_opt.solve_outcome(
+        model, {"devices": "GPU", "pins": pins, "deploy": file, **settings}
+    )
+    real = on_real_gpu(file, inputs)
+    assert real[:2] == planned_on_gpu(outcome)
+    assert peak_error(cpu_outputs(model, inputs), real.outputs) < 1e-4
+    return sorted(mark.kind for mark in outcome.plan.deploy.marks)
+
+
+@pytest.mark.parametrize("seed", range(1001, 1021))
+def test_random_graphs_with_random_pins(seed, tmp_path):
+    trial = next(filter(None, (random_trial(seed + 100 * n, tmp_path) for n in range(20))))
+    assert trial.is_exact
+    assert trial.error < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet8_f32", "face_detect_short_f16", "shared_weights_two_sigs", "toy_llm_kv_cache"]
+)
+def test_real_models_with_random_pins(name, tmp_path):
+    model, file = real_model(name), tmp_path / "deployed.tflite"
+    outcome = deploy_with_random_pins(Random(name), model, file, ["GPU"], overrides=FREE_GPU)
+    assert on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)
+    assert tac_opt.verify(model, file).ok
+
+
+def test_the_middle_of_a_network_takes_two_fences(tmp_path):
+    pins = ["index:0-4=CPU", "index:5-21=GPU", "index:22-30=CPU"]
+    assert followed(real_model("mobilenet_v1_f32_metadata"), tmp_path, *pins) == ["fence"] * 2
+
+
+def test_one_op_among_others_of_every_kind(tmp_path):
+    graph = Graph()
+    x = graph.op("ABS", graph.conv(graph.conv(graph.input((1, 4, 4, 4)), 4), 4))
+    graph.op("MEAN", x, graph.ints(1, 2), shape=(1, 4))
+    pins = ["index:0=GPU", "index:1-3=CPU"]
+    assert followed(graph.save(tmp_path), tmp_path, *pins) == ["lift", "shield", "version"]
+
+
+def test_a_signature_that_stays_on_the_cpu_is_hidden_too(tmp_path):
+    graphs = [Graph(name) for name in ("large", "small")]
+    for graph in graphs:
+        graph.op("FULLY_CONNECTED", graph.input((1, 8)), graph.weights((8, 8)), None)
+    own = [graph.finish() for graph in graphs]
+    signatures = [
+        Signature(g.name, n, {"x": g.inputs[0]}, {"y": g.outputs[0]}) for n, g in enumerate(own)
+    ]
+    model = save(Model(own, signatures), tmp_path)
+    assert followed(model, tmp_path, "index:0=GPU", "index:1:0=CPU") == ["lift"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_weights_that_are_unpacked_for_both_sides(dtype, tmp_path):
+    graph = Graph()
+    stored = graph.weights((4, 3, 3, 4), dtype)
+    if dtype == "float16":
+        stored = Tensor.constant("halves", (stored.values() / 200).astype(dtype))
+    weights = Tensor("unpacked", "float32", stored.shape)
+    x = graph.op("ABS", graph.input((1, 4, 4, 4)))
+    graph.subgraph.ops.append(Op("DEQUANTIZE", (stored,), (weights,), version=3))
+    for _ in range(5):
+        x = graph.op("CONV_2D", x, weights, graph.weights((4,)), stride_h=1, stride_w=1)
+    pins = ["index:0=CPU", "index:2=CPU", "index:3-5=GPU", "index:6=CPU"]
+    assert followed(graph.save(tmp_path), tmp_path, *pins)
+
+
+def test_an_op_that_the_gpu_would_get_wrong_is_kept_from_it(tmp_path):
+    graph = Graph()
+    x = graph.op("ABS", graph.op("TANH", graph.input((1, 4, 4, 3))))
+    graph.op("REVERSE_V2", x, graph.ints(3))
+    model = graph.save(tmp_path)
+    assert followed(model, tmp_path, "index:0-1=GPU", rewrites=False) == ["fence"]
+    inputs = sample_inputs(model)
+    assert not np.allclose(on_real_gpu(model, inputs).outputs[0], CpuModel(model)(inputs)[0])
+
+
+def test_run_and_the_python_snippet_use_the_gpu(command, tmp_path, monkeypatch):
+    graph = Graph()
+    graph.op("ABS", graph.op("TANH", graph.op("NEG", graph.input((1, 4)))))
+    model, pins = graph.save(tmp_path), ["index:0-1=GPU", "index:2=CPU"]
+    monkeypatch.chdir(tmp_path)
+    plan = tac_opt.solve(model, pins=pins, deploy='a "b".tflite')
+    exec(plan.deploy.snippets["Python"], names := {})
+    assert names["model"].get_num_signatures() == 1
+    assert " GPU " in command("run", plan.deploy.file).stdout
+    runner, x = tac_opt.Runner(plan.deploy.file), np.float32([[-1, 0, 1, 2]])
+    np.testing.assert_allclose(runner({"input0": x})["abs2"], np.abs(np.tanh(x)), atol=1e-5)
+    assert not runner.fallbacks
