@@ -68,11 +68,13 @@ def on_the_gpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
     if path.stem in NEVER_ENDS:
         return [yes_if(on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)), "", ""]
     model, inputs = read_model(file), inputs_for(file)
-    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
-    named = {name: fed[tensor] for name, tensor in model.entries()[0].inputs.items()}
-    real = on_real_gpu(file, [*named.values()])
-    export(outcome, file.with_name("separate"), [])
-    separate = run_isolated(run_export, file.with_name("separate"), named, seconds=900)
+    graph, entry = model.subgraphs[0], model.entries()[0]
+    real, fed = on_real_gpu(file, inputs), dict(zip(graph.inputs, inputs, strict=True))
+    export(outcome, folder := file.with_name("separate"), [])
+    named = {name: fed[tensor] for name, tensor in entry.inputs.items()}
+    chained = run_isolated(run_export, folder, named, seconds=900)
+    by_tensor = dict(zip(entry.outputs.values(), chained, strict=True))
+    separate = [by_tensor[tensor] for tensor in graph.outputs]
     errors = (peak_error(own, real.outputs) for own in (cpu_outputs(path, inputs), separate))
     return [yes_if(real[:2] == planned_on_gpu(outcome)), *(f"{error:.0e}" for error in errors)]
 

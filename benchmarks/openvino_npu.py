@@ -18,7 +18,6 @@ from benchmarks.common import print_table
 from benchmarks.deployed_files import FREE_NPU, inputs_for, marks_of, yes_if
 from tac_opt.compilers.qualcomm import ops_by_subgraph
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.tflite.reader import read_model
 from testkit.deployed_files import FREE_GPU, deploy_with_random_pins, planned_on_gpu
 from testkit.whole_networks import cpu_outputs, peak_error
 
@@ -26,8 +25,8 @@ from testkit.whole_networks import cpu_outputs, peak_error
 RUN = """
 import sys, numpy as np
 from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator
-wanted = sum(HardwareAccelerator[name] for name in sys.argv[1:])
 from ai_edge_litert.options import GpuOptions, Options
+wanted = sum(HardwareAccelerator[name] for name in sys.argv[1:])
 options = Options(HardwareAccelerator(wanted), gpu_options=GpuOptions(enforce_f32=True))
 model = CompiledModel.from_file("compiled.tflite", options=options)
 inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
@@ -59,10 +58,9 @@ def through_openvino(tools: Path, path: Path, outcome: Outcome, folder: Path) ->
     )
     ops = ops_by_subgraph(folder / "compiled.tflite")[0]
     partitions = sum(code == "DISPATCH_OP" for code, _ in ops)
-    model, inputs = read_model(path), inputs_for(path)
-    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
+    inputs = inputs_for(path)
     expected = cpu_outputs(path, inputs)
-    np.savez(folder / "inputs.npz", *(fed[t] for t in model.entries()[0].inputs.values()))
+    np.savez(folder / "inputs.npz", *inputs)
     np.savez(folder / "expected.npz", *expected)
     log = run(sys.executable, "-c", RUN, *plan.deploy.accelerators)
     counts = list(map(int, re.findall(r"(\d+) operations will run on the GPU", log)))

@@ -91,7 +91,8 @@ def _on_gpu(file: Path, inputs: list[Array] | None) -> OnGpu:
 
     with native_log() as log:
         CompiledModel.from_file(str(file), HardwareAccelerator.GPU | HardwareAccelerator.CPU)
-        text = log()
+        # After that line, loops may apply the accelerator to their subgraphs again.
+        text = log().partition("Created TensorFlow Lite XNNPACK delegate")[0]
     counts = list(map(int, re.findall(r"(\d+) operations will run on the GPU", text)))
     outputs = [] if inputs is None else GpuModel(file, cpu_threads=1)(inputs)
     return OnGpu(text.count("Initializing WebGPU-based API"), counts, outputs)

@@ -87,11 +87,13 @@ def try_commands(path, seed, folder=None):
         flags.append("--lossy-rewrites")
     if exported := random.random() < 0.4:
         flags += ["-o", folder / "out"]
+    deployed = [folder / "deployed.tflite"] * (seed % 3 == 0)
+    for file in deployed:
+        flags += ["--deploy", file, "--pin", f"index:{seed % 4}=CPU"]
     if run_quietly("explain" if random.random() < 0.1 else "solve", path, *flags):
         return "refused"
-    if exported:
-        for written in (folder / "out").glob("*.tflite"):
-            read_model(written)
+    for written in [*deployed, *((folder / "out").glob("*.tflite") if exported else ())]:
+        read_model(written)
     return "exported" if exported else "solved"
 
 

@@ -53,19 +53,13 @@ def peak_error(expected: list[Array], actual: list[Array]) -> float:
 
 
 def cpu_outputs(path: Path, inputs: list[Array]) -> list[Array]:
-    """In the order of the first signature, which is the accelerator's."""
-    model = read_model(path)
-    entry = model.entries()[0]
-    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
-    return [*CpuModel(path).call(entry, {n: fed[t] for n, t in entry.inputs.items()}).values()]
+    """In the order of the first subgraph, which is the accelerator's."""
+    return CpuModel(path)(inputs)
 
 
 def gpu_outputs(path: Path, inputs: list[Array]) -> list[Array]:
     """With the GPU alone, so it fails unless the accelerator takes every op."""
-    model = read_model(path)
-    fed = dict(zip(model.subgraphs[0].inputs, inputs, strict=True))
-    ordered = [fed[tensor] for tensor in model.entries()[0].inputs.values()]
-    return run_isolated(_run_on_gpu, path, ordered, seconds=_SECONDS)
+    return run_isolated(_run_on_gpu, path, inputs, seconds=_SECONDS)
 
 
 def _run_on_gpu(path: Path, inputs: list[Array]) -> list[Array]:

@@ -11,6 +11,7 @@ import click
 
 from tac_opt.base import InputError, check_outputs, printable, write_bytes
 from tac_opt.base.errors import GateError
+from tac_opt.base.files import split_at_file
 from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
 from tac_opt.schemas.settings import Settings, input_files
@@ -91,7 +92,9 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
             click.echo(printable(f"Check it with: tac-opt verify {model} {folder}"))
         print_deployment(outcome.plan, terminal.console())
         if (deployed := outcome.plan.deploy) and not deployed.compilation:
-            click.echo(printable(f"Check it with: tac-opt verify {model} {deployed.file}"))
+            is_bare = deployed.file.lower().endswith(".tflite")
+            file = Path(deployed.file, "" if is_bare else split_at_file(model)[1])
+            click.echo(printable(f"Check it with: tac-opt verify {model} {file}"))
     _check_gates(outcome.plan, outputs)
 
 

@@ -49,9 +49,8 @@ class Vela(Compiler):
             raise InputError(f"{flag} needs Arm's compiler; {HOW_TO_INSTALL}")
         features = importlib.import_module("ethosu.vela.architecture_features")
         if accelerator.lower() not in (known := features.Accelerator.member_list()):
-            raise InputError(
-                f"--accelerator-config: Vela has no {accelerator}; {suggest(accelerator, known)}"
-            )
+            where = "--accelerator-config" if flag == "--vela" else "the NPU's `chip`"
+            raise InputError(f"{where}: Vela has no {accelerator}; {suggest(accelerator, known)}")
         self.chip, self._megahertz, self._seconds = accelerator.lower(), megahertz, seconds
         self.release = release
         self.source = f"Vela {release} estimates for {self.chip} at {megahertz:g} MHz"

@@ -12,7 +12,7 @@ from tac_opt.compilers.compiler import CompileError, Compiler
 from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
 from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.compilers.vela import DEFAULT_ACCELERATOR, Vela
-from tac_opt.export.ethos_u import Disguise
+from tac_opt.export.ethos_u import NPU_OP, Disguise
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import Compilation
@@ -68,6 +68,10 @@ def _with_qualcomm(qualcomm: Qualcomm, npu: Hardware, marked: OneFile, target: P
 
 
 def _with_vela(vela: Vela, npu: Hardware, marked: OneFile, target: Path) -> Compilation:
+    if any(op.custom_code == NPU_OP for _, op in marked.model.all_ops()):
+        raise InputError(
+            "--compile: Vela has compiled this model already; solve it as it was before"
+        )
     disguise = Disguise(marked.model, marked.stages[0], npu.name)
     compiled = vela.compile(disguise.model, target.parent)
     planned = partition_count(marked, npu.name)

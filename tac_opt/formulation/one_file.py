@@ -1,12 +1,14 @@
 """The limits on a plan that a single file is to enforce."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tac_opt.formulation.candidates import CandidateTable
+from tac_opt.graph.calls import UNDELEGATED
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.spec import Steering
 from tac_opt.hardwares.steering import steered_devices
-from tac_opt.model import COMPOSITE
+from tac_opt.model import COMPOSITE, Model
 from tac_opt.placement import CPU, Budget, Limit, PartitionCap
 
 
@@ -15,17 +17,27 @@ def one_file_limits(
 ) -> Iterator[Limit]:
     ways = {number: way for way, number in steered_devices(devices).items()}
     for number in range(CPU + 1, len(devices)):
-        name, way = devices[number].name, ways.get(number)
+        name, way = devices[number].name, ways.get(number, "none")
         if obstacle := unusable(flow, devices, number):
             yield PartitionCap(f"what one file allows the {name} ({obstacle})", number, 0)
-        elif way == "gpu":
+            continue
+        if way == "gpu":
             yield PartitionCap(f"one file's single {name} partition", number, 1)
-        else:
-            sites = [n for n, site in enumerate(table.sites) if site.device == number]
-            bodies = range(1, len(flow.subgraphs)) if way == "vela" else _composite_bodies(flow)
-            if uses := [(op, s) for n in bodies for op in flow.subgraphs[n] for s in sites]:
-                limit = f"one file's limit on the subgraphs that use the {name}"
-                yield Budget(limit, number, 0, [(1, uses)])
+        sites = [n for n, site in enumerate(table.sites) if site.device == number]
+        ops = (op for n in unseen_subgraphs(flow.model, way) for op in flow.subgraphs[n])
+        if uses := [(op, site) for op in ops for site in sites]:
+            limit = f"one file's limit on the subgraphs that use the {name}"
+            yield Budget(limit, number, 0, [(1, uses)])
+
+
+def unseen_subgraphs(model: Model, way: Steering) -> list[int]:
+    """Those in which a device that is steered this way can have no op."""
+    if way == "gpu":
+        return [n for n, graph in enumerate(model.subgraphs) if graph.name.startswith(UNDELEGATED)]
+    if way == "plugin":
+        composites = (op for _, op in model.all_ops() if op.type == COMPOSITE)
+        return sorted({number for op in composites for number in op.called_subgraphs})
+    return list(range(1, len(model.subgraphs)))
 
 
 def unusable(flow: Dataflow, devices: Sequence[Hardware], number: int) -> str | None:
@@ -41,8 +53,3 @@ def unusable(flow: Dataflow, devices: Sequence[Hardware], number: int) -> str | 
     if not is_classic and any(t.is_variable for op in flow.ops for t in op.operands):
         return "LiteRT's CompiledModel loads no file with a variable tensor"
     return None
-
-
-def _composite_bodies(flow: Dataflow) -> Iterable[int]:
-    """LiteRT shows a plug-in no subgraph that a composite calls."""
-    return sorted({n for op in flow.ops if op.type == COMPOSITE for n in op.called_subgraphs})

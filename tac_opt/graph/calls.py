@@ -5,7 +5,8 @@ from dataclasses import replace
 from tac_opt.model import Model, Op
 
 CPU_CALL = "odml.cpu_call"
-SHIELD_NAME = "VALIDATION:tac-opt"  # LiteRT gives no delegate a subgraph with this prefix
+UNDELEGATED = "VALIDATION:"  # LiteRT gives no delegate a subgraph whose name starts so
+SHIELD_NAME = f"{UNDELEGATED}tac-opt"
 
 
 def without_hiding_calls(model: Model) -> Model:

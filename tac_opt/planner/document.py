@@ -30,11 +30,15 @@ def write_plan(
     functions: list[Function],
     reasons: list[str],
     ids: ValueIds,
+    marks: list[schema.Mark],
 ) -> schema.Plan:
     """`chosen` and `reasons` are by op of the instance."""
     instance, placed = found.instance, found.best
     request, cost = instance.request, schema.Cost(**_cost_fields(placed))
     planned = _functions(instance, placed, chosen, functions, ids)
+    firsts = {function.subgraph: function for function in reversed(planned)}
+    for mark in (mark for mark in marks if mark.cost):
+        firsts[mark.subgraph].overhead = tidy(firsts[mark.subgraph].overhead + mark.cost)
     ops = _placed_ops(instance, chosen, functions, reasons)
     rewriting = summarize(instance, ops, functions)
     return schema.Plan(

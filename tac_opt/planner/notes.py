@@ -141,7 +141,7 @@ def _dynamic_tensors(instance: Instance) -> str | None:
 
 
 def _called_subgraphs(instance: Instance, placed: Score) -> str | None:
-    if len(placed.schedules) == 1:
+    if len(placed.schedules) == 1 or instance.request.one_file:
         return None
     called = {index for op in instance.flow.ops for index in op.called_subgraphs}
     accelerated = [index for index in called if placed.schedules[index].launches]

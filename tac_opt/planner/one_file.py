@@ -21,7 +21,7 @@ from tac_opt.solver.optimize import Solution, optimize
 from tac_opt.steering.one_file import one_file
 
 _MOST_PLACEMENTS = 40
-_MOST_OPS = 12_000  # summed over the placements that are tried
+_MOST_OPS = 4000  # summed over the placements that are tried
 
 
 def with_marks(instance: Instance, placed: Score) -> Score:
@@ -33,6 +33,14 @@ def with_marks(instance: Instance, placed: Score) -> Score:
         return replace(placed, violations=[Violation("what marks can enforce")])
     transfers = placed.parts["transfers"] + marked.price
     return replace(placed, parts={**placed.parts, "transfers": transfers})
+
+
+def baselines_with_marks(stored: Instance, baselines: dict[str, Score]) -> dict[str, Score]:
+    """So that they compete on equal terms. Several are often the same."""
+    keys = {name: (own.sites.tobytes(), own.total, own.feasible) for name, own in baselines.items()}
+    distinct = {keys[name]: own for name, own in baselines.items() if own.feasible}
+    marked = {key: with_marks(stored, own) for key, own in distinct.items()}
+    return {name: marked.get(keys[name], own) for name, own in baselines.items()}
 
 
 def cheapest_marked(
@@ -58,7 +66,9 @@ def cheapest_marked(
         problems[number] = _excluding(problems[number], placed)
         solutions[number] = optimize(problems[number], [], clock, instance.request.presolve)
     bound = max(min(own.lower_bound for own in solutions), min(s.lower_bound for _, s in forms))
-    for placed in (own for own in known if own.total < (best.total if best else math.inf)):
+    for placed in {own.sites.tobytes(): own for own in known}.values():
+        if best and placed.total >= best.total:
+            continue
         marked = with_marks(forms[0][0], placed)
         if marked.feasible and (best is None or marked.total < best.total):
             winner, best = forms[0][0], marked

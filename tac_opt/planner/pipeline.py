@@ -9,7 +9,7 @@ from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import Function, raise_functions
 from tac_opt.lowering.state import ValueIds, Variable, make_state_explicit
 from tac_opt.model import Tensor
-from tac_opt.planner.document import tidy, write_plan
+from tac_opt.planner.document import write_plan
 from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.search import Found, search
 from tac_opt.schemas.plan import Plan, StoredValue
@@ -48,9 +48,8 @@ def materialize(found: Found, reasons: list[str]) -> Outcome:
     marked = one_file(instance, functions) if instance.request.one_file else None
     variables = make_state_explicit(instance.model, functions)
     ids = ValueIds(instance.model, variables)
-    plan = write_plan(found, lowering.chosen, functions, reasons, ids)
+    plan = write_plan(
+        found, lowering.chosen, functions, reasons, ids, marked.marks if marked else []
+    )
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
-    hosts = {function.subgraph: function for function in reversed(plan.functions)}
-    for mark in (mark for mark in (marked.marks if marked else ()) if mark.cost):
-        hosts[mark.subgraph].overhead = tidy(hosts[mark.subgraph].overhead + mark.cost)
     return Outcome(found, functions, variables, lowering.origins, ids, plan, marked)

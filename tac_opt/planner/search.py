@@ -12,7 +12,12 @@ from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.conflicts import infeasibility
-from tac_opt.planner.one_file import cheapest_marked, marked_solution, with_marks
+from tac_opt.planner.one_file import (
+    baselines_with_marks,
+    cheapest_marked,
+    marked_solution,
+    with_marks,
+)
 from tac_opt.planner.rivals import Rivals, candidates_by_op
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import Solution, optimize
@@ -63,8 +68,7 @@ def search(
         marked = with_marks(found.instance, found.best)
         solution = marked_solution(marked, found.solution.lower_bound, found.solution)
         found = replace(found, solution=solution)
-    baselines = {name: with_marks(found.stored, own) for name, own in found.baselines.items()}
-    return replace(found, baselines=baselines)
+    return replace(found, baselines=baselines_with_marks(found.stored, found.baselines))
 
 
 def cost_of_one_file(found: Found, clock: Clock) -> float | None:

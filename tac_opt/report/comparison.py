@@ -96,7 +96,7 @@ def describe_export(plan: Plan) -> str | None:
             f"{size(sizes.input_weights)}: each has its own copy of shared ones, and widened "
             "weights take four times the room."
         )
-    return text
+    return f"{text} No stock runtime reads handoff.json or model.rtmeta."
 
 
 def strategies(plan: Plan) -> list[Strategy]:

@@ -9,7 +9,7 @@ from tac_opt.base import Array, InputError, PathLike
 from tac_opt.base.files import split_at_file
 from tac_opt.graph.ports import signature_ports
 from tac_opt.model import FLOAT, Model
-from tac_opt.runtime.litert import CpuModel, GpuModel, read_source
+from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel, read_source
 from tac_opt.schemas.plan import Cost, Plan, PlannedFunction
 from tac_opt.schemas.stamp import read_stamp
 from tac_opt.tflite.container import model_source
@@ -89,8 +89,17 @@ class DeployedFile:
     def on_gpu(self, function: PlannedFunction) -> Callable[[Sequence[Array]], list[Array]]:
         """With the CPU for the rest, as the app asks."""
         gpu, entry = self._gpu, self.model.entries()[function.partition]
-        keys = [signature.key for signature in self.model.signatures]
-        return lambda inputs: gpu(inputs, keys.index(entry.key) if entry.key in keys else 0)
+        graph, keys = self.model.subgraphs[entry.subgraph], [s.key for s in self.model.signatures]
+
+        def run(inputs: Sequence[Array]) -> list[Array]:
+            """`CompiledModel` orders ports as the subgraph does, not as the signature."""
+            fed = dict(zip(entry.inputs.values(), inputs, strict=True))
+            if (keys and entry.key not in keys) or fed.keys() != set(graph.inputs):
+                raise DeviceUnavailable("LiteRT's CompiledModel needs a signature with every input")
+            results = gpu([fed[t] for t in graph.inputs], keys.index(entry.key) if keys else 0)
+            return [results[graph.outputs.index(tensor)] for tensor in entry.outputs.values()]
+
+        return run
 
     @cached_property
     def _cpu(self) -> CpuModel:

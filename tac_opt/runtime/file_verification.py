@@ -11,7 +11,6 @@ from dataclasses import replace
 from tac_opt.base import Array, InputError, PathLike, shorten
 from tac_opt.graph.calls import without_hiding_calls
 from tac_opt.graph.extraction import extract
-from tac_opt.graph.ports import signature_ports
 from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.graph.state_order import in_file_order
@@ -49,8 +48,8 @@ def compare_file(
     retyped = _retyped_ops(stored, open_form)
     model = rewritten(stored, lambda _, op: retyped.get(op)) if retyped else stored
     model, room = repeatable(in_file_order(model)), room_for(stored, source)
-    held = {entry.key for entry in file.model.entries()}
-    signatures = [own for own in signature_ports(stored) if own.key in held]
+    signatures = file.plan.signatures  # at the sizes that the file was solved for
+    held = {own.key for own in signatures}
     reference = Reference(model, source if model is stored else None, str(model_path), room)
 
     with Shelf() as shelf:
@@ -143,7 +142,7 @@ def _probe(key: str, deployed: Model, model: Model, label: str) -> Probe:
         origin = by_place.get((tensor.name, tensor.index)) or by_name.get(tensor.name)
         stems = (tensor.name.removesuffix(s) for s in _COPY_SUFFIXES if tensor.name.endswith(s))
         origin = origin or by_name.get(next(stems, None) or "\0")
-        if origin is not None and origin.shape == tensor.shape:
+        if origin is not None and len(origin.shape) == len(tensor.shape):
             origins[tensor] = origin
     for own, theirs in ((entry.inputs, its.inputs), (entry.outputs, its.outputs)):
         origins |= {tensor: theirs[name] for name, tensor in own.items()}

@@ -69,6 +69,8 @@ class GpuMarker:
                 self._apply(marked, subgraph, units, hidings, tensors, sweep)
                 if _follows_plan(marked.stages, list(map(self._claims, marked.stages))):
                     results.append((sweep.cost, len(results), marked))
+                    if not (sweep.cost.shields or sweep.cost.versions):
+                        break
         if not results:
             return None
         best = min(results)[-1]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.one_file import unseen_subgraphs
 from tac_opt.hardwares.spec import HOST, Steering
 from tac_opt.hardwares.steering import steered_devices
 from tac_opt.lowering.raising import Function
 from tac_opt.lowering.subgraphs import with_ops
-from tac_opt.model import COMPOSITE, Model
+from tac_opt.model import Model
 from tac_opt.schemas.plan import Mark
 from tac_opt.steering.gpu import GpuMarker
 from tac_opt.steering.plugin import hide_from_plugin
@@ -41,13 +42,13 @@ def one_file(instance: Instance, functions: Sequence[Function]) -> OneFile | Non
     marks: list[Mark] = []
     if "gpu" in devices:
         marker = GpuMarker(instance.devices[devices["gpu"]])
-        for number in range(len(stages)):
+        for number in sorted({*range(len(stages))} - {*unseen_subgraphs(model, "gpu")}):
             if (marked := marker.mark(stages[number], number, graphs)) is None:
                 return None
             stages[number] = marked[0]
             marks += marked[1]
         stages += [[Stage(HOST, shield.ops)] for shield in graphs[len(stages) :]]
-    unseen = {n for _, op in model.all_ops() if op.type == COMPOSITE for n in op.called_subgraphs}
+    unseen = set(unseen_subgraphs(model, "plugin"))
     for number, own in enumerate(stages):
         ops = [op for stage in own for op in stage.ops]
         if "plugin" in devices and number not in unseen:

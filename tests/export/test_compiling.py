@@ -28,7 +28,7 @@ def assert_follows(plan, file, npu_op):
     """The file's ops are the plan's functions in order, with one op for each NPU partition."""
     ops = read_model(file).subgraphs[0].ops
     left = sorted(op.name for op in ops if op.kind != npu_op and op.name != "mark")
-    assert left == sorted(op.name for op in plan.ops if op.device != "NPU")
+    assert left == sorted(op.name for op in plan.ops if op.device != "NPU" and not op.subgraph)
     assert sum(op.kind == npu_op for op in ops) == plan.partitions["NPU"]
     assert plan.deploy.compilation.partitions == plan.partitions["NPU"]
 
@@ -109,6 +109,14 @@ def test_vela_follows_the_plan_and_its_memory_plan_stays_sound(name, pins, file)
     ]
     assert ports[0] == ports[1]
     assert "AddEthosU" in plan.deploy.snippets["C++"]
+
+
+def test_vela_is_not_run_twice(file):
+    require(find_spec("ethosu"), "the vela extra")
+    with pytest.raises(tac_opt.InputError, match="compiled this model already"):
+        tac_opt.solve(
+            real_model("person_detect_vela"), profile="ethos-u55", deploy=file, compile=True
+        )
 
 
 def test_vela_starts_no_partition_before_the_first_cpu_ops(tmp_path, file):

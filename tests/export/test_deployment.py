@@ -195,6 +195,20 @@ def test_verify_passes_the_file_and_finds_a_fault_in_it(case, command, tmp_path,
     assert (shown.exit_code, "Mismatch" in shown.stdout) == (1, True)
 
 
+def test_a_file_that_was_solved_for_other_sizes_or_one_signature_verifies(tmp_path, file):
+    graph = Graph()
+    x = graph.input((1, 4))
+    graph.op("NEG", graph.op("ABS", x))
+    for tensor in (x, *(op.outputs[0] for op in graph.subgraph.ops)):
+        tensor.shape_signature = (-1, 4)
+    model, pins = graph.save(tmp_path), ["index:0=GPU", "index:1=CPU"]
+    tac_opt.solve(model, pins=pins, input_shapes={"input0": (3, 4)}, deploy=file)
+    assert tac_opt.verify(model, file, calls=1).outputs[0].compared == 12
+    model = real_model("shared_weights_two_sigs")
+    tac_opt.solve(model, signature=read_model(model).signatures[1].key, deploy=file)
+    assert "Signatures that the plan does not hold" in tac_opt.verify(model, file).notes[0]
+
+
 def test_verify_refuses_the_file_of_another_model(command, tmp_path):
     result = command("verify", DETECTOR, chain(tmp_path, "ABS"))
     assert (result.exit_code, "was not deployed from" in result.stderr) == (2, True)

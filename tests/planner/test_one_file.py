@@ -38,6 +38,7 @@ def test_the_gpu_gets_its_best_single_partition_and_the_report_prices_that(split
     assert price > 0
     assert plan.cost.total == pytest.approx(capped.cost.total + price)
     assert sum(f.cost + f.overhead for f in plan.functions) == pytest.approx(plan.cost.total)
+    assert plan.signatures[0].total == pytest.approx(plan.cost.total)
     assert plan.baselines["greedy"].violations == ["one file's single GPU partition"]
     assert plan.baselines["delegate:GPU"].feasible
 
@@ -85,8 +86,17 @@ def test_a_model_that_the_accelerator_cannot_load_stays_on_the_cpu(name, cause, 
 
 def test_explain_and_a_stopped_search_deploy_too(split, file):
     plan = tac_opt.explain(split, devices="GPU", ops=[3], deploy=file)
-    assert plan.explanation.sensitivity
+    assert plan.explanation.sensitivities
     assert plan.deploy.marks
     stopped = tac_opt.solve(split, devices="GPU", time_limit=0, deploy=file)
     assert (stopped.status, stopped.deploy.cost_of_one_file) == ("feasible", None)
     assert tac_opt.verify(split, file, calls=1).ok
+
+
+def test_no_device_gets_ops_in_a_subgraph_that_the_runtime_keeps_from_it(tmp_path, file):
+    graph = Graph("VALIDATION:main")
+    graph.op("ABS", graph.input([4]))
+    composite = real_model("sdpa_composite")
+    for model, pin in ((graph.save(tmp_path), "index:0=GPU"), (composite, "index:1:0=NPU")):
+        with pytest.raises(InfeasibleError, match="limit on the subgraphs"):
+            tac_opt.solve(model, pins=[pin], rewrites=False, deploy=file)

@@ -10,7 +10,7 @@ from tac_opt.report.html.data import page_data
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from testkit.graphs import Graph, chain, save
 from tests.report.pages import search_and_jump, solved, texts
-from tests.resources import real_model
+from tests.resources import DETECTOR, real_model
 
 AWKWARD_NAMES = [
     "<img src=x onerror=alert(1)>",
@@ -230,3 +230,14 @@ def test_folded_ops_point_at_what_they_fed(tmp_path):
     flow = data["flows"][data["plan"]["flow"]]
     edges = set(zip(flow["producer"], flow["reader"], strict=True))
     assert edges == {(-1, 0), (0, 2), (1, 2), (2, -1)}
+
+
+@pytest.mark.slow
+def test_the_page_shows_the_lines_for_a_deployed_file_as_text(visit, tmp_path):
+    settings = {"pins": ["index:0-3=GPU"], "deploy": tmp_path / "<b>$x.tflite"}
+    outcome = solve_outcome(DETECTOR, settings)
+    page = visit(outcome)
+    snippets = outcome.plan.deploy.snippets
+    assert [code.strip() for code in texts(page, "#deployment pre")] == [*snippets.values()]
+    assert r'"<b>\$x.tflite"' in snippets["Kotlin"]
+    assert "Ask for GPU + CPU" in texts(page, "#deployment strong")[0]

@@ -87,6 +87,7 @@ def test_the_cpu_loads_each_raised_version_and_the_accelerator_refuses_it(tmp_pa
     later = {}
     for op in zoo():
         is_float = all(t.dtype == "float32" or t.is_constant for t in op.operands)
+        is_float &= op.type != "CONV_2D" or op.input(2) is not None  # the CPU needs a bias
         if op.type not in later and is_float and all(view(op) for view in VIEWS):
             later[op.type] = forms.outdated(op, is_claimed)
     ops = list(filter(None, later.values()))

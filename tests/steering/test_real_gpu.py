@@ -51,7 +51,9 @@ def test_random_graphs_with_random_pins(seed, tmp_path):
 )
 def test_real_models_with_random_pins(name, tmp_path):
     model, file = real_model(name), tmp_path / "deployed.tflite"
-    outcome = deploy_with_random_pins(Random(name), model, file, ["GPU"], overrides=FREE_GPU)
+    random, overrides = Random(name), FREE_GPU | {"GPU.op_cost_scale": 0}
+    outcome = deploy_with_random_pins(random, model, file, ["GPU"], overrides=overrides)
+    assert outcome.plan.deploy.marks
     assert on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)
     assert tac_opt.verify(model, file).ok
 
@@ -96,14 +98,44 @@ def test_weights_that_are_unpacked_for_both_sides(dtype, tmp_path):
     assert followed(graph.save(tmp_path), tmp_path, *pins)
 
 
+@pytest.mark.parametrize("body_device", ["GPU", "CPU"])
+def test_the_subgraphs_of_a_loop_are_marked_too(body_device, tmp_path):
+    main, test, body = (Graph(name) for name in ("main", "test", "body"))
+    for graph in (test, body):
+        graph.input([1]), graph.input((1, 4, 4, 4))
+    test.op("LESS", test.subgraph.inputs[0], Tensor.constant("n", np.float32([3])), dtype="bool")
+    count, x = body.subgraph.inputs
+    body.op("ADD", count, Tensor.constant("one", np.float32([1])))
+    body.op("TANH", body.conv(x, 4))
+    starts = (main.input([1]), main.op("ABS", main.input((1, 4, 4, 4))))
+    ends = tuple(Tensor(f"end{n}", "float32", start.shape) for n, start in enumerate(starts))
+    calls = {"cond_subgraph_index": 1, "body_subgraph_index": 2}
+    main.subgraph.ops.append(Op("WHILE", starts, ends, calls))
+    model = save(Model([graph.finish() for graph in (main, test, body)]), tmp_path)
+    pins = ["index:0=GPU", "index:1:0=CPU", "index:2:0=CPU", f"index:2:1-2={body_device}"]
+    assert followed(model, tmp_path, *pins)
+
+
 def test_an_op_that_the_gpu_would_get_wrong_is_kept_from_it(tmp_path):
     graph = Graph()
-    x = graph.op("ABS", graph.op("TANH", graph.input((1, 4, 4, 3))))
+    x = graph.op("ABS", graph.op("TANH", graph.input((1, 4, 4, 6))))
     graph.op("REVERSE_V2", x, graph.ints(3))
     model = graph.save(tmp_path)
     assert followed(model, tmp_path, "index:0-1=GPU", rewrites=False) == ["fence"]
     inputs = sample_inputs(model)
     assert not np.allclose(on_real_gpu(model, inputs).outputs[0], CpuModel(model)(inputs)[0])
+
+
+def test_the_runner_follows_a_signature_with_an_order_of_its_own(tmp_path):
+    graph = Graph()
+    a, b = graph.input((1, 4)), graph.input((1, 4))
+    difference, doubled = graph.op("SUB", a, b), graph.op("ADD", a, a)
+    signature = Signature("key", 0, {"b": b, "a": a}, {"doubled": doubled, "minus": difference})
+    model = save(Model([graph.finish()], [signature]), tmp_path)
+    tac_opt.solve(model, pins=["name:.*=GPU"], deploy=tmp_path / "deployed.tflite")
+    runner = tac_opt.Runner(tmp_path / "deployed.tflite")
+    outputs = runner({"a": np.full((1, 4), 5, np.float32), "b": np.ones((1, 4), np.float32)})
+    assert (outputs["minus"][0, 0], outputs["doubled"][0, 0]) == (4, 10)
 
 
 def test_run_and_the_python_snippet_use_the_gpu(command, tmp_path, monkeypatch):
