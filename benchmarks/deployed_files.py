@@ -29,11 +29,13 @@ from testkit.deployed_files import (
     planned_on_gpu,
     random_trial,
     run_export,
+    runs_only,
+    scattered_pins,
 )
 from testkit.whole_networks import cpu_outputs, peak_error
 
 RANDOM_GRAPHS = 200
-DRAWS = 2  # of pins, besides none. The first has free launches, so that small models use them
+DRAWS = {"no pins": None, "scattered": scattered_pins, "runs": runs_only}
 FREE_NPU = {"NPU.launch_cost": 0, "NPU.transfer_scale": 0, "NPU.rates.op_overhead": 0}
 MODES = {"gpu": ["GPU"], "npu": ["NPU"], "both": ["NPU", "GPU"]}
 NEVER_ENDS = {"nested_while"}  # on most inputs
@@ -86,7 +88,8 @@ def yes_if(holds: object) -> str:
 def on_the_cpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
     unmarked = file.with_name("unmarked.tflite")
     unmarked.write_bytes(model_bytes(whole_model(outcome)))
-    growth = f"{file.stat().st_size / unmarked.stat().st_size - 1:+.1%}"
+    size = unmarked.stat().st_size
+    growth = f"{file.stat().st_size / size - 1:+.1%} of {size / 1000:.0f} kB"
     if path.stem in NEVER_ENDS:
         return ["", "", growth]
     time = (
@@ -97,13 +100,14 @@ def on_the_cpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
     return [yes_if(verify(path, file, calls=1, time_limit=600).ok), time, growth]
 
 
-def row(path: Path, draw: int, devices: list[str], folder: Path) -> list[object] | None:
+def row(path: Path, draw: str, devices: list[str], folder: Path) -> list[object] | None:
     """None if the plan uses no accelerator."""
-    file, overrides = folder / "deployed.tflite", FREE_GPU | FREE_NPU if draw == 1 else {}
+    # With free launches, small models use the accelerators too.
+    file, overrides = folder / "deployed.tflite", (FREE_GPU | FREE_NPU if DRAWS[draw] else {})
 
     def deployed(**settings: object) -> Outcome:
-        random = Random(f"{path.stem} {draw}") if draw else None
-        return deploy_with_random_pins(random, path, file, devices, overrides=overrides, **settings)
+        way = (Random(f"{path.stem} {draw}"), path, file, devices, DRAWS[draw])
+        return deploy_with_random_pins(*way, overrides=overrides, **settings)
 
     outcome = deployed()
     plan = outcome.plan
@@ -128,10 +132,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if mode == "random":
             return random_graphs(Path(folder))
-        header = ["Model", "Draw", "Status", "Partitions", "Marks", "Verified", "CPU time", "Size"]
+        header = ["Model", "Pins", "Status", "Partitions", "Marks", "Verified", "CPU time", "Size"]
         print_table([*header, "Followed", "GPU against the original", "against separate files"], [])
         for path in filter(loads, paths) if mode == "gpu" else paths:
-            for draw in range(1 + DRAWS):
+            for draw in DRAWS:
                 if cells := row(path, draw, MODES[mode], Path(folder)):
                     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     return None

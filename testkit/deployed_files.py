@@ -1,6 +1,7 @@
 """Random plans, and what LiteRT's real GPU accelerator makes of their deployed files."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -51,26 +52,36 @@ def branching_graph(random: Random, folder: Path, op_count: int) -> Path:
     return save(Model([main], Model([main]).entries()), folder)
 
 
+def scattered_pins(random: Random, places: list[str], devices: list[str]) -> list[str]:
+    """A few ops or short runs of ops."""
+    pins = []
+    for _ in range(random.randint(1, 4)):
+        start, device = random.randrange(len(places)), random.choice([*devices, "CPU", "CPU"])
+        run = places[start : start + random.choice([1, 1, 2, 1 + len(places) // 4])]
+        pins += [f"{place}={device}" for place in run]
+    return pins
+
+
+def runs_only(random: Random, places: list[str], devices: list[str]) -> list[str]:
+    """One run of ops for each accelerator, and all others on the CPU."""
+    chosen = dict.fromkeys(places, "CPU")
+    for device in devices:
+        start, count = random.randrange(len(places)), random.randint(1, 1 + len(places) // 3)
+        chosen |= dict.fromkeys(places[start : start + count], device)
+    return [f"{place}={device}" for place, device in chosen.items()]
+
+
 def deploy_with_random_pins(
-    random: Random | None, model: Path, file: Path, devices: list[str], **settings
+    random: Random, model: Path, file: Path, devices: list[str], draw=scattered_pins, **settings
 ) -> Outcome:
-    """Pins a few ops or short runs of ops, and draws again until the pins can hold. With no
-    `random`, it pins nothing."""
-    places = [(n, op.index) for n, op in read_model(model).all_ops() if not op.is_weight_op]
-    for attempt in range(20):
-        pins = []
-        for _ in range(random.randint(1, 4) if random and places and attempt < 19 else 0):
-            start, device = random.randrange(len(places)), random.choice([*devices, "CPU", "CPU"])
-            run = places[start : start + random.choice([1, 1, 2, 1 + len(places) // 4])]
-            pins += [f"index:{subgraph}:{index}={device}" for subgraph, index in run]
-        try:
-            return solve_outcome(
-                model, {"devices": devices, "pins": pins, "deploy": file, **settings}
-            )
-        except InfeasibleError:
-            if not pins:
-                raise
-    raise AssertionError
+    """Draws again until the pins can hold, and in the end does without."""
+    ops = read_model(model).all_ops()
+    places = [f"index:{number}:{op.index}" for number, op in ops if not op.is_weight_op]
+    settings |= {"devices": devices, "deploy": file}
+    for _ in range(20 if places and draw else 0):
+        with suppress(InfeasibleError):
+            return solve_outcome(model, {"pins": draw(random, places, devices), **settings})
+    return solve_outcome(model, settings)
 
 
 class OnGpu(NamedTuple):

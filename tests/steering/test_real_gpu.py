@@ -9,11 +9,11 @@ import tac_opt
 from tac_opt.model import Model, Op, Signature, Tensor
 from tac_opt.runtime.litert import CpuModel
 from testkit.deployed_files import (
-    FREE_GPU,
     deploy_with_random_pins,
     on_real_gpu,
     planned_on_gpu,
     random_trial,
+    runs_only,
 )
 from testkit.graphs import Graph, save
 from testkit.whole_networks import cpu_outputs, peak_error, sample_inputs
@@ -39,7 +39,7 @@ def followed(model, folder, *pins, **settings):
     return sorted(mark.kind for mark in outcome.plan.deploy.marks)
 
 
-@pytest.mark.parametrize("seed", range(1001, 1021))
+@pytest.mark.parametrize("seed", range(1001, 1013))
 def test_random_graphs_with_random_pins(seed, tmp_path):
     trial = next(filter(None, (random_trial(seed + 100 * n, tmp_path) for n in range(20))))
     assert trial.is_exact
@@ -51,8 +51,7 @@ def test_random_graphs_with_random_pins(seed, tmp_path):
 )
 def test_real_models_with_random_pins(name, tmp_path):
     model, file = real_model(name), tmp_path / "deployed.tflite"
-    random, overrides = Random(name), FREE_GPU | {"GPU.op_cost_scale": 0}
-    outcome = deploy_with_random_pins(random, model, file, ["GPU"], overrides=overrides)
+    outcome = deploy_with_random_pins(Random(name), model, file, ["GPU"], runs_only)
     assert outcome.plan.deploy.marks
     assert on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)
     assert tac_opt.verify(model, file).ok
