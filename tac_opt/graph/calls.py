@@ -1,27 +1,30 @@
-"""The calls that a deployed file hides ops in, and how to see through them."""
+"""What the marks of a deployed file are called, and how to see through its calls."""
 
 from dataclasses import replace
 
-from tac_opt.model import Model, Op
+from tac_opt.model import COMPOSITE, Model, Op, Subgraph
 
 CPU_CALL = "odml.cpu_call"
 UNDELEGATED = "VALIDATION:"  # LiteRT gives no delegate a subgraph whose name starts so
 SHIELD_NAME = f"{UNDELEGATED}tac-opt"
+MARK_NAME = "mark"  # of the tensors that marks add
 
 
-def without_hiding_calls(model: Model) -> Model:
+def without_cpu_calls(model: Model) -> Model:
     """With their bodies in their place; the same object if it has none."""
-    bodies = {n for n, g in enumerate(model.subgraphs) if g.name in (CPU_CALL, SHIELD_NAME)}
+    emptied: set[int] = set()
 
     def inlined(op: Op) -> list[Op]:
-        if len(called := set(op.called_subgraphs)) != 1 or not called <= bodies:
+        if op.type != COMPOSITE or op.kind != CPU_CALL:
             return [op]
-        body = model.subgraphs[called.pop()]
-        inner, outer = [*body.inputs, *body.outputs], op.tensors[op.type == "IF" :]
-        if len(inner) != len(outer):
+        body = model.subgraphs[op.called_subgraphs[0]]
+        if len(ports := [*body.inputs, *body.outputs]) != len(op.tensors):
             return [op]
-        ports = dict(zip(inner, outer, strict=True))
-        return [new for own in body.ops for new in inlined(own.with_tensors(ports))]
+        emptied.update(op.called_subgraphs)
+        return [own.with_tensors(dict(zip(ports, op.tensors, strict=True))) for own in body.ops]
 
     graphs = [replace(g, ops=[new for op in g.ops for new in inlined(op)]) for g in model.subgraphs]
-    return replace(model, subgraphs=graphs) if bodies else model
+    emptied.difference_update(n for g in graphs for op in g.ops for n in op.called_subgraphs)
+    emptied.difference_update(signature.subgraph for signature in model.signatures)
+    graphs = [Subgraph("", [], [], []) if n in emptied else g for n, g in enumerate(graphs)]
+    return replace(model, subgraphs=graphs) if emptied else model

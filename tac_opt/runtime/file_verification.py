@@ -1,6 +1,6 @@
 """`tac-opt verify` for a deployed file, which comes without its plan.
 
-If the outputs are not those of the original, types or forms may have changed. Then each op is
+Where types or forms have changed, the outputs may not be those of the original. Then each op is
 judged on the original's tensors, which the file's tensors are matched to by their names.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tac_opt.base import Array, InputError, PathLike, shorten
-from tac_opt.graph.calls import without_hiding_calls
+from tac_opt.graph.calls import MARK_NAME, without_cpu_calls
 from tac_opt.graph.extraction import extract
 from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.graph.state import stateful_subgraphs
@@ -44,7 +44,7 @@ def compare_file(
     stored, file = read_source(source, str(model_path)), DeployedFile(path)
     mark_dynamic(stored)
     _check_ports(stored, file.model, f"{path} was not deployed from {model_path}")
-    open_form = without_hiding_calls(file.model)
+    open_form = without_cpu_calls(file.model)
     retyped = _retyped_ops(stored, open_form)
     model = rewritten(stored, lambda _, op: retyped.get(op)) if retyped else stored
     model, room = repeatable(in_file_order(model)), room_for(stored, source)
@@ -58,10 +58,10 @@ def compare_file(
         actual = _outputs(file.model, file, results, shelf, room)
         outputs = judge_outputs(results, actual)
         functions, whole = Tally(infinity_counts=True), Tally(infinity_counts=False)
+        is_probed = not all(check.ok for check in outputs.checks())
+        is_probed &= _kinds_of_ops(open_form) != _kinds_of_ops(stored)
         # Probes of several entry points would not share their state.
-        is_probed = not all(check.ok for check in outputs.checks()) and not (
-            len(held) > 1 and stateful_subgraphs(model)
-        )
+        is_probed &= len(held) == 1 or not stateful_subgraphs(model)
         if is_probed:
             probes = {key: _probe(key, open_form, model, file.label) for key in held}
             results = reference.results([t for p in probes.values() for t in p.needs], *asked)
@@ -79,6 +79,12 @@ def compare_file(
     checks = checks if any(check.compared for check in checks) else failed(checks)
     notes = reference_notes(stored, held, len(retyped), checks)
     return Verification(checks, functions.checks(), whole.checks(), notes)
+
+
+def _kinds_of_ops(model: Model) -> Counter[tuple[str, str, str]]:
+    """Equal for two models if no op was rewritten or retyped."""
+    ops = (op for _, op in model.all_ops() if not op.is_weight_op and op.name != MARK_NAME)
+    return Counter((op.type, op.name, op.inference_type) for op in ops)
 
 
 def _check_ports(stored: Model, deployed: Model, mismatch: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tac_opt.graph.calls import SHIELD_NAME
+from tac_opt.graph.calls import MARK_NAME, SHIELD_NAME
 from tac_opt.graph.state_order import ordered_call
 from tac_opt.model import OPEN, Op, Subgraph, Tensor
 from tac_opt.tflite.releases import latest_version
@@ -12,7 +12,6 @@ from tac_opt.transforms.versions import make, needed_version
 
 Shape = tuple[int, ...]
 
-_NAME = "mark"
 _RANK = 5  # the lowest that the GPU refuses
 _COPIED_DTYPES = frozenset("float32 float16 int8 uint8 int16 int32 int64 bool".split())
 _LIFTED_DTYPES = frozenset({"float32", "int8", "uint8"})
@@ -99,7 +98,7 @@ def _broadcasts(op: Op) -> bool:
 
 def _copy(tensor: Tensor, reshape: Callable[[Shape], Shape] = tuple) -> Tensor:
     """Converters write names of hundreds of bytes, which would be most of a mark's size."""
-    return replace(like(tensor, "", reshape), name=_NAME)
+    return replace(like(tensor, "", reshape), name=MARK_NAME)
 
 
 def _raised(tensor: Tensor) -> Tensor:

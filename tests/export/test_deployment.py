@@ -209,6 +209,14 @@ def test_a_file_that_was_solved_for_other_sizes_or_one_signature_verifies(tmp_pa
     assert "Signatures that the plan does not hold" in tac_opt.verify(model, file).notes[0]
 
 
+def test_a_file_whose_ops_are_as_stored_must_give_the_very_same_integers(tmp_path, file):
+    graph = Graph()
+    graph.conv(graph.conv(graph.input((1, 8, 8, 4), "int8"), 4), 4)
+    model = graph.save(tmp_path)
+    tac_opt.solve(model, pins=["index:0=NPU", "index:1=CPU"], rewrites=False, deploy=file)
+    assert tac_opt.verify(model, with_scaled_weights(file, 1.005)).fault.error == 1
+
+
 def test_verify_refuses_the_file_of_another_model(command, tmp_path):
     result = command("verify", DETECTOR, chain(tmp_path, "ABS"))
     assert (result.exit_code, "was not deployed from" in result.stderr) == (2, True)
