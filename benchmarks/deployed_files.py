@@ -19,6 +19,7 @@ from tac_opt.export.folder import export
 from tac_opt.export.whole import whole_model
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime.samples import random_array
+from tac_opt.steering.choosing import choose_marks
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.deployed_files import (
@@ -29,9 +30,11 @@ from testkit.deployed_files import (
     planned_on_gpu,
     random_trial,
     run_export,
+    run_with_gpu,
     runs_only,
     scattered_pins,
 )
+from testkit.sweeps import fewest_fences, random_sweep_graph
 from testkit.whole_networks import cpu_outputs, peak_error
 
 RANDOM_GRAPHS = 200
@@ -51,6 +54,17 @@ def inputs_for(path: Path) -> list[Array]:
     return [random_array(tensor.dtype, tensor.shape, random) for tensor in inputs]
 
 
+def fences_against_enumeration() -> None:
+    """On graphs that three fences or fewer can steer. These seeds did not inform the code."""
+    tally: Counter[str] = Counter()
+    for random in map(Random, range(10_000, 11_000)):
+        graph = random_sweep_graph(random, random.randint(4, 10))
+        if least := fewest_fences(graph, 3):
+            cost = choose_marks(graph, 1, set()).cost
+            tally["a version" if cost.versions else f"{cost.marks - least} more fences"] += 1
+    print(f"against the fewest fences: {dict(tally)}", flush=True)
+
+
 def random_graphs(folder: Path) -> None:
     trials, seed = [], 0
     while len(trials) < RANDOM_GRAPHS:
@@ -66,19 +80,29 @@ def random_graphs(folder: Path) -> None:
 
 
 def on_the_gpu(path: Path, file: Path, outcome: Outcome) -> list[object]:
-    """A GPU runs 8-bit ops in float, so the outputs are also held to those of separate files."""
+    """A GPU runs 8-bit ops in float, so outputs that differ are held to those of separate files."""
+    followed = yes_if(on_real_gpu(file, None)[:2] == planned_on_gpu(outcome))
     if path.stem in NEVER_ENDS:
-        return [yes_if(on_real_gpu(file, None)[:2] == planned_on_gpu(outcome)), "", ""]
-    model, inputs = read_model(file), inputs_for(file)
+        return [followed]
+    inputs = inputs_for(file)
+    try:
+        outputs = run_isolated(run_with_gpu, file, inputs, seconds=900)
+    except TacOptError:
+        return [followed, "did not run"]
+    errors = [peak_error(cpu_outputs(path, inputs), outputs)]
+    if errors[0] > 1e-4:
+        errors.append(peak_error(as_separate_files(outcome, file, inputs), outputs))
+    return [followed, *(f"{error:.0e}" for error in errors)]
+
+
+def as_separate_files(outcome: Outcome, file: Path, inputs: list[Array]) -> list[Array]:
+    model = read_model(file)
     graph, entry = model.subgraphs[0], model.entries()[0]
-    real, fed = on_real_gpu(file, inputs), dict(zip(graph.inputs, inputs, strict=True))
     export(outcome, folder := file.with_name("separate"), [])
-    named = {name: fed[tensor] for name, tensor in entry.inputs.items()}
+    named = {name: inputs[graph.inputs.index(tensor)] for name, tensor in entry.inputs.items()}
     chained = run_isolated(run_export, folder, named, seconds=900)
     by_tensor = dict(zip(entry.outputs.values(), chained, strict=True))
-    separate = [by_tensor[tensor] for tensor in graph.outputs]
-    errors = (peak_error(own, real.outputs) for own in (cpu_outputs(path, inputs), separate))
-    return [yes_if(real[:2] == planned_on_gpu(outcome)), *(f"{error:.0e}" for error in errors)]
+    return [by_tensor[tensor] for tensor in graph.outputs]
 
 
 def yes_if(holds: object) -> str:
@@ -131,6 +155,7 @@ def main() -> None:
     paths = [p for own in map(Path, places) for p in sorted(own.glob("*.tflite")) or [own]]
     with tempfile.TemporaryDirectory() as folder:
         if mode == "random":
+            fences_against_enumeration()
             return random_graphs(Path(folder))
         header = ["Model", "Pins", "Status", "Partitions", "Marks", "Verified", "CPU time", "Size"]
         print_table([*header, "Followed", "GPU against the original", "against separate files"], [])

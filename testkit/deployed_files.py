@@ -21,7 +21,7 @@ from testkit.graphs import Graph, save
 
 FREE_GPU = {"GPU.launch_cost": 0, "GPU.transfer_scale": 0, "GPU.rates.op_overhead": 0}
 _KINDS = "CONV_2D CONV_2D ADD ADD MUL LOGISTIC TANH ABS SOFTMAX MAX_POOL_2D MEAN".split()
-_KINDS += ["join", "refused"]
+_KINDS += ["PRELU", "join", "refused"]
 _SECONDS = 900
 
 
@@ -44,6 +44,8 @@ def branching_graph(random: Random, folder: Path, op_count: int) -> Path:
         elif kind == "MAX_POOL_2D":
             window = {"filter_height": 2, "filter_width": 2, "stride_h": 1, "stride_w": 1}
             pool.append(graph.op(kind, x, **window))
+        elif kind == "PRELU":
+            pool.append(graph.op(kind, x, graph.weights((4,))))
         elif kind == "refused":
             pool.append(graph.op("LOCAL_RESPONSE_NORMALIZATION", x, radius=1, bias=1.0, beta=0.5))
         else:
@@ -105,8 +107,12 @@ def _on_gpu(file: Path, inputs: list[Array] | None) -> OnGpu:
         # After that line, loops may apply the accelerator to their subgraphs again.
         text = log().partition("Created TensorFlow Lite XNNPACK delegate")[0]
     counts = list(map(int, re.findall(r"(\d+) operations will run on the GPU", text)))
-    outputs = [] if inputs is None else GpuModel(file, cpu_threads=1)(inputs)
+    outputs = [] if inputs is None else run_with_gpu(file, inputs)
     return OnGpu(text.count("Initializing WebGPU-based API"), counts, outputs)
+
+
+def run_with_gpu(file: Path, inputs: list[Array]) -> list[Array]:
+    return GpuModel(file, cpu_threads=1)(inputs)
 
 
 def loads(path: Path) -> bool:
@@ -124,6 +130,7 @@ def _compile_for_cpu(path: Path) -> None:
 
     CompiledModel.from_file(str(path))
     Interpreter(str(path)).allocate_tensors()
+    assert not any(op.custom_code.startswith("Flex") for _, op in read_model(path).all_ops())
 
 
 def run_export(folder: Path, inputs: dict[str, Array]) -> list[Array]:

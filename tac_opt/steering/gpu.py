@@ -17,6 +17,7 @@ from tac_opt.schemas.plan import Mark, MarkKind
 from tac_opt.steering import forms
 from tac_opt.steering.choosing import choose_marks
 from tac_opt.steering.grouping import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.steering.lifting import lifted
 from tac_opt.steering.stages import Stage
 
 _SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
@@ -24,7 +25,6 @@ _SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
 
 class _Hiding(NamedTuple):
     kind: MarkKind
-    ops: list[Op]  # for a shield, the op as it is
     cost: Cost
 
 
@@ -119,15 +119,18 @@ class GpuMarker:
         op = unit.ops[0]
         if unit.device != HOST or not self._is_claimed(op):
             return None
-        if (ops := forms.lifted(op)) and not any(map(self._is_claimed, ops)):
-            added = (own for own in ops if own.type == "RESHAPE")
-            price = math.fsum(map(self._price, added)) - self._price(op) * (op.type == "RESHAPE")
-            return _Hiding("lift", ops, Cost(0, 0, 1, max(price, 0.0)))
-        if later := forms.outdated(op, self._is_claimed):
-            return _Hiding("version", [later], Cost(0, 1, 1))
+        lift = lifted(op, {})
+        lift = lift if lift and not any(map(self._is_claimed, lift.ops)) else None
+        price = math.fsum(map(self._price, lift.before + lift.after)) if lift else 0
+        if lift and lift.op.version == op.version:
+            return _Hiding("lift", Cost(0, 0, 1, price))
+        if forms.outdated(op, self._is_claimed):
+            return _Hiding("version", Cost(0, 1, 1))
+        if lift:
+            return _Hiding("lift", Cost(0, 1, 1, price))
         if any(tensor.is_variable for tensor in op.operands):
             return None
-        return _Hiding("shield", [op], Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
+        return _Hiding("shield", Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
 
     def _priced(
         self, graph: Graph, tensors: list[Tensor], hidings: dict[int, _Hiding]
@@ -159,6 +162,8 @@ class GpuMarker:
         sweep: Sweep,
     ) -> None:
         chains = [[tensor] for tensor in tensors]  # by value: after no fence, one, and so on
+        twins: dict[Tensor, Tensor] = {}
+        copies: dict[Op, Mark] = {}  # the RESHAPEs of lifts
         for number, (device, ops) in enumerate(units):
             fenced = {}
             for value in sweep.graph.nodes[number].reads:
@@ -174,12 +179,27 @@ class GpuMarker:
                 if depth:
                     fenced[chain[0]] = chain[depth]
             if number in sweep.marks.hidden:
-                kind, hiding, cost = hidings[number]
-                marked.marks.append(Mark(kind, subgraph, ops[0].name, round_price(cost.price)))
-                own = [forms.shielded(ops[0], marked.graphs)] if kind == "shield" else hiding
-                marked.stages += [Stage(HOST, [op]) for op in own]
+                kind, cost = hidings[number]
+                marked.marks.append(
+                    mark := Mark(kind, subgraph, ops[0].name, round_price(cost.price))
+                )
+                if kind == "lift" and (lift := lifted(ops[0], twins)):
+                    ops, mark.cost = lift.ops, 0.0
+                    copies |= dict.fromkeys(lift.before + lift.after, mark)
+                elif kind == "version" and (later := forms.outdated(ops[0], self._is_claimed)):
+                    ops = [later]
+                else:
+                    ops = [forms.shielded(ops[0], marked.graphs)]
+                marked.stages += [Stage(HOST, [op]) for op in ops]
             else:
                 marked.stages.append(Stage(device, [_reading(op, fenced) for op in ops]))
+        # Between two lifted ops, a tensor need not come down.
+        read = {tensor for unit in marked.stages for op in unit.ops for tensor in op.operands}
+        read.update(marked.graphs[subgraph].outputs)
+        spare = {op for op in copies if op.outputs[0] not in read}
+        marked.stages = [unit for unit in marked.stages if unit.ops[0] not in spare]
+        for op in (op for op in copies if op not in spare):
+            copies[op].cost = round_price(copies[op].cost + self._price(op))
         self._start_with(marked.stages, bool(sweep.marks.start))
 
     def _start_with(self, units: list[Stage], claimed: bool) -> None:

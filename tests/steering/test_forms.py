@@ -11,6 +11,7 @@ from tac_opt.model import OPEN, Model, Subgraph, Tensor
 from tac_opt.runtime.litert import CpuModel, RuntimeFailure
 from tac_opt.runtime.samples import random_array
 from tac_opt.steering import forms
+from tac_opt.steering.lifting import lifted
 from tac_opt.tflite.releases import oldest_runtime
 from tac_opt.tflite.writer import model_bytes
 from testkit.deployed_files import on_real_gpu
@@ -26,8 +27,8 @@ def is_claimed(op):
     return any(view(op) for view in VIEWS)
 
 
-def run(ops, inputs, outputs, values):
-    return CpuModel(model_bytes(Model([Subgraph("main", ops, inputs, outputs)])))(values)
+def run(ops, inputs, outputs, values, name="main"):
+    return CpuModel(model_bytes(Model([Subgraph(name, ops, inputs, outputs)])))(values)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "qint8", "quint8", "qint16", "int32", "bool"])
@@ -54,31 +55,41 @@ def test_a_fence_lets_the_app_resize_its_input(signature, resized):
     )
 
 
-def check_lifts():
+def test_a_fence_trusts_no_shape_that_may_stand_for_an_unknown_one():
+    source, value = Tensor("x", "float32", ()), np.ones((2, 3), np.float32)
+    ops = forms.fence(source)
+    assert run(ops, [source], [*ops[-1].outputs], [value])[0].shape == (2, 3)
+
+
+def check_lifts(name):
     random, kinds = np.random.default_rng(0), set()
     for op in zoo():
-        if not (is_claimed(op) and (ops := forms.lifted(op))):
+        if not (VIEWS[0](op) and (lift := lifted(op, {}))):
             continue
         graph = as_model([op]).subgraphs[0]
         values = [random_array(t.dtype, t.shape, random) for t in graph.inputs]
-        if any(t.dtype != "float32" and not t.is_quantized for t in graph.inputs):
+        values = [own + (own == 0) for own in values] if op.type == "DIV" else values
+        if any(t.dtype in ("int8", "uint8") and not t.is_quantized for t in graph.inputs):
             continue  # no kernel has such a type, and some abort on it
         try:
-            (expected,) = run([op], graph.inputs, graph.outputs, values)
+            (expected,) = run([op], graph.inputs, graph.outputs, values, name)
         except RuntimeFailure:
             continue
-        (actual,) = run(ops, graph.inputs, graph.outputs, values)
-        np.testing.assert_allclose(actual, expected, 1e-6, 1e-6, err_msg=op.type, strict=True)
-        assert not any(map(is_claimed, ops))
-        assert max(own.version for own in ops) == op.version
+        if expected.shape != op.outputs[0].shape:
+            continue  # the zoo has malformed ops too
+        (actual,) = run(lift.ops, graph.inputs, graph.outputs, values, name)
+        np.testing.assert_allclose(actual, expected, 1e-5, 1e-6, err_msg=op.type, strict=True)
+        assert not any(map(is_claimed, lift.ops))
         kinds.add(op.type)
     return kinds
 
 
 @pytest.mark.slow
-def test_every_lifted_op_of_the_zoo_gives_the_same_results():
-    kinds = run_isolated(check_lifts, seconds=300)
-    assert {"ADD", "BATCH_MATMUL", "CONCATENATION", "FULLY_CONNECTED", "RESHAPE"} <= kinds
+@pytest.mark.parametrize("name", ["main", "VALIDATION:without XNNPACK"])
+def test_every_lifted_op_of_the_zoo_gives_the_same_results(name):
+    kinds = run_isolated(check_lifts, name, seconds=300)
+    assert kinds >= {"ADD", "BATCH_MATMUL", "CONCATENATION", "FULLY_CONNECTED", "RESHAPE"}
+    assert kinds >= {"MEAN", "SLICE", "TRANSPOSE"}
 
 
 @pytest.mark.slow

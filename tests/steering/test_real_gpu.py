@@ -8,6 +8,7 @@ import pytest
 import tac_opt
 from tac_opt.model import Model, Op, Signature, Tensor
 from tac_opt.runtime.litert import CpuModel
+from tac_opt.tflite.reader import read_model
 from testkit.deployed_files import (
     deploy_with_random_pins,
     on_real_gpu,
@@ -65,9 +66,21 @@ def test_the_middle_of_a_network_takes_two_fences(tmp_path):
 def test_one_op_among_others_of_every_kind(tmp_path):
     graph = Graph()
     x = graph.op("ABS", graph.conv(graph.conv(graph.input((1, 4, 4, 4)), 4), 4))
-    graph.op("MEAN", x, graph.ints(1, 2), shape=(1, 4))
+    graph.op("PRELU", x, graph.weights((4,)))
     pins = ["index:0=GPU", "index:1-3=CPU"]
     assert followed(graph.save(tmp_path), tmp_path, *pins) == ["lift", "shield", "version"]
+
+
+def test_lifted_ops_in_a_row_stay_at_their_rank(tmp_path):
+    graph = Graph()
+    x = graph.op(
+        "TRANSPOSE", graph.op("ABS", graph.input((2, 3, 4))), graph.ints(0, 2, 1), shape=(2, 4, 3)
+    )
+    x = graph.op("MUL", graph.op("EXP", x), x)
+    graph.op("NEG", graph.op("MEAN", x, graph.ints(-2), shape=(2, 3)))
+    assert followed(graph.save(tmp_path), tmp_path, "index:0=GPU", "index:1-5=CPU") == ["lift"] * 5
+    ops = read_model(tmp_path / "deployed.tflite").subgraphs[0].ops
+    assert [op.type for op in ops[:6]] == ["ABS", "RESHAPE", "TRANSPOSE", "EXP", "MUL", "MEAN"]
 
 
 def test_a_signature_that_stays_on_the_cpu_is_hidden_too(tmp_path):
