@@ -94,6 +94,11 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
         seen.add(target)
 
 
+def real_path(path: PathLike) -> Path:
+    """`Path.resolve` would raise on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def scratch_beside(path: Path) -> Path:
     """An unused name on the same file system, from which a rename is atomic."""
     return path.with_name(f".tac-opt-{secrets.token_hex(6)}")
@@ -108,7 +113,7 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
             with Path(path).open("wb") as file:
                 yield file
             return
-        target = Path(path).resolve()
+        target = real_path(path)
         scratch = scratch_beside(target)
         try:
             with scratch.open("wb") as file:

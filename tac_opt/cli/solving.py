@@ -11,7 +11,7 @@ import click
 
 from tac_opt.base import InputError, check_outputs, printable, write_bytes
 from tac_opt.base.errors import GateError
-from tac_opt.base.files import split_at_file
+from tac_opt.base.files import real_path, split_at_file
 from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
 from tac_opt.schemas.settings import Settings, input_files
@@ -104,9 +104,9 @@ def _spare_the_export(outputs: _Outputs) -> None:
         return
     from tac_opt.schemas.plan import PLAN_FILE, is_export_name
 
-    folder = Path(outputs.output).resolve()
+    folder = real_path(outputs.output)
     for name in filter(None, [outputs.json_path, outputs.html, *outputs.explorer_files.values()]):
-        path = Path(name).resolve()
+        path = real_path(name)
         is_the_plan = name == outputs.json_path and path.name == PLAN_FILE  # the same bytes
         is_inside = path.parent == folder and is_export_name(path.name) and not is_the_plan
         if name != "-" and (is_inside or path in folder.parents):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tac_opt.base import InputError, PathLike, reporting
 from tac_opt.base.containers.opening import Located, locate_model
 from tac_opt.base.containers.repacking import repack
-from tac_opt.base.files import atomic_file, mapped, passing_chunks
+from tac_opt.base.files import atomic_file, mapped, passing_chunks, real_path
 from tac_opt.export.compiling import compile_for_npu, partition_count
 from tac_opt.export.snippets import app_snippets, micro_snippets
 from tac_opt.export.whole import writable_model
@@ -40,9 +40,9 @@ def check_deployable(
             f"--deploy: no mark in a file steers the {names}; export separate files with -o, or "
             "set the device's `steering` if it is one of LiteRT's"
         )
-    if os.path.isdir(file) or os.fspath(file) == "-":  # noqa: PTH112 (never raises)
-        raise InputError(f"--deploy: {file} is not a file; name one, such as fast.tflite")
-    target, export = Path(file).resolve(), None if folder is None else Path(folder).resolve()
+    if os.path.isdir(file) or os.fspath(file) in ("", "-"):  # noqa: PTH112 (never raises)
+        raise InputError(f"--deploy: {os.fspath(file)!r} is not a file; name one, like a.tflite")
+    target, export = real_path(file), None if folder is None else real_path(folder)
     if export and (
         target in export.parents or (target.parent == export and is_export_name(target.name))
     ):
@@ -68,7 +68,7 @@ def deploy(
     found, compilation = locate_model(model), None
     is_repacked = bool(found.route) and Path(file).suffix.lower() != ".tflite"
     with reporting(file, "write"), tempfile.TemporaryDirectory() as folder:
-        Path(file).resolve().parent.mkdir(parents=True, exist_ok=True)
+        real_path(file).parent.mkdir(parents=True, exist_ok=True)
         bare = Path(folder, "deployed.tflite")
         if compiled and "NPU" in accelerators:
             compilation = compile_for_npu(outcome, replace(marked, model=whole), bare)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tac_opt.base import InputError, PathLike, check_outputs, reporting
-from tac_opt.base.files import scratch_beside
+from tac_opt.base.files import real_path, scratch_beside
 from tac_opt.schemas.plan import PLAN_FILE, Plan
 
 
@@ -15,7 +15,7 @@ from tac_opt.schemas.plan import PLAN_FILE, Plan
 def staged_folder(folder: Path, inputs: list[PathLike | None]) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` if the block succeeds."""
     with reporting(folder, "export"):
-        target = folder.resolve()
+        target = real_path(folder)
         if target.exists() and not target.is_dir():
             raise InputError(f"{folder} is a file; -o needs a folder")
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import Steering
 from tac_opt.hardwares.steering import steered_devices
-from tac_opt.model import COMPOSITE, Model
+from tac_opt.model import COMPOSITE, HOST_DTYPES, Model
 from tac_opt.placement import CPU, Budget, Limit, PartitionCap
 
 
@@ -47,7 +47,9 @@ def unusable(flow: Dataflow, devices: Sequence[Hardware], number: int) -> str | 
         return "no mark steers it"
     if number != steered.get("gpu"):
         return None
-    if any(tensor.dynamic for tensor in flow.activations):
+    # LiteRT also counts text, lists and the handles that a call returns as dynamic.
+    unsized = (t for op in flow.ops if op.inputs for t in op.outputs if t.dtype in HOST_DTYPES)
+    if any(unsized) or any(tensor.dynamic for tensor in flow.activations):
         return "it fails on a file with a dynamic tensor"
     is_classic = (devices[number].spec.rule_set or "").lower() == "gpu-delegate"
     if not is_classic and any(t.is_variable for op in flow.ops for t in op.operands):

@@ -19,7 +19,8 @@ _COMPILED_OPS = ("DISPATCH_OP", "ethos-u")
 
 def is_deployed_file(path: PathLike) -> bool:
     """Rather than an exported folder. It may be a container, or lead into one."""
-    return os.path.isfile(split_at_file(path)[0])  # noqa: PTH113 (never raises)
+    is_missing = not os.path.lexists(path) and Path(path).suffix.lower() == ".tflite"
+    return is_missing or os.path.isfile(split_at_file(path)[0])  # noqa: PTH113 (never raises)
 
 
 class DeployedFile:

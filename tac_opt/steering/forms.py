@@ -22,7 +22,7 @@ def can_fence(tensor: Tensor) -> bool:
 
 
 def can_reshape(tensor: Tensor) -> bool:
-    """A RESHAPE leaves only one size open. Old files give a shape of () to what they do not know."""
+    """A RESHAPE leaves only one size open, and a shape of () may stand for an unknown one."""
     return (
         can_fence(tensor) and tensor.sizes.count(OPEN) < 2 and bool(tensor.shape or tensor.has_rank)
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.one_file import unseen_subgraphs
+from tac_opt.graph.state_order import ordered_forms
 from tac_opt.hardwares.spec import HOST, Steering
 from tac_opt.hardwares.steering import steered_devices
 from tac_opt.lowering.raising import Function
@@ -36,8 +37,10 @@ def one_file(instance: Instance, functions: Sequence[Function]) -> OneFile | Non
     steered = steered_devices(instance.devices).items()
     devices = {way: number for way, number in steered if instance.devices[number].name in used}
     by_subgraph: list[list[Function]] = [[] for _ in model.subgraphs]
+    ordered = ordered_forms(model)
     for function in functions:
-        by_subgraph[function.subgraph].append(function)
+        ops = [ordered.get(op, op) for op in function.ops]
+        by_subgraph[function.subgraph].append(replace(function, ops=ops))
     graphs, stages = list(model.subgraphs), list(map(stages_of, model.subgraphs, by_subgraph))
     marks: list[Mark] = []
     if "gpu" in devices:

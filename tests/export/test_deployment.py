@@ -155,6 +155,17 @@ def test_bad_flags_get_one_error_and_write_nothing(
     assert [path.name for path in tmp_path.iterdir()] == ["input.tflite"]
 
 
+@pytest.mark.parametrize("flag", ["--deploy", "--json", "-o"])
+def test_a_loop_of_links_gets_one_error(flag, command, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    result = command("solve", chain(tmp_path, "ABS"), flag, tmp_path / "loop/x")
+    assert (result.exit_code, "check the path" in result.stderr) == (2, True)
+
+
+def test_a_missing_file_is_not_taken_for_a_folder(command, file):
+    assert "cannot read the model" in command("run", file).stderr
+
+
 def with_scaled_weights(path, factor):
     """The file with a fault in its last convolution."""
     model = read_model(path)

@@ -100,3 +100,11 @@ def test_no_device_gets_ops_in_a_subgraph_that_the_runtime_keeps_from_it(tmp_pat
     for model, pin in ((graph.save(tmp_path), "index:0=GPU"), (composite, "index:1:0=NPU")):
         with pytest.raises(InfeasibleError, match="limit on the subgraphs"):
             tac_opt.solve(model, pins=[pin], rewrites=False, deploy=file)
+
+
+def test_text_that_an_op_makes_is_a_dynamic_tensor_to_the_accelerator(tmp_path, file):
+    graph = Graph()
+    graph.op("ABS", graph.input([4]))
+    graph.op("RESHAPE", graph.input([2], "string"), graph.ints(2, 1), shape=(2, 1))
+    with pytest.raises(InfeasibleError, match="dynamic tensor"):
+        tac_opt.solve(graph.save(tmp_path), pins=["index:0=GPU"], deploy=file)

@@ -10,6 +10,7 @@ from tac_opt.model import Model, Op, Signature, Tensor
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from testkit.deployed_files import (
+    FREE_GPU,
     deploy_with_random_pins,
     on_real_gpu,
     planned_on_gpu,
@@ -17,6 +18,7 @@ from testkit.deployed_files import (
     runs_only,
 )
 from testkit.graphs import Graph, save
+from testkit.stateful import SHAPE, random_program, stock
 from testkit.whole_networks import cpu_outputs, peak_error, sample_inputs
 from tests.resources import real_model, require_gpu
 
@@ -126,6 +128,23 @@ def test_the_subgraphs_of_a_loop_are_marked_too(body_device, tmp_path):
     model = save(Model([graph.finish() for graph in (main, test, body)]), tmp_path)
     pins = ["index:0=GPU", "index:1:0=CPU", "index:2:0=CPU", f"index:2:1-2={body_device}"]
     assert followed(model, tmp_path, *pins)
+
+
+@pytest.mark.parametrize("seed", [0, 4, 15])
+def test_stateful_programs_keep_the_order_of_their_effects(seed, tmp_path):
+    program, random, file = random_program(seed), Random(seed), tmp_path / "deployed.tflite"
+    model, overrides = program.save(tmp_path), FREE_GPU | {"GPU.op_cost_scale": 0}
+    outcome = deploy_with_random_pins(random, model, file, ["GPU"], overrides=overrides)
+    if any(op.type == "WHILE" for _, op in read_model(model).all_ops()):
+        assert outcome.plan.deploy.accelerators == ["CPU"]  # the loop returns a handle
+    else:
+        assert on_real_gpu(file, None)[:2] == planned_on_gpu(outcome) != (0, [])
+    original, runner = stock(model, xnnpack=False), tac_opt.Runner(file)
+    for key in random.choices([*program.keys], k=5):
+        x = np.random.default_rng(seed).uniform(-1, 1, SHAPE).astype(np.float32)
+        actual = runner({"x": x}, key)
+        for name, expected in original(key, x).items():
+            assert peak_error([expected], [actual[name]]) < 1e-4
 
 
 def test_an_op_that_the_gpu_would_get_wrong_is_kept_from_it(tmp_path):
