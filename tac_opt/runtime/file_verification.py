@@ -83,8 +83,8 @@ def compare_file(
 
 def _kinds_of_ops(model: Model) -> Counter[tuple[str, str, str]]:
     """Equal for two models if no op was rewritten or retyped."""
-    ops = (op for _, op in model.all_ops() if not op.is_weight_op and op.name != MARK_NAME)
-    return Counter((op.type, op.name, op.inference_type) for op in ops)
+    ops = (op for _, op in model.all_ops() if not op.name.startswith(MARK_NAME))
+    return Counter((op.type, op.name, op.inference_type) for op in ops if not op.is_weight_op)
 
 
 def _check_ports(stored: Model, deployed: Model, mismatch: str) -> None:

@@ -128,8 +128,8 @@ class GpuMarker:
             return _Hiding("version", Cost(0, 1, 1))
         if lift:
             return _Hiding("lift", Cost(0, 1, 1, price))
-        if any(tensor.is_variable for tensor in op.operands):
-            return None
+        if op.type == "CUSTOM" or any(tensor.is_variable for tensor in op.operands):
+            return None  # only XNNPACK may have its kernel, or its state would be left behind
         return _Hiding("shield", Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
 
     def _priced(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.one_file import unseen_subgraphs
+from tac_opt.graph.calls import MARK_NAME
 from tac_opt.graph.state_order import ordered_forms
 from tac_opt.hardwares.spec import HOST, Steering
 from tac_opt.hardwares.steering import steered_devices
@@ -50,6 +51,10 @@ def one_file(instance: Instance, functions: Sequence[Function]) -> OneFile | Non
                 return None
             stages[number] = marked[0]
             marks += marked[1]
+        # NPU compilers fail on two inputs of one name.
+        made = (t for own in stages for stage in own for op in stage.ops for t in op.outputs)
+        for count, tensor in enumerate(t for t in made if t.name == MARK_NAME and t.index < 0):
+            tensor.name += str(count)
         stages += [[Stage(HOST, shield.ops)] for shield in graphs[len(stages) :]]
     unseen = set(unseen_subgraphs(model, "plugin"))
     for number, own in enumerate(stages):

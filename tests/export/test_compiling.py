@@ -27,7 +27,7 @@ def file(tmp_path):
 def assert_follows(plan, file, npu_op):
     """The file's ops are the plan's functions in order, with one op for each NPU partition."""
     ops = read_model(file).subgraphs[0].ops
-    left = sorted(op.name for op in ops if op.kind != npu_op and op.name != "mark")
+    left = sorted(op.name for op in ops if op.kind != npu_op and "mark/" not in op.name)
     assert left == sorted(op.name for op in plan.ops if op.device != "NPU" and not op.subgraph)
     assert sum(op.kind == npu_op for op in ops) == plan.partitions["NPU"]
     assert plan.deploy.compilation.partitions == plan.partitions["NPU"]
@@ -42,6 +42,21 @@ def test_qualcomms_compiler_follows_random_pins(seed, devices, tmp_path, file):
     settings = {"overrides": FREE_NPU, "rewrites": False, "compile": True}
     plan = deploy_with_random_pins(random, model, file, devices, **settings).plan
     assert_follows(plan, file, "DISPATCH_OP")
+
+
+def test_qualcomms_compiler_takes_several_fenced_inputs_and_a_shield(tmp_path, file):
+    require_qualcomm()
+    graph = Graph()
+    x = graph.input((1, 8, 8, 4))
+    y = graph.op("ADD", graph.conv(x, 4), x)
+    graph.op("TANH", graph.op("PRELU", y, graph.weights((4,))))
+    pins = ["index:0=GPU", "index:1=NPU", "index:2=CPU", "index:3=NPU"]
+    plan = tac_opt.solve(graph.save(tmp_path), pins=pins, deploy=file, compile=True)
+    assert [mark.kind for mark in plan.deploy.marks][:3] == ["fence", "fence", "shield"]
+    assert_follows(plan, file, "DISPATCH_OP")
+    compiled = read_model(file)
+    (shield,) = compiled.called_by(compiled.subgraphs[0].ops)
+    assert [op.type for op in compiled.subgraphs[shield].ops] == ["PRELU"]
 
 
 def test_a_compiled_file_keeps_its_labels_and_holds_its_weights_once(command, file):

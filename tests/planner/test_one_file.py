@@ -108,3 +108,9 @@ def test_text_that_an_op_makes_is_a_dynamic_tensor_to_the_accelerator(tmp_path, 
     graph.op("RESHAPE", graph.input([2], "string"), graph.ints(2, 1), shape=(2, 1))
     with pytest.raises(InfeasibleError, match="dynamic tensor"):
         tac_opt.solve(graph.save(tmp_path), pins=["index:0=GPU"], deploy=file)
+
+
+def test_a_custom_op_is_never_taken_from_xnnpack(file):
+    model = real_model("selfie_segmentation")
+    with pytest.raises(InfeasibleError, match="no marks were found"):
+        tac_opt.solve(model, pins=["index:0=GPU", "index:1-245=CPU"], deploy=file)
