@@ -147,6 +147,17 @@ def test_stateful_programs_keep_the_order_of_their_effects(seed, tmp_path):
             assert peak_error([expected], [actual[name]]) < 1e-4
 
 
+def test_the_gpu_never_gets_a_sum_that_it_would_lose(tmp_path):
+    graph = Graph()
+    total = graph.op("ADD", graph.input((1, 17, 8)), graph.input((1, 17, 8)))
+    mean = graph.op("MEAN", total, graph.ints(2), shape=(1, 17, 1), keep_dims=True)
+    model = graph.save(tmp_path, total, mean)
+    assert not on_real_gpu(model, sample_inputs(model)).outputs[0].any()
+    assert followed(model, tmp_path, "index:0=GPU", overrides=FREE_GPU | {"GPU.op_cost_scale": 0})
+    with pytest.raises(tac_opt.InfeasibleError, match="losing a sum"):
+        followed(model, tmp_path, "index:0-1=GPU")
+
+
 def test_an_op_that_the_gpu_would_get_wrong_is_kept_from_it(tmp_path):
     graph = Graph()
     x = graph.op("ABS", graph.op("TANH", graph.input((1, 4, 4, 6))))
