@@ -40,7 +40,7 @@ def one_file_limits(
 
 def _losable_sums(flow: Dataflow) -> Iterator[tuple[list[int], list[int]]]:
     """An ADD and a reduction of its result, and that result's other readers. If the GPU has just
-    the first two, it merges them, and hands zeros to everyone else."""
+    the first two, it merges them, and hands wrong values to everyone else."""
     readers: dict[int, list[int]] = {}
     for activation, reader in flow.reads.tolist():
         readers.setdefault(activation, []).append(reader)

@@ -152,7 +152,8 @@ def test_the_gpu_never_gets_a_sum_that_it_would_lose(tmp_path):
     total = graph.op("ADD", graph.input((1, 17, 8)), graph.input((1, 17, 8)))
     mean = graph.op("MEAN", total, graph.ints(2), shape=(1, 17, 1), keep_dims=True)
     model = graph.save(tmp_path, total, mean)
-    assert not on_real_gpu(model, sample_inputs(model)).outputs[0].any()
+    inputs = sample_inputs(model)
+    assert peak_error(cpu_outputs(model, inputs), on_real_gpu(model, inputs).outputs) > 0.1
     assert followed(model, tmp_path, "index:0=GPU", overrides=FREE_GPU | {"GPU.op_cost_scale": 0})
     with pytest.raises(tac_opt.InfeasibleError, match="losing a sum"):
         followed(model, tmp_path, "index:0-1=GPU")
