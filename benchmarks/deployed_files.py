@@ -24,6 +24,7 @@ from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.deployed_files import (
     FREE_GPU,
+    FREE_NPU,
     deploy_with_random_pins,
     loads,
     on_real_gpu,
@@ -39,7 +40,6 @@ from testkit.whole_networks import cpu_outputs, peak_error
 
 RANDOM_GRAPHS = 200
 DRAWS = {"no pins": None, "scattered": scattered_pins, "runs": runs_only}
-FREE_NPU = {"NPU.launch_cost": 0, "NPU.transfer_scale": 0, "NPU.rates.op_overhead": 0}
 MODES = {"gpu": ["GPU"], "npu": ["NPU"], "both": ["NPU", "GPU"]}
 NEVER_ENDS = {"nested_while"}  # on most inputs
 

@@ -327,6 +327,10 @@ class Model:
         key = "main" + "_" * any(signature.key == "main" for signature in self.signatures)
         return [Signature(key, 0, inputs, outputs), *self.signatures]
 
+    def entries_by_key(self) -> dict[str, Signature]:
+        """Where a key repeats, its first entry counts."""
+        return {entry.key: entry for entry in reversed(self.entries())}
+
 
 def by_name(tensors: list[Tensor], fallback: str) -> dict[str, Tensor]:
     """Keys tensors by name, although stored names may be empty or repeat."""

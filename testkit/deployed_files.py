@@ -20,6 +20,7 @@ from tac_opt.tflite.writer import model_bytes
 from testkit.graphs import Graph, save
 
 FREE_GPU = {"GPU.launch_cost": 0, "GPU.transfer_scale": 0, "GPU.rates.op_overhead": 0}
+FREE_NPU = {"NPU.launch_cost": 0, "NPU.transfer_scale": 0, "NPU.rates.op_overhead": 0}
 _KINDS = "CONV_2D CONV_2D ADD ADD MUL LOGISTIC TANH ABS SOFTMAX MAX_POOL_2D MEAN".split()
 _KINDS += ["PRELU", "join", "refused"]
 _SECONDS = 900

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.base.containers import litertlm
+from tac_opt.base.containers.member import HEAD_BYTES
 from tac_opt.base.containers.opening import Located, locate_model
 from tac_opt.base.containers.repacking import repack
 from tac_opt.base.files import atomic_file, mapped, passing_chunks, real_path
@@ -47,12 +49,16 @@ def check_deployable(
         target in export.parents or (target.parent == export and is_export_name(target.name))
     ):
         raise InputError(f"{file} is a part of the export to {folder}; choose another name")
-    found, suffix = locate_model(model), Path(file).suffix.lower()
-    is_litertlm = bool(found.route) and bytes(found.containers[0][:8]) == b"LITERTLM"
-    if suffix in _CONTAINER_SUFFIXES and not (
-        found.route and is_litertlm == (suffix == ".litertlm")
-    ):
+    suffix = Path(file).suffix.lower()
+    if suffix in _CONTAINER_SUFFIXES and not _is_inside(locate_model(model), suffix):
         raise InputError(f"--deploy: {model} is not inside a {suffix} file; name a .tflite file")
+
+
+def _is_inside(found: Located, suffix: str) -> bool:
+    """Whether the outermost container is of the kind that `suffix` names."""
+    if not found.route:
+        return False
+    return litertlm.matches(bytes(found.containers[0][:HEAD_BYTES])) == (suffix == ".litertlm")
 
 
 def deploy(
@@ -65,17 +71,17 @@ def deploy(
     stamp = Stamp(accelerators, [own.total or 0 for own in plan.signatures], plan.unit)
     whole = _with_release(writable_model(outcome, marked.model), stored)
     whole = replace(whole, description=stamped(whole.description, stamp))
-    found, compilation = locate_model(model), None
-    is_repacked = bool(found.route) and Path(file).suffix.lower() != ".tflite"
+    found = None if Path(file).suffix.lower() == ".tflite" else locate_model(model)
+    container, compilation = found if found and found.route else None, None
     with reporting(file, "write"), tempfile.TemporaryDirectory() as folder:
         real_path(file).parent.mkdir(parents=True, exist_ok=True)
         bare = Path(folder, "deployed.tflite")
         if compiled and "NPU" in accelerators:
             compilation = compile_for_npu(outcome, replace(marked, model=whole), bare)
-        elif is_repacked:
+        elif container:
             with bare.open("wb") as scratch:
                 write_model(whole, scratch)
-        size = _write(whole, bare if bare.exists() else None, found if is_repacked else None, file)
+        size = _write(whole, bare if bare.exists() else None, container, file)
     name = Path(file).name.encode(errors="replace").decode()
     snippets = app_snippets(name, accelerators)
     if "vela" in marked.devices:
@@ -89,7 +95,7 @@ def deploy(
         oldest_runtime=release_name(oldest_runtime(whole)),
         input_oldest_runtime=release_name(oldest_runtime(stored)),
         compilation=compilation,
-        snippets={} if is_repacked else snippets,
+        snippets={} if container else snippets,
     )
     plan.notes += _notes(outcome, marked, compiled)
     plan.warnings += _warnings(outcome, marked, compiled)

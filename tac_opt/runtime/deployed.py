@@ -12,9 +12,10 @@ from tac_opt.model import FLOAT, Model
 from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel, read_source
 from tac_opt.schemas.plan import Cost, Plan, PlannedFunction
 from tac_opt.schemas.stamp import read_stamp
+from tac_opt.tflite import dispatch
 from tac_opt.tflite.container import model_source
 
-_COMPILED_OPS = ("DISPATCH_OP", "ethos-u")
+_COMPILED_OPS = (dispatch.CUSTOM_CODE, "ethos-u")
 
 
 def is_deployed_file(path: PathLike) -> bool:
@@ -35,11 +36,10 @@ class DeployedFile:
                 f"{path} is compiled for an NPU, and runs only there; "
                 "deploy without --compile to check the file here"
             )
-        self._stamp = read_stamp(self.model.description, self.label)
         self.plan = self._plan(self.model, Path(path).name)
 
     def _plan(self, model: Model, name: str) -> Plan:
-        accelerators, totals, unit = self._stamp
+        accelerators, totals, unit = read_stamp(model.description, self.label)
         signatures = signature_ports(model)
         functions = [
             PlannedFunction(

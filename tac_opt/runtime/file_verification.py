@@ -92,8 +92,8 @@ def _check_ports(stored: Model, deployed: Model, mismatch: str) -> None:
         sides = (entry.inputs, entry.outputs)
         return [{name: (t.dtype, len(t.shape)) for name, t in side.items()} for side in sides]
 
-    entries = {entry.key: entry for entry in reversed(stored.entries())}
-    for key, entry in {own.key: own for own in reversed(deployed.entries())}.items():
+    entries = stored.entries_by_key()
+    for key, entry in deployed.entries_by_key().items():
         if key not in entries:
             raise InputError(f"{mismatch}: that has no signature {shorten(key)!r}")
         if ports(entry) != ports(entries[key]):
@@ -106,7 +106,7 @@ def _outputs(
     """Of the file, or of another form of it."""
     model = repeatable(in_file_order(form))
     tapped = Tapped(model, [], file.source if model is file.model else None, file.label)
-    entries = {entry.key: entry for entry in reversed(model.entries())}
+    entries = model.entries_by_key()
     outputs = []
     with within(room, [tapped.execution]):
         for call in (result.call for result in results):

@@ -28,7 +28,7 @@ class Tapped:
         """`source`, if there is one, holds the model as it is."""
         wanted = set(taps)
         results: dict[int, dict[Tensor, None]] = {}
-        self._entries = {entry.key: entry for entry in reversed(model.entries())}
+        self._entries = model.entries_by_key()
         for entry in self._entries.values():
             wanted.update(entry.outputs.values())
         for entry in self._entries.values():

@@ -48,7 +48,7 @@ class Reference:
         keys = [key] if key is not None or inputs else [own.key for own in signatures]
         # Of two signatures with one key, only the first can be called.
         ports = [find_signature(signatures, own) for own in dict.fromkeys(keys)]
-        entries = {entry.key: entry for entry in reversed(self.model.entries())}
+        entries = self.model.entries_by_key()
 
         def tapped(taps: list[Tensor]) -> Tapped:
             return Tapped(self.model, needs + taps, self.source, self.label)

@@ -11,12 +11,11 @@ import pytest
 import tac_opt
 from tac_opt.graph.ports import signature_ports
 from tac_opt.tflite.reader import read_model
-from testkit.deployed_files import branching_graph, deploy_with_random_pins
+from testkit.deployed_files import FREE_NPU, branching_graph, deploy_with_random_pins
 from testkit.graphs import Graph
 from tests.resources import DETECTOR, real_model, require, require_qualcomm
 
 pytestmark = pytest.mark.slow
-FREE_NPU = {"NPU.launch_cost": 0, "NPU.transfer_scale": 0, "NPU.rates.op_overhead": 0}
 
 
 @pytest.fixture
