@@ -15,11 +15,12 @@ import numpy as np
 import tac_opt
 from benchmarks.common import print_table, real_models
 from tac_opt.base import TacOptError
-from tac_opt.base.isolation import Worker
-from tac_opt.measure.stopwatch import Workload, time_on_cpu
+from tac_opt.measure.stopwatch import Stopwatch, Workload
 from tac_opt.measure.workloads import workload_of
 from tac_opt.runtime.samples import random_array
 from tac_opt.schemas.costs import load_costs
+from tac_opt.targets.hosted import LocalTarget
+from tac_opt.targets.target import Patience, Target
 from tac_opt.tflite.reader import read_model
 
 TOLERANCE = 0.25
@@ -40,7 +41,7 @@ def command(*arguments: object) -> str:
     return done.stdout
 
 
-def whole_model_us(path: Path, worker: Worker) -> float:
+def whole_model_us(path: Path, host: Target) -> float:
     """One call of each signature, which is what a plan prices, timed as ops are."""
     model, random = read_model(path), np.random.default_rng(0)
     total = 0.0
@@ -48,10 +49,10 @@ def whole_model_us(path: Path, worker: Worker) -> float:
         graph = model.subgraphs[index]
         if index == 0:
             inputs = [random_array(t.dtype, t.shape, random) for t in graph.inputs]
-            workload = Workload(path.read_bytes(), inputs)
+            workload = Workload(model, inputs)
         else:  # the interpreter's bare call reaches only a file's first subgraph
             workload = workload_of(model, graph.ops, graph.outputs, {})
-        total += worker.call(time_on_cpu, [workload], 1, WHOLE_MODEL_SECONDS)[0]
+        total += Stopwatch(host).on_cpu([workload], WHOLE_MODEL_SECONDS)[0]
     return total
 
 
@@ -59,14 +60,14 @@ def compare_on_cpu(models: list[Path], costs: Path) -> None:
     rows: list[list[object]] = []
     errors, unrunnable = [], []
     for path in models:
-        with Worker(30) as worker:
+        with LocalTarget(Patience(30, "it may never end")) as host:
             try:
-                before = whole_model_us(path, worker)
+                before = whole_model_us(path, host)
             except TacOptError:
                 unrunnable.append(path.stem)
                 continue
             command("measure", path, "-o", costs, "--devices", "CPU")
-            real = min(before, whole_model_us(path, worker))
+            real = min(before, whole_model_us(path, host))
         predicted = tac_opt.solve(path, costs=costs, devices="CPU").cost.total
         ops = load_costs(costs, path).devices["CPU"].ops
         timed = f"{sum(op.us is not None for op in ops)} of {len(ops)}"

@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tac_opt.api import explain, solve, solve_outcome, verify
+    from tac_opt.api import explain, solve, solve_outcome, tune, tune_outcome, verify
     from tac_opt.base import InfeasibleError, InputError, TacOptError, TimeLimitError
+    from tac_opt.base.errors import TargetError
     from tac_opt.hardwares.conditions import Refusal
     from tac_opt.hardwares.hardware import Hardware
     from tac_opt.model import Op, Tensor
@@ -30,6 +31,7 @@ __all__ = [
     "Rewrite",
     "Runner",
     "TacOptError",
+    "TargetError",
     "Tensor",
     "TimeLimitError",
     "diff",
@@ -39,12 +41,14 @@ __all__ = [
     "run_tac",
     "solve",
     "solve_outcome",
+    "tune",
+    "tune_outcome",
     "verify",
 ]
 
 # Names load on first use, lowest layer first, so that `tac-opt --help` waits for no solver.
 _HOMES = (
-    "base model schemas.plan schemas.difference transforms.rewrite hardwares.hardware "
+    "base base.errors model schemas.plan schemas.difference transforms.rewrite hardwares.hardware "
     "runtime.runner api translate.translation report.explorer report.html"
 )
 

@@ -1,18 +1,34 @@
 """The functions behind the commands."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Unpack, cast
 
-from tac_opt.base import Clock, InputError, PathLike, check_outputs
+from tac_opt.base import Clock, InputError, PathLike, check_outputs, suggest
+from tac_opt.base.errors import TargetError
 from tac_opt.constraints.pins import find_op
 from tac_opt.formulation.request import load_request
 from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.planner.search import cost_of_one_file
 from tac_opt.schemas.plan import Plan
-from tac_opt.schemas.settings import Settings, input_files
+from tac_opt.schemas.settings import (
+    DEFAULT_RUN_SECONDS,
+    DEFAULT_TRIALS,
+    GPU_PRECISIONS,
+    Settings,
+    TuneSettings,
+    device_names,
+    input_files,
+    tuning_files,
+)
 
 if TYPE_CHECKING:
+    from tac_opt.checking.checker import Checker
     from tac_opt.runtime.verification import Verification
+    from tac_opt.targets.target import Patience
 
 
 def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack[Settings]) -> Plan:
@@ -38,11 +54,7 @@ def solve_outcome(
     explained_ops: Sequence[str] | None = None,
 ) -> Outcome:
     """Like `solve`, but returns what `render_html` and `node_data` take. Its `plan` is the plan."""
-    if (seconds := settings.get("time_limit")) is not None and not seconds >= 0:
-        raise InputError(f"--time-limit: {seconds} is not a number of seconds from 0 up")
-    clock = Clock(seconds, settings.get("progress"))
-    clock.report("Reading the model")
-    file = settings.get("deploy")
+    clock, file = _clock(settings), settings.get("deploy")
     if settings.get("compile") and file is None:
         raise InputError("--compile needs --deploy FILE.tflite, the file to write")
     request = load_request(model, settings, clock)
@@ -61,11 +73,51 @@ def solve_outcome(
         extra_cost, compiled = cost_of_one_file(outcome.found, clock), bool(settings.get("compile"))
         clock.report("Compiling" if compiled else "Deploying")
         deploy(outcome, model, file, compiled, extra_cost)
-    if output is not None:
-        from tac_opt.export.folder import export
+    _export(outcome, output, [model, *input_files(settings)], clock)
+    return outcome
 
-        clock.report("Exporting")
-        export(outcome, output, [model, *input_files(settings)])
+
+def tune(
+    model: PathLike, *, output: PathLike | None = None, **settings: Unpack[TuneSettings]
+) -> Plan:
+    """Writes to `deploy` the file that ran fastest and right on a target, as `tac-opt tune` does.
+
+    Raises like `solve`, or TargetError: after writing the best file so far, if there is one.
+    """
+    plan = tune_outcome(model, settings, output).plan
+    if plan.tuning and plan.tuning.error:
+        raise TargetError(plan.tuning.error)
+    return plan
+
+
+def tune_outcome(
+    model: PathLike,
+    settings: TuneSettings,
+    output: PathLike | None = None,
+) -> Outcome:
+    """Like `tune`, but returns what `render_html` takes, also if the target was lost midway."""
+    from tac_opt.export.deployment import check_deployable
+    from tac_opt.targets.target import Patience
+    from tac_opt.tuning.session import Order, tune_on
+
+    if (file := settings.get("deploy")) is None:
+        raise InputError("tune needs --deploy FILE.tflite, the file to write")
+    if (trials := settings.get("max_trials", DEFAULT_TRIALS)) < 1:
+        raise InputError(f"--max-trials: {trials} would try nothing; ask for 1 or more")
+    clock, (costs_file, fault_files) = _clock(settings), tuning_files(settings)
+    seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
+    own = TuneSettings.__optional_keys__ - Settings.__optional_keys__
+    solving = cast(Settings, {key: value for key, value in settings.items() if key not in own})
+    request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
+    check_deployable(request, model, file, output)
+    check_outputs([file, output, costs_file, *chain(*fault_files)], sources)
+    if os.path.isdir(costs_file):  # noqa: PTH112 (never raises)
+        raise InputError(f"--save-costs: {costs_file} is a folder; name a file")
+    asked = settings.get("inputs"), settings.get("seed", 0), trials, settings.get("timing", True)
+    order = Order(model, file, costs_file, fault_files, *asked)
+    with _checker(settings, Patience(seconds, "see --run-time-limit", clock)) as checker:
+        outcome = tune_on(checker, request, solving, order, clock)
+    _export(outcome, output, sources, clock)
     return outcome
 
 
@@ -78,13 +130,74 @@ def verify(
     seed: int = 0,
     calls: int = 3,
     time_limit: float | None = 60,
+    on_devices: bool = False,
+    devices: Sequence[str] | str | None = None,
+    target: str = "local",
+    remote_python: str | None = None,
+    gpu_precision: str = "float16",
 ) -> "Verification":
-    """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does."""
+    """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does.
+
+    That is on the CPU. With `on_devices`, the plan also runs on the target's accelerators.
+    """
     from tac_opt.base.isolation import run_isolated
     from tac_opt.runtime.deployed import is_deployed_file
     from tac_opt.runtime.file_verification import compare_file
     from tac_opt.runtime.verification import compare
 
-    arguments = (model, folder, inputs, signature, seed, calls)
-    check = compare_file if is_deployed_file(folder) else compare
-    return run_isolated(check, *arguments, seconds=time_limit, what=f"running {model}")
+    if not on_devices and (devices, target, remote_python) != (None, "local", None):
+        raise InputError("--devices, --target and --remote-python need --on-devices")
+    isolated = partial(run_isolated, seconds=time_limit, what=f"running {model}")
+    asked, check = (
+        (inputs, signature, seed, calls),
+        compare_file if is_deployed_file(folder) else compare,
+    )
+    if not on_devices:
+        return isolated(check, model, folder, *asked)
+    from tac_opt.checking.feeds import draw_feeds
+    from tac_opt.checking.verification import with_devices
+    from tac_opt.targets.target import Patience
+
+    where = TuneSettings(target=target, remote_python=remote_python, gpu_precision=gpu_precision)
+    with _checker(where, Patience(time_limit, "allow a longer --time-limit")) as checker:
+        on_cpu, names = isolated(check, model, folder, *asked), device_names({"devices": devices})
+        return with_devices(
+            on_cpu, folder, checker, names, lambda *own: isolated(draw_feeds, *own, *asked)
+        )
+
+
+@contextmanager
+def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"]:
+    from tac_opt.checking.checker import Checker
+    from tac_opt.targets.hosted import LocalTarget
+    from tac_opt.targets.opening import open_target
+
+    if (precision := settings.get("gpu_precision", "float16").lower()) not in GPU_PRECISIONS:
+        raise InputError(f"--gpu-precision: no {precision!r}; {suggest(precision, GPU_PRECISIONS)}")
+    if not 1 <= (threads := settings.get("threads", 1)) <= 256:
+        raise InputError(f"--threads: {threads} is not a number from 1 to 256")
+    address, python = settings.get("target", "local"), settings.get("remote_python")
+    with open_target(address, python, patience) as target, LocalTarget(patience) as host:
+        yield Checker(target, host, threads, precision == "float16")
+
+
+def _clock(settings: Settings) -> Clock:
+    clock = Clock(_seconds(settings.get("time_limit"), "--time-limit"), settings.get("progress"))
+    clock.report("Reading the model")
+    return clock
+
+
+def _seconds(seconds: float | None, flag: str) -> float | None:
+    if seconds is not None and not seconds >= 0:
+        raise InputError(f"{flag}: {seconds} is not a number of seconds from 0 up")
+    return seconds
+
+
+def _export(
+    outcome: Outcome, output: PathLike | None, sources: list[PathLike | None], clock: Clock
+) -> None:
+    if output is not None:
+        from tac_opt.export.folder import export
+
+        clock.report("Exporting")
+        export(outcome, output, sources)

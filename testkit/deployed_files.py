@@ -14,7 +14,8 @@ from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.extraction import extract, with_weight_ops
 from tac_opt.model import Model
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.runtime.litert import CpuModel, GpuModel, native_log
+from tac_opt.runtime.engines import GpuModel, native_log
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.graphs import Graph, save

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ai_edge_litert import schema_py_generated as schema
 
-from tac_opt.runtime.litert import RuntimeFailure
+from tac_opt.runtime.engines import RuntimeFailure
 
 STEP, OPERATOR, DELEGATE_KERNEL = 1, 2, 8  # of LiteRtProfilerEventType
 _WHEEL = Path(schema.__file__).parent

@@ -12,7 +12,8 @@ from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
 from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.graph.extraction import extract
 from tac_opt.planner.advice import arithmetic_shares
-from tac_opt.runtime.litert import CpuModel, GpuModel, native_log
+from tac_opt.runtime.engines import GpuModel, native_log
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 
 _SECONDS = 900

@@ -9,7 +9,7 @@ import pytest
 
 from tac_opt.compilers.toolchain import HOW_TO_INSTALL, cached_toolchain
 from tac_opt.model import Model
-from tac_opt.runtime.litert import DeviceUnavailable, GpuModel
+from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
 from tac_opt.tflite.writer import model_bytes
 from testkit.graphs import Graph
 

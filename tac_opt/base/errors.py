@@ -19,8 +19,12 @@ class InputError(TacOptError, ValueError):
     """A file or an argument is wrong."""
 
 
+class TargetError(TacOptError):
+    """The machine to run on is absent, lacks something, or has gone."""
+
+
 class MismatchError(TacOptError):
-    """A compiler's partitions are not the plan's."""
+    """A compiler's partitions are not the plan's, or no plan is right on a device."""
 
     exit_code = 1
 

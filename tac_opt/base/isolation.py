@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 from tac_opt.base.errors import TacOptError, TimeLimitError
 
@@ -86,10 +86,13 @@ class Worker:
         if timed_out:
             waited = f"did not finish in {self._seconds:g} s"
             return NativeTimeoutError(f"{self._what} {waited}; {self._remedy}")
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return NativeError(f"{self._what} crashed ({how}): {last_line or 'no message'}")
+        return NativeError(f"{self._what} crashed ({how}): {last_line(self._log) or 'no message'}")
+
+
+def last_line(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+    return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def run_isolated(

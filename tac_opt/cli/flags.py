@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from tac_opt.base import InputError
-from tac_opt.schemas.settings import DEFAULT_PROFILE
+from tac_opt.schemas.settings import DEFAULT_PROFILE, GPU_PRECISIONS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 Texts = tuple[str, ...]
@@ -72,6 +73,28 @@ input_shapes = _repeated(
 filters = option("--filters FILE", "TacFilters, as text or binary protobuf.")
 threads = option("--threads N", "CPU threads.", type=click.IntRange(1, 256), default=1)
 json_output = option("--json FILE", "Write the result as JSON; - is standard output.", "json_path")
+inputs = option("--inputs FILE.npz", "Arrays by input name; else random.")
+seed = option("--seed N", "For random inputs.", type=click.IntRange(0), default=0)
+
+
+def target(precision: str) -> Decorator:
+    return _together(
+        option("--target local|ssh:HOST|adb[:SERIAL]", "The machine to run on.", default="local"),
+        option("--remote-python PATH", "With ssh: the Python that has LiteRT; else python3."),
+        option(
+            "--gpu-precision float16|float32",
+            "What the GPU computes in.",
+            type=click.Choice(GPU_PRECISIONS, case_sensitive=False),
+            default=precision,
+        ),
+    )
+
+
+def is_given(name: str) -> bool:
+    """Whether the running command got that flag."""
+    return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
+
+
 selection = _together(
     filters,
     option("--descriptor-set FILE", "Message types of text-form custom_options."),

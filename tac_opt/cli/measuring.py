@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
-from click.core import ParameterSource
 
 from tac_opt.base import (
     InputError,
@@ -53,6 +52,7 @@ _SECONDS = click.FloatRange(0, 1e6, min_open=True)
 )
 @option("--merge", "Keep the other devices of the existing cost file.", is_flag=True)
 @flags.input_shapes
+@flags.target(precision="float32")
 @flags.threads
 @_number("--op-time-limit SECONDS", "Give up on an op that takes longer to measure.", _SECONDS, 30)
 @option("--import FILE", "A benchmark_model op profile: text, CSV or proto.", "profile")
@@ -67,6 +67,9 @@ def measure(
     named: str | None,
     merge: bool,
     input_shapes: dict[str, tuple[int, ...]],
+    target: str,
+    remote_python: str | None,
+    gpu_precision: str,
     threads: int,
     op_time_limit: float,
     profile: str | None,
@@ -76,7 +79,7 @@ def measure(
     qualcomm: bool,
     chip: str,
 ) -> None:
-    """Time each op here, import a phone's times, or ask an NPU's compiler, for solve --costs."""
+    """Time each op, import a phone's times, or ask an NPU's compiler, for solve --costs."""
     from tac_opt.runtime.resizing import read_sized_model
 
     devices = None if named is None else _device_names(named)
@@ -103,9 +106,15 @@ def measure(
             )
             measurement = ask_compiler(graph, compiler, progress)
         else:
-            from tac_opt.measure.local import measure_here
+            from tac_opt.measure.stopwatch import Stopwatch
+            from tac_opt.measure.timed import measure_on
+            from tac_opt.targets.opening import open_target
+            from tac_opt.targets.target import Patience
 
-            measurement = measure_here(graph, devices, threads, op_time_limit, progress)
+            patience = Patience(op_time_limit, "see --op-time-limit")
+            with open_target(target, remote_python, patience) as machine:
+                stopwatch = Stopwatch(machine, threads, gpu_precision == "float16")
+                measurement = measure_on(stopwatch, graph, devices, progress)
     terminal.warn(measurement.warnings)
     costs.devices |= measurement.devices
     if terminal.write_json(output, costs):
@@ -115,9 +124,7 @@ def measure(
 
 
 def _check_flags(devices: list[str] | None, sources: dict[str, bool]) -> None:
-    def given(name: str) -> bool:
-        return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
-
+    given = flags.is_given
     source, *others = [flag for flag, is_given in sources.items() if is_given] or [""]
     if others:
         raise InputError(f"{source} and {others[0]} are two sources; run each alone, with --merge")
@@ -129,8 +136,10 @@ def _check_flags(devices: list[str] | None, sources: dict[str, bool]) -> None:
         raise InputError("--chip needs --qualcomm")
     if source != "--vela" and (given("accelerator_config") or given("clock_mhz")):
         raise InputError("--accelerator-config and --clock-mhz need --vela")
-    if source and given("threads"):
-        raise InputError("--threads is for timing on this machine; leave it out")
+    for name in filter(
+        given, ["threads", "target", "remote_python", "gpu_precision"] * bool(source)
+    ):
+        raise InputError(f"--{name.replace('_', '-')} is for timing on a machine; leave it out")
 
 
 def _check_output(output: str, inputs: list[str | None]) -> None:

@@ -6,22 +6,20 @@ from typing import Any
 
 import click
 
-from tac_opt.base import check_outputs, shorten
+from tac_opt.base import InputError, check_outputs, shorten
 from tac_opt.base.files import atomic_file
 from tac_opt.cli import flags, terminal
 from tac_opt.cli.flags import option
 
-_inputs = option("--inputs FILE.npz", "Arrays by input name; else random.")
-_seed = option("--seed N", "For random inputs.", type=click.IntRange(0), default=0)
 _signature = option("--signature KEY", "The entry point to call.")
 _SECONDS = click.FloatRange(0, 1e6)
 
 
 @click.command()
 @click.argument("folder", metavar="DIR_OR_FILE")
-@_inputs
+@flags.inputs
 @_signature
-@_seed
+@flags.seed
 @option("--repeat N", "Timed calls.", type=click.IntRange(1), default=10)
 @flags.threads
 @option("--fallback-cpu", "Use the CPU where a device is absent or refuses.", is_flag=True)
@@ -58,17 +56,22 @@ def run(
 @click.command()
 @click.argument("model")
 @click.argument("folder", metavar="DIR_OR_FILE")
-@_inputs
+@flags.inputs
 @_signature
-@_seed
+@flags.seed
 @option("--calls N", "Calls in a row.", type=click.IntRange(1), default=3)
 @option("--time-limit SECONDS", "Stop a model that never ends.", type=_SECONDS, default=60)
+@option("--on-devices", "Also compare the real accelerators' outputs with the CPU's.", is_flag=True)
+@option("--devices GPU", "With --on-devices: accelerators to ask for, in place of the file's own.")
+@flags.target(precision="float16")
 @flags.json_output
 def verify(model: str, folder: str, json_path: str | None, **options: Any) -> None:
     """Run the original and its export or deployed file on the same inputs, and compare."""
     from tac_opt import api
     from tac_opt.report.running import print_verification
 
+    if flags.is_given("gpu_precision") and not options["on_devices"]:
+        raise InputError("--gpu-precision needs --on-devices")
     check_outputs([json_path], [model, options["inputs"], *_plan_files(folder)])
     with terminal.live_status("Running the model and the plan"):
         result = api.verify(model, folder, **options)

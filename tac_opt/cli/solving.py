@@ -1,20 +1,28 @@
-"""`tac-opt solve` and `tac-opt explain`."""
+"""`tac-opt solve`, `explain` and `tune`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from tac_opt.base import InputError, check_outputs, printable, write_bytes
-from tac_opt.base.errors import GateError
+from tac_opt.base.errors import GateError, TargetError
 from tac_opt.base.files import real_path, split_at_file
 from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
-from tac_opt.schemas.settings import Settings, input_files
+from tac_opt.schemas.settings import (
+    DEFAULT_RUN_SECONDS,
+    DEFAULT_TRIALS,
+    Settings,
+    TuneSettings,
+    input_files,
+    tuning_files,
+)
 
 if TYPE_CHECKING:
     from tac_opt.planner.pipeline import Outcome
@@ -60,9 +68,56 @@ def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
     _solve_and_report(model, options, ops)
 
 
+@click.command()
+@click.argument("model")
+@flags.target(precision="float16")
+@flags.threads
+@flags.inputs
+@flags.seed
+@flags.option(
+    "--max-trials N", "Right files to time.", type=click.IntRange(1), default=DEFAULT_TRIALS
+)
+@flags.option(
+    "--no-timing",
+    "Trust the prices, and keep the cheapest plan that is right.",
+    "timing",
+    flag_value=False,
+    default=True,
+    show_default=False,
+)
+@flags.option("--save-costs FILE", "For the corrected prices; else beside the deployed file.")
+@flags.option(
+    "--run-time-limit SECONDS",
+    "Give up on a file that runs longer.",
+    type=float,
+    default=DEFAULT_RUN_SECONDS,
+)
+@flags.solving
+@flags.outputs
+def tune(model: str, **options: Any) -> None:
+    """Try the best plans on a real device, and deploy the fastest one that is right."""
+    from tac_opt.api import tune_outcome
+
+    settings = cast(TuneSettings, options)
+    costs_file, fault_files = tuning_files(settings)
+    kept = [costs_file, *chain(*fault_files)] if settings.get("deploy") else []
+    outputs = _checked_outputs(model, options, kept)
+    with terminal.steps("Tuning", has_bar=False) as settings["progress"]:
+        outcome = tune_outcome(model, settings, outputs.output)
+    _report(model, outcome, outputs)
+
+
 def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str] | None) -> None:
     from tac_opt.api import solve_outcome
 
+    outputs, settings = _checked_outputs(model, options, []), cast(Settings, options)
+    with terminal.live_status() as settings["progress"]:
+        outcome = solve_outcome(model, settings, outputs.output, explain)
+    _report(model, outcome, outputs)
+
+
+def _checked_outputs(model: str, options: dict[str, Any], others: list[Path]) -> _Outputs:
+    """Takes them out of the `options`."""
     outputs = _Outputs(*(options.pop(field.name) for field in fields(_Outputs)))
     settings = cast(Settings, options)
     if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
@@ -70,10 +125,13 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
     if (least := outputs.fail_below_accelerated) is not None and not 0 <= least <= 100:
         raise InputError(f"--fail-below-accelerated: {least} is not a percentage from 0 to 100")
     paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
-    check_outputs([*paths, settings.get("deploy")], [model, *input_files(settings)])
+    check_outputs([*paths, settings.get("deploy"), *others], [model, *input_files(settings)])
     _spare_the_export(outputs)
-    with terminal.live_status() as settings["progress"]:
-        outcome = solve_outcome(model, settings, outputs.output, explain)
+    return outputs
+
+
+def _report(model: str, outcome: Outcome, outputs: _Outputs) -> None:
+    tuning = outcome.plan.tuning
     terminal.warn(outcome.plan.warnings)
     _write_views(outcome, outputs)
     if terminal.write_json(outputs.json_path, outcome.plan):
@@ -81,8 +139,11 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
         from tac_opt.report.deployment import print_deployment
         from tac_opt.report.findings import print_findings
         from tac_opt.report.summary import print_headline, print_summary
+        from tac_opt.report.tuning import print_tuning
 
-        if outcome.plan.explanation is None:
+        if tuning is not None:
+            print_tuning(outcome.plan, tuning, terminal.console())
+        elif outcome.plan.explanation is None:
             print_summary(outcome, terminal.console())
         else:
             print_headline(outcome.plan, terminal.console())
@@ -91,10 +152,12 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
             click.echo(describe_export(outcome.plan))
             click.echo(printable(f"Check it with: tac-opt verify {model} {folder}"))
         print_deployment(outcome.plan, terminal.console())
-        if (deployed := outcome.plan.deploy) and not deployed.compilation:
+        if (deployed := outcome.plan.deploy) and not deployed.compilation and not tuning:
             is_bare = deployed.file.lower().endswith(".tflite")
             file = Path(deployed.file, "" if is_bare else split_at_file(model)[1])
             click.echo(printable(f"Check it with: tac-opt verify {model} {file}"))
+    if tuning and tuning.error:
+        raise TargetError(f"{tuning.error}; the best file so far was deployed")
     _check_gates(outcome.plan, outputs)
 
 

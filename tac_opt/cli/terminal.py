@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import click
 
 from tac_opt.base import printable, write_bytes
-from tac_opt.base.clock import Progress
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -44,12 +43,12 @@ def live_status(first: str = "", has_bar: bool = False) -> Iterator[Callable[...
 
 
 @contextmanager
-def steps(first: str) -> Iterator[Progress]:
+def steps(first: str, has_bar: bool = True) -> Iterator[Callable[..., None]]:
     """A bar on a terminal. Elsewhere, as in a CI log, a line for each new step."""
-    with live_status(first, has_bar=True) as shown:
+    with live_status(first, has_bar) as shown:
         said: set[str] = set()
 
-        def say(message: str, _done: int, _total: int) -> None:
+        def say(message: str, *_: int) -> None:
             if message not in said:
                 said.add(message)
                 click.echo(printable(message), err=True)

@@ -27,7 +27,7 @@ from tac_opt.steering.one_file import OneFile
 from tac_opt.tflite.releases import oldest_runtime, parse_release, release_name
 from tac_opt.tflite.writer import write_model
 
-_ACCELERATORS = {"plugin": "NPU", "vela": "NPU", "gpu": "GPU"}
+ACCELERATORS = {"plugin": "NPU", "vela": "NPU", "gpu": "GPU"}
 _CONTAINER_SUFFIXES = (".task", ".litertlm", ".zip")
 _RELEASE_RECORD = "min_runtime_version"
 
@@ -61,16 +61,27 @@ def _is_inside(found: Located, suffix: str) -> bool:
     return litertlm.matches(bytes(found.containers[0][:HEAD_BYTES])) == (suffix == ".litertlm")
 
 
+def accelerators_of(marked: OneFile) -> list[str]:
+    """What the app must ask for."""
+    return [*(name for way, name in ACCELERATORS.items() if way in marked.devices), "CPU"]
+
+
+def deployed_model(outcome: Outcome) -> Model:
+    """As it is written, unless it is compiled."""
+    plan, marked, stored = outcome.plan, outcome.one_file, outcome.instance.request.flow.model
+    assert marked is not None
+    stamp = Stamp(accelerators_of(marked), [own.total or 0 for own in plan.signatures], plan.unit)
+    whole = _with_release(writable_model(outcome, marked.model), stored)
+    return replace(whole, description=stamped(whole.description, stamp))
+
+
 def deploy(
     outcome: Outcome, model: PathLike, file: PathLike, compiled: bool, extra_cost: float | None
 ) -> None:
     """Also fills in the plan's `deploy`. `model` is the input's path."""
     plan, marked, stored = outcome.plan, outcome.one_file, outcome.instance.request.flow.model
     assert marked is not None
-    accelerators = [*(name for way, name in _ACCELERATORS.items() if way in marked.devices), "CPU"]
-    stamp = Stamp(accelerators, [own.total or 0 for own in plan.signatures], plan.unit)
-    whole = _with_release(writable_model(outcome, marked.model), stored)
-    whole = replace(whole, description=stamped(whole.description, stamp))
+    accelerators, whole = accelerators_of(marked), deployed_model(outcome)
     found = None if Path(file).suffix.lower() == ".tflite" else locate_model(model)
     container, compilation = found if found and found.route else None, None
     with reporting(file, "write"), tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ def device_costs(instance: Instance, op: Op) -> list[float]:
     for number, device in enumerate(instance.devices):
         computed = device.as_computed(op)
         runs = number == CPU or not (host_only_reason(op) or device.refusal(computed))
-        costs.append(device.op_cost(computed) * device.spec.op_cost_scale if runs else UNSUPPORTED)
+        costs.append(device.op_cost(computed) * device.op_scale(op) if runs else UNSUPPORTED)
     return costs
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.judges import Judge, judges
-from tac_opt.formulation.request import Request
+from tac_opt.formulation.request import Faults, Request
 from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
@@ -91,6 +91,7 @@ def list_candidates(
     request: Request,
     narrower: Narrower | None,
     measured: Mapping[int, Mapping[Site, OpCost]],
+    faults: Mapping[int, Faults],
     known: Mapping[Op, OpCandidates],
 ) -> CandidateTable:
     """The devices are not asked again about the `known` ops."""
@@ -98,11 +99,13 @@ def list_candidates(
     distinct: list[OpCandidates] = []
     op_rows, asked = [], judges(request)
     for number, op in enumerate(ops):
-        is_unique = number in measured or narrower is not None
+        is_unique = number in measured or number in faults or narrower is not None
         op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
         if op_rows[-1] == len(distinct):
-            own = measured.get(number, {})
-            distinct.append(known.get(op) or _ask_devices(op, request, asked, narrower, own))
+            own, its = measured.get(number, {}), asked
+            if number in faults:
+                its = [replace(j, faults=faults[number].get(n, {})) for n, j in enumerate(asked)]
+            distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, own))
 
     stored = [Site(device) for device in range(len(request.devices))]
     sites = stored + sorted({site for own in distinct for site in own.by_site} - set(stored))
@@ -150,7 +153,7 @@ def _ask_devices(
                 elif dtype != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest dtype has the most telling reason
         is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
-        if is_assumed and not any(site.device == number for site in by_site):
+        if is_assumed and not judge.faults and not any(site.device == number for site in by_site):
             assumed = _assumed(device, number, retyped)
             by_site[assumed.site] = assumed
     for site in by_site:
@@ -183,7 +186,7 @@ def _on_its_chip(
         device, site = request.devices[number], Site(number)
         time = measured[site].us if site in measured else None
         cost = estimate(op, device) if time is None else time
-        cost = round_price(cost * device.spec.op_cost_scale)
+        cost = round_price(cost * device.op_scale(op))
         by_site[site] = Candidate(site, op.inference_type, cost, cost, measured=time is not None)
     others = (number for number in range(len(request.devices)) if Site(number) not in by_site)
     refusals = dict.fromkeys(others, Refusal(f"it is compiled for {chip}"))
@@ -195,7 +198,7 @@ def _assumed(device: Hardware, number: int, retyped: dict[str, list[Op]]) -> Can
     op = retyped[STORED][0]
     dtype = WIDENED if WIDENED in retyped and device.widens(op) else STORED
     dtype = "int8" if "int8" in retyped and not device.holds_floats else dtype
-    cost = round_price(estimate(retyped[dtype][0], device) * device.spec.op_cost_scale)
+    cost = round_price(estimate(retyped[dtype][0], device) * device.op_scale(op))
     running = _INFERENCE_TYPES.get(dtype, op.inference_type)
     dequantized = dtype == WIDENED and device.dequantizes
     return Candidate(Site(number, dtype), running, cost, cost, dequantized=dequantized)
@@ -229,8 +232,10 @@ def _ask(
     if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
         return refusal
 
+    scale = device.op_scale(written)
+
     def price(cost: float) -> float:
-        return round_price((cost + sum(e.cost for e in extras)) * device.spec.op_cost_scale)
+        return round_price((cost + sum(e.cost for e in extras)) * scale)
 
     answer = judge.answer(as_run(written), measured, must_run=site == Site(CPU))
     plain = math.inf if answer.refusal else price(answer.cost)

@@ -54,7 +54,7 @@ def _price_and_size(device: Hardware, op: Op, stored: Tensor) -> tuple[float, in
     prices = (
         device.conversion_cost(stored.elements)
         if own.type in ("QUANTIZE", "DEQUANTIZE")
-        else estimate(own, device) * device.spec.op_cost_scale
+        else estimate(own, device) * device.op_scale(own)
         for own in added
     )
     nbytes = sum(tensor.nbytes for own in added for tensor in own.operands if tensor.is_constant)

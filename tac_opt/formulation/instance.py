@@ -91,6 +91,12 @@ def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Insta
     return _price(request, Form(request.flow, OpMap.identity(request.flow)), known, None)
 
 
+def with_devices(instance: Instance, devices: list[Hardware]) -> Instance:
+    """The same graph, at other prices."""
+    request, form = replace(instance.request, devices=devices), Form(instance.flow, instance.op_map)
+    return _price(request, form, NOTHING_KNOWN, instance.target)
+
+
 def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
     """Removes an op only if it may run wherever the op that it feeds may. `allowed` is
     [the request's op, device]."""
@@ -110,7 +116,8 @@ def _price(request: Request, form: Form, known: Known, target: int | None) -> In
     flow, op_map = form
     rules = [_renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, form)
-    table = list_candidates(flow.ops, request, narrower, _measured(request, form), known)
+    faults = {part: own for op, own in request.faults.items() for part in op_map.parts(op)}
+    table = list_candidates(flow.ops, request, narrower, _measured(request, form), faults, known)
     site_devices = np.array([site.device for site in table.sites])
     allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
     problem = Problem(

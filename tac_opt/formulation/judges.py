@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Judge:
 
     device: Hardware
     forms: Mapping[str, FormCost]
+    faults: Mapping[str | None, Refusal] = field(default_factory=dict)  # of the op at hand
 
     @cached_property
     def times_forms(self) -> bool:
@@ -35,6 +36,10 @@ class Judge:
 
     def answer(self, op: Op, measured: OpCost | None = None, must_run: bool = False) -> Answer:
         """`measured` is the cost file's entry for this very op."""
+        if self.faults and not must_run:
+            form = form_key(self.device.as_computed(op))
+            if seen := self.faults.get(None) or self.faults.get(form):
+                return Answer(math.inf, seen)
         real = measured or (self.forms.get(form_key(op)) if self.forms else None)
         if real is None:
             refusal = None if must_run else self.device.refusal(op)

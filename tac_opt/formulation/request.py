@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.constraints.loading import read_rules, rule_warnings
@@ -22,7 +22,7 @@ from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.runtime.resizing import read_sized_model
-from tac_opt.schemas.costs import Costs, OpCost, load_costs
+from tac_opt.schemas.costs import Costs, OpCost, OpFault, load_costs
 from tac_opt.schemas.settings import SOLVERS, Settings, device_names, profile_name, profile_notes
 from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration
 
 MEASURE_AGAIN = "change or remove the op, and measure again"
+Entry = TypeVar("Entry", OpCost, OpFault)
+Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`
 _RULE_SET_COMPILERS = {"hexagon": "Qualcomm", "ethos-u55": "Vela"}
 
 
@@ -66,6 +68,7 @@ class Request:
     rewrites: dict[int, list[Rewrite]] | None  # by device; None also forbids the clean-up
     measured: Measured | None
     failures: dict[int, Refusal]  # by device, for those that can take no op of this model
+    faults: dict[int, Faults]  # by op, what real devices got wrong
     precision: Precision | None
     one_file: bool  # whether the plan must be one that a single file can enforce
     presolve: bool
@@ -126,6 +129,7 @@ def make_request(
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
         measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
         failures=_failures(model, devices, costs),
+        faults=op_faults(flow, names, listed_faults(costs), settings.get("costs")),
         precision=_precision(model, settings, clock),  # last, because it runs the model
         one_file=settings.get("deploy") is not None,
         presolve=solver == "auto",
@@ -146,6 +150,11 @@ def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile
             "choose its profile with --profile"
         )
     for device, own in costs.devices.items() if costs else ():
+        if own.tuned and own.tuned.profile.lower() != profile.name.lower():
+            raise InputError(
+                f"{settings['costs']}: corrects the prices of profile {own.tuned.profile}, not "
+                f"those of {profile.name}; choose that one with --profile"
+            )
         rule_set = (profile.devices[device].spec.rule_set or "").lower()
         if own.compiler and _RULE_SET_COMPILERS.get(rule_set, own.compiler) != own.compiler:
             raise InputError(
@@ -210,19 +219,44 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
 
 
 def _measured(costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None) -> Measured:
-    numbers = flow.numbers()
-    left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
     by_op: dict[int, dict[Site, OpCost]] = {}
     for device in costs.devices.keys() & set(devices):
-        for entry in (e for e in costs.devices[device].ops if e.subgraph not in left_out):
-            if (number := numbers.get((entry.subgraph, entry.index))) is None:
-                raise InputError(
-                    f"{path}: {device} lists op {entry.subgraph}:{entry.index}, which is not a "
-                    "placed op of the model; `tac-opt ops` lists them"
-                )
+        for number, entry in _numbered(flow, costs.devices[device].ops, f"{path}: {device}"):
             site = Site(devices.index(device), WIDENED if entry.widened else STORED)
             by_op.setdefault(number, {})[site] = entry
     return Measured(costs, by_op)
+
+
+def listed_faults(costs: Costs | None) -> dict[str, list[OpFault]]:
+    """By device."""
+    return {name: list(own.faults) for name, own in costs.devices.items()} if costs else {}
+
+
+def op_faults(
+    flow: Dataflow,
+    devices: list[str],
+    listed: Mapping[str, Sequence[OpFault]],
+    path: PathLike | None = None,
+) -> dict[int, Faults]:
+    by_op: dict[int, Faults] = {}
+    for device in listed.keys() & set(devices):
+        for number, entry in _numbered(flow, listed[device], f"{path}: {device}"):
+            refusal = Refusal(entry.cause, "change the op, or try --gpu-precision float32")
+            by_op.setdefault(number, {}).setdefault(devices.index(device), {})[entry.form] = refusal
+    return by_op
+
+
+def _numbered(flow: Dataflow, entries: Sequence[Entry], where: str) -> Iterator[tuple[int, Entry]]:
+    """Leaves out those of the subgraphs that --signature has emptied."""
+    numbers = flow.numbers() if entries else {}
+    left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
+    for entry in (own for own in entries if own.subgraph not in left_out):
+        if (number := numbers.get((entry.subgraph, entry.index))) is None:
+            raise InputError(
+                f"{where} lists op {entry.subgraph}:{entry.index}, which is not a placed op of "
+                "the model; `tac-opt ops` lists them"
+            )
+        yield number, entry
 
 
 def _precision(model: Model, settings: Settings, clock: Clock) -> Precision | None:

@@ -13,6 +13,7 @@ from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import DeviceSpec
 from tac_opt.hardwares.support import Support
+from tac_opt.hardwares.work import work_of
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, as_float, can_widen, widen
@@ -40,6 +41,7 @@ class Hardware:
         self.value_identity = VALUE_IDENTITY_OPS if identity is None else frozenset(identity)
         self.needs_statistics = STATISTICS_OPS if statistics is None else frozenset(statistics)
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
+        self._family_scale = {str(name): own for name, own in spec.family_scale.items()}
         self._support = Support(spec)
         self._pricing = Pricing(spec)
 
@@ -91,6 +93,11 @@ class Hardware:
     def op_cost(self, op: Op) -> float:
         cost = self._pricing.cost(op)
         return self.host.op_cost(op) / self.spec.speedup if cost is None else cost
+
+    def op_scale(self, op: Op) -> float:
+        """What the op's price is multiplied by, be it estimated or measured."""
+        by_family = self._family_scale
+        return self.spec.op_cost_scale * (by_family.get(work_of(op).family, 1) if by_family else 1)
 
     def transfer_cost(self, source: Hardware, nbytes: int) -> float:
         """The price of moving a tensor here from another device."""

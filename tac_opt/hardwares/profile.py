@@ -84,7 +84,7 @@ def load_profile(
     name: PathLike,
     overrides: Mapping[str, object] | None = None,
     wanted: Sequence[str] = (),
-    measured: Mapping[str, Mapping[str, float]] | None = None,
+    measured: Mapping[str, Mapping[str, object]] | None = None,
 ) -> Profile:
     """The user's `overrides` win over a device's `measured` values, which win over the file's.
 

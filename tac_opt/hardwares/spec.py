@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.hardwares.support_rule import SupportRule, Table, TypeName, check_names
-from tac_opt.schemas.costs import MAX_PRICE, Count, Price
+from tac_opt.schemas.costs import MAX_PRICE, Count, Family, Price
 
 PROFILE_FORMAT = 1
 HOST = "CPU"
@@ -70,6 +70,7 @@ class DeviceSpec(Table):
     type_speedup: dict[TypeName, Ratio] = {}
     speedup: Ratio = 1
     op_cost_scale: Price = 1
+    family_scale: dict[Family, Price] = {}
     launch_cost: Price = 0
     conversion_per_element: Price = 0
     upload_per_byte: Price = 0
@@ -98,7 +99,7 @@ class DeviceSpec(Table):
 PRICE_KEYS = frozenset(
     "prices rates type_speedup speedup op_cost_scale launch_cost conversion_per_element "
     "upload_per_byte download_per_byte transfer_fixed cut_cost transfer_scale "
-    "weight_cache stream_per_byte".split()
+    "family_scale weight_cache stream_per_byte".split()
 )
 
 

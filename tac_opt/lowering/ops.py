@@ -30,6 +30,10 @@ class Lowered:
     host_before: list[Op] = field(default_factory=list)
     host_after: list[Op] = field(default_factory=list)
 
+    @property
+    def all_ops(self) -> list[Op]:
+        return [*self.host_before, *self.ops, *self.host_after]
+
 
 class Lowering:
     """Ops must be lowered in execution order: the first reader gets a shared conversion."""
@@ -63,8 +67,7 @@ class Lowering:
 
     def lower_all(self, numbers: Iterable[int]) -> list[Op]:
         """One list of ops, whichever devices run them."""
-        lowered = map(self.lower, numbers)
-        return [op for each in lowered for op in (*each.host_before, *each.ops, *each.host_after)]
+        return [op for number in numbers for op in self.lower(number).all_ops]
 
     def _retype(self, op: Op, site: Site, lowered: Lowered) -> list[Op]:
         copies = {t: self._read(t, site, lowered) for t in op.operands if t in self._producers}
@@ -115,8 +118,15 @@ class Lowering:
 
 def lowered_model(instance: Instance, sites: Array) -> Model:
     """A model that computes what a placement does, in file order, without raising it."""
-    lowering, graphs = Lowering(instance, sites), []
+    return traced_model(instance, sites)[0]
+
+
+def traced_model(instance: Instance, sites: Array) -> tuple[Model, dict[Op, int]]:
+    """The `lowered_model`, and for each op that runs on a placed op's device, that op."""
+    lowering, graphs, placed = Lowering(instance, sites), [], dict[Op, int]()
     for graph, numbers in zip(instance.model.subgraphs, instance.flow.subgraphs, strict=True):
-        ops = lowering.lower_all(numbers)
+        lowered = {number: lowering.lower(number) for number in numbers}
+        placed |= {op: number for number, own in lowered.items() for op in own.ops}
+        ops = [op for own in lowered.values() for op in own.all_ops]
         graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs), tensors=[]))
-    return replace(instance.model, subgraphs=graphs, archive=None)
+    return replace(instance.model, subgraphs=graphs, archive=None), placed

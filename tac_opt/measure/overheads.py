@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.base.isolation import Worker
-from tac_opt.measure.stopwatch import Workload, time_on_cpu, time_on_gpu
+from tac_opt.measure.stopwatch import Stopwatch, Workload
 from tac_opt.measure.workloads import workload_of
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.transforms.precision.widen import conversion
@@ -41,14 +40,14 @@ def smallest_workload() -> Workload:
     return _workload(_absolute(_floats(_SMALL)))
 
 
-def fit_cpu_conversion(worker: Worker, threads: int) -> float:
+def fit_cpu_conversion(stopwatch: Stopwatch) -> float:
     large = _floats(_LARGE)
     workloads = [_workload(conversion(_bytes(), large)), _workload(conversion(large, _bytes()))]
-    times = worker.call(time_on_cpu, workloads, threads, _CPU_SECONDS)
+    times = stopwatch.on_cpu(workloads, _CPU_SECONDS)
     return _tidy(sum(times) / 2 / large.elements)
 
 
-def fit_gpu(worker: Worker) -> GpuOverheads:
+def fit_gpu(stopwatch: Stopwatch) -> GpuOverheads:
     small, large = _floats(_SMALL), _floats(_LARGE)
     corner = (_integers([0, 0, 0, 0]), _integers(_SMALL))
     margins = _integers([[0, outer - inner] for outer, inner in zip(_LARGE, _SMALL, strict=True)])
@@ -63,7 +62,7 @@ def fit_gpu(worker: Worker) -> GpuOverheads:
         _workload(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
         _chain_workload(),
     ]
-    *times, many_kernels = worker.call(time_on_gpu, workloads, _GPU_SECONDS)
+    *times, many_kernels = stopwatch.on_gpu(workloads, _GPU_SECONDS)
     least, one_input, many_inputs, large_input, large_output, in_floats, in_bytes = times
     # Starting a kernel is paid for each op, so it belongs in op times and not in the launch.
     dispatch = _tidy((many_kernels - least) / _MORE_KERNELS)

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.base import Array, TacOptError
-from tac_opt.base.isolation import Worker
+from tac_opt.base import Array
 from tac_opt.graph.extraction import extract, free_inputs, handle_makers, is_fed
-from tac_opt.measure.stopwatch import Workload, cpu_outputs
+from tac_opt.measure.stopwatch import Workload
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.samples import random_array
-from tac_opt.tflite.writer import model_bytes
+from tac_opt.targets.job import job_of_piece
+from tac_opt.targets.target import JOB_FAILURES, Target
 from tac_opt.transforms.precision.widen import as_float, dequantized, widen
 
 
@@ -25,7 +25,7 @@ def workload_of(
         values[t] if t in values else random_array(t.dtype, t.shape, random)
         for t in piece.subgraphs[0].inputs
     ]
-    return Workload(model_bytes(piece), inputs)
+    return Workload(piece, inputs)
 
 
 class OpWorkloads:
@@ -38,7 +38,7 @@ class OpWorkloads:
         self._makers = handle_makers(ops)
         self._initializers = [op for op in ops if op.type == "CALL_ONCE"]
 
-    def record(self, ops: Iterable[Op], worker: Worker) -> None:
+    def record(self, ops: Iterable[Op], host: Target) -> None:
         """Runs each subgraph once, a callee on its caller's operands, to see what `ops` read."""
         model = self._model
         callers = [op for _, op in model.all_ops() if op.called_subgraphs]
@@ -49,9 +49,10 @@ class OpWorkloads:
             body = [op for op in model.subgraphs[index].ops if not op.is_weight_op]
             if taps := [tensor for op in body for tensor in op.outputs if tensor in wanted]:
                 # Where the subgraph cannot run, its ops are tried on made-up values.
-                with suppress(TacOptError):
+                with suppress(*JOB_FAILURES):
                     workload = workload_of(model, body, taps, self._values)
-                    self._values.update(zip(taps, worker.call(cpu_outputs, workload), strict=True))
+                    (results,) = host.run(job_of_piece(*workload))
+                    self._values.update(zip(taps, results, strict=True))
                     self._values.update(zip(free_inputs(body), workload.inputs, strict=True))
             for op in body:
                 self._pass_operands(op)

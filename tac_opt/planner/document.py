@@ -99,7 +99,9 @@ def _assumed(request: Request) -> schema.Assumed:
     priced = [device for device in (*accelerators, cpu) if device.name not in timed]
     threads = costs[cpu.name].threads if cpu.name in timed else cpu.spec.threads
     errors = {device.name: device.spec.median_error for device in priced}
-    return schema.Assumed(request.profile.description, threads, errors)
+    is_tuned = any(own.tuned for own in costs.values())
+    description = request.profile.description + ", as tuning corrected it" * is_tuned
+    return schema.Assumed(description.removeprefix(", "), threads, errors)
 
 
 def _from_cost_file(
@@ -109,6 +111,7 @@ def _from_cost_file(
     if (measured := instance.request.measured) is None:
         return 0.0
     own = {n: d for n, d in measured.file.devices.items() if d.is_estimate == estimates}
+    own = {name: device for name, device in own.items() if not device.tuned}  # a fit, not a time
     names = [device.name for device in instance.devices]
     total = math.fsum(c.cost for c in chosen if c.measured and names[c.site.device] in own)
     fitted = [own.get(names[device], DeviceCosts("", [])) for device in placed.partitions]

@@ -6,6 +6,8 @@ from rich.text import Text
 
 from tac_opt.base import amount, plural, shorten
 from tac_opt.report.style import plain, table, unit_name
+from tac_opt.report.tuning import describe_emulation, not_checked
+from tac_opt.runtime.checks import DeviceVerification
 from tac_opt.runtime.timing import TimedRun
 from tac_opt.runtime.verification import Check, Verification
 
@@ -32,15 +34,27 @@ def print_run(run: TimedRun, console: Console) -> None:
 
 
 def print_verification(result: Verification, console: Console) -> None:
-    console.print(_checks("output", result.outputs))
+    console.print(_checks("output", result.outputs, shows_all=True))
     if any(check.tolerance is None for check in result.outputs):
         console.print("Types or forms changed, so the functions are judged, not the outputs.")
     parts = _checks("on the original's tensors", result.functions + result.whole)
     console.print(*(["", parts] if parts.row_count else []), "", sep="\n")
-    for note in result.notes:
+    notes, devices = list(result.notes), result.on_devices
+    if devices is not None:
+        if compared := [check for check in devices.outputs if check.compared or check.skipped]:
+            console.print(
+                _checks(f"output on {devices.target}", compared, shows_all=True), "", sep="\n"
+            )
+        notes += [describe_emulation(devices.target, devices.checked)] * devices.float16_emulated
+    for note in notes:
         console.print(plain(note))
     if (fault := result.fault) is None:
-        console.print(Text.assemble(("Verified", "bold green"), ": the plan matches the model."))
+        console.print(Text.assemble(("Verified", "bold green"), plain(_scope(devices))))
+    elif devices is not None and fault in devices.outputs:
+        cause = (
+            f" on {_devices(devices)}: {devices.problem}. `tac-opt tune` finds the ops at fault."
+        )
+        console.print(Text.assemble(("Mismatch", "bold red"), plain(cause)))
     elif not fault.differs:
         where = f" at {shorten(fault.tensor)!r}" if fault.tensor else ""
         cause = f"{shorten(fault.name)} gave {fault.uncompared}{where}, so nothing was compared"
@@ -51,10 +65,28 @@ def print_verification(result: Verification, console: Console) -> None:
         console.print(Text.assemble(("Mismatch", "bold red"), plain(f": {cause}.")))
 
 
-def _checks(header: str, checks: list[Check]) -> Table:
+def _scope(devices: DeviceVerification | None) -> str:
+    if devices is None:
+        return (
+            ": the plan matches the model, on the CPU only. --on-devices checks accelerators too."
+        )
+    if not devices.checked:
+        return (
+            f" on the CPU only. The plan runs on {_devices(devices)}. {not_checked(devices.target)}"
+        )
+    return f": the plan matches the model, on the CPU and on {_devices(devices)}."
+
+
+def _devices(devices: DeviceVerification) -> str:
+    names = [name for name in devices.accelerators if name != "CPU"] or ["CPU"]
+    precision = f", in {devices.gpu_precision}" * ("GPU" in names)
+    return f"the {' and '.join(names)} of {devices.target}{precision}"
+
+
+def _checks(header: str, checks: list[Check], shows_all: bool = False) -> Table:
     rows = table(header, ">largest error", ">tolerance", "")
     worst = sorted(checks, key=lambda check: (check.ok, -check.error))[:_SHOWN_CHECKS]
-    for check in checks if header == "output" else filter(worst.__contains__, checks):
+    for check in checks if shows_all else filter(worst.__contains__, checks):
         tolerance = "" if check.tolerance is None else _size(check.tolerance, check)
         verdict = plain("FAIL", "bold red") if not check.ok else "ok" if tolerance else ""
         is_known = check.differs or not check.uncompared

@@ -29,16 +29,33 @@ class Check:
 
 
 @dataclass(frozen=True)
+class DeviceVerification:
+    """The plan on a target's own devices, against the same files on this machine's CPU."""
+
+    target: str
+    system: str
+    accelerators: list[str]  # that ran
+    gpu_precision: str
+    float16_emulated: bool
+    checked: bool  # false if the target returns no outputs
+    outputs: list[Check]
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class Verification:
     outputs: list[Check]  # the chained functions against the original
     functions: list[Check]  # each on the original's intermediate tensors, in execution order
     whole: list[Check]  # model.tflite against the chained functions
     notes: list[str] = field(default_factory=list)  # what could not be compared
+    on_devices: DeviceVerification | None = None  # None if only the CPU was checked
 
     @property
     def fault(self) -> Check | None:
         """The first function that differs, or else any other check that failed."""
         failed = [check for check in self.functions + self.outputs + self.whole if not check.ok]
+        if not failed and self.on_devices:
+            failed = [check for check in self.on_devices.outputs if not check.ok]
         return min(failed, key=lambda check: not check.differs, default=None)
 
     @property

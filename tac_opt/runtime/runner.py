@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from tac_opt.base import Array, InputError, PathLike, suggest
 from tac_opt.runtime.deployed import DeployedFile, is_deployed_file
-from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
+from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import check_inputs, load_array
 from tac_opt.schemas.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
 

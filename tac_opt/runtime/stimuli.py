@@ -9,8 +9,8 @@ import numpy as np
 from tac_opt.base import MIB, Array, PathLike
 from tac_opt.model import Model, Signature, Tensor
 from tac_opt.runtime.checks import is_always_empty
+from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.execution import weight_bytes, within
-from tac_opt.runtime.litert import RuntimeFailure
 from tac_opt.runtime.probes import Tapped
 from tac_opt.runtime.samples import make_inputs, random_array
 from tac_opt.runtime.shelf import Shelf

@@ -1,7 +1,7 @@
-"""The cost file that `tac-opt measure` writes and `solve --costs` reads."""
+"""The cost file that `tac-opt measure` and `tune` write, and `solve --costs` reads."""
 
 import hashlib
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,6 +17,19 @@ MAX_PRICE = 1e18
 
 Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
+Family = Literal[
+    "convolution",
+    "depthwise",
+    "matmul",
+    "recurrent",
+    "pooling",
+    "resize",
+    "reduction",
+    "elementwise",
+    "transcendental",
+    "movement",
+    "other",
+]
 
 
 class Verdict(NamedTuple):
@@ -44,6 +57,29 @@ class FormCost(Struct, omit_defaults=True, forbid_unknown_fields=True):
     refusal: str | None = None
 
 
+class OpFault(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """An op that the device took, and then got wrong or failed on."""
+
+    subgraph: Count
+    index: Count
+    cause: str
+    form: str | None = None  # the `form_key` of the op or of a part of it; None for every form
+
+
+class TunedPrices(Struct, forbid_unknown_fields=True):
+    """Keys of a profile, as `tac-opt tune` corrected them. They hold only for that profile."""
+
+    profile: str
+    op_cost_scale: Price
+    family_scale: dict[Family, Price]
+    launch_cost: Price
+    transfer_fixed: Price
+    cut_cost: Price
+    upload_per_byte: Price
+    download_per_byte: Price
+    conversion_per_element: Price
+
+
 class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     source: str  # how the figures were obtained
     ops: list[OpCost]
@@ -58,6 +94,9 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     chip: str | None = None
     failure: str | None = None  # why it stops on the whole model
     forms: dict[str, FormCost] = {}  # by `graph.op_signature.form_key`
+    # From tuning.
+    tuned: TunedPrices | None = None
+    faults: list[OpFault] = []
 
     @property
     def compiler(self) -> str | None:
@@ -73,8 +112,10 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
         entries: list[OpCost | FormCost] = [*self.ops, *self.forms.values()]
         return any(entry.us is not None for entry in entries)
 
-    def overrides(self) -> dict[str, float]:
+    def overrides(self) -> dict[str, object]:
         """The profile's keys that were measured. A timed transfer includes what a cut costs."""
+        if self.tuned is not None:
+            return {k: v for k, v in msgspec.structs.asdict(self.tuned).items() if k != "profile"}
         fields = msgspec.structs.asdict(self)
         fields["cut_cost"] = None if self.transfer_fixed is None else 0.0
         return {key: value for key, value in fields.items() if isinstance(value, float)}

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from tac_opt.base import MIB, PathLike, write_bytes
 from tac_opt.schemas.explanation import Explanation
 from tac_opt.schemas.json_files import load_json, to_json
+from tac_opt.schemas.tuning import Tuning
 
 PLAN_FORMAT = 1
 MAX_PLAN_BYTES = 1024 * MIB
@@ -239,6 +240,7 @@ class Plan(Struct, kw_only=True):
     exported: bool = False
     sizes: Sizes | None = None  # of the export
     deploy: Deployment | None = None
+    tuning: Tuning | None = None
 
     def __post_init__(self) -> None:
         """Of baselines that tie, one that an app can really use is named."""

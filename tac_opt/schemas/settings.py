@@ -1,6 +1,7 @@
 """Everything that a user can ask of a solve, from Python or the command line."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TypedDict, cast
 
 from tac_opt.base import PathLike
@@ -8,6 +9,10 @@ from tac_opt.base import PathLike
 DEFAULT_PROFILE = "galaxy-s25"
 NNAPI_PROFILE = "phone"  # for a call that mentions NNAPI and names no profile
 SOLVERS = ("auto", "cp-sat")
+GPU_PRECISIONS = ("float16", "float32")
+DEFAULT_TRIALS = 12
+DEFAULT_RUN_SECONDS = 120
+_MOST_FAULT_FILES = 9
 
 
 class Settings(TypedDict, total=False):
@@ -36,9 +41,36 @@ class Settings(TypedDict, total=False):
     progress: Callable[[str], None] | None
 
 
+class TuneSettings(Settings, total=False):
+    """The keyword arguments of `tune`, which needs `deploy`."""
+
+    target: str
+    remote_python: str | None
+    gpu_precision: str  # one of GPU_PRECISIONS
+    threads: int
+    inputs: PathLike | None
+    seed: int
+    max_trials: int
+    timing: bool
+    save_costs: PathLike | None
+    run_time_limit: float | None
+
+
+def tuning_files(settings: TuneSettings) -> tuple[Path, list[tuple[Path, Path]]]:
+    """What tuning may write beside the deployed file: its costs, and each fault's model and inputs."""
+    deployed = Path(settings.get("deploy") or "")
+
+    def beside(suffix: str) -> Path:
+        return deployed.parent / f"{deployed.stem}.{suffix}"
+
+    numbers = range(1, _MOST_FAULT_FILES + 1)
+    faults = [(beside(f"fault{n}.tflite"), beside(f"fault{n}.npz")) for n in numbers]
+    return Path(settings.get("save_costs") or beside("costs.json")), faults
+
+
 def input_files(settings: Settings) -> list[PathLike | None]:
     """The files that these settings read, which no output may replace."""
-    keys = ("filters", "descriptor_set", "profile", "costs", "calibration")
+    keys = ("filters", "descriptor_set", "profile", "costs", "calibration", "inputs")
     return [cast(PathLike | None, settings.get(key)) for key in keys]
 
 

@@ -1,11 +1,12 @@
 """Marks a subgraph so that the GPU accelerator takes exactly the planned ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tac_opt.formulation.rewriting import estimate
+from tac_opt.graph.calls import UNDELEGATED
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.graph.state_order import KEPT_IN_ORDER
 from tac_opt.hardwares.hardware import Hardware
@@ -113,7 +114,7 @@ class GpuMarker:
 
     def _price(self, op: Op) -> float:
         host = self._gpu.host
-        return round_price(estimate(op, host) * host.spec.op_cost_scale)
+        return round_price(estimate(op, host) * host.op_scale(op))
 
     def _hiding(self, unit: Stage) -> _Hiding | None:
         op = unit.ops[0]
@@ -213,6 +214,17 @@ class GpuMarker:
                 units.insert(0, units.pop(number))
                 return
             is_after_effect |= node.ordered
+
+
+def ops_on_gpu(graph: Subgraph, gpu: Hardware, among: Container[Op]) -> list[Op]:
+    """Those that the stock accelerator would take, if it saw only the ones `among`."""
+    claims, units = gpu_claims(gpu)[0], [Stage(HOST, [op]) for op in graph.ops]
+    claimed = [op in among and not _unpacks_halves(op) and claims(op) for op in graph.ops]
+    if graph.name.startswith(UNDELEGATED) or not any(claimed):
+        return []
+    sweep = Sweep.of(_graph(units, claimed)[0], Marks(int(claimed[0])))
+    ((largest, _),) = sweep.sizes.most_common(1)
+    return [op for op, epoch in zip(graph.ops, sweep.epochs, strict=True) if epoch == largest]
 
 
 def _reading(op: Op, copies: dict[Tensor, Tensor]) -> Op:

@@ -1,7 +1,7 @@
 """The model that a placement deploys as."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tac_opt.formulation.instance import Instance
@@ -29,6 +29,16 @@ class OneFile:
     @property
     def price(self) -> float:
         return math.fsum(mark.cost for mark in self.marks)
+
+
+def unmarked(instance: Instance, functions: Sequence[Function], devices: Iterable[int]) -> OneFile:
+    """The model as it is, for the stock runtime to divide among those accelerators."""
+    model, ways = instance.model, {n: way for way, n in steered_devices(instance.devices).items()}
+    stages = [
+        stages_of(graph, [function for function in functions if function.subgraph == number])
+        for number, graph in enumerate(model.subgraphs)
+    ]
+    return OneFile(model, [], stages, {ways[device]: device for device in devices})
 
 
 def one_file(instance: Instance, functions: Sequence[Function]) -> OneFile | None:

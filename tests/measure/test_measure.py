@@ -7,14 +7,15 @@ import pytest
 
 import tac_opt
 from tac_opt.base import InputError
-from tac_opt.base.isolation import Worker
-from tac_opt.measure import local, overheads, profile_rows
+from tac_opt.measure import overheads, profile_rows, timed
 from tac_opt.measure.imported import import_profile
 from tac_opt.measure.verdicts import op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
-from tac_opt.runtime.litert import NO_GPU, DeviceUnavailable
+from tac_opt.runtime.engines import NO_GPU, DeviceUnavailable
 from tac_opt.schemas.costs import Verdict
+from tac_opt.targets.hosted import LocalTarget
+from tac_opt.targets.target import Patience
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.measure.profiles import ROWS, TIMES, as_csv, as_proto, as_text, times
@@ -47,7 +48,7 @@ def test_gpu_support_is_the_accelerators_own(measure, tmp_path):
 
 def test_the_fit_recovers_known_overheads():
     class Ideal:
-        def call(self, _, workloads, __):
+        def on_gpu(self, workloads, _):
             inputs = [[value.nbytes for value in workload.inputs] for workload in workloads]
             large = inputs[3][0]
             outputs = [64, 64, 64, 64, large, large, large // 4, 64]
@@ -64,7 +65,7 @@ def test_an_absent_gpu_is_an_error_only_if_named(measure, command, model, output
     def absent(_):
         raise DeviceUnavailable(NO_GPU)
 
-    monkeypatch.setattr(local, "fit_gpu", absent)
+    monkeypatch.setattr(timed, "fit_gpu", absent)
     result = command("measure", model, "-o", output, "--devices", "GPU")
     assert (result.exit_code, output.exists()) == (2, False)
     assert NO_GPU in result.stderr
@@ -118,8 +119,8 @@ def test_ops_are_tried_on_the_models_own_values():
     graph.op("RESHAPE", graph.input([15]), shape, shape=[3, 5])
     model = Model([graph.finish()])
     reshape, workloads = graph.subgraph.ops[1], OpWorkloads(model)
-    with Worker(60) as worker:
-        workloads.record([reshape], worker)
+    with LocalTarget(Patience(60, "")) as host:
+        workloads.record([reshape], host)
     assert np.array_equal(workloads.stored(reshape).inputs[1], [3, 5])
 
 

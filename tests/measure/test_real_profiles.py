@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 from tac_opt.base.isolation import Worker
 from tac_opt.measure.imported import import_profile
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.runtime.litert import RuntimeFailure
+from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.resizing import read_sized_model
 from testkit.benchmark_layout import as_proto, as_text
 from testkit.graphs import Graph, save

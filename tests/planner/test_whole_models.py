@@ -9,7 +9,8 @@ import pytest
 
 import tac_opt
 from tac_opt.model import Op, Quantization, Tensor
-from tac_opt.runtime.litert import CpuModel, DeviceUnavailable, GpuModel
+from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model
 from tac_opt.transforms.versions import needed_version
 from testkit.graphs import Graph, save

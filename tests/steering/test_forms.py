@@ -8,7 +8,8 @@ import pytest
 from tac_opt.base.isolation import run_isolated
 from tac_opt.hardwares.steering import gpu_claims
 from tac_opt.model import OPEN, Model, Subgraph, Tensor
-from tac_opt.runtime.litert import CpuModel, RuntimeFailure
+from tac_opt.runtime.engines import RuntimeFailure
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.steering import forms
 from tac_opt.steering.lifting import lifted

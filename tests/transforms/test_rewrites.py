@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tac_opt
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Quantization, Subgraph
-from tac_opt.runtime.litert import CpuModel, GpuModel
+from tac_opt.runtime.engines import GpuModel
+from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.rewrites import BUILT_IN

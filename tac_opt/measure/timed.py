@@ -1,68 +1,70 @@
-"""Times each distinct op on this machine's CPU and GPU."""
+"""Times each distinct op on a target's CPU and GPU."""
 
 import math
-import platform
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 
 from tac_opt.base import InputError, TacOptError, first_few, plural, suggest
 from tac_opt.base.clock import Progress
-from tac_opt.base.isolation import NativeError, Worker
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_workload
-from tac_opt.measure.stopwatch import time_on_cpu, time_on_gpu
+from tac_opt.measure.stopwatch import Stopwatch
 from tac_opt.measure.verdicts import Measurement, op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Model, Op
-from tac_opt.runtime.litert import DeviceUnavailable
+from tac_opt.runtime.engines import DeviceUnavailable
 from tac_opt.schemas.costs import DeviceCosts, Verdict
+from tac_opt.targets.hosted import LocalTarget
+from tac_opt.targets.target import JOB_FAILURES, Patience
 from tac_opt.transforms.precision.widen import can_widen
 
-LOCAL_DEVICES = ("CPU", "GPU")
+TIMED_DEVICES = ("CPU", "GPU")
 _CPU_ROUNDS = 3  # far apart in time, so that a busy spell spoils only one
 _SHORT_US = 10.0
 _MAX_COPIES = 16
-_FIT_SECONDS = 120
+_FITTING = Patience(120, "measure when the machine is idle")
 _MAX_CAUSES = 3
-_BUSY = "measure when the machine is idle"
 
 
-def measure_here(
-    model: Model, devices: Sequence[str] | None, threads: int, seconds: float, progress: Progress
+def measure_on(
+    stopwatch: Stopwatch, model: Model, devices: Sequence[str] | None, progress: Progress
 ) -> Measurement:
-    """With `devices` None, measures those that this machine has."""
+    """With `devices` None, measures those that the target has."""
+    target = stopwatch.target
     for name in devices or ():
-        if name not in LOCAL_DEVICES:
+        if name not in TIMED_DEVICES:
             raise InputError(
-                f"--devices: cannot time {name} on this machine; {suggest(name, LOCAL_DEVICES)} "
+                f"--devices: cannot time {name} on {target.name}; {suggest(name, TIMED_DEVICES)} "
                 "(--import, --qualcomm and --vela supply other devices)"
             )
+    source = f"timed on {target.system}"
     found: dict[str, DeviceCosts] = {}
     warnings, overheads = [], None
     if devices is None or "GPU" in devices:
         progress("Fitting the GPU's overheads", 0, 1)
         try:
-            with Worker(_FIT_SECONDS, remedy=_BUSY) as worker:
-                overheads = fit_gpu(worker)
-        except (DeviceUnavailable, NativeError) as error:
+            with target.allowing(_FITTING):
+                overheads = fit_gpu(stopwatch)
+                precision = "float16" if stopwatch.float16 and target.has_float16 else "float32"
+        except JOB_FAILURES as error:
+            cause = target.in_its_name(error)
             if devices is not None:
-                raise InputError(f"--devices GPU: {error}; leave it out, or use --import") from None
-            warnings.append(f"the GPU is not measured: {error}")
-    source = f"timed on {platform.machine()} with LiteRT {version('ai-edge-litert')}"
-    with Worker(seconds, remedy="see --op-time-limit") as worker:
-        bench = _Bench(model, worker, progress)
-        if devices is None or "CPU" in devices:
-            with Worker(_FIT_SECONDS, remedy=_BUSY) as fitter:
-                conversion = fit_cpu_conversion(fitter, threads)
-            costs, how = op_costs(model, bench.on_cpu(threads)), plural(threads, "thread")
-            found["CPU"] = DeviceCosts(
-                f"{source}, {how}", costs, conversion_per_element=conversion, threads=threads
-            )
-        if overheads is not None:
-            costs = op_costs(model, bench.on_gpu(overheads))
-            found["GPU"] = DeviceCosts(f"{source}, float32", costs, **asdict(overheads))
+                raise InputError(f"--devices GPU: {cause}; leave it out, or use --import") from None
+            warnings.append(f"the GPU is not measured: {cause}")
+    bench = _Bench(model, stopwatch, progress)
+    if devices is None or "CPU" in devices:
+        with target.allowing(_FITTING):
+            conversion = fit_cpu_conversion(stopwatch)
+        costs, threads = op_costs(model, bench.on_cpu()), stopwatch.threads
+        how = f"{source}, {plural(threads, 'thread')}"
+        found["CPU"] = DeviceCosts(how, costs, conversion_per_element=conversion, threads=threads)
+    if overheads is not None:
+        costs, fitted = op_costs(model, bench.on_gpu(overheads)), asdict(overheads)
+        if not target.times_copies:
+            fitted = {"launch_cost": overheads.launch_cost}
+            warnings.append(f"{target.name} times no transfers, so the profile's prices will hold")
+        found["GPU"] = DeviceCosts(f"{source}, {precision}", costs, **fitted)
     for outcome, causes in bench.failures.items():
         warnings += _failure_warnings(outcome, causes)
     return Measurement(found, warnings)
@@ -78,8 +80,8 @@ def _failure_warnings(outcome: str, causes: dict[str, list[str]]) -> list[str]:
 
 
 class _Bench:
-    def __init__(self, model: Model, worker: Worker, progress: Progress) -> None:
-        self._worker, self._progress = worker, progress
+    def __init__(self, model: Model, stopwatch: Stopwatch, progress: Progress) -> None:
+        self._stopwatch, self._progress = stopwatch, progress
         self._subgraphs = {op: index for index, op in model.all_ops() if not op.is_weight_op}
         groups: dict[Hashable, list[Op]] = {}
         for op in self._subgraphs:
@@ -88,18 +90,19 @@ class _Bench:
         self._idle = smallest_workload()
         self._workloads = OpWorkloads(model)
         progress("Running the model", 0, 1)
-        self._workloads.record(self._alike, worker)
+        with LocalTarget(stopwatch.target.patience) as host:
+            self._workloads.record(self._alike, host)
         self.failures: dict[str, dict[str, list[str]]] = {}  # ops by outcome, and by cause
 
-    def on_cpu(self, threads: int) -> dict[Op, Verdict]:
+    def on_cpu(self) -> dict[Op, Verdict]:
         times: dict[Op, list[float]] = {op: [] for op in self._alike}
         schedule = [*self._alike] * _CPU_ROUNDS
         for done, op in enumerate(schedule):
             self._progress(f"CPU: {op.kind}", done, len(schedule))
             if op in times:
                 try:
-                    times[op].append(self._cpu_us(op, threads))
-                except TacOptError as error:
+                    times[op].append(self._cpu_us(op))
+                except JOB_FAILURES as error:
                     del times[op]
                     self._note(op, "no CPU figure", error)
         return {
@@ -108,15 +111,15 @@ class _Bench:
             for alike in group
         }
 
-    def _cpu_us(self, op: Op, threads: int) -> float:
+    def _cpu_us(self, op: Op) -> float:
         one = self._workloads.stored(op)
-        idle, alone = self._worker.call(time_on_cpu, [self._idle, one], threads)
+        idle, alone = self._stopwatch.on_cpu([self._idle, one])
         if alone >= _SHORT_US:
             return alone - idle
         # The call costs as much as the op here, so see what further copies add to one call.
         more = min(_MAX_COPIES, math.ceil(2 * _SHORT_US / alone))
         many = self._workloads.stored(op, 1 + more)
-        alone, together = self._worker.call(time_on_cpu, [one, many], threads)
+        alone, together = self._stopwatch.on_cpu([one, many])
         return min((together - alone) / more, alone)  # copies of large weights crowd the cache
 
     def on_gpu(self, overheads: GpuOverheads) -> dict[Op, Verdict]:
@@ -132,10 +135,10 @@ class _Bench:
         widened = can_widen(op)
         try:
             workload = self._workloads.widened(op) if widened else self._workloads.stored(op)
-            (us,) = self._worker.call(time_on_gpu, [workload])
+            (us,) = self._stopwatch.on_gpu([workload])
         except DeviceUnavailable as error:
             return Verdict(refusal=" ".join(str(error).split()), widened=widened)
-        except TacOptError as error:
+        except JOB_FAILURES as error:
             self._note(op, "kept off the GPU", error)
             return Verdict(refusal=str(error), widened=widened)
         uploads = [value.nbytes for value in workload.inputs]

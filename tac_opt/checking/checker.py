@@ -1,0 +1,179 @@
+"""Runs a file on a target, and judges its outputs by those of this machine's CPU."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from tac_opt.base import Array, shorten
+from tac_opt.base.isolation import NativeError, NativeTimeoutError
+from tac_opt.checking.amplifiers import behind, stage_ends
+from tac_opt.checking.deviation import FLOAT32_TOLERANCE, ROUNDED_TOLERANCE, deviation
+from tac_opt.checking.pieces import Piece, Pieces, pieces_by_subgraph
+from tac_opt.checking.stand_ins import as_on_gpu
+from tac_opt.graph.state_order import in_file_order
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.runtime.checks import Check
+from tac_opt.runtime.repeatable import repeatable
+from tac_opt.schemas.tuning import FaultKind
+from tac_opt.targets.job import Feed, Job, make_job
+from tac_opt.targets.target import JOB_FAILURES, Target
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is checked."""
+
+    file: Model
+    accelerators: tuple[str, ...]
+    plain: Model  # computes the same, in ops that can be told apart
+    accelerated: Collection[Op]  # of those, the ones that are not for the CPU
+    on_gpu: Collection[Op]
+    feeds: Sequence[Feed]
+
+
+@dataclass(frozen=True)
+class Finding:
+    fault: FaultKind | None = None
+    detail: str = ""  # completes "the file ..."
+    outputs: list[Check] = field(default_factory=list)
+    is_emulated: bool = False  # the fault is that of float16 as the CPU imitates it
+    in_stages: bool = False  # some outputs differ, but only because the model amplifies rounding
+
+    @property
+    def runs(self) -> bool:
+        return self.fault in (None, "wrong", "overflow")
+
+
+class Checker:
+    def __init__(self, target: Target, host: Target, threads: int, float16: bool) -> None:
+        self.target, self._host, self._threads, self.float16 = target, host, threads, float16
+
+    @property
+    def emulates_float16(self) -> bool:
+        """Whether the target's outputs cannot show what float16 would do to an app."""
+        return self.float16 and not (self.target.returns_outputs and self.target.has_float16)
+
+    def job(self, model: Model, accelerators: Sequence[str], feeds: Sequence[Feed]) -> Job:
+        return make_job(repeatable(model), feeds, accelerators, self._threads, self.float16)
+
+    def check(self, subject: Subject, job: Job | None = None) -> Finding:
+        """`job` is that of the subject's file. Raises if the CPU cannot run the model."""
+        job = job or self.job(subject.file, subject.accelerators, subject.feeds)
+        found = self._compared(subject, job)
+        if found.fault != "wrong" or not self._may_amplify(subject, found):
+            return found
+        for pieces in self.pieces(subject, subject.accelerated, for_any_piece=False):
+            if (staged := self.check_piece(subject, pieces, pieces.ops)).fault:
+                return replace(staged, outputs=found.outputs, detail=found.detail)
+        excused = [own if own.ok else replace(own, tolerance=None) for own in found.outputs]
+        return Finding(outputs=excused, in_stages=True)
+
+    def pieces(self, subject: Subject, ops: Collection[Op], for_any_piece: bool) -> list[Pieces]:
+        """With no `ops`, they are of the whole model."""
+        ops = ops or [op for _, op in subject.plain.all_ops()]
+        found = pieces_by_subgraph(subject.plain, ops, subject.feeds, self._is_rounded(subject))
+        for own in found:
+            own.record(
+                _steady(as_on_gpu(subject.plain, subject.on_gpu, False)), self._host, for_any_piece
+            )
+        return found
+
+    def cut(self, subject: Subject, pieces: Pieces, ops: Sequence[Op]) -> Piece | None:
+        return pieces.cut(ops, self.float16 and "GPU" in subject.accelerators)
+
+    def check_piece(
+        self, subject: Subject, pieces: Pieces, ops: Sequence[Op], only_runs: bool = False
+    ) -> Finding:
+        """A piece that the CPU cannot run either proves nothing."""
+        if (piece := self.cut(subject, pieces, ops)) is None:
+            return Finding()
+        body = set(piece.model.subgraphs[0].ops)
+        on_gpu = body if "GPU" in subject.accelerators else set()
+        part = Subject(piece.model, subject.accelerators, piece.model, body, on_gpu, piece.feeds)
+        job = self.job(piece.model, subject.accelerators, piece.feeds)
+        try:
+            return self._compared(part, job, only_runs)
+        except JOB_FAILURES:
+            return Finding()
+
+    def _compared(self, subject: Subject, job: Job, only_runs: bool = False) -> Finding:
+        try:
+            actual = self.target.run(job)
+        except JOB_FAILURES as error:
+            self._on_cpu(subject, float16=False)  # raises if the model itself is to blame
+            return self.failure(error)
+        emulates = bool(subject.on_gpu) and self.emulates_float16
+        if only_runs or not (actual or emulates):
+            return Finding()
+        expected = self._on_cpu(subject, float16=False)
+        float16 = self.float16 and bool(subject.accelerated) and not emulates
+        found = self._judged(subject, expected, actual, float16) if actual else Finding()
+        if not emulates:
+            return found
+        halved = self._judged(subject, expected, self._on_cpu(subject, float16=True), True)
+        if not halved.fault or (found.fault and halved.fault != "overflow"):
+            return found
+        return replace(halved, is_emulated=True, detail=f"{halved.detail}, in emulated float16")
+
+    def _on_cpu(self, subject: Subject, float16: bool) -> list[list[Array]]:
+        model = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16))
+        return self._host.run(make_job(model, subject.feeds))
+
+    def failure(self, error: Exception) -> Finding:
+        cause = self.target.in_its_name(error)
+        if isinstance(error, NativeTimeoutError):
+            return Finding("timeout", f"does not end: {cause}")
+        if isinstance(error, NativeError):
+            return Finding("crash", f"kills the process: {cause}")
+        return Finding("failure", f"fails: {cause}")
+
+    def _judged(
+        self,
+        subject: Subject,
+        expected: list[list[Array]],
+        actual: list[list[Array]],
+        float16: bool,
+    ) -> Finding:
+        is_rounded = float16 or _is_quantized(subject.plain)
+        tolerance, checks = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE, []
+        for name, tensor, position, calls in _outputs(subject):
+            wanted, got = ([side[call][position] for call in calls] for side in (expected, actual))
+            error, compared, skipped = deviation(tensor, wanted, got, float16)
+            checks.append(Check(name, tensor.name, error, "relative", tolerance, compared, skipped))
+        worst = max(checks, key=lambda check: check.error, default=None)
+        if worst is None or worst.ok:
+            return Finding(outputs=checks)
+        where = f"in {shorten(worst.name, 40)!r}"
+        if worst.error == math.inf:
+            kind: FaultKind = "overflow" if float16 else "wrong"
+            return Finding(kind, f"gives NaN or infinity {where}", checks)
+        return Finding("wrong", f"is off by {worst.error:.2g} {where}", checks)
+
+    def _is_rounded(self, subject: Subject) -> bool:
+        return (self.float16 and bool(subject.accelerated)) or _is_quantized(subject.plain)
+
+    def _may_amplify(self, subject: Subject, found: Finding) -> bool:
+        graphs, is_rounded = subject.plain.subgraphs, self._is_rounded(subject)
+        amplified = {t for graph in graphs for t in behind(graph, stage_ends(graph, is_rounded))}
+        pairs = zip(found.outputs, _outputs(subject), strict=True)
+        return all(c.ok or (c.error < math.inf and own[1] in amplified) for c, own in pairs)
+
+
+def _outputs(subject: Subject) -> list[tuple[str, Tensor, int, list[int]]]:
+    """Each with its name, its position in its subgraph, and the calls that make it."""
+    model, keys, outputs = subject.plain, [feed.key for feed in subject.feeds], []
+    for key in dict.fromkeys(keys):
+        entry, prefix = model.entries_by_key()[key], f"{key}: " * (len(set(keys)) > 1)
+        calls = [number for number, own in enumerate(keys) if own == key]
+        positions = {t: n for n, t in enumerate(model.subgraphs[entry.subgraph].outputs)}
+        named = (item for item in entry.outputs.items() if item[1] in positions)
+        outputs += [(prefix + name, t, positions[t], calls) for name, t in named]
+    return outputs
+
+
+def _is_quantized(model: Model) -> bool:
+    return any(tensor.is_quantized for _, op in model.all_ops() for tensor in op.tensors)
+
+
+def _steady(model: Model) -> Model:
+    return repeatable(in_file_order(model))

@@ -1,0 +1,76 @@
+"""The inputs on which files are checked and timed. These functions run LiteRT: isolate them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tac_opt.base import Array, InputError, PathLike, shorten
+from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.state_order import in_file_order
+from tac_opt.model import Model
+from tac_opt.runtime.execution import room_for
+from tac_opt.runtime.litert import CpuModel, read_source
+from tac_opt.runtime.reference import Reference
+from tac_opt.runtime.repeatable import repeatable
+from tac_opt.runtime.runner import Implementation, Runner
+from tac_opt.runtime.shelf import Shelf
+from tac_opt.schemas.plan import PlannedFunction
+from tac_opt.targets.job import Feed
+
+
+def draw_feeds(
+    source: Path | bytes,
+    label: str,
+    inputs: PathLike | None,
+    signature: str | None,
+    seed: int,
+    calls: int,
+) -> list[Feed]:
+    """As `verify` draws them: rounds that call each entry point, on inputs that give numbers."""
+    stored = read_source(source, label)
+    mark_dynamic(stored)
+    model, room = repeatable(in_file_order(stored)), room_for(stored, source)
+    reference = Reference(model, source if model is stored else None, label, room)
+    with Shelf() as shelf:
+        results = reference.results(
+            [], signature_ports(stored), signature, inputs, seed, calls, shelf
+        )
+        # Where the usual inputs gave NaN, better ones come first, and they are enough.
+        count = calls * len({result.call.entry.key for result in results})
+        return [
+            Feed(call.entry.key, {name: np.array(value) for name, value in call.inputs.items()})
+            for call in (result.call for result in results[:count])
+        ]
+
+
+def check_sizes(model: Model, feeds: Sequence[Feed], path: PathLike | None) -> None:
+    """An accelerator compiles a file for the sizes that it stores."""
+    for feed in feeds:
+        for name, tensor in model.entries_by_key()[feed.key].inputs.items():
+            if (shape := feed.inputs[name].shape) != tensor.shape:
+                raise InputError(
+                    f"{path}: {shorten(name)!r} has the shape {list(shape)}, but the plan is for "
+                    f"{list(tensor.shape)}; make it with --input-shape"
+                )
+
+
+def function_inputs(folder: PathLike, feeds: Sequence[Feed]) -> dict[str, list[list[Array]]]:
+    """By name, what each function of an export reads in each call, when all run on the CPU."""
+    runner, seen = Runner(folder), dict[str, list[list[Array]]]()
+
+    def watched(function: PlannedFunction, path: Path) -> Implementation:
+        on_cpu = CpuModel(path)
+
+        def call(inputs: Sequence[Array]) -> list[Array]:
+            seen.setdefault(function.name, []).append([np.array(value) for value in inputs])
+            return on_cpu(inputs)
+
+        return call
+
+    for device in runner.plan.devices:
+        runner.register(device, watched)
+    for feed in feeds:
+        runner(feed.inputs, feed.key)
+    return seen

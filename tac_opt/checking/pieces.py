@@ -1,0 +1,97 @@
+"""Some of a model's ops as a model of their own, fed with what they read on the CPU."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tac_opt.base import Array
+from tac_opt.checking.amplifiers import stage_ends, tie_breaks
+from tac_opt.graph.extraction import extract, free_inputs, interfaces, is_fed
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.runtime.samples import random_array
+from tac_opt.targets.job import Feed, feed_of, make_job
+from tac_opt.targets.target import Target
+
+
+class Piece(NamedTuple):
+    model: Model
+    feeds: list[Feed]
+
+
+class Pieces:
+    """Cuts pieces from `ops`, which are of one subgraph and in its order."""
+
+    def __init__(
+        self,
+        model: Model,
+        subgraph: int,
+        ops: Sequence[Op],
+        feeds: Sequence[Feed],
+        is_rounded: bool,
+    ) -> None:
+        self.ops, self._model, self._subgraph, self._feeds = ops, model, subgraph, feeds
+        graph = model.subgraphs[subgraph]
+        self._ends = set(filter(is_fed, stage_ends(graph, is_rounded)))
+        self._leaving = set(interfaces(graph, [ops])[0].outputs)
+        self._values: dict[Tensor, list[Array]] = {}  # by call of the subgraph
+        entries = model.entries_by_key()
+        self._own = [n for n, feed in enumerate(feeds) if entries[feed.key].subgraph == subgraph]
+
+    def record(self, reference: Model, host: Target, for_any_piece: bool) -> None:
+        """`reference` is a form of the model with the same activations."""
+        read = [tensor for op in self.ops for tensor in op.operands if is_fed(tensor)]
+        wanted = read if for_any_piece else [*free_inputs(self.ops), *self._ends.intersection(read)]
+        taps = [tensor for tensor in dict.fromkeys(wanted) if tensor not in self._values]
+        if not (taps and self._own):
+            return  # what a called subgraph reads is made up
+        graphs = list(reference.subgraphs)
+        outputs = list(dict.fromkeys([*graphs[self._subgraph].outputs, *taps]))
+        graphs[self._subgraph] = replace(graphs[self._subgraph], outputs=outputs)
+        results = host.run(make_job(replace(reference, subgraphs=graphs), self._feeds))
+        for position, tensor in enumerate(outputs):
+            self._values[tensor] = [results[call][position] for call in self._own]
+
+    def cut(self, ops: Sequence[Op], float16: bool) -> Piece | None:
+        """None if the ops have no result to compare.
+
+        A tensor that the piece also reads is an output only if it left the whole, or ends a
+        stage. Any other might bring a fault that the whole does not have.
+        """
+        made = [tensor for op in ops for tensor in op.outputs if is_fed(tensor)]
+        read, unsure = {tensor for op in ops for tensor in op.operands}, tie_breaks(ops)
+        kept = self._leaving | self._ends
+        outputs = [t for t in made if (t in kept or t not in read) and t not in unsure]
+        if not outputs:
+            return None
+        copies = {tensor: replace(tensor) for tensor in made if tensor in self._ends}
+        origins = {copy: tensor for tensor, copy in copies.items()}
+        body = [replace(op, inputs=tuple(t and copies.get(t, t) for t in op.inputs)) for op in ops]
+        piece = extract(self._model, body, outputs)
+        inputs = [origins.get(tensor, tensor) for tensor in piece.subgraphs[0].inputs]
+        calls = range(len(self._own) or 1)
+        return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in calls])
+
+    def _inputs(self, tensors: Iterable[Tensor], call: int, float16: bool) -> list[Array]:
+        random = np.random.default_rng(0)
+        values = [
+            self._values[t][call] if t in self._values else random_array(t.dtype, t.shape, random)
+            for t in tensors
+        ]
+        return [_rounded(own) if float16 and own.dtype == np.float32 else own for own in values]
+
+
+def pieces_by_subgraph(
+    model: Model, ops: Collection[Op], feeds: Sequence[Feed], is_rounded: bool
+) -> list[Pieces]:
+    chosen = set(ops)
+    groups = [[op for op in g.ops if op in chosen and not op.is_weight_op] for g in model.subgraphs]
+    return [Pieces(model, n, own, feeds, is_rounded) for n, own in enumerate(groups) if own]
+
+
+def _rounded(values: Array) -> Array:
+    """So that both sides decide on equal numbers. What would overflow is left to do so."""
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16).astype(np.float32)
+    return np.asarray(np.where(np.isfinite(halves), halves, values))

@@ -1,0 +1,141 @@
+"""What the terminal and the page say of a tuning."""
+
+import shlex
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from tac_opt.base import amount, first_few, plural, shorten
+from tac_opt.base.text import describe_places, percent
+from tac_opt.report.style import plain, table, unit_name
+from tac_opt.schemas.plan import Plan
+from tac_opt.schemas.tuning import Fault, Trial, Tuning
+
+_SHOWN_FAULTS = 6
+_ENDINGS = {
+    "converged": "no other plan is likely to win",
+    "trials": "it reached its limit on trials",
+    "time limit": "it reached --time-limit",
+    "interrupted": "it was interrupted",
+    "lost": "the target was lost",
+}
+
+
+class TrialRow(NamedTuple):
+    trial: Trial
+    devices: str
+    measured: str
+    spread: str
+    verdict: str
+
+
+def describe_winner(tuning: Tuning) -> str:
+    best, baseline = tuning.best, tuning.best_baseline
+    if best.measured is None:
+        return f"{best.name} is the cheapest by the profile that {_RIGHT[best.correct]}; not timed"
+    took = f"{best.name} wins with {amount(best.measured)} µs"
+    if best.is_baseline:
+        return f"{took}: no plan was faster than this baseline beyond the noise"
+    if baseline is None or tuning.gain is None:
+        return f"{took}: no baseline is right and meets the constraints"
+    return f"{took}: {percent(max(tuning.gain, 0))} below the best baseline, {baseline.name}"
+
+
+_RIGHT = {True: "is right", None: "runs"}
+
+
+def trial_rows(tuning: Tuning) -> list[TrialRow]:
+    def row(trial: Trial) -> TrialRow:
+        devices = "+".join(trial.accelerators[:-1])
+        verdict = {True: "right", False: "wrong", None: "unchecked"}[trial.correct]
+        verdict = "fails" if trial.correct is False and trial.fault not in _RUNNING else verdict
+        verdict += ", wins" * (trial.name == tuning.winner) + ", infeasible" * (not trial.feasible)
+        return TrialRow(
+            trial,
+            f"{devices} {percent(trial.accelerated)}" if devices else "CPU",
+            "" if trial.measured is None else amount(trial.measured),
+            "" if trial.spread is None else f"{trial.spread:.1%}",
+            verdict,
+        )
+
+    return list(map(row, tuning.trials))
+
+
+_RUNNING = ("wrong", "overflow")
+
+
+def describe_fault(fault: Fault) -> str:
+    """Says where it is, what it does, and what was done about it."""
+    ops = fault.places[0]
+    if fault.forms:
+        kinds = first_few([form.partition("(")[0] for form in fault.forms], 6)
+        where = describe_places([(op.subgraph, op.index) for op in ops])
+        name = f" {shorten(ops[-1].name, 40)!r}" if ops[-1].name else ""
+        more = len(fault.places) - 1
+        text = f"{kinds} (op{'s' * (len(ops) > 1)} {where}{name}"
+        text += f", and {plural(more, 'more place')})" if more else ")"
+    else:
+        text = f"no fewer than all its {plural(len(ops), 'accelerated op')} fail alone; the file"
+    remedy = {None: "", "CPU": " Kept on the CPU."}.get(fault.remedy, f" Mended by {fault.remedy}.")
+    return f"In {fault.trial}, {text} {fault.detail}.{remedy}"
+
+
+def reproduction(tuning: Tuning, fault: Fault) -> str | None:
+    """The command that shows the fault on its small model."""
+    if fault.file is None or fault.inputs is None:
+        return None
+    words = ["tac-opt", "verify", fault.file, fault.file, "--on-devices", "--inputs", fault.inputs]
+    words += ["--gpu-precision", "float32"] * (tuning.gpu_precision == "float32")
+    return shlex.join(words + tuning.target_flags)
+
+
+def describe_method(plan: Plan, tuning: Tuning) -> list[str]:
+    """Sentences on what was checked and corrected, and on why tuning ended."""
+    lines = [f"{trial.name} {trial.problem}." for trial in tuning.trials if trial.problem]
+    lines += [not_checked(tuning.target)] * (not tuning.checked)
+    lines += [describe_emulation(tuning.target, tuning.checked)] * tuning.float16_emulated
+    if tuning.gpu_precision == "float32" and "GPU" in tuning.best.accelerators:
+        lines.append("The app must set the GPU's precision to float32; its default is float16.")
+    if tuning.corrections:
+        lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
+        devices = (
+            f"{device} " + ", ".join(f"{kind} ×{amount(factor)}" for kind, factor in own.items())
+            for device, own in tuning.corrections.items()
+        )
+        lines.append(f"Corrected prices, as estimates: {'; '.join(devices)}.")
+    elif tuning.ended != "converged":
+        lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
+    if tuning.costs_file:
+        lines.append(f"Later solves of {plan.model} learn this from `--costs {tuning.costs_file}`.")
+    return lines
+
+
+def not_checked(target: str) -> str:
+    return f"Correctness was not checked on {target}, which returns no outputs."
+
+
+def describe_emulation(target: str, returns_outputs: bool) -> str:
+    cause = f"The GPU of {target} lacks float16, so its" if returns_outputs else "Float16's"
+    return f"{cause} range and rounding were emulated on the CPU."
+
+
+def print_tuning(plan: Plan, tuning: Tuning, console: Console) -> None:
+    scope = f": tuned on {tuning.target} ({tuning.system}), from profile {plan.profile}"
+    console.print(Text.assemble(plain(plan.model, "bold"), plain(scope)))
+    console.print(plain(describe_winner(tuning), "bold"), "", sep="\n")
+    unit = unit_name(plan.unit)
+    rows = table("trial", "runs on", f">predicted, {unit}", ">measured, µs", ">spread", "")
+    for trial, devices, measured, spread, verdict in trial_rows(tuning):
+        style = "bold" if trial.name == tuning.winner else "red" if trial.correct is False else ""
+        cells = (trial.name, devices, amount(trial.predicted), measured, spread, verdict)
+        rows.add_row(*map(plain, cells), style=style)
+    console.print(rows, "", *map(plain, describe_method(plan, tuning)), sep="\n")
+    if tuning.faults:
+        console.print("", plain("Ops at fault", "bold"), sep="\n")
+    for fault in tuning.faults[:_SHOWN_FAULTS]:
+        console.print(plain(describe_fault(fault)))
+        if command := reproduction(tuning, fault):
+            console.print(plain(f"  {command}", "dim"), soft_wrap=True)  # to be copied whole
+    if hidden := len(tuning.faults[_SHOWN_FAULTS:]):
+        console.print(plain(f"and {hidden:,} more; --json lists all", "dim"))

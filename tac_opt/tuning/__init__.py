@@ -1,0 +1,1 @@
+"""Finds the fastest right file by trying plans on a target."""

@@ -1,0 +1,99 @@
+"""The files that tuning can try: the input as stock runtimes divide it, and the solver's plans."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tac_opt.checking.checker import Subject
+from tac_opt.export.deployment import accelerators_of, deployed_model
+from tac_opt.formulation.instance import Instance, formulate_as_stored
+from tac_opt.formulation.request import Request
+from tac_opt.hardwares.steering import steered_devices
+from tac_opt.lowering.ops import Lowering, traced_model
+from tac_opt.lowering.raising import raise_functions
+from tac_opt.model import Op
+from tac_opt.placement import CPU, Score, score
+from tac_opt.planner.baselines.delegate import delegate_sites
+from tac_opt.planner.pipeline import Outcome, materialize
+from tac_opt.planner.rivals import Rivals
+from tac_opt.planner.search import Found
+from tac_opt.solver.optimize import Solution
+from tac_opt.steering.one_file import one_file, unmarked
+from tac_opt.targets.job import Feed
+from tac_opt.tuning.prices import Factors, Price, price_parts
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    found: Found
+    parts: dict[Price, float]  # of its total, at the prices with which tuning began
+    key: Hashable  # equal for entrants that are the same file
+    baseline: str | None = None
+    stock_devices: Sequence[int] = ()  # that a baseline asks for
+    feasible: bool = True
+    is_as_priced: bool = True  # false if the real runtime may divide it otherwise
+
+    def outcome(self, found: Found, reasons: list[str]) -> Outcome:
+        """`found` is its own, at any prices."""
+        outcome = materialize(found, reasons)
+        if self.baseline is None:
+            return outcome
+        file = unmarked(found.instance, outcome.functions, self.stock_devices)
+        return replace(outcome, one_file=file)
+
+    def subject(self, feeds: Sequence[Feed]) -> tuple[Outcome, Subject, dict[Op, int]]:
+        """Also gives, for each op of the subject's plain model, the instance's that it runs for."""
+        instance, sites = self.found.instance, self.found.best.sites
+        outcome = self.outcome(self.found, [""] * len(sites))
+        assert outcome.one_file is not None
+        if self.baseline is None:
+            plain, placed = traced_model(instance, sites)
+        else:
+            plain, placed = instance.model, {op: n for n, op in enumerate(instance.flow.ops)}
+        homes, gpu = instance.problem.site_devices[sites], outcome.one_file.devices.get("gpu")
+        accelerated = {op for op, number in placed.items() if homes[number] != CPU}
+        on_gpu = {op for op in accelerated if homes[placed[op]] == gpu}
+        file, asked = deployed_model(outcome), tuple(accelerators_of(outcome.one_file))
+        return outcome, Subject(file, asked, plain, accelerated, on_gpu, feeds), placed
+
+
+def planned(found: Found, factors: Factors) -> Entrant:
+    """`factors` are those with which it was found."""
+    instance, placed = found.instance, found.best
+    return Entrant(found, price_parts(instance, placed, factors), key_of(instance, placed))
+
+
+def stock_entrants(request: Request) -> Iterator[Entrant]:
+    """The CPU, each accelerator, and all together. A stock runtime knows of no constraint."""
+    bare = replace(request, rewrites=None, precision=None, one_file=False, faults={})
+    uncapped = [bare.devices[CPU], *(d.with_spec(max_partitions=None) for d in bare.devices[1:])]
+    bound, free = map(formulate_as_stored, (bare, replace(bare, rules=[], devices=uncapped)))
+    present = sorted({*steered_devices(request.devices).values()} - request.failures.keys())
+    choices = {"cpu": [], **{f"delegate:{request.devices[n].name}": [n] for n in present}}
+    for name, devices in (choices | ({"delegate": present} if present[1:] else {})).items():
+        sites = delegate_sites(free, devices)
+        placed = score(bound.problem, sites, score(free.problem, sites).schedules)
+        marks = _marks_needed(bound, placed)
+        is_exact = not marks and placed.partitions.keys() == set(devices)
+        is_bound = bool(request.rules) or any(d.spec.max_partitions == 0 for d in bound.devices)
+        yield Entrant(
+            Found(bound, Solution(placed, 0, None), 0, Rivals(bound, bound, {}), {}),
+            price_parts(bound, placed, {}),
+            key_of(bound, placed) if is_exact else name,
+            name,
+            devices,
+            feasible=placed.feasible and (is_exact or not is_bound),
+            is_as_priced=marks <= {"cpu_call"} and placed.partitions.keys() == set(devices),
+        )
+
+
+def key_of(instance: Instance, placed: Score) -> Hashable:
+    """A request makes each form of its graph once."""
+    chosen = instance.candidates.chosen(placed.sites)
+    return id(instance.flow), *((c.site, *(c.recipe.names if c.recipe else ())) for c in chosen)
+
+
+def _marks_needed(instance: Instance, placed: Score) -> set[str]:
+    """To make a runtime follow the placement. Without them, it may take other ops."""
+    functions = raise_functions(instance, placed, Lowering(instance, placed.sites))
+    marked = one_file(instance, functions)
+    return {"none would do"} if marked is None else {mark.kind for mark in marked.marks}

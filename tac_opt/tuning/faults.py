@@ -1,0 +1,118 @@
+"""From a file that failed to its faults, and to what the solver must avoid from then on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tac_opt.checking.checker import Checker, Finding, Subject
+from tac_opt.checking.culprits import Culprit, find_culprits
+from tac_opt.checking.pieces import Piece
+from tac_opt.formulation.instance import Instance
+from tac_opt.model import Op
+from tac_opt.placement import CPU
+from tac_opt.schemas.costs import OpFault
+from tac_opt.schemas.tuning import Fault, FaultyOp
+from tac_opt.tuning.entrants import Entrant
+from tac_opt.tuning.remedies import ON_CPU, find_remedy
+
+Ban = tuple[str, OpFault]  # with its device
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    fault: Fault
+    accelerators: tuple[str, ...]
+    piece: Piece | None  # that shows it
+    bans: list[Ban]
+
+
+class Failure:
+    """One entrant's. `placed` leads from the subject's plain ops to the instance's."""
+
+    def __init__(
+        self, name: str, entrant: Entrant, subject: Subject, placed: dict[Op, int], finding: Finding
+    ) -> None:
+        self.name, self._subject, self._placed, self._finding = name, subject, placed, finding
+        self._instance: Instance = entrant.found.instance
+        self._is_stock = entrant.baseline is not None
+        self._homes = self._instance.problem.site_devices[entrant.found.best.sites].tolist()
+
+    def diagnose(self, checker: Checker, remedy_for: Instance | None) -> Iterator[Diagnosis]:
+        """`remedy_for` has the rewrites to try. Without it, the faults are only named."""
+        subject, finding = self._subject, self._finding
+        if subject.accelerators == ("CPU",):
+            return
+        culprits: list[Culprit] = []
+        if finding.fault != "timeout":  # for which each test would take as long again
+            culprits = find_culprits(checker, subject, finding, subject.accelerated)
+            if not culprits and self._is_stock and subject.accelerated:
+                # The runtime may have taken ops that the rules keep from it.
+                culprits = find_culprits(checker, subject, finding, ())
+        kinds: dict[tuple[str, ...], list[Culprit]] = {}
+        for culprit in culprits:
+            kinds.setdefault(culprit.forms, []).append(culprit)
+        for alike in kinds.values():
+            yield self._diagnosis(alike, remedy_for)
+        if not kinds:
+            yield self.unexplained(remedy_for is not None)
+
+    def unexplained(self, is_remedied: bool) -> Diagnosis:
+        """Blames all that it gave to accelerators."""
+        ops, finding = [op for op in self._placed if op in self._subject.accelerated], self._finding
+        assert finding.fault is not None
+        fault = Fault(
+            trial=self.name,
+            kind=finding.fault,
+            detail=finding.detail,
+            forms=[],
+            places=[self._input_ops(ops)],
+            remedy=ON_CPU if is_remedied else None,
+        )
+        cause = f"in tuning, a partition with it {finding.detail}"
+        bans = [ban for op in ops if is_remedied for ban in self._bans(op, {None}, cause)]
+        return Diagnosis(fault, self._subject.accelerators, None, bans)
+
+    def _diagnosis(self, alike: list[Culprit], remedy_for: Instance | None) -> Diagnosis:
+        first, bans, remedy = alike[0], [], None
+        finding = first.finding
+        assert finding.fault is not None
+        if remedy_for is not None:
+            number = max(self._homes[self._placed[op]] for op in first.ops)
+            rewrites = (remedy_for.request.rewrites or {}).get(number, [])
+            remedy = find_remedy(first, self._instance.devices[number], rewrites)
+            for culprit in alike:
+                for position, forms in remedy.banned.items():
+                    bans += self._bans(
+                        culprit.ops[position], forms, f"in tuning, it {_verb(finding)}"
+                    )
+        fault = Fault(
+            trial=self.name,
+            kind=finding.fault,
+            detail=_verb(finding),
+            forms=list(first.forms),
+            places=[self._input_ops(culprit.ops) for culprit in alike],
+            remedy=remedy.name if remedy else None,
+        )
+        return Diagnosis(fault, self._subject.accelerators, first.test.piece(first.ops), bans)
+
+    def _bans(self, op: Op, forms: set[str | None], cause: str) -> list[Ban]:
+        if (home := self._homes[self._placed[op]]) == CPU:
+            return []
+        (own,), device = self._input_ops([op]), self._instance.devices[home].name
+        ordered = sorted(forms, key=str)
+        return [(device, OpFault(own.subgraph, own.index, cause, form)) for form in ordered]
+
+    def _input_ops(self, ops: Sequence[Op]) -> list[FaultyOp]:
+        flow, origins = self._instance.request.flow, self._instance.op_map.origins
+        numbers, places = dict.fromkeys(origins[self._placed[op]] for op in ops), flow.places()
+        return [FaultyOp(*places[n], flow.ops[n].kind, flow.ops[n].name) for n in numbers]
+
+
+def _verb(finding: Finding) -> str:
+    """A piece's outputs have no names that the user knows."""
+    if finding.fault == "overflow":
+        return "overflows float16" + ", as emulated on the CPU" * finding.is_emulated
+    if finding.fault == "wrong":
+        error = max(check.error for check in finding.outputs)
+        wrong = "gives NaN or infinity" if error == float("inf") else f"is off by {error:.2g}"
+        return wrong + ", in emulated float16" * finding.is_emulated
+    return finding.detail

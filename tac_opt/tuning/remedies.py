@@ -1,0 +1,52 @@
+"""What to do about a culprit: another form of one of its ops, or else the CPU."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tac_opt.checking.culprits import Culprit
+from tac_opt.formulation.rewriting import best_recipe, estimate
+from tac_opt.graph.op_signature import form_key
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import Op
+from tac_opt.transforms.rewrite import Rewrite
+
+ON_CPU = "CPU"
+_MOST_FORMS = 4  # for each op
+_MOST_OPS = 8  # more at once are errors that add up, which no other form of one op will mend
+
+
+class Remedy(NamedTuple):
+    name: str  # rewrites joined by +, or ON_CPU
+    banned: dict[int, set[str | None]]  # by position in the culprit, the forms that it may not take
+
+
+def find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite]) -> Remedy:
+    """Tries forms in the order in which the solver would choose them, on the culprit alone."""
+    ops = culprit.ops
+    if len(ops) > _MOST_OPS:
+        return Remedy(ON_CPU, {position: {None} for position in range(len(ops))})
+    banned: dict[int, set[str | None]] = {}
+    for position, op in enumerate(ops):
+        own = banned[position] = {_form(op, device)}
+
+        def price(part: Op, own: set[str | None] = own) -> float:
+            computed = device.as_computed(part)
+            is_out = form_key(computed) in own or device.refusal(computed)
+            return math.inf if is_out else estimate(computed, device)
+
+        for _ in range(_MOST_FORMS):
+            exact = best_recipe(op, price, [each for each in rewrites if not each.retypes])
+            if (recipe := exact or best_recipe(op, price, rewrites)) is None:
+                break
+            parts = recipe.apply(op)
+            if culprit.test.passes([*ops[:position], *parts, *ops[position + 1 :]]):
+                return Remedy("+".join(recipe.names), {position: own})
+            alone = [part for part in parts if not culprit.test.passes([part])]
+            working = [part for part in parts if part.type != "RESHAPE"]
+            own.update(_form(part, device) for part in alone or working or parts)
+    return Remedy(ON_CPU, banned)
+
+
+def _form(op: Op, device: Hardware) -> str:
+    return form_key(device.as_computed(op))
