@@ -56,6 +56,7 @@ class SimulatedDevice(Target):
 
     def __init__(self, profile: str, prices: dict[str, float], seed: int, noise: float = 0.05):
         super().__init__("the simulated device", Patience(None, ""))
+        self.prices = prices = dict(prices)
         self._settings = {"profile": profile, "overrides": prices, "rewrites": False}
         self._random, self._noise, self._known = np.random.default_rng(seed), noise, {}
 
@@ -70,7 +71,7 @@ class SimulatedDevice(Target):
 
     def time(self, jobs, pace):
         for job in (job for job in jobs if job not in self._known):
-            self._known[job] = self.true_us(job.content, job.accelerators)
+            self._known[job] = self.true_us(job.content, job.accelerators) or 1
         noise = self._random.normal(0, self._noise, (len(jobs), pace.rounds))
         return [
             [self._known[j] * math.exp(x) for x in own] for j, own in zip(jobs, noise, strict=True)

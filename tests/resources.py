@@ -58,6 +58,14 @@ def require_gpu():
         require(False, f"a GPU, or SwiftShader as in .ci/run ({error})")
 
 
+def use_float16_gpu(monkeypatch):
+    """For the agents that a test starts from here on."""
+    require(
+        os.environ.get("FLOAT16_ICD"), "FLOAT16_ICD, a Vulkan driver with float16, as in .ci/run"
+    )
+    monkeypatch.setenv("VK_ICD_FILENAMES", os.environ["FLOAT16_ICD"])
+
+
 def require_qualcomm():
     """Only the user can accept its licence, so no test installs it."""
     require(cached_toolchain().is_complete, f"Qualcomm's compiler: {HOW_TO_INSTALL}")

@@ -36,7 +36,7 @@ rewrites = [
   "BroadcastOperands", "TileMatmulBatches", "SwapMatmul", "PadPadding", "Relu0To1ToClamp",
   "UnrollAddN", "ArgMinToArgMax", "UnrollLogSoftmax", "UnrollL2Normalization", "UnrollCumsum",
   "PadToConcat", "CopyPaddedInput", "PadTopK", "AlongInnerAxis", "PadSoftmax", "KeepRows",
-  "RepeatChannels", "CropTransposeConv", "FullyConnectedToMatmul",
+  "RepeatChannels", "CropTransposeConv", "FullyConnectedToMatmul", "UnrollSoftmax",
   "WeightsToFloat16", "WeightsToFloat",
 ]
 delegate_partitions = 1  # the accelerator keeps its largest group

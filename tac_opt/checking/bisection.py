@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item", bound=Hashable)
 _FIRST_REACH = 4
 _MOST_REMOVALS = 80  # tests for one culprit; errors that merely add up have no small one
-_MOST_SWEEPS = 3
 
 
 class Bisection(Generic[Item]):
@@ -22,41 +21,49 @@ class Bisection(Generic[Item]):
             self._known[key] = self._test(items)
         return self._known[key]
 
-    def culprits(self, items: Sequence[Item]) -> list[list[Item]]:
-        """Disjoint lists that each fail, and of which no item can be left out."""
-        found: list[list[Item]] = []
-        for _ in range(_MOST_SWEEPS):
-            if not self.fails(rest := _without(items, found)):
-                break
-            found += self._within(rest)
-        return sorted(found, key=lambda own: items.index(own[0]))
+    def culprits(
+        self, items: Sequence[Item], form: Callable[[Item], Hashable], most: int
+    ) -> list[list[list[Item]]]:
+        """Up to `most` kinds of culprit, each with all its places, until the rest does not fail.
+
+        A culprit fails, and does not if any item is left out. A network repeats its layers, so
+        wherever the same forms lie at the same distances, a small test saves a search.
+        """
+        kinds: list[list[list[Item]]] = []
+        forms, places = list(map(form, items)), {item: n for n, item in enumerate(items)}
+        while len(kinds) < most and self.fails(rest := _without(items, kinds)):
+            kinds.append([first := self._within(rest)])
+            spots, free = [places[item] for item in first], set(rest).difference(first)
+            for shift in range(-spots[0], len(items) - spots[-1]):
+                alike = [items[spot + shift] for spot in spots]
+                is_alike = all(forms[spot + shift] == forms[spot] for spot in spots)
+                if is_alike and free.issuperset(alike) and self.fails(alike):
+                    kinds[-1].append(alike)
+                    free.difference_update(alike)
+        return kinds
 
     def needed(
-        self, items: Sequence[Item], kinds: Sequence[Sequence[list[Item]]]
-    ) -> list[list[Item]]:
-        """Leaves out each kind of culprit that does no harm among the others, the last first.
+        self, items: Sequence[Item], kinds: list[list[list[Item]]]
+    ) -> list[list[list[Item]]]:
+        """Leaves out each kind of culprit that does no harm among the other items.
 
         On its own, an op may round badly in a result that the whole hardly depends on.
         """
-        kept = list(kinds)
         for kind in reversed(kinds):
-            others = [own for own in kept if own is not kind]
-            if others and not self.fails(_without(items, [c for own in others for c in own])):
-                kept = others
-        return [culprit for kind in kept for culprit in kind]
+            others = [own for own in kinds if own is not kind]
+            kinds = kinds if self.fails(_without(items, others)) else others
+        return kinds
 
-    def _within(self, items: Sequence[Item]) -> list[list[Item]]:
-        if len(items) == 1:
-            return [list(items)]
-        middle = len(items) // 2
-        halves = (half for half in (items[:middle], items[middle:]) if self.fails(half))
-        if found := [culprit for half in halves for culprit in self._within(half)]:
-            return found
-        # It spans the middle, and most faults are among neighbours.
+    def _within(self, items: Sequence[Item]) -> list[Item]:
+        while (middle := len(items) // 2) and (
+            half := next(filter(self.fails, (items[:middle], items[middle:])), None)
+        ):
+            items = half
+        # What is left spans the middle, and most faults are among neighbours.
         reach = _FIRST_REACH
         while not self.fails(window := items[max(0, middle - reach) : middle + reach]):
             reach *= 4
-        return [self._shrunk(list(window))]
+        return self._shrunk(list(window))
 
     def _shrunk(self, items: list[Item]) -> list[Item]:
         budget, size = iter(range(_MOST_REMOVALS)), len(items) // 2
@@ -73,6 +80,6 @@ class Bisection(Generic[Item]):
         return items
 
 
-def _without(items: Sequence[Item], culprits: Sequence[Sequence[Item]]) -> list[Item]:
-    blamed = {item for culprit in culprits for item in culprit}
+def _without(items: Sequence[Item], kinds: list[list[list[Item]]]) -> list[Item]:
+    blamed = {item for kind in kinds for culprit in kind for item in culprit}
     return [item for item in items if item not in blamed]

@@ -1,13 +1,21 @@
 """Runs a file on a target, and judges its outputs by those of this machine's CPU."""
 
 import math
+import textwrap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.amplifiers import behind, stage_ends
-from tac_opt.checking.deviation import FLOAT32_TOLERANCE, ROUNDED_TOLERANCE, deviation
+from tac_opt.checking.amplifiers import behind, chosen_values, stage_ends
+from tac_opt.checking.deviation import (
+    FLOAT32_TOLERANCE,
+    ROUNDED_TOLERANCE,
+    deviation,
+    exceeds_float16,
+    in_words,
+)
 from tac_opt.checking.pieces import Piece, Pieces, pieces_by_subgraph
 from tac_opt.checking.stand_ins import as_on_gpu
 from tac_opt.graph.state_order import in_file_order
@@ -15,8 +23,10 @@ from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.checks import Check
 from tac_opt.runtime.repeatable import repeatable
 from tac_opt.schemas.tuning import FaultKind
-from tac_opt.targets.job import Feed, Job, make_job
+from tac_opt.targets.job import ON_CPU, Feed, Job, make_job
 from tac_opt.targets.target import JOB_FAILURES, Target
+
+_LONGEST_CAUSE = 120
 
 
 @dataclass(frozen=True)
@@ -37,11 +47,15 @@ class Finding:
     detail: str = ""  # completes "the file ..."
     outputs: list[Check] = field(default_factory=list)
     is_emulated: bool = False  # the fault is that of float16 as the CPU imitates it
+    real_outputs: list[Check] = field(default_factory=list)  # if so, the target's own
     in_stages: bool = False  # some outputs differ, but only because the model amplifies rounding
 
     @property
     def runs(self) -> bool:
         return self.fault in (None, "wrong", "overflow")
+
+
+UNTESTABLE = Finding()  # of a piece that the CPU cannot run either
 
 
 class Checker:
@@ -63,8 +77,12 @@ class Checker:
         if found.fault != "wrong" or not self._may_amplify(subject, found):
             return found
         for pieces in self.pieces(subject, subject.accelerated, for_any_piece=False):
-            if (staged := self.check_piece(subject, pieces, pieces.ops)).fault:
-                return replace(staged, outputs=found.outputs, detail=found.detail)
+            if (staged := self.check_piece(subject, pieces, pieces.ops)) is UNTESTABLE:
+                return found
+            if staged.fault:
+                return replace(found, fault=staged.fault)
+        if found.is_emulated:
+            return Finding(outputs=found.real_outputs)
         excused = [own if own.ok else replace(own, tolerance=None) for own in found.outputs]
         return Finding(outputs=excused, in_stages=True)
 
@@ -72,10 +90,9 @@ class Checker:
         """With no `ops`, they are of the whole model."""
         ops = ops or [op for _, op in subject.plain.all_ops()]
         found = pieces_by_subgraph(subject.plain, ops, subject.feeds, self._is_rounded(subject))
+        reference = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16=False))
         for own in found:
-            own.record(
-                _steady(as_on_gpu(subject.plain, subject.on_gpu, False)), self._host, for_any_piece
-            )
+            own.record(reference, self._host, for_any_piece)
         return found
 
     def cut(self, subject: Subject, pieces: Pieces, ops: Sequence[Op]) -> Piece | None:
@@ -84,7 +101,6 @@ class Checker:
     def check_piece(
         self, subject: Subject, pieces: Pieces, ops: Sequence[Op], only_runs: bool = False
     ) -> Finding:
-        """A piece that the CPU cannot run either proves nothing."""
         if (piece := self.cut(subject, pieces, ops)) is None:
             return Finding()
         body = set(piece.model.subgraphs[0].ops)
@@ -94,33 +110,40 @@ class Checker:
         try:
             return self._compared(part, job, only_runs)
         except JOB_FAILURES:
-            return Finding()
+            return UNTESTABLE
 
     def _compared(self, subject: Subject, job: Job, only_runs: bool = False) -> Finding:
         try:
             actual = self.target.run(job)
         except JOB_FAILURES as error:
-            self._on_cpu(subject, float16=False)  # raises if the model itself is to blame
+            self._on_cpu(subject, job, float16=False)  # raises if the model itself is to blame
             return self.failure(error)
         emulates = bool(subject.on_gpu) and self.emulates_float16
         if only_runs or not (actual or emulates):
             return Finding()
-        expected = self._on_cpu(subject, float16=False)
+        expected = self._on_cpu(subject, job, float16=False)
         float16 = self.float16 and bool(subject.accelerated) and not emulates
         found = self._judged(subject, expected, actual, float16) if actual else Finding()
-        if not emulates:
+        if found.fault or not emulates:
             return found
-        halved = self._judged(subject, expected, self._on_cpu(subject, float16=True), True)
-        if not halved.fault or (found.fault and halved.fault != "overflow"):
+        halved = self._judged(subject, expected, self._on_cpu(subject, job, float16=True), True)
+        if not halved.fault:
             return found
-        return replace(halved, is_emulated=True, detail=f"{halved.detail}, in emulated float16")
+        return replace(
+            halved,
+            is_emulated=True,
+            real_outputs=found.outputs,
+            detail=f"{halved.detail}, in emulated float16",
+        )
 
-    def _on_cpu(self, subject: Subject, float16: bool) -> list[list[Array]]:
+    def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> list[list[Array]]:
         model = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16))
+        if model is subject.file:  # which saves writing it again
+            return self._host.run(replace(job, accelerators=ON_CPU, threads=1))
         return self._host.run(make_job(model, subject.feeds))
 
     def failure(self, error: Exception) -> Finding:
-        cause = self.target.in_its_name(error)
+        cause = textwrap.shorten(self.target.in_its_name(error), _LONGEST_CAUSE, placeholder=" …")
         if isinstance(error, NativeTimeoutError):
             return Finding("timeout", f"does not end: {cause}")
         if isinstance(error, NativeError):
@@ -137,17 +160,21 @@ class Checker:
         is_rounded = float16 or _is_quantized(subject.plain)
         tolerance, checks = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE, []
         for name, tensor, position, calls in _outputs(subject):
-            wanted, got = ([side[call][position] for call in calls] for side in (expected, actual))
+            wanted, got = (
+                [_comparable(subject, n, tensor, side[n][position]) for n in calls]
+                for side in (expected, actual)
+            )
             error, compared, skipped = deviation(tensor, wanted, got, float16)
             checks.append(Check(name, tensor.name, error, "relative", tolerance, compared, skipped))
         worst = max(checks, key=lambda check: check.error, default=None)
         if worst is None or worst.ok:
             return Finding(outputs=checks)
         where = f"in {shorten(worst.name, 40)!r}"
-        if worst.error == math.inf:
-            kind: FaultKind = "overflow" if float16 else "wrong"
-            return Finding(kind, f"gives NaN or infinity {where}", checks)
-        return Finding("wrong", f"is off by {worst.error:.2g} {where}", checks)
+        fed = (value for feed in subject.feeds for value in feed.inputs.values())
+        overflows = float16 and any(map(exceeds_float16, chain(fed, *expected)))
+        return Finding(
+            "overflow" if overflows else "wrong", f"{in_words(worst.error)} {where}", checks
+        )
 
     def _is_rounded(self, subject: Subject) -> bool:
         return (self.float16 and bool(subject.accelerated)) or _is_quantized(subject.plain)
@@ -169,6 +196,20 @@ def _outputs(subject: Subject) -> list[tuple[str, Tensor, int, list[int]]]:
         named = (item for item in entry.outputs.items() if item[1] in positions)
         outputs += [(prefix + name, t, positions[t], calls) for name, t in named]
     return outputs
+
+
+def _comparable(subject: Subject, call: int, output: Tensor, values: Array) -> Array:
+    """The values, or if they are positions in one of the inputs, what stands there."""
+    if output.dtype not in ("int32", "int64") or values.size != output.elements:
+        return values
+    key, inputs = subject.feeds[call]
+    entry = subject.plain.entries_by_key()[key]
+    fed = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
+    for op in subject.plain.subgraphs[entry.subgraph].ops:
+        is_choice = op.type in ("ARG_MAX", "ARG_MIN") and op.outputs[0] is output
+        if is_choice and op.operands[0] in fed and op.integers(1) and values.size:
+            return chosen_values(op, fed[op.operands[0]], values)
+    return values
 
 
 def _is_quantized(model: Model) -> bool:

@@ -1,13 +1,13 @@
 """The ops to blame for a file that fails on a target."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tac_opt.checking.bisection import Bisection
 from tac_opt.checking.checker import Checker, Finding, Subject
 from tac_opt.checking.pieces import Piece, Pieces
 from tac_opt.graph.op_signature import form_key
-from tac_opt.model import Op
+from tac_opt.model import SUBGRAPH_OPTIONS, Op
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Culprit:
     @property
     def forms(self) -> tuple[str, ...]:
         """Equal for the same fault in each layer of a network."""
-        return tuple(map(form_key, self.ops))
+        return tuple(map(form_of, self.ops))
 
 
 class PieceTest:
@@ -45,16 +45,23 @@ class PieceTest:
 
 
 def find_culprits(
-    checker: Checker, subject: Subject, finding: Finding, suspects: Collection[Op]
+    checker: Checker, subject: Subject, finding: Finding, suspects: Collection[Op], most: int
 ) -> list[Culprit]:
-    """Empty if the `suspects` do not fail when they are cut out of the file."""
+    """Up to `most` kinds in each subgraph. Empty if the `suspects` do not fail on their own."""
     found = []
     for pieces in checker.pieces(subject, suspects, for_any_piece=True):
-        test = PieceTest(checker, subject, pieces, finding.runs)
-        search = Bisection(test)
-        kinds: dict[tuple[str, ...], list[list[Op]]] = {}
-        for ops in search.culprits(pieces.ops):
-            kinds.setdefault(tuple(map(form_key, ops)), []).append(ops)
-        needed = search.needed(pieces.ops, list(kinds.values()))
-        found += [Culprit(ops, test.findings[tuple(ops)], test) for ops in needed]
+        for one_call in pieces.by_call():
+            test = PieceTest(checker, subject, one_call, finding.runs)
+            search = Bisection(test)
+            kinds = search.culprits(pieces.ops, form_of, most)
+            kinds = search.needed(pieces.ops, kinds) if finding.runs and checker.float16 else kinds
+            found += [Culprit(own, test.findings[tuple(own)], test) for k in kinds for own in k]
+            if kinds or not finding.runs:
+                break
     return found
+
+
+def form_of(op: Op) -> str:
+    """Its `form_key`, but by a composite's name, and without the numbers of subgraphs."""
+    options = {name: value for name, value in op.options.items() if name not in SUBGRAPH_OPTIONS}
+    return op.kind + form_key(replace(op, options=options)).removeprefix(op.profile_name)

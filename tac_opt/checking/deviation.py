@@ -24,6 +24,16 @@ class Deviation(NamedTuple):
     skipped: int = 0  # values that are no numbers on the CPU either
 
 
+def in_words(error: float) -> str:
+    return "gives NaN or infinity" if error == math.inf else f"is off by {error:.2g}"
+
+
+def exceeds_float16(values: Array) -> bool:
+    if values.dtype != np.float32:
+        return False
+    return bool(((np.abs(values) > FLOAT16_MAX) & (values > _MASK) & np.isfinite(values)).any())
+
+
 def deviation(
     tensor: Tensor, expected: Sequence[Array], actual: Sequence[Array], float16: bool
 ) -> Deviation:

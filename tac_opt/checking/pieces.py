@@ -1,6 +1,7 @@
 """Some of a model's ops as a model of their own, fed with what they read on the CPU."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Pieces:
         self._values: dict[Tensor, list[Array]] = {}  # by call of the subgraph
         entries = model.entries_by_key()
         self._own = [n for n, feed in enumerate(feeds) if entries[feed.key].subgraph == subgraph]
+        self._calls = list(range(len(self._own) or 1))
 
     def record(self, reference: Model, host: Target, for_any_piece: bool) -> None:
         """`reference` is a form of the model with the same activations."""
@@ -53,6 +55,12 @@ class Pieces:
         for position, tensor in enumerate(outputs):
             self._values[tensor] = [results[call][position] for call in self._own]
 
+    def by_call(self) -> Iterator["Pieces"]:
+        """After `record`. A fault may depend on values, but one call is enough to show it."""
+        for call in self._calls:
+            (one := copy(self))._calls = [call]
+            yield one
+
     def cut(self, ops: Sequence[Op], float16: bool) -> Piece | None:
         """None if the ops have no result to compare.
 
@@ -66,12 +74,11 @@ class Pieces:
         if not outputs:
             return None
         copies = {tensor: replace(tensor) for tensor in made if tensor in self._ends}
-        origins = {copy: tensor for tensor, copy in copies.items()}
+        origins = {own: tensor for tensor, own in copies.items()}
         body = [replace(op, inputs=tuple(t and copies.get(t, t) for t in op.inputs)) for op in ops]
         piece = extract(self._model, body, outputs)
         inputs = [origins.get(tensor, tensor) for tensor in piece.subgraphs[0].inputs]
-        calls = range(len(self._own) or 1)
-        return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in calls])
+        return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in self._calls])
 
     def _inputs(self, tensors: Iterable[Tensor], call: int, float16: bool) -> list[Array]:
         random = np.random.default_rng(0)

@@ -46,7 +46,7 @@ def with_devices(
     used = [own for own in _ACCELERATORS if any(own in s.accelerators for s in subjects.values())]
     if any(finding.in_stages for finding in findings.values()):
         notes.append(
-            "The model amplifies rounding, as a choice or a long 8-bit stretch does. So where an "
+            "The model amplifies rounding, as a choice or an 8-bit layer does. So where an "
             "output has no tolerance, the ops before it were judged in stages, on the CPU's values."
         )
     problems = (f"{name} {own.detail}" for name, own in findings.items() if own.fault)

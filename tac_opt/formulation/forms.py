@@ -1,7 +1,7 @@
 """A model's graph in each form that is priced. Every solve of one request shares them."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tac_opt.base import Array, TacOptError
@@ -31,14 +31,18 @@ class _Target:
 class Forms:
     flow: Dataflow
     devices: Sequence[Hardware]
-    _made: dict[tuple[int | None, frozenset[int]], Form] = field(default_factory=dict)
+    overflowing: Mapping[int | None, frozenset[int]] = field(default_factory=dict)  # by device
+    _made: dict[tuple[int | None, frozenset[int], frozenset[int]], Form] = field(
+        default_factory=dict
+    )
     _values: dict[bytes, list[Array] | None] = field(default_factory=dict)
 
     def get(self, target: int | None, protected: Collection[int] = ()) -> Form:
         """The cleaned-up graph, fitted to the `target` device if there is one."""
-        if (key := (target, frozenset(protected))) not in self._made:
+        overflowing = self.overflowing.get(target, frozenset())
+        if (key := (target, frozenset(protected), overflowing)) not in self._made:
             fitted = None if target is None else _Target(self.devices[target])
-            self._made[key] = clean_up(self.flow, protected, self._evaluate, fitted)
+            self._made[key] = clean_up(self.flow, protected, self._evaluate, fitted, overflowing)
         return self._made[key]
 
     def _evaluate(self, constants: Model) -> list[Array] | None:

@@ -13,7 +13,7 @@ from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_ca
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.one_file import one_file_limits
-from tac_opt.formulation.request import Request
+from tac_opt.formulation.request import Faults, Request
 from tac_opt.formulation.spans import spans_in
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.op_signature import form_key
@@ -29,9 +29,10 @@ from tac_opt.placement import (
     Term,
     round_price,
 )
-from tac_opt.schemas.costs import OpCost
+from tac_opt.schemas.costs import UNSCALED, OpCost
 from tac_opt.transforms.cleanup import Form
 from tac_opt.transforms.op_map import OpMap
+from tac_opt.transforms.passes.norms import RESCALE_NORM
 from tac_opt.transforms.precision.narrow import Narrower
 
 Known = Mapping[Op, OpCandidates]  # what the same devices said of these ops before
@@ -116,8 +117,8 @@ def _price(request: Request, form: Form, known: Known, target: int | None) -> In
     flow, op_map = form
     rules = [_renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, form)
-    faults = {part: own for op, own in request.faults.items() for part in op_map.parts(op)}
-    table = list_candidates(flow.ops, request, narrower, _measured(request, form), faults, known)
+    measured, faults = _measured(request, form), _faults(request, op_map)
+    table = list_candidates(flow.ops, request, narrower, measured, faults, known)
     site_devices = np.array([site.device for site in table.sites])
     allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
     problem = Problem(
@@ -186,6 +187,19 @@ def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
             if own := {site: e for site, e in entries.items() if is_same or not e.refusal}:
                 kept[part] = own
     return kept
+
+
+def _faults(request: Request, op_map: OpMap) -> dict[int, Faults]:
+    """An op's faults hold for each of its parts."""
+    by_part: dict[int, Faults] = {}
+    for op, faults in request.faults.items():
+        if RESCALE_NORM not in op_map.changes.get(op, ()):
+            faults = {
+                device: {None if form == UNSCALED else form: why for form, why in own.items()}
+                for device, own in faults.items()
+            }
+        by_part |= dict.fromkeys(op_map.parts(op), faults)
+    return by_part
 
 
 def _narrower(request: Request, form: Form) -> Narrower | None:

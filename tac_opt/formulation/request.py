@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -22,7 +22,7 @@ from tac_opt.hardwares.profile import Profile, find_device, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.runtime.resizing import read_sized_model
-from tac_opt.schemas.costs import Costs, OpCost, OpFault, load_costs
+from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault, load_costs
 from tac_opt.schemas.settings import SOLVERS, Settings, device_names, profile_name, profile_notes
 from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
@@ -117,7 +117,7 @@ def make_request(
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")
     warnings += _other_chips(costs, devices) if costs else []
-    return Request(
+    request = Request(
         name=name.encode(errors="replace").decode(),
         flow=flow,
         forms=Forms(flow, devices),
@@ -129,13 +129,14 @@ def make_request(
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
         measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
         failures=_failures(model, devices, costs),
-        faults=op_faults(flow, names, listed_faults(costs), settings.get("costs")),
+        faults={},
         precision=_precision(model, settings, clock),  # last, because it runs the model
         one_file=settings.get("deploy") is not None,
         presolve=solver == "auto",
         warnings=warnings,
         notes=profile_notes(settings, chosen),
     )
+    return with_faults(request, listed_faults(costs), settings.get("costs"))
 
 
 def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile:
@@ -232,18 +233,19 @@ def listed_faults(costs: Costs | None) -> dict[str, list[OpFault]]:
     return {name: list(own.faults) for name, own in costs.devices.items()} if costs else {}
 
 
-def op_faults(
-    flow: Dataflow,
-    devices: list[str],
-    listed: Mapping[str, Sequence[OpFault]],
-    path: PathLike | None = None,
-) -> dict[int, Faults]:
-    by_op: dict[int, Faults] = {}
-    for device in listed.keys() & set(devices):
-        for number, entry in _numbered(flow, listed[device], f"{path}: {device}"):
-            refusal = Refusal(entry.cause, "change the op, or try --gpu-precision float32")
-            by_op.setdefault(number, {}).setdefault(devices.index(device), {})[entry.form] = refusal
-    return by_op
+def with_faults(
+    request: Request, listed: Mapping[str, Sequence[OpFault]], path: PathLike | None = None
+) -> Request:
+    """In place of those that it has."""
+    faults: dict[int, Faults] = {}
+    overflowing: dict[int | None, frozenset[int]] = {}
+    for device, name in enumerate(own.name for own in request.devices):
+        entries = list(_numbered(request.flow, listed.get(name, ()), f"{path}: {name}"))
+        for op, entry in entries:
+            refusal = Refusal(entry.cause, "change the op, and tune again")
+            faults.setdefault(op, {}).setdefault(device, {})[entry.form] = refusal
+        overflowing[device] = frozenset(op for op, entry in entries if entry.form == UNSCALED)
+    return replace(request, faults=faults, forms=replace(request.forms, overflowing=overflowing))
 
 
 def _numbered(flow: Dataflow, entries: Sequence[Entry], where: str) -> Iterator[tuple[int, Entry]]:

@@ -53,8 +53,8 @@ def steered_devices(devices: Sequence[Hardware]) -> dict[Steering, int]:
 
 def gpu_claims(device: Hardware) -> list[Claims]:
     """Views that may each be true: the accelerator's least, its most, and the profile's."""
-    stock = _ignoring(_stock("gpu-accelerator"), FAULTS)
-    lenient, own = _ignoring(stock, _DOUBTFUL_CHECKS), _ignoring(device, FAULTS)
+    stock = unwary(_stock("gpu-accelerator"))
+    lenient, own = _ignoring(stock, _DOUBTFUL_CHECKS), unwary(device)
 
     def at_most(op: Op) -> bool:
         if any(len(tensor.shape) > _GPU_MAX_RANK for tensor in op.tensors):
@@ -69,6 +69,11 @@ def gpu_claims(device: Hardware) -> list[Claims]:
         return is_doubtful or _takes(lenient, op)
 
     return [lambda op: _takes(stock, op), at_most, lambda op: _takes(own, op)]
+
+
+def unwary(device: Hardware) -> Hardware:
+    """As its stock runtime sees it, which also takes the ops that it is known to get wrong."""
+    return _ignoring(device, FAULTS)
 
 
 def npu_claims(device: Hardware) -> Claims:

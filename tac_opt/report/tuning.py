@@ -13,6 +13,13 @@ from tac_opt.schemas.plan import Plan
 from tac_opt.schemas.tuning import Fault, Trial, Tuning
 
 _SHOWN_FAULTS = 6
+_VERDICTS = {
+    "wrong": "wrong",
+    "overflow": "overflows",
+    "failure": "fails",
+    "crash": "crashes",
+    "timeout": "hangs",
+}
 _ENDINGS = {
     "converged": "no other plan is likely to win",
     "trials": "it reached its limit on trials",
@@ -28,12 +35,26 @@ class TrialRow(NamedTuple):
     measured: str
     spread: str
     verdict: str
+    widths: dict[str, float]  # of its bars, as shares of the longest
 
 
-def describe_winner(tuning: Tuning) -> str:
+class TuningView(NamedTuple):
+    headline: str
+    rows: list[TrialRow]
+    method: list[str]
+    faults: list[tuple[str, str | None]]  # each with the command that shows it
+
+
+def tuning_view(tuning: Tuning) -> TuningView:
+    faults = [(_fault(own), _reproduction(tuning, own)) for own in tuning.faults]
+    return TuningView(_winner(tuning), _rows(tuning), _method(tuning), faults)
+
+
+def _winner(tuning: Tuning) -> str:
     best, baseline = tuning.best, tuning.best_baseline
     if best.measured is None:
-        return f"{best.name} is the cheapest by the profile that {_RIGHT[best.correct]}; not timed"
+        does = "are right" if best.correct else "run"
+        return f"{best.name} wins, untimed: by the profile, it is the cheapest of those that {does}"
     took = f"{best.name} wins with {amount(best.measured)} µs"
     if best.is_baseline:
         return f"{took}: no plan was faster than this baseline beyond the noise"
@@ -42,30 +63,28 @@ def describe_winner(tuning: Tuning) -> str:
     return f"{took}: {percent(max(tuning.gain, 0))} below the best baseline, {baseline.name}"
 
 
-_RIGHT = {True: "is right", None: "runs"}
+def _rows(tuning: Tuning) -> list[TrialRow]:
+    longest = max(max(own.predicted, own.measured or 0) for own in tuning.trials) or 1
 
-
-def trial_rows(tuning: Tuning) -> list[TrialRow]:
     def row(trial: Trial) -> TrialRow:
         devices = "+".join(trial.accelerators[:-1])
-        verdict = {True: "right", False: "wrong", None: "unchecked"}[trial.correct]
-        verdict = "fails" if trial.correct is False and trial.fault not in _RUNNING else verdict
-        verdict += ", wins" * (trial.name == tuning.winner) + ", infeasible" * (not trial.feasible)
+        verdict = _VERDICTS.get(trial.fault or "", "right" if trial.correct else "unchecked")
+        verdict += ", wins" * (trial.name == tuning.winner) + ", ruled out" * (not trial.feasible)
         return TrialRow(
             trial,
             f"{devices} {percent(trial.accelerated)}" if devices else "CPU",
             "" if trial.measured is None else amount(trial.measured),
             "" if trial.spread is None else f"{trial.spread:.1%}",
             verdict,
+            {"predicted": trial.predicted / longest, "measured": trial.measured / longest}
+            if trial.measured
+            else {"predicted": trial.predicted / longest},
         )
 
     return list(map(row, tuning.trials))
 
 
-_RUNNING = ("wrong", "overflow")
-
-
-def describe_fault(fault: Fault) -> str:
+def _fault(fault: Fault) -> str:
     """Says where it is, what it does, and what was done about it."""
     ops = fault.places[0]
     if fault.forms:
@@ -81,7 +100,7 @@ def describe_fault(fault: Fault) -> str:
     return f"In {fault.trial}, {text} {fault.detail}.{remedy}"
 
 
-def reproduction(tuning: Tuning, fault: Fault) -> str | None:
+def _reproduction(tuning: Tuning, fault: Fault) -> str | None:
     """The command that shows the fault on its small model."""
     if fault.file is None or fault.inputs is None:
         return None
@@ -90,7 +109,7 @@ def reproduction(tuning: Tuning, fault: Fault) -> str | None:
     return shlex.join(words + tuning.target_flags)
 
 
-def describe_method(plan: Plan, tuning: Tuning) -> list[str]:
+def _method(tuning: Tuning) -> list[str]:
     """Sentences on what was checked and corrected, and on why tuning ended."""
     lines = [f"{trial.name} {trial.problem}." for trial in tuning.trials if trial.problem]
     lines += [not_checked(tuning.target)] * (not tuning.checked)
@@ -107,7 +126,7 @@ def describe_method(plan: Plan, tuning: Tuning) -> list[str]:
     elif tuning.ended != "converged":
         lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
     if tuning.costs_file:
-        lines.append(f"Later solves of {plan.model} learn this from `--costs {tuning.costs_file}`.")
+        lines.append(f"For later solves, pass --costs {tuning.costs_file} with the same profile.")
     return lines
 
 
@@ -121,21 +140,21 @@ def describe_emulation(target: str, returns_outputs: bool) -> str:
 
 
 def print_tuning(plan: Plan, tuning: Tuning, console: Console) -> None:
+    view, unit = tuning_view(tuning), unit_name(plan.unit)
     scope = f": tuned on {tuning.target} ({tuning.system}), from profile {plan.profile}"
-    console.print(Text.assemble(plain(plan.model, "bold"), plain(scope)))
-    console.print(plain(describe_winner(tuning), "bold"), "", sep="\n")
-    unit = unit_name(plan.unit)
+    title = Text.assemble(plain(plan.model, "bold"), plain(scope))
     rows = table("trial", "runs on", f">predicted, {unit}", ">measured, µs", ">spread", "")
-    for trial, devices, measured, spread, verdict in trial_rows(tuning):
-        style = "bold" if trial.name == tuning.winner else "red" if trial.correct is False else ""
+    for trial, devices, measured, spread, verdict, _ in view.rows:
+        style = "bold" if trial.name == tuning.winner else "red" if trial.fault else ""
         cells = (trial.name, devices, amount(trial.predicted), measured, spread, verdict)
         rows.add_row(*map(plain, cells), style=style)
-    console.print(rows, "", *map(plain, describe_method(plan, tuning)), sep="\n")
-    if tuning.faults:
+    console.print(title, plain(view.headline, "bold"), "", rows, sep="\n")
+    console.print(*[""] * bool(view.method), *map(plain, view.method), sep="\n")
+    if view.faults:
         console.print("", plain("Ops at fault", "bold"), sep="\n")
-    for fault in tuning.faults[:_SHOWN_FAULTS]:
-        console.print(plain(describe_fault(fault)))
-        if command := reproduction(tuning, fault):
+    for text, command in view.faults[:_SHOWN_FAULTS]:
+        console.print(plain(text))
+        if command:
             console.print(plain(f"  {command}", "dim"), soft_wrap=True)  # to be copied whole
-    if hidden := len(tuning.faults[_SHOWN_FAULTS:]):
-        console.print(plain(f"and {hidden:,} more; --json lists all", "dim"))
+    if hidden := len(view.faults[_SHOWN_FAULTS:]):
+        console.print(plain(f"and {hidden:,} more; --json and --html list all", "dim"))

@@ -216,4 +216,7 @@ def _gpu_complaint(log: str, error: Exception, is_alone: bool) -> str:
     if re.search(r"no adapters|failed to (create|get|request).*(adapter|environment)", log, re.I):
         return NO_GPU
     errors = re.findall(r"^(?:ERROR: |E\d{4} .*?\] )(?:\[.*?\] )?(.+)$", log, re.M)
+    errors = [
+        re.sub(r"^.*?: [A-Z_]+: ", "", own) for own in errors if "not supported by" not in own
+    ]
     return f"the GPU accelerator cannot compile it: {errors[0] if errors else error}"

@@ -14,6 +14,7 @@ from tac_opt.schemas.json_files import load_json
 COSTS_FORMAT = 1
 MAX_COSTS_BYTES = 256 * MIB
 MAX_PRICE = 1e18
+UNSCALED = "unscaled"  # every form of an op in a normalization, until that is rescaled
 
 Price = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
@@ -63,7 +64,8 @@ class OpFault(Struct, omit_defaults=True, forbid_unknown_fields=True):
     subgraph: Count
     index: Count
     cause: str
-    form: str | None = None  # the `form_key` of the op or of a part of it; None for every form
+    # The `form_key` of the op or of a part of it; None for every form; or UNSCALED.
+    form: str | None = None
 
 
 class TunedPrices(Struct, forbid_unknown_fields=True):

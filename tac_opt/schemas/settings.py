@@ -57,7 +57,7 @@ class TuneSettings(Settings, total=False):
 
 
 def tuning_files(settings: TuneSettings) -> tuple[Path, list[tuple[Path, Path]]]:
-    """What tuning may write beside the deployed file: its costs, and each fault's model and inputs."""
+    """What tuning may write beside the deployed file: costs, and faults' models and inputs."""
     deployed = Path(settings.get("deploy") or "")
 
     def beside(suffix: str) -> Path:

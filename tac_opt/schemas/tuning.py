@@ -21,7 +21,7 @@ class Trial(Struct, kw_only=True):
     accelerators: list[str]
     accelerated: float  # the share of the arithmetic
     is_baseline: bool
-    feasible: bool  # whether it meets the filters, pins and caps
+    feasible: bool  # whether it may win: it meets the constraints, and has no unchecked fault
     fault: FaultKind | None
     problem: str | None  # the fault, in words
 

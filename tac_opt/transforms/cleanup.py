@@ -14,6 +14,7 @@ from tac_opt.transforms.passes.draft import Draft
 from tac_opt.transforms.passes.gathers import join_coordinates, slice_gathers
 from tac_opt.transforms.passes.integers import narrow_integers
 from tac_opt.transforms.passes.movement import merge_movements
+from tac_opt.transforms.passes.norms import rescale_norms
 from tac_opt.transforms.passes.ranks import reduce_ranks
 from tac_opt.transforms.passes.static_shapes import fold_static_shapes
 from tac_opt.transforms.versions import lowest_version
@@ -37,11 +38,15 @@ class Form(NamedTuple):
 
 
 def clean_up(
-    flow: Dataflow, protected: Collection[int], evaluate: Evaluate, target: Target | None = None
+    flow: Dataflow,
+    protected: Collection[int],
+    evaluate: Evaluate,
+    target: Target | None = None,
+    overflowing: Collection[int] = (),
 ) -> Form:
     """With a `target`, this also removes what that refuses, which may cost more elsewhere.
 
-    The `protected` ops stay as they are.
+    The `protected` ops stay as they are. The `overflowing` ones leave the range of float16.
     """
     model, kept = flow.model, {flow.ops[op] for op in protected}
     called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
@@ -49,6 +54,8 @@ def clean_up(
     folder = ConstantFolder(model, evaluate)
     for draft in (draft for number, draft in enumerate(drafts) if number not in called):
         _rewrite(draft, model, kept, folder, target)
+    for draft in drafts if overflowing else ():
+        rescale_norms(draft, {flow.ops[op] for op in overflowing})
     for draft in drafts:
         _lower_versions(draft)
     if not any(draft.changes for draft in drafts):

@@ -7,7 +7,7 @@ from tac_opt.checking.checker import Subject
 from tac_opt.export.deployment import accelerators_of, deployed_model
 from tac_opt.formulation.instance import Instance, formulate_as_stored
 from tac_opt.formulation.request import Request
-from tac_opt.hardwares.steering import steered_devices
+from tac_opt.hardwares.steering import steered_devices, unwary
 from tac_opt.lowering.ops import Lowering, traced_model
 from tac_opt.lowering.raising import raise_functions
 from tac_opt.model import Op
@@ -31,6 +31,7 @@ class Entrant:
     stock_devices: Sequence[int] = ()  # that a baseline asks for
     feasible: bool = True
     is_as_priced: bool = True  # false if the real runtime may divide it otherwise
+    known_faults: Sequence[str] = ()  # kinds of op that a baseline's accelerator may get wrong
 
     def outcome(self, found: Found, reasons: list[str]) -> Outcome:
         """`found` is its own, at any prices."""
@@ -64,26 +65,41 @@ def planned(found: Found, factors: Factors) -> Entrant:
 
 def stock_entrants(request: Request) -> Iterator[Entrant]:
     """The CPU, each accelerator, and all together. A stock runtime knows of no constraint."""
-    bare = replace(request, rewrites=None, precision=None, one_file=False, faults={})
-    uncapped = [bare.devices[CPU], *(d.with_spec(max_partitions=None) for d in bare.devices[1:])]
+    cpu, *accelerators = request.devices
+    devices = [cpu, *map(unwary, accelerators)]
+    bare = replace(
+        request, devices=devices, rewrites=None, precision=None, one_file=False, faults={}
+    )
+    uncapped = [cpu, *(own.with_spec(max_partitions=None) for own in devices[1:])]
     bound, free = map(formulate_as_stored, (bare, replace(bare, rules=[], devices=uncapped)))
-    present = sorted({*steered_devices(request.devices).values()} - request.failures.keys())
-    choices = {"cpu": [], **{f"delegate:{request.devices[n].name}": [n] for n in present}}
-    for name, devices in (choices | ({"delegate": present} if present[1:] else {})).items():
-        sites = delegate_sites(free, devices)
-        placed = score(bound.problem, sites, score(free.problem, sites).schedules)
-        marks = _marks_needed(bound, placed)
-        is_exact = not marks and placed.partitions.keys() == set(devices)
-        is_bound = bool(request.rules) or any(d.spec.max_partitions == 0 for d in bound.devices)
+    present = sorted({*steered_devices(devices).values()} - request.failures.keys())
+    choices = {"cpu": [], **{f"delegate:{devices[n].name}": [n] for n in present}}
+    for name, asked in (choices | ({"delegate": present} if present[1:] else {})).items():
+        sites = delegate_sites(free, asked)
+        placed = score(bound.problem, sites)
+        marks, uses_all = _marks_needed(bound, placed), placed.partitions.keys() == set(asked)
+        is_exact = uses_all and not marks
+        is_bound = bool(request.rules) or any(devices[n].spec.max_partitions == 0 for n in asked)
         yield Entrant(
             Found(bound, Solution(placed, 0, None), 0, Rivals(bound, bound, {}), {}),
             price_parts(bound, placed, {}),
             key_of(bound, placed) if is_exact else name,
             name,
-            devices,
+            asked,
             feasible=placed.feasible and (is_exact or not is_bound),
-            is_as_priced=marks <= {"cpu_call"} and placed.partitions.keys() == set(devices),
+            is_as_priced=uses_all and marks <= {"cpu_call"},
+            known_faults=_known_faults(request, bound.problem.site_devices[sites].tolist()),
         )
+
+
+def _known_faults(request: Request, homes: list[int]) -> list[str]:
+    kinds = []
+    for number, (op, home) in enumerate(zip(request.flow.ops, homes, strict=True)):
+        device = request.devices[home]
+        refusal = None if home == CPU else device.refusal(device.as_computed(op))
+        if (refusal and refusal.is_fault) or home in request.faults.get(number, ()):
+            kinds.append(op.kind)
+    return list(dict.fromkeys(kinds))
 
 
 def key_of(instance: Instance, placed: Score) -> Hashable:

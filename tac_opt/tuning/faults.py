@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tac_opt.checking.checker import Checker, Finding, Subject
 from tac_opt.checking.culprits import Culprit, find_culprits
+from tac_opt.checking.deviation import in_words
 from tac_opt.checking.pieces import Piece
 from tac_opt.formulation.instance import Instance
 from tac_opt.model import Op
 from tac_opt.placement import CPU
 from tac_opt.schemas.costs import OpFault
 from tac_opt.schemas.tuning import Fault, FaultyOp
+from tac_opt.transforms.rewrite import Rewrite
 from tac_opt.tuning.entrants import Entrant
-from tac_opt.tuning.remedies import ON_CPU, find_remedy
+from tac_opt.tuning.remedies import ON_CPU, Remedy, find_remedy, rescaling, unscaled_norm_ops
 
+_MOST_KINDS, _MOST_KINDS_NAMED = 8, 2  # each takes a search
 Ban = tuple[str, OpFault]  # with its device
 
 
@@ -42,11 +46,12 @@ class Failure:
         if subject.accelerators == ("CPU",):
             return
         culprits: list[Culprit] = []
+        most = _MOST_KINDS if remedy_for else _MOST_KINDS_NAMED
         if finding.fault != "timeout":  # for which each test would take as long again
-            culprits = find_culprits(checker, subject, finding, subject.accelerated)
+            culprits = find_culprits(checker, subject, finding, subject.accelerated, most)
             if not culprits and self._is_stock and subject.accelerated:
                 # The runtime may have taken ops that the rules keep from it.
-                culprits = find_culprits(checker, subject, finding, ())
+                culprits = find_culprits(checker, subject, finding, (), most)
         kinds: dict[tuple[str, ...], list[Culprit]] = {}
         for culprit in culprits:
             kinds.setdefault(culprit.forms, []).append(culprit)
@@ -72,27 +77,39 @@ class Failure:
         return Diagnosis(fault, self._subject.accelerators, None, bans)
 
     def _diagnosis(self, alike: list[Culprit], remedy_for: Instance | None) -> Diagnosis:
-        first, bans, remedy = alike[0], [], None
-        finding = first.finding
-        assert finding.fault is not None
+        first, bans, remedies = alike[0], [], []
+        assert first.finding.fault is not None
+        detail = _verb(first.finding)
         if remedy_for is not None:
-            number = max(self._homes[self._placed[op]] for op in first.ops)
-            rewrites = (remedy_for.request.rewrites or {}).get(number, [])
-            remedy = find_remedy(first, self._instance.devices[number], rewrites)
-            for culprit in alike:
+            remedies = self._remedies(alike, remedy_for.request.rewrites)
+            for culprit, remedy in zip(alike, remedies, strict=True):
                 for position, forms in remedy.banned.items():
-                    bans += self._bans(
-                        culprit.ops[position], forms, f"in tuning, it {_verb(finding)}"
-                    )
+                    bans += self._bans(culprit.ops[position], forms, f"in tuning, it {detail}")
         fault = Fault(
             trial=self.name,
-            kind=finding.fault,
-            detail=_verb(finding),
+            kind=first.finding.fault,
+            detail=detail,
             forms=list(first.forms),
             places=[self._input_ops(culprit.ops) for culprit in alike],
-            remedy=remedy.name if remedy else None,
+            remedy=" or ".join(dict.fromkeys(own.name for own in remedies)) or None,
         )
         return Diagnosis(fault, self._subject.accelerators, first.test.piece(first.ops), bans)
+
+    def _remedies(
+        self, alike: list[Culprit], rewrites: dict[int, list[Rewrite]] | None
+    ) -> list[Remedy]:
+        """What mends one is taken to mend its like. The next trial will tell."""
+        number = max(self._homes[self._placed[op]] for op in alike[0].ops)
+        device, own = self._instance.devices[number], (rewrites or {}).get(number, [])
+        usual = cache(lambda: find_remedy(alike[0], device, own))
+        in_norms = unscaled_norm_ops(self._instance) if rewrites is not None else set()
+        return [
+            rescaling(culprit)
+            if culprit.finding.fault == "overflow"
+            and in_norms.issuperset(self._placed[op] for op in culprit.ops)
+            else usual().applied_to(culprit, device)
+            for culprit in alike
+        ]
 
     def _bans(self, op: Op, forms: set[str | None], cause: str) -> list[Ban]:
         if (home := self._homes[self._placed[op]]) == CPU:
@@ -112,7 +129,6 @@ def _verb(finding: Finding) -> str:
     if finding.fault == "overflow":
         return "overflows float16" + ", as emulated on the CPU" * finding.is_emulated
     if finding.fault == "wrong":
-        error = max(check.error for check in finding.outputs)
-        wrong = "gives NaN or infinity" if error == float("inf") else f"is off by {error:.2g}"
+        wrong = in_words(max(check.error for check in finding.outputs))
         return wrong + ", in emulated float16" * finding.is_emulated
     return finding.detail

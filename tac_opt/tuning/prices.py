@@ -85,7 +85,7 @@ def price_parts(instance: Instance, placed: Score, factors: Factors) -> dict[Pri
                 parts[price] += at_boundaries({price: 2}) - as_priced
     # What is left is mostly the marks, which are copies on the CPU.
     parts[Price(HOST, "movement")] += max(0.0, placed.total - sum(parts.values()))
-    return {price: part / factors.get(price, 1) for price, part in parts.items() if part > 0}
+    return {price: float(part) / factors.get(price, 1) for price, part in parts.items() if part > 0}
 
 
 def _tidy(price: float) -> float:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tac_opt.checking.culprits import Culprit
+from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.rewriting import best_recipe, estimate
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
+from tac_opt.schemas.costs import UNSCALED
+from tac_opt.transforms.passes.norms import RESCALE_NORM, norm_chains
 from tac_opt.transforms.rewrite import Rewrite
 
 ON_CPU = "CPU"
@@ -19,6 +22,23 @@ _MOST_OPS = 8  # more at once are errors that add up, which no other form of one
 class Remedy(NamedTuple):
     name: str  # rewrites joined by +, or ON_CPU
     banned: dict[int, set[str | None]]  # by position in the culprit, the forms that it may not take
+
+    def applied_to(self, culprit: Culprit, device: Hardware) -> "Remedy":
+        """Ops of like form may still differ in the subgraph that they call."""
+        own = {n: forms | {_form(culprit.ops[n], device)} for n, forms in self.banned.items()}
+        return Remedy(self.name, own)
+
+
+def unscaled_norm_ops(instance: Instance) -> set[int]:
+    """The ops that `rescaling` can help."""
+    numbers, op_map = {op: n for n, op in enumerate(instance.flow.ops)}, instance.op_map
+    chains = (own for g in instance.model.subgraphs for own in norm_chains(g.ops, g.outputs))
+    ops = (numbers[op] for chain in chains for op in chain if op in numbers)
+    return {op for op in ops if RESCALE_NORM not in op_map.changes.get(op_map.origins[op], ())}
+
+
+def rescaling(culprit: Culprit) -> Remedy:
+    return Remedy(RESCALE_NORM, {position: {UNSCALED} for position in range(len(culprit.ops))})
 
 
 def find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite]) -> Remedy:

@@ -43,7 +43,9 @@ def winning_outcome(
     best = _best_or_none(request, clock)
     rivals = best.rivals if best else Rivals.of(request, NOTHING_KNOWN)
     baselines = best.baselines if best else score_baselines(rivals.stored)
-    instance = with_devices(entrant.found.instance, request.devices)
+    # A plan may have been found under other factors. A baseline has devices of its own.
+    devices = entrant.found.instance.devices if entrant.baseline else tuner.request.devices
+    instance = with_devices(entrant.found.instance, corrected(devices, factors))
     placed = score(instance.problem, entrant.found.best.sites, entrant.found.best.schedules)
     placed = placed if entrant.baseline else with_marks(instance, placed)
     bound = min(best.lower_bound if best else 0, placed.total)
@@ -136,9 +138,9 @@ def _trials(tuner: Tuner, factors: Factors) -> Iterator[Trial]:
             accelerators=accelerators_of(file),
             accelerated=attempt.outcome.plan.accelerated or 0,
             is_baseline=entrant.baseline is not None,
-            feasible=entrant.feasible,
+            feasible=attempt.is_eligible,
             fault=attempt.finding.fault,
-            problem=attempt.finding.detail or None,
+            problem=attempt.finding.detail or attempt.doubt,
         )
 
 

@@ -97,7 +97,7 @@ def _on_target(request: Request, target: Target, settings: Settings) -> Request:
 
 
 def _mismatch(order: Order, target: Target, content: bytes) -> str | None:
-    """What plain `verify` finds. The accelerator was compared with this file, not with the input."""
+    """What plain `verify` finds. The target was compared with this file, not the input."""
     if not target.returns_outputs:
         return None
     with tempfile.TemporaryDirectory() as folder:

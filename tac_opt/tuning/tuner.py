@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount
+from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.checking.checker import Checker, Finding
 from tac_opt.export.deployment import ACCELERATORS
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.request import Request, listed_faults, op_faults
+from tac_opt.formulation.request import Request, listed_faults, with_faults
 from tac_opt.hardwares.steering import steered_devices
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.search import search
@@ -41,6 +41,11 @@ class Attempt:
     timing: Timing = field(default_factory=Timing)
     diagnoses: list[Diagnosis] | None = None
     remedies: int = 0  # how often the solver was told to avoid it
+    doubt: str | None = None  # why it may be wrong, where that could not be checked
+
+    @property
+    def is_eligible(self) -> bool:
+        return self.entrant.feasible and self.doubt is None
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ class Tuner:
         """Whatever stops it, the `winner` so far stays."""
         try:
             for entrant in stock_entrants(self.request):
-                self._attempt(entrant, entrant.found.best.total)
+                if self._has_trials_left():
+                    self._attempt(entrant, entrant.found.best.total)
             if self.rules.timing:
                 self._explore()
             else:
@@ -117,8 +123,7 @@ class Tuner:
         entrant, belief = self._solve({}, self._clock), None
         while True:
             if entrant is not None and not self._tried(entrant.key):
-                if sum(own.failure is None for own in self.attempts) >= self.rules.max_trials:
-                    self.ending = "trials"
+                if not self._has_trials_left():
                     return
                 predicted = belief.predict(entrant.parts) if belief else entrant.found.best.total
                 attempt = self._attempt(entrant, predicted)
@@ -126,6 +131,13 @@ class Tuner:
                     return
             if (entrant := self._most_promising(belief := self.belief())) is None:
                 return
+
+    def _has_trials_left(self) -> bool:
+        """Files that fail do not count, and there must be a winner."""
+        count = sum(own.failure is None for own in self.attempts)
+        if is_over := self.rules.timing and bool(self.winner) and count >= self.rules.max_trials:
+            self.ending = "trials"
+        return not is_over
 
     def _time_overheads(self) -> None:
         for way, number in steered_devices(self.request.devices).items():
@@ -186,7 +198,9 @@ class Tuner:
             finding = Finding("wrong", cause)
         attempt = Attempt(name, entrant, outcome, predicted, finding)
         self.attempts.append(attempt)
-        can_win = entrant.feasible and not finding.fault
+        if entrant.known_faults and not self.checker.target.returns_outputs:
+            attempt.doubt = f"may get {first_few(entrant.known_faults)} wrong, so it cannot win"
+        can_win = attempt.is_eligible and not finding.fault
         try:
             if self.rules.timing and finding.runs:
                 self._time(attempt, job, can_win)
@@ -233,7 +247,6 @@ class Tuner:
         attempt.remedies += 1
         for device, ban in (ban for diagnosis in found for ban in diagnosis.bans):
             self.bans.setdefault(device, []).append(ban)
-        names = [device.name for device in self.request.devices]
-        self.request = replace(self.request, faults=op_faults(self.request.flow, names, self.bans))
+        self.request = with_faults(self.request, self.bans)
         self._pool.clear()
         return True

@@ -368,6 +368,7 @@ CASES = {
     "CopyPaddedInput": reading_a_padding,
     "PadTopK": top_k,
     "AlongInnerAxis": along_an_outer_axis,
+    "UnrollSoftmax": lambda draw, g: g.op("SOFTMAX", g.input(draw(shapes(1))), beta=1.0),
     "PadSoftmax": lambda draw, g: g.op("SOFTMAX", g.input(draw(shapes(1, 1))), beta=1.0),
     "KeepRows": lambda draw, g: fully_connected(draw, g, keep=False),
     "FullyConnectedToMatmul": float_fully_connected,

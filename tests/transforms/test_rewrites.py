@@ -21,7 +21,9 @@ from tests.resources import require_gpu, standalone_model
 from tests.transforms.random_ops import CASES, depthwise, transposed_conv
 
 # These may add up in another order. Every other rewrite is exact to the bit.
-SUMMING = "MEAN FULLY_CONNECTED CONV_2D BATCH_MATMUL ADD_N LOG_SOFTMAX L2_NORMALIZATION".split()
+SUMMING = (
+    "MEAN FULLY_CONNECTED CONV_2D BATCH_MATMUL ADD_N LOG_SOFTMAX SOFTMAX L2_NORMALIZATION".split()
+)
 SUMMING += ["DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"]
 
 
@@ -261,6 +263,7 @@ def open_sized(g, shape):
         ("PadTopK", lambda g: g.op("TOPK_V2", g.input([5], "int32"), g.ints(1)), "float32"),
         ("AlongInnerAxis", lambda g: g.op("CUMSUM", g.input([2, 2, 2]), g.ints(1)), "first or"),
         ("AlongInnerAxis", lambda g: g.op("REVERSE_V2", g.input([2, 2]), g.ints(0, 1)), "just"),
+        ("UnrollSoftmax", lambda g: g.op("SOFTMAX", g.input([2, 2]), beta=2.0), "beta"),
         ("PadSoftmax", lambda g: g.op("SOFTMAX", g.input([2, 2])), "not a vector"),
         (
             "KeepRows",

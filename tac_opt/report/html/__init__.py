@@ -21,6 +21,7 @@ from tac_opt.report.html.data import page_data
 from tac_opt.report.html.prose import code_marker
 from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
+from tac_opt.report.tuning import tuning_view
 
 # They share one module scope, so each may use what those before it define.
 _SCRIPTS = (
@@ -56,6 +57,7 @@ def render_html(outcome: Outcome) -> str:
         sources=describe_sources(plan),
         notes=[*filter(None, [describe_signatures(plan), describe_export(plan)]), *plan.notes],
         deployment=describe_deployment(plan),
+        tuning=plan.tuning and tuning_view(plan.tuning),
         data=page_data(outcome),
         style=Markup(_asset("page.css")),
         script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),

@@ -123,13 +123,26 @@ class UnrollLogSoftmax(_RowRewrite):
     op_types = ("LOG_SOFTMAX",)
 
     def build(self, op: Op) -> list[Op]:
-        peak = _over_rows("REDUCE_MAX", op.operands[0])
-        shifted = make("SUB", (op.operands[0], *peak.outputs), like(op.outputs[0], "shifted"))
-        grown = make("EXP", shifted.outputs, like(op.outputs[0], "exp"))
-        total = _over_rows("SUM", grown.outputs[0])
+        peak, shifted, grown, total = _exponentials(op)
         log = make("LOG", total.outputs, like(total.outputs[0], "log"))
         result = make("SUB", (*shifted.outputs, *log.outputs), op.outputs[0])
         return [peak, shifted, grown, total, log, result]
+
+
+class UnrollSoftmax(_RowRewrite):
+    """SOFTMAX(x) -> y / SUM(y), where y = EXP(x - REDUCE_MAX(x)).
+
+    A kernel that finds the maximum as it goes makes NaN of a mask's minus infinities.
+    """
+
+    op_types = ("SOFTMAX",)
+
+    def mismatch(self, op: Op) -> str | None:
+        return "its beta is not 1" if op.options.get("beta") != 1 else super().mismatch(op)
+
+    def build(self, op: Op) -> list[Op]:
+        *ops, grown, total = _exponentials(op)
+        return [*ops, grown, total, make("DIV", (*grown.outputs, *total.outputs), op.outputs[0])]
 
 
 class UnrollL2Normalization(_RowRewrite):
@@ -144,6 +157,14 @@ class UnrollL2Normalization(_RowRewrite):
         floored = make("MAXIMUM", (norm, _number(norm, "least", 1e-6)), like(norm, "floored"))
         result = make("DIV", (op.operands[0], *floored.outputs), op.outputs[0])
         return [squares, total, make("SQRT", total.outputs, norm), floored, result]
+
+
+def _exponentials(op: Op) -> list[Op]:
+    """Each row's maximum, the row less that, its exponentials, and their sum."""
+    peak = _over_rows("REDUCE_MAX", op.operands[0])
+    shifted = make("SUB", (op.operands[0], *peak.outputs), like(op.outputs[0], "shifted"))
+    grown = make("EXP", shifted.outputs, like(op.outputs[0], "exp"))
+    return [peak, shifted, grown, _over_rows("SUM", grown.outputs[0])]
 
 
 def _over_rows(op_type: str, data: Tensor) -> Op:
