@@ -1,6 +1,5 @@
 """The functions behind the commands."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Unpack, cast
 
 from tac_opt.base import Clock, InputError, PathLike, check_outputs, suggest
 from tac_opt.base.errors import TargetError
+from tac_opt.base.files import check_writable
 from tac_opt.constraints.pins import find_op
 from tac_opt.formulation.request import load_request
 from tac_opt.planner.pipeline import Outcome, make_plan
@@ -111,8 +111,8 @@ def tune_outcome(
     request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
     check_deployable(request, model, file, output)
     check_outputs([file, output, costs_file, *chain(*fault_files)], sources)
-    if os.path.isdir(costs_file):  # noqa: PTH112 (never raises)
-        raise InputError(f"--save-costs: {costs_file} is a folder; name a file")
+    check_writable(file)
+    check_writable(costs_file)
     asked = settings.get("inputs"), settings.get("seed", 0), trials, settings.get("timing", True)
     order = Order(model, file, costs_file, fault_files, *asked)
     with _checker(settings, Patience(seconds, "see --run-time-limit", clock)) as checker:

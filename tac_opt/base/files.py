@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,6 +93,14 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
         if target in seen:
             raise InputError(f"{output} is named for two outputs; give each its own name")
         seen.add(target)
+
+
+def check_writable(path: PathLike) -> None:
+    """For a file that is written only after minutes of work. Its folder need not exist yet."""
+    with reporting(path, "write"):
+        if (target := real_path(path)).is_dir():
+            raise InputError(f"{path} is a folder; name a file")
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, target.parents))).close()
 
 
 def real_path(path: PathLike) -> Path:

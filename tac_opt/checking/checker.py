@@ -60,7 +60,7 @@ UNTESTABLE = Finding()  # of a piece that the CPU cannot run either
 
 class Checker:
     def __init__(self, target: Target, host: Target, threads: int, float16: bool) -> None:
-        self.target, self._host, self._threads, self.float16 = target, host, threads, float16
+        self.target, self._host, self.threads, self.float16 = target, host, threads, float16
 
     @property
     def emulates_float16(self) -> bool:
@@ -68,7 +68,7 @@ class Checker:
         return self.float16 and not (self.target.returns_outputs and self.target.has_float16)
 
     def job(self, model: Model, accelerators: Sequence[str], feeds: Sequence[Feed]) -> Job:
-        return make_job(repeatable(model), feeds, accelerators, self._threads, self.float16)
+        return make_job(repeatable(model), feeds, accelerators, self.threads, self.float16)
 
     def check(self, subject: Subject, job: Job | None = None) -> Finding:
         """`job` is that of the subject's file. Raises if the CPU cannot run the model."""

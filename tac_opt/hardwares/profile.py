@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,6 +45,10 @@ class Profile:
     def follows_upstream(self) -> bool:
         """Whether it is `tac`, or made from it, and so shares that tool's conventions."""
         return self.unit == "tac"
+
+    def after_tuning(self) -> "Profile":
+        """Its description no longer names the hardware that the prices stand for."""
+        return replace(self, description=f"the machine that was tuned on, from profile {self.name}")
 
     def select(self, names: Sequence[str] | None) -> list[Hardware]:
         """The CPU, then the accelerators in order of preference."""

@@ -100,8 +100,8 @@ def _assumed(request: Request) -> schema.Assumed:
     threads = costs[cpu.name].threads if cpu.name in timed else cpu.spec.threads
     errors = {device.name: device.spec.median_error for device in priced}
     is_tuned = any(own.tuned for own in costs.values())
-    description = request.profile.description + ", as tuning corrected it" * is_tuned
-    return schema.Assumed(description.removeprefix(", "), threads, errors)
+    profile = request.profile.after_tuning() if is_tuned else request.profile
+    return schema.Assumed(profile.description, threads, errors)
 
 
 def _from_cost_file(

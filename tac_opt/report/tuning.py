@@ -119,7 +119,7 @@ def _method(tuning: Tuning) -> list[str]:
     if tuning.corrections:
         lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
         devices = (
-            f"{device} " + ", ".join(f"{kind} ×{amount(factor)}" for kind, factor in own.items())
+            f"{device} " + ", ".join(f"{kind} ×{factor:,g}" for kind, factor in own.items())
             for device, own in tuning.corrections.items()
         )
         lines.append(f"Corrected prices, as estimates: {'; '.join(devices)}.")

@@ -80,6 +80,7 @@ class TunedPrices(Struct, forbid_unknown_fields=True):
     upload_per_byte: Price
     download_per_byte: Price
     conversion_per_element: Price
+    threads: Count | None = None
 
 
 class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tac_opt.base import Clock, InputError, PathLike, TimeLimitError, printable, write_bytes
 from tac_opt.base.errors import MismatchError, TargetError
-from tac_opt.base.isolation import run_isolated
+from tac_opt.base.isolation import Worker, run_isolated
 from tac_opt.checking.checker import Checker
 from tac_opt.checking.feeds import check_sizes, draw_feeds
 from tac_opt.export.deployment import ACCELERATORS, deploy
@@ -22,10 +22,12 @@ from tac_opt.schemas.json_files import to_json
 from tac_opt.schemas.settings import Settings, device_names
 from tac_opt.targets.target import JOB_FAILURES, Target
 from tac_opt.tflite.writer import model_bytes
+from tac_opt.tuning.prices import corrected
 from tac_opt.tuning.result import summarize, tuned_costs, winning_outcome, write_faults
 from tac_opt.tuning.tuner import Rules, Tuner
 
 _CALLS = 2  # the second shows state
+_MAY_LOOP = "it may loop forever on these inputs, or need a longer --run-time-limit or --time-limit"
 
 
 class Order(NamedTuple):
@@ -53,8 +55,11 @@ def tune_on(
     target, stored = checker.target, request.flow.model
     clock.report(f"Looking at {target.name}")
     request = _on_target(request, target, settings)
+    if order.timing:
+        request = _to_be_corrected(request, checker.threads)
     asked = (model_bytes(stored), request.name, order.inputs, None, order.seed, _CALLS)
-    feeds = run_isolated(draw_feeds, *asked, seconds=target.patience.left, what="the model")
+    with Worker(target.patience.left, "the model", _MAY_LOOP) as worker:
+        feeds = worker.call(draw_feeds, *asked)
     check_sizes(stored, feeds, order.inputs)
     mismatch = partial(_mismatch, order, target)
     rules = Rules(order.max_trials, order.timing, order.seed, mismatch)
@@ -94,6 +99,12 @@ def _on_target(request: Request, target: Target, settings: Settings) -> Request:
             failures[number] = Refusal(lack, "tune on another --target")
             warnings.append(f"the {device.name} is left out: {lack}")
     return replace(request, failures=failures, warnings=warnings)
+
+
+def _to_be_corrected(request: Request, threads: int) -> Request:
+    cpu, *accelerators = request.devices
+    devices = corrected([cpu.with_spec(threads=threads), *accelerators], {})
+    return replace(request, devices=devices, profile=request.profile.after_tuning())
 
 
 def _mismatch(order: Order, target: Target, content: bytes) -> str | None:

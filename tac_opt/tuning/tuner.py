@@ -174,6 +174,7 @@ class Tuner:
             except (InfeasibleError, TimeLimitError):
                 if self.winner is None:
                     raise
+                self._clock.check()
                 return None
             finally:
                 if quiet.interrupted:

@@ -145,6 +145,7 @@ def test_this_machine_times_and_checks_every_trial(file, command, tmp_path):
         ("--deploy {a} --json {folder}/a.costs.json", "two outputs"),
         ("--deploy {a} --inputs {folder}/a.fault1.npz", "is also an input"),
         ("--deploy {a} --save-costs {folder}", "is a folder"),
+        ("--deploy {folder}/a.fault1.npz/a.tflite", "cannot write"),
         ("--deploy {a} --run-time-limit nan", "not a number of seconds"),
         ("--deploy {a} --inputs {folder}/absent.npz", "absent.npz"),
     ],

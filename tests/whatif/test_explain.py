@@ -209,4 +209,4 @@ def test_the_tutorial_runs_as_written(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = re.findall(r"^tac-opt (.*)", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
     lines.remove("toolchain install qualcomm")
-    assert [command(*shlex.split(line)).exit_code for line in lines] == [0] * 13
+    assert [command(*shlex.split(line)).exit_code for line in lines] == [0] * 15
