@@ -57,7 +57,7 @@ def _winner(tuning: Tuning) -> str:
         return f"{best.name} wins, untimed: by the profile, it is the cheapest of those that {does}"
     took = f"{best.name} wins with {amount(best.measured)} µs"
     if best.is_baseline:
-        return f"{took}: no plan was faster than this baseline beyond the noise"
+        return f"{took}: no right file that was tried beat this baseline beyond the noise"
     if baseline is None or tuning.gain is None:
         return f"{took}: no baseline is right and meets the constraints"
     return f"{took}: {percent(max(tuning.gain, 0))} below the best baseline, {baseline.name}"

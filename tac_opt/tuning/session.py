@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tac_opt.base import Clock, InputError, PathLike, TimeLimitError, printable, write_bytes
 from tac_opt.base.errors import MismatchError, TargetError
+from tac_opt.base.files import real_path
 from tac_opt.base.isolation import Worker, run_isolated
 from tac_opt.checking.checker import Checker
 from tac_opt.checking.feeds import check_sizes, draw_feeds
@@ -79,6 +80,7 @@ def tune_on(
     name, digest = printable(Path(order.model).name), file_sha256(order.model)
     blank = Costs(model=name, model_sha256=digest, input_shapes=shapes, devices={})
     if (costs := tuned_costs(tuner, factors, blank)).devices:
+        real_path(order.costs_file).parent.mkdir(parents=True, exist_ok=True)
         write_bytes(order.costs_file, to_json(costs).encode())
         tuning.costs_file = str(order.costs_file).encode(errors="replace").decode()
     outcome.plan.tuning = tuning

@@ -63,7 +63,7 @@ def test_tuning_can_start_from_its_own_prices_but_not_replace_them(tune, tmp_pat
     costs = tune().tuning.costs_file
     with pytest.raises(tac_opt.InputError, match="is also an input"):
         tune(costs=costs)
-    again = tune(costs=costs, save_costs=tmp_path / "again.json").tuning
+    again = tune(costs=costs, save_costs=tmp_path / "new" / "again.json").tuning
     assert all(t.predicted == pytest.approx(t.measured, rel=0.2) for t in again.trials[:3])
 
 
