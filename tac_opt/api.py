@@ -1,5 +1,6 @@
 """The functions behind the commands."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -135,6 +136,7 @@ def verify(
     target: str = "local",
     remote_python: str | None = None,
     gpu_precision: str = "float16",
+    tolerance: float | None = None,
 ) -> "Verification":
     """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does.
 
@@ -145,8 +147,13 @@ def verify(
     from tac_opt.runtime.file_verification import compare_file
     from tac_opt.runtime.verification import compare
 
-    if not on_devices and (devices, target, remote_python) != (None, "local", None):
-        raise InputError("--devices, --target and --remote-python need --on-devices")
+    if not on_devices and (devices, target, remote_python, tolerance) != (
+        None,
+        "local",
+        None,
+        None,
+    ):
+        raise InputError("--devices, --target, --remote-python and --tolerance need --on-devices")
     isolated = partial(run_isolated, seconds=time_limit, what=f"running {model}")
     asked, check = (
         (inputs, signature, seed, calls),
@@ -158,7 +165,9 @@ def verify(
     from tac_opt.checking.verification import with_devices
     from tac_opt.targets.target import Patience
 
-    where = TuneSettings(target=target, remote_python=remote_python, gpu_precision=gpu_precision)
+    where = TuneSettings(
+        target=target, remote_python=remote_python, gpu_precision=gpu_precision, tolerance=tolerance
+    )
     with _checker(where, Patience(time_limit, "allow a longer --time-limit")) as checker:
         on_cpu, names = isolated(check, model, folder, *asked), device_names({"devices": devices})
         return with_devices(
@@ -176,9 +185,11 @@ def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"
         raise InputError(f"--gpu-precision: no {precision!r}; {suggest(precision, GPU_PRECISIONS)}")
     if not 1 <= (threads := settings.get("threads", 1)) <= 256:
         raise InputError(f"--threads: {threads} is not a number from 1 to 256")
+    if (tolerance := settings.get("tolerance")) is not None and not 0 < tolerance < math.inf:
+        raise InputError(f"--tolerance: {tolerance} is not a relative error above 0, such as 0.1")
     address, python = settings.get("target", "local"), settings.get("remote_python")
     with open_target(address, python, patience) as target, LocalTarget(patience) as host:
-        yield Checker(target, host, threads, precision == "float16")
+        yield Checker(target, host, threads, precision == "float16", tolerance)
 
 
 def _clock(settings: Settings) -> Clock:

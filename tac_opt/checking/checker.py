@@ -59,7 +59,11 @@ UNTESTABLE = Finding()  # of a piece that the CPU cannot run either
 
 
 class Checker:
-    def __init__(self, target: Target, host: Target, threads: int, float16: bool) -> None:
+    def __init__(
+        self, target: Target, host: Target, threads: int, float16: bool, tolerance: float | None
+    ) -> None:
+        """Without a `tolerance`, it suits the precision."""
+        self.tolerance = tolerance
         self.target, self._host, self.threads, self.float16 = target, host, threads, float16
 
     @property
@@ -158,7 +162,8 @@ class Checker:
         float16: bool,
     ) -> Finding:
         is_rounded = float16 or _is_quantized(subject.plain)
-        tolerance, checks = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE, []
+        usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE
+        tolerance, checks = self.tolerance or usual, []
         for name, tensor, position, calls in _outputs(subject):
             wanted, got = (
                 [_comparable(subject, n, tensor, side[n][position]) for n in calls]

@@ -75,6 +75,9 @@ threads = option("--threads N", "CPU threads.", type=click.IntRange(1, 256), def
 json_output = option("--json FILE", "Write the result as JSON; - is standard output.", "json_path")
 inputs = option("--inputs FILE.npz", "Arrays by input name; else random.")
 seed = option("--seed N", "For random inputs.", type=click.IntRange(0), default=0)
+tolerance = option(
+    "--tolerance X", "The relative error allowed on a device; else by its precision.", type=float
+)
 
 
 def target(precision: str) -> Decorator:

@@ -64,6 +64,7 @@ def run(
 @option("--on-devices", "Also compare the real accelerators' outputs with the CPU's.", is_flag=True)
 @option("--devices GPU", "With --on-devices: accelerators to ask for, in place of the file's own.")
 @flags.target(precision="float16")
+@flags.tolerance
 @flags.json_output
 def verify(model: str, folder: str, json_path: str | None, **options: Any) -> None:
     """Run the original and its export or deployed file on the same inputs, and compare."""

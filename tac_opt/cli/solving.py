@@ -71,6 +71,7 @@ def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
 @click.command()
 @click.argument("model")
 @flags.target(precision="float16")
+@flags.tolerance
 @flags.threads
 @flags.inputs
 @flags.seed

@@ -13,6 +13,7 @@ from tac_opt.schemas.plan import Plan
 from tac_opt.schemas.tuning import Fault, Trial, Tuning
 
 _SHOWN_FAULTS = 6
+_FEW_OPS = 8
 _VERDICTS = {
     "wrong": "wrong",
     "overflow": "overflows",
@@ -97,7 +98,9 @@ def _fault(fault: Fault) -> str:
     else:
         text = f"no fewer than all its {plural(len(ops), 'accelerated op')} fail alone; the file"
     remedy = {None: "", "CPU": " Kept on the CPU."}.get(fault.remedy, f" Mended by {fault.remedy}.")
-    return f"In {fault.trial}, {text} {fault.detail}.{remedy}"
+    is_drift = fault.kind == "wrong" and len(fault.forms) > _FEW_OPS
+    hint = " That may be rounding that adds up; see --gpu-precision and --tolerance." * is_drift
+    return f"In {fault.trial}, {text} {fault.detail}.{remedy}{hint}"
 
 
 def _reproduction(tuning: Tuning, fault: Fault) -> str | None:
@@ -106,6 +109,7 @@ def _reproduction(tuning: Tuning, fault: Fault) -> str | None:
         return None
     words = ["tac-opt", "verify", fault.file, fault.file, "--on-devices", "--inputs", fault.inputs]
     words += ["--gpu-precision", "float32"] * (tuning.gpu_precision == "float32")
+    words += ["--tolerance", f"{tuning.tolerance}"] * (tuning.tolerance is not None)
     return shlex.join(words + tuning.target_flags)
 
 

@@ -196,14 +196,15 @@ class GpuModel:
                     f"{[value.shape for value in inputs]}; solve again with --input-shape"
                 )
             for (buffer, _), value in zip(fed, inputs, strict=True):
-                buffer.write(np.ascontiguousarray(value))
+                buffer.write(np.ravel(value).view(np.uint8))  # the bindings lack int16
             self._model.run_by_index(signature, [b for b, _ in fed], [b for b, _ in read])
-            return [
-                np.reshape(buffer.read(math.prod(t["shape"]), np.dtype(t["dtype"])), t["shape"])
-                for buffer, t in read
-            ]
-        except (RuntimeError, ValueError) as error:
+            return [_contents(buffer, np.dtype(t["dtype"]), t["shape"]) for buffer, t in read]
+        except (RuntimeError, TypeError, ValueError) as error:
             raise DeviceUnavailable(f"the GPU failed to run it: {error}") from None
+
+
+def _contents(buffer: Any, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    return np.reshape(buffer.read(math.prod(shape) * dtype.itemsize, np.uint8).view(dtype), shape)
 
 
 NO_GPU = "this machine has no GPU that LiteRT can use"
@@ -219,4 +220,5 @@ def _gpu_complaint(log: str, error: Exception, is_alone: bool) -> str:
     errors = [
         re.sub(r"^.*?: [A-Z_]+: ", "", own) for own in errors if "not supported by" not in own
     ]
-    return f"the GPU accelerator cannot compile it: {errors[0] if errors else error}"
+    cause = errors[0] if errors else str(error).rpartition("└ ")[2]
+    return f"the GPU accelerator cannot compile it: {cause.strip().rstrip('.')}"

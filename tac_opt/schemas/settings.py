@@ -47,6 +47,7 @@ class TuneSettings(Settings, total=False):
     target: str
     remote_python: str | None
     gpu_precision: str  # one of GPU_PRECISIONS
+    tolerance: float | None
     threads: int
     inputs: PathLike | None
     seed: int

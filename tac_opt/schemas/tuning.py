@@ -53,6 +53,7 @@ class Tuning(Struct, kw_only=True):
     target_flags: list[str]  # that choose it
     system: str
     gpu_precision: str
+    tolerance: float | None  # if the user gave one
     float16_emulated: bool
     checked: bool  # whether outputs were compared
     winner: str

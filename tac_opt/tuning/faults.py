@@ -57,7 +57,7 @@ class Failure:
             kinds.setdefault(culprit.forms, []).append(culprit)
         for alike in kinds.values():
             yield self._diagnosis(alike, remedy_for)
-        if not kinds:
+        if not kinds and subject.accelerated:
             yield self.unexplained(remedy_for is not None)
 
     def unexplained(self, is_remedied: bool) -> Diagnosis:

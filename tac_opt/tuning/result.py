@@ -110,6 +110,7 @@ def summarize(tuner: Tuner, winner: Attempt, factors: Factors, faults: list[Faul
         target_flags=target.flags,
         system=tuner.system,
         gpu_precision="float16" if checker.float16 else "float32",
+        tolerance=checker.tolerance,
         float16_emulated=any("GPU" in own.accelerators for own in trials)
         and checker.emulates_float16,
         checked=target.returns_outputs,

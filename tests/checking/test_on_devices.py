@@ -7,6 +7,7 @@ import pytest
 import tac_opt
 from testkit import faulty_models
 from testkit.faulty_models import EAGER
+from testkit.graphs import chain
 from tests.resources import DETECTOR, real_model, require_gpu, use_float16_gpu
 
 ON_GPU = {"devices": "GPU", "overrides": EAGER}
@@ -96,6 +97,22 @@ def test_a_choice_at_the_end_excuses_no_fault_before_it(file, tmp_path):
     assert not tac_opt.verify(model, file, on_devices=True).ok
 
 
+def test_the_tolerance_is_the_users_to_choose(file, tmp_path):
+    tac_opt.solve(model := chain(tmp_path, "TANH", "EXP", "SIN"), deploy=file, **ON_GPU)
+    assert [tac_opt.verify(model, file, on_devices=True, tolerance=x).ok for x in (1e-9, 0.01)] == [
+        False,
+        True,
+    ]
+    with pytest.raises(tac_opt.InputError, match="above 0"):
+        tac_opt.verify(model, file, on_devices=True, tolerance=float("nan"))
+
+
+def test_int16_ports_are_no_fault_of_the_gpu(file, tmp_path):
+    model = chain(tmp_path, "ABS", dtype="int16", shape=[1, 8])
+    result = tac_opt.verify(model, model, on_devices=True, devices="GPU")
+    assert [(check.ok, check.compared) for check in result.on_devices.outputs] == [(True, 24)]
+
+
 @pytest.mark.parametrize("exported", [False, True])
 def test_an_accelerator_that_is_absent_is_never_called_verified(tmp_path, exported):
     path = tmp_path / ("export" if exported else "a.tflite")
@@ -104,7 +121,9 @@ def test_an_accelerator_that_is_absent_is_never_called_verified(tmp_path, export
         tac_opt.verify(DETECTOR, path, on_devices=True)
 
 
-@pytest.mark.parametrize("flags", ["--target adb", "--devices GPU", "--gpu-precision float32"])
+@pytest.mark.parametrize(
+    "flags", ["--target adb", "--tolerance 1", "--devices GPU", "--gpu-precision float32"]
+)
 def test_flags_for_devices_are_not_ignored(command, flags):
     result = command("verify", DETECTOR, DETECTOR, *flags.split())
     assert (result.exit_code, "--on-devices" in result.stderr) == (2, True)
