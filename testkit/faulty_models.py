@@ -14,7 +14,7 @@ def constant(value) -> Tensor:
     return Tensor.constant("constant", np.array(value, np.float32))
 
 
-def _features(graph: Graph, layers: int = 3) -> Tensor:
+def _features(graph: Graph, layers: int = 2) -> Tensor:
     x = graph.input((1, 32, 32, 8))
     for _ in range(layers):
         x = graph.op("TANH", graph.conv(x, 8))

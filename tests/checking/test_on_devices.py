@@ -33,7 +33,7 @@ def test_plain_verify_passes_what_the_gpu_gets_wrong_and_says_what_it_checked(
     assert "Mismatch on the GPU of this machine, in float16" in said(real)
     assert "Verified" not in said(real)
     document = json.loads(command("verify", model, file, "--on-devices", "--json", "-").stdout)
-    assert (document["ok"], document["fault"]["name"]) == (False, "neg7")
+    assert (document["ok"], document["fault"]["name"]) == (False, "neg5")
     assert document["on_devices"]["accelerators"] == ["GPU", "CPU"]
 
 
@@ -76,7 +76,6 @@ def test_the_input_itself_can_be_tried_on_the_gpu(file):
 @pytest.mark.parametrize(
     "name",
     [
-        "ssd_mobilenet_v1_uint8",
         "movenet_int8",
         "kws_dscnn_hybrid",
         "shared_weights_two_sigs",

@@ -11,7 +11,7 @@ from tac_opt.tflite.reader import read_model
 from tac_opt.transforms.rewrites.arithmetic import UnrollSoftmax
 from testkit import faulty_models
 from testkit.faulty_models import EAGER
-from tests.resources import network, require_gpu, use_float16_gpu
+from tests.resources import real_model, require_gpu, use_float16_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -107,9 +107,9 @@ def test_a_plan_that_differs_from_the_input_is_never_deployed(tune, tmp_path, mo
         tune(faulty_models.masked_softmax(tmp_path), pins=["type:SOFTMAX=GPU"])
 
 
-def test_composites_that_kill_the_process_are_named_and_inlined(tune, tmp_path):
-    plan = tune(network("rms_norm_composites", tmp_path))
+def test_composites_that_kill_the_process_are_named_and_inlined(tune):
+    plan = tune(real_model("group_norm_offset_buffers"))
     (fault,) = plan.tuning.faults
-    assert (fault.trial, fault.kind, len(fault.places)) == ("delegate:GPU", "crash", 6)
-    assert {op.type for (op,) in fault.places} == {"odml.rms_norm"}
+    assert (fault.trial, fault.kind, len(fault.places)) == ("delegate:GPU", "crash", 1)
+    assert {op.type for (op,) in fault.places} == {"odml.group_norm"}
     assert (plan.accelerated, plan.tuning.best.correct) == (1, True)

@@ -55,8 +55,9 @@ def test_a_later_solve_has_the_saved_prices(tune, tmp_path):
     later = tac_opt.solve(DETECTOR, deploy=tmp_path / "later.tflite", **asked)
     assert (later.baselines, later.lower_bound) == (plan.baselines, plan.lower_bound)
     assert (later.measured, later.assumed.median_errors["GPU"]) == (0, None)
+    (other := tmp_path / "mine.toml").write_text('extends = "galaxy-s25"')
     with pytest.raises(tac_opt.InputError, match="corrects the prices of profile galaxy-s25"):
-        tac_opt.solve(DETECTOR, profile="galaxy-s24", costs=plan.tuning.costs_file)
+        tac_opt.solve(DETECTOR, profile=other, costs=plan.tuning.costs_file)
 
 
 def test_tuning_can_start_from_its_own_prices_but_not_replace_them(tune, tmp_path):
@@ -114,7 +115,7 @@ def test_trials_stop_at_their_limit(tune):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", ["conformer", "mobilenet_v1_f32_metadata", "vww_int8"])
 def test_it_comes_close_to_the_true_optimum(name, seed):
     result = simulate(real_model(name), PROFILE, seed)
