@@ -92,9 +92,7 @@ def tune(
 
 
 def tune_outcome(
-    model: PathLike,
-    settings: TuneSettings,
-    output: PathLike | None = None,
+    model: PathLike, settings: TuneSettings, output: PathLike | None = None
 ) -> Outcome:
     """Like `tune`, but returns what `render_html` takes, also if the target was lost midway."""
     from tac_opt.export.deployment import check_deployable
@@ -147,18 +145,12 @@ def verify(
     from tac_opt.runtime.file_verification import compare_file
     from tac_opt.runtime.verification import compare
 
-    if not on_devices and (devices, target, remote_python, tolerance) != (
-        None,
-        "local",
-        None,
-        None,
-    ):
+    is_chosen = target != "local" or any(x is not None for x in (devices, remote_python, tolerance))
+    if is_chosen and not on_devices:
         raise InputError("--devices, --target, --remote-python and --tolerance need --on-devices")
     isolated = partial(run_isolated, seconds=time_limit, what=f"running {model}")
-    asked, check = (
-        (inputs, signature, seed, calls),
-        compare_file if is_deployed_file(folder) else compare,
-    )
+    asked = (inputs, signature, seed, calls)
+    check = compare_file if is_deployed_file(folder) else compare
     if not on_devices:
         return isolated(check, model, folder, *asked)
     from tac_opt.checking.feeds import draw_feeds

@@ -122,11 +122,9 @@ def _mismatch(order: Order, target: Target, content: bytes) -> str | None:
             if clock := target.patience.clock:
                 clock.check()
             return f"cannot be compared with the input: {error}"
-    return (
-        f"differs from the input on the CPU by {fault.error:.2g}"
-        if fault and fault.differs
-        else None
-    )
+    if fault is None or not fault.differs:
+        return None
+    return f"differs from the input on the CPU by {fault.error:.2g}"
 
 
 def _no_winner(tuner: Tuner) -> BaseException:
