@@ -45,7 +45,7 @@ class Pieces:
         """`reference` is a form of the model with the same activations."""
         read = [tensor for op in self.ops for tensor in op.operands if is_fed(tensor)]
         wanted = read if for_any_piece else [*free_inputs(self.ops), *self._ends.intersection(read)]
-        taps = [tensor for tensor in dict.fromkeys(wanted) if tensor not in self._values]
+        taps = list(dict.fromkeys(wanted))
         if not (taps and self._own):
             return  # what a called subgraph reads is made up
         graphs = list(reference.subgraphs)

@@ -19,12 +19,12 @@ def as_on_gpu(model: Model, on_gpu: Collection[Op], float16: bool) -> Model:
     """
     widening, halves, graphs = WeightsToFloat(), _Halves(), []
     for graph in model.subgraphs:
-        ops = []
-        for op in (op for op in graph.ops if not op.is_weight_op):
+        placed, ops = [op for op in graph.ops if not op.is_weight_op], []
+        for op in placed:
             is_hybrid = op in on_gpu and op.type in widening.op_types and not widening.mismatch(op)
             (new,) = widening.build(op) if is_hybrid else [op]
             ops += halves.around(new) if float16 and op in on_gpu else [new]
-        is_same = ops == [op for op in graph.ops if not op.is_weight_op]
+        is_same = ops == placed
         graphs.append(graph if is_same else replace(graph, ops=with_weight_ops(ops, graph.outputs)))
     return model if graphs == model.subgraphs else replace(model, subgraphs=graphs)
 

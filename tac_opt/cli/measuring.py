@@ -136,10 +136,9 @@ def _check_flags(devices: list[str] | None, sources: dict[str, bool]) -> None:
         raise InputError("--chip needs --qualcomm")
     if source != "--vela" and (given("accelerator_config") or given("clock_mhz")):
         raise InputError("--accelerator-config and --clock-mhz need --vela")
-    for name in filter(
-        given, ["threads", "target", "remote_python", "gpu_precision"] * bool(source)
-    ):
-        raise InputError(f"--{name.replace('_', '-')} is for timing on a machine; leave it out")
+    for name in ("threads", "target", "remote_python", "gpu_precision"):
+        if source and given(name):
+            raise InputError(f"--{name.replace('_', '-')} is for timing on a machine; leave it out")
 
 
 def _check_output(output: str, inputs: list[str | None]) -> None:

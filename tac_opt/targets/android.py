@@ -122,7 +122,7 @@ class AndroidTarget(Target):
             raise NativeError(f"LiteRT crashed ({signal.strsignal(code - 128)})")
         if code or (us := timed_us(output)) is None:
             errors = re.findall(r"^ERROR: (?:\[.*?\] )?(.+)$", output, re.M)
-            cause = errors[0] if errors else output.strip().rpartition("\n")[2] or "no message"
+            cause = errors[0] if errors else _last_line(output)
             failure = RuntimeFailure if job.accelerators == ("CPU",) else DeviceUnavailable
             raise failure(f"benchmark_model failed: {cause.strip()}")
         return max(us, 0.5)  # it counts whole microseconds
