@@ -1,13 +1,13 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
-Each numbered step is the row of the same number in docs/formulation.md. Those for weights are in
-`solver/weights.py`.
+Each numbered step is the row of the same number in docs/formulation.md. Those from 8 on are in
+`solver/`: in `launches.py`, `weights.py` and `periods.py`.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import cached_property, singledispatch
-from itertools import accumulate, groupby, pairwise
-from typing import TypeAlias
+from itertools import accumulate, groupby
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from ortools.sat.python import cp_model
@@ -20,28 +20,44 @@ from tac_opt.placement import (
     Launches,
     OpCosts,
     PartitionCap,
+    PartitionSize,
     Problem,
     Term,
     Weights,
 )
+from tac_opt.placement.periods import ledger_of
 from tac_opt.placement.problem import Placement
 from tac_opt.placement.schedule import direct_predecessors
-from tac_opt.placement.terms import partition_caps
+from tac_opt.placement.terms import launch_costs, partition_caps
 
 Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
 
 
-def encode(
-    problem: Problem, hint: Placement, most_launches: Mapping[int, int] | None = None
-) -> "Encoding":
-    """Partition counts are exact for one lane, and a lower bound for several. To make
-    them exact, `most_launches` says how many launches to lay out in each subgraph."""
+def encode(problem: Problem, hint: Placement) -> "Encoding":
+    """Partition counts are exact for one lane with no cap on sizes. Otherwise they are a lower
+    bound, until `solver/launches.py` lays the launches out."""
     encoding = Encoding(problem, hint)
     for term in problem.terms:
         encode_term(term, encoding)
-    for subgraph, most in (most_launches or {}).items():
-        encoding.share_one_order(subgraph, most)
     return encoding
+
+
+class Account:
+    """What some terms pay."""
+
+    def __init__(self) -> None:
+        self.prices: list[int] = []
+        self.times: list[Expression] = []
+        self.payers: list[int] = []  # a bit for each device whose load has the payment
+
+    @property
+    def total(self) -> cp_model.LinearExpr:
+        return cp_model.LinearExpr.weighted_sum(self.times, self.prices)
+
+    def load(self, device: int) -> cp_model.LinearExpr:
+        own = [n for n, payers in enumerate(self.payers) if payers >> device & 1]
+        times, prices = [self.times[n] for n in own], [self.prices[n] for n in own]
+        return cp_model.LinearExpr.weighted_sum(times, prices)
 
 
 class Encoding:
@@ -52,8 +68,9 @@ class Encoding:
         self.problem, self.hint = problem, hint
         self.model = cp_model.CpModel()
         self.hinted_values: dict[int, int] = {}  # by variable's index
-        self._payments: list[Expression] = []
-        self._prices: list[int] = []
+        self._account = Account()  # that of the objective, but while a ledger is encoded
+        self._ledgers: dict[Problem, Account] = {}
+        self.lane_levels: dict[tuple[int, Lane], dict[int, Expression]] = {}  # by subgraph and lane
         self._partitions: dict[tuple[int, Lane], cp_model.IntVar] = {}
         self.held: dict[Weights, tuple[Expression, int]] = {}  # bytes, and those under the hint
         self._at: dict[tuple[int, int], Expression] = {}
@@ -65,13 +82,24 @@ class Encoding:
         self.hinted_values[variable.index] = int(hinted)
         return variable
 
-    def pay(self, price: float, times: Expression) -> None:
-        self._prices.append(int(price))
-        self._payments.append(times)
+    def pay(self, price: float, times: Expression, payers: int = 0) -> None:
+        if price:
+            self._account.prices.append(int(price))
+            self._account.times.append(times)
+            self._account.payers.append(payers)
+
+    def account(self, ledger: Problem) -> Account:
+        """What the ledger's terms pay, apart from the objective."""
+        if ledger not in self._ledgers:
+            objective, self._account = self._account, Account()
+            for term in ledger.terms:
+                encode_term(term, self)
+            self._ledgers[ledger], self._account = self._account, objective
+        return self._ledgers[ledger]
 
     @property
     def objective(self) -> cp_model.LinearExpr:
-        return cp_model.LinearExpr.weighted_sum(self._payments, self._prices)
+        return self._account.total
 
     def sites(self, solver: cp_model.CpSolver) -> Array:
         """The placement that the solver found."""
@@ -84,36 +112,48 @@ class Encoding:
         takes = {site: self.variable(f"op{op}_at{site}", site == hint) for site in others}
         if len(takes) > 1:
             self.model.add_at_most_one(takes.values())
-        return {first: 1 - _sum(takes.values()), **takes}
+        return {first: 1 - sum_of(takes.values()), **takes}
 
     def at(self, op: int, sites: int) -> Expression:
         """1 if the op is at one of the sites in a bit mask, else 0."""
         if (found := self._at.get((op, sites))) is None:
             inside = [taken for site, taken in self.takes[op].items() if sites >> site & 1]
-            found = self._at[op, sites] = 1 if len(inside) == len(self.takes[op]) else _sum(inside)
+            found = self._at[op, sites] = (
+                1 if len(inside) == len(self.takes[op]) else sum_of(inside)
+            )
         return found
 
     def exclude(self, sites: Array) -> None:
         """Rules one placement out."""
         same = [own[site] for own, site in zip(self.takes, sites.tolist(), strict=True)]
-        self.model.add(_sum(same) < len(same))
+        self.model.add(sum_of(same) < len(same))
 
     def partitions(self, subgraph: int, device: int) -> Expression:
         """2. A lane has as many partitions as the most times that any path enters it."""
-        lanes = [Lane(device, group) for group in self._spans[subgraph]]
-        for lane in (lane for lane in lanes if (subgraph, lane) not in self._partitions):
-            hinted, most = (
-                self.hint.schedules[subgraph].lanes.count(lane),
-                self.most_partitions(subgraph, lane),
-            )
-            count = self.variable(f"partitions{subgraph}_on{device}", hinted, most)
-            levels = self.levels(subgraph, [lane], most)
-            followed = {earlier for op in levels for earlier in self._predecessors[op]}
+        lanes = (Lane(device, group) for group in self._spans[subgraph])
+        return sum_of(self.partitions_of(subgraph, lane) for lane in lanes)
+
+    def partitions_of(self, subgraph: int, lane: Lane) -> cp_model.IntVar:
+        if (subgraph, lane) not in self._partitions:
+            hinted = self.hint.schedules[subgraph].lanes.count(lane)
+            most = self.most_partitions(subgraph, lane)
+            count = self.variable(f"partitions{subgraph}_on{lane.device}", hinted, most)
+            is_cut = any(cap.device == lane.device for cap in self.problem.find(PartitionSize))
+            levels = self.lane_levels[subgraph, lane] = self.levels(subgraph, [lane], most, is_cut)
+            followed = {earlier for op in levels for earlier in self.predecessors[op]}
             for op in levels:
                 if op not in followed:
                     self.model.add(count >= levels[op])
             self._partitions[subgraph, lane] = count
-        return _sum(self._partitions[subgraph, lane] for lane in lanes)
+        return self._partitions[subgraph, lane]
+
+    def counts_partitions(self, device: int) -> bool:
+        """Whether it has a cap on them or a launch cost."""
+        priced = ledger_of(self.problem) or self.problem
+        return device in partition_caps(self.problem) or bool(launch_costs(priced)[device])
+
+    def counted_lanes(self, subgraph: int) -> list[Lane]:
+        return sorted(lane for own, lane in self._partitions if own == subgraph)
 
     def most_partitions(self, subgraph: int, lane: Lane) -> int:
         """Small domains search faster."""
@@ -132,13 +172,13 @@ class Encoding:
         levels: dict[int, Expression] = {}
         for op, is_on in on.items():
             stage = schedule.stages[op - self.problem.subgraphs[subgraph].start]
-            before = [earlier for earlier in self._predecessors[op] if earlier in on]
+            before = [earlier for earlier in self.predecessors[op] if earlier in on]
             floors = [] if before else [is_on]
             for earlier in before:
-                may_enter = not (_is(on[earlier], 1) or _is(is_on, 0))
+                may_enter = not (is_value(on[earlier], 1) or is_value(is_on, 0))
                 if may_enter:
                     floors.append(levels[earlier] + is_on - on[earlier])
-                if not may_enter or not (_is(on[earlier], 0) or _is(is_on, 1)):
+                if not may_enter or not (is_value(on[earlier], 0) or is_value(is_on, 1)):
                     floors.append(levels[earlier])
             if len(floors) == 1 and not may_rise and _is_short(floors[0]):
                 levels[op] = floors[0]
@@ -148,42 +188,12 @@ class Encoding:
                 self.model.add(levels[op] >= floor)
         return levels
 
-    def share_one_order(self, subgraph: int, most: int) -> None:
-        """8. Lays out launches of one lane each, and puts every op of those lanes into one."""
-        model, schedule = self.model, self.hint.schedules[subgraph]
-        lanes = sorted(lane for own, lane in self._partitions if own == subgraph)
-        hinted = [(2 * k + 1, lane) for k, lane in enumerate(schedule.lanes) if lane in lanes]
-        hinted += [(-1, Lane(-1))] * (most - len(hinted))  # the stage and the lane of each launch
-        launches = [
-            {own: self.variable(f"launch{subgraph}_{k}", own == lane) for own in lanes}
-            for k, (_, lane) in enumerate(hinted[:most])
-        ]
-        for earlier, later in pairwise([1, *(_sum(launch.values()) for launch in launches)]):
-            model.add(earlier >= later)
-        for lane in lanes:
-            model.add(self._partitions[subgraph, lane] >= _sum(own[lane] for own in launches))
-
-        levels = self.levels(subgraph, lanes, most, may_rise=True)
-        for op, is_on in self.on(subgraph, lanes).items():
-            if _is(is_on, 0):
-                continue
-            stage = schedule.stages[op - self.problem.subgraphs[subgraph].start]
-            inside = [self.variable(f"op{op}_in{k}", hinted[k][0] == stage) for k in range(most)]
-            model.add(_sum(inside) == is_on)
-            position = cp_model.LinearExpr.weighted_sum(inside, range(1, most + 1))
-            model.add(levels[op] >= position)
-            model.add(levels[op] <= position + most * (1 - is_on))
-            for lane in (lane for lane in lanes if lane.group == self.problem.groups.get(op, 0)):
-                if not _is(on := self.at(op, self._sites_of([lane.device])), 0):
-                    for is_in, launch in zip(inside, launches, strict=True):
-                        model.add(launch[lane] >= is_in + on - 1)
-
     def on(self, subgraph: int, lanes: Collection[Lane]) -> dict[int, Expression]:
         """By op, from the first that may be in one of the lanes to the last."""
         groups, spans = self.problem.groups, [self._spans[subgraph][own.group] for own in lanes]
         sites = dict.fromkeys(self._spans[subgraph], 0)
         for lane in lanes:
-            sites[lane.group] |= self._sites_of([lane.device])
+            sites[lane.group] |= self.sites_of([lane.device])
         ops = range(
             min((s.start for s in spans), default=0), max((s.stop for s in spans), default=0)
         )
@@ -199,11 +209,11 @@ class Encoding:
                 own[group] = range(own[group].start if group in own else op, op + 1)
         return spans
 
-    def _sites_of(self, devices: Collection[int]) -> int:
+    def sites_of(self, devices: Collection[int]) -> int:
         return sum(1 << s for s, d in enumerate(self.problem.site_devices.tolist()) if d in devices)
 
     @cached_property
-    def _predecessors(self) -> list[list[int]]:
+    def predecessors(self) -> list[list[int]]:
         return direct_predecessors(self.problem.predecessors)  # other rows only slow the LP
 
 
@@ -215,12 +225,11 @@ def encode_term(term: Term, encoding: Encoding) -> None:
 
 @encode_term.register
 def _pay_for_ops(term: OpCosts, encoding: Encoding) -> None:
-    """3. Each op pays for its first candidate, and the difference if it takes another."""
+    """3. Each op pays for the candidate that it takes."""
+    payers = (1 << encoding.problem.site_devices).tolist()
     for takes, prices in zip(encoding.takes, term.prices.tolist(), strict=True):
-        first, *others = takes
-        encoding.pay(prices[first], 1)
-        for site in others:
-            encoding.pay(prices[site] - prices[first], takes[site])
+        for site, is_taken in takes.items():
+            encoding.pay(prices[site], is_taken, payers[site])
 
 
 @encode_term.register
@@ -234,38 +243,59 @@ def _pay_at_boundaries(term: Boundaries, encoding: Encoding) -> None:
 
     rows, producers = term.price_rows.tolist(), term.producers.tolist()
     hinted, triggers = term.paid(encoding.hint.sites).tolist(), term.reader_sites.tolist()
-    sites_by_price = [list(map(_sites_by_price, row)) for row in term.prices.tolist()]
+    hinted_sites = [*encoding.hint.sites.tolist(), term.caller_site]
+    # Only loads tell payers apart, and each further kind of source takes a variable.
+    payers = term.payers * (ledger_of(encoding.problem) is not None)
+    pairs = zip(term.prices.tolist(), payers.tolist(), strict=True)
+    by_charge = [list(map(_sources, *row)) for row in pairs]
     for tensor, reads in groupby(term.reads.tolist(), lambda read: read[0]):
         producer, readers = producers[tensor], [reader for _, reader in reads]
-        for charge, by_price in enumerate(sites_by_price[rows[tensor]]):
+        for charge, own in enumerate(by_charge[rows[tensor]]):
             needs = [at(r, triggers[charge]) for r in readers if possible[r] & triggers[charge]]
-            sources = {p: at(producer, s) for p, s in by_price if needs and possible[producer] & s}
+            sources = {
+                s: at(producer, s.sites) for s in own if needs and possible[producer] & s.sites
+            }
             if sources:
-                name = f"tensor{tensor}_pays{charge}"
-                _pay_once(encoding, name, sources, needs, hinted[tensor][charge])
+                hinted_source = bool(hinted[tensor][charge]) << hinted_sites[producer]
+                _pay_once(encoding, f"tensor{tensor}_pays{charge}", sources, needs, hinted_source)
+
+
+class _Source(NamedTuple):
+    """The producer's sites, as a bit mask, at which a charge has one price and the same payers."""
+
+    price: float
+    payers: int
+    sites: int
+
+
+def _sources(prices: list[float], payers: list[int]) -> list[_Source]:
+    sites: dict[tuple[float, int], int] = {}
+    for site, key in enumerate(zip(prices, payers, strict=True)):
+        sites[key] = sites.get(key, 0) | 1 << site
+    return [_Source(*key, own) for key, own in sites.items() if key[0]]
 
 
 def _pay_once(
     encoding: Encoding,
     name: str,
-    sources: dict[float, Expression],
+    sources: dict[_Source, Expression],
     needs: list[Expression],
-    hinted: float,
+    hinted_source: int,
 ) -> None:
-    """`sources` says, by price, if the producer is where that price holds. An int here is 1."""
+    """`sources` says if the producer is at each. An int here is 1."""
     if int in map(type, needs):
         paid = sources
     elif len(needs) == 1 and int in map(type, sources.values()):
         paid = dict.fromkeys(sources, needs[0])
     else:
-        paid = {price: encoding.variable(name, price == hinted) for price in sources}
-        unpaid = _sum(sources.values()) - _sum(paid.values())
+        paid = {s: encoding.variable(name, bool(s.sites & hinted_source)) for s in sources}
+        unpaid = sum_of(sources.values()) - sum_of(paid.values())
         for need in needs:
             encoding.model.add(unpaid + need <= 1)
-        for price in sources if len(sources) > 1 else ():
-            encoding.model.add(paid[price] <= sources[price])
-    for price, is_paid in paid.items():
-        encoding.pay(price, is_paid)
+        for source in sources if len(sources) > 1 else ():
+            encoding.model.add(paid[source] <= sources[source])
+    for source, is_paid in paid.items():
+        encoding.pay(source.price, is_paid, source.payers)
 
 
 @encode_term.register
@@ -273,7 +303,7 @@ def _pay_for_launches(term: Launches, encoding: Encoding) -> None:
     """5. A device pays its launch cost for each partition."""
     for subgraph in range(len(encoding.problem.subgraphs)):
         for device in np.flatnonzero(term.prices).tolist():
-            encoding.pay(term.prices[device], encoding.partitions(subgraph, device))
+            encoding.pay(term.prices[device], encoding.partitions(subgraph, device), 1 << device)
 
 
 @encode_term.register
@@ -296,16 +326,10 @@ def _stay_within_budget(term: Budget, encoding: Encoding) -> None:
             for is_taken in taken:
                 encoding.model.add(used >= is_taken)
         total.append(size * used)
-    encoding.model.add(_sum(total) <= term.most)
+    encoding.model.add(sum_of(total) <= term.most)
 
 
-def _sites_by_price(prices: list[float]) -> list[tuple[float, int]]:
-    """A bit mask of sites for each price above zero."""
-    distinct = filter(None, dict.fromkeys(prices))
-    return [(p, sum(1 << site for site, own in enumerate(prices) if own == p)) for p in distinct]
-
-
-def _sum(parts: Iterable[Expression]) -> Expression:
+def sum_of(parts: Iterable[Expression]) -> Expression:
     """Stays an int where it can, which lets the steps leave out rows that always hold."""
     parts = list(parts)
     return cp_model.LinearExpr.sum(parts) if len(parts) > 1 else parts[0] if parts else 0
@@ -315,6 +339,6 @@ def _is_short(expression: Expression) -> bool:
     return isinstance(expression, int) or len(cp_model.FlatIntExpr(expression).vars) <= 3
 
 
-def _is(expression: Expression, value: int) -> bool:
+def is_value(expression: Expression, value: int) -> bool:
     """`==` would build a constraint."""
     return isinstance(expression, int) and expression == value

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.encode import encode
 from tac_opt.formulation.instance import formulate
 from tac_opt.formulation.request import make_request
 from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, score
 from tac_opt.placement.terms import Charge
 from tac_opt.placement.weights import Item, Streaming, WeightMemory, Weights
+from tac_opt.solver.launches import Layout
 
 
 def problem_of(model, **settings):
@@ -46,6 +48,7 @@ def random_problem(random, op_count, price=None):
         producers=np.arange(op_count + 1),
         reads=np.array(sorted(reads)),
         caller_site=int(random.integers(0, 2)),
+        payers=np.arange(3 * 4 * site_count).reshape(3, 4, site_count) * 5 % 8,
     )
     terms = [OpCosts(costs), boundaries]
     if random.random() < 0.5:
@@ -65,8 +68,18 @@ def with_even_moves(problem, random):
     prices = random.integers(0, 30, (3, 1, 1)) * (1.0 - np.eye(count))
     prices[2, 0, 1] += random.integers(0, 2) * 9
     charges = tuple(Charge(False, 1 << site) for site in range(count))
-    boundaries = replace(Boundaries.of(problem), charges=charges, prices=prices)
+    boundaries = replace(
+        Boundaries.of(problem), charges=charges, prices=prices, payers=prices.astype(int) * 0
+    )
     return replace(problem, terms=(problem.op_costs, boundaries))
+
+
+def laid_out(problem, hint):
+    """The CP-SAT model with room for a launch for every op."""
+    encoding = encode(problem, hint)
+    for subgraph, ops in enumerate(problem.subgraphs):
+        Layout(encoding, subgraph, len(ops))
+    return encoding
 
 
 def feasible_scores(problem):

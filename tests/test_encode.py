@@ -7,7 +7,7 @@ from ortools.sat.python import cp_model
 import tac_opt
 from tac_opt.encode import encode
 from tac_opt.solver import cp_sat
-from testkit.problems import feasible_scores, random_problem
+from testkit.problems import feasible_scores, laid_out, random_problem
 from tests.resources import DETECTOR
 
 
@@ -16,8 +16,7 @@ def cases(batch):
         random = np.random.default_rng(seed)
         problem = random_problem(random, 5)
         if scores := feasible_scores(problem):
-            one_order = {number: len(ops) for number, ops in enumerate(problem.subgraphs) if ops}
-            yield problem, scores, scores[random.integers(len(scores))], one_order
+            yield problem, scores, scores[random.integers(len(scores))]
 
 
 def least(encoding):
@@ -30,16 +29,16 @@ def least(encoding):
 @pytest.mark.parametrize("batch", range(4))
 @pytest.mark.slow
 def test_levels_give_a_bound_and_one_order_gives_the_optimum(batch):
-    for problem, scores, hint, one_order in cases(batch):
+    for problem, scores, hint in cases(batch):
         optimum = min(each.total for each in scores)
         assert least(encode(problem, hint)) <= optimum
-        assert least(encode(problem, hint, one_order)) == optimum
+        assert least(laid_out(problem, hint)) == optimum
 
 
 @pytest.mark.parametrize("batch", range(4))
 def test_the_hint_of_any_feasible_placement_is_a_solution_at_its_cost(batch):
-    for problem, _, hint, one_order in cases(batch):
-        encoding = encode(problem, hint, one_order)
+    for problem, _, hint in cases(batch):
+        encoding = laid_out(problem, hint)
         domains = [set(variable.domain) for variable in encoding.model.proto.variables]
         assert all(n in encoding.hinted_values or len(own) == 1 for n, own in enumerate(domains))
         for index, value in encoding.hinted_values.items():
@@ -56,9 +55,9 @@ def test_cp_sat_starts_from_the_best_baseline(monkeypatch):
         solver.log_callback = log.append
         return solver
 
-    def watched(problem, hint, *rest):
+    def watched(problem, hint):
         hints.append(hint)
-        return encode(problem, hint, *rest)
+        return encode(problem, hint)
 
     monkeypatch.setattr(cp_sat, "tuned_solver", logging_solver)
     monkeypatch.setattr(cp_sat, "encode", watched)

@@ -44,6 +44,11 @@ def amount(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def rate(period: float, unit: str, form: str = "{}") -> str:
+    """Inputs a second, in that form; nothing if the period is no time."""
+    return form.format(f"{amount(1e6 / period)} inputs a second") if unit == "us" and period else ""
+
+
 def percent(share: float) -> str:
     """Only all is 100%, and only nothing is 0%."""
     if share in (0, 1):

@@ -122,6 +122,12 @@ solving = _together(
         _caps,
     ),
     option(
+        "--objective latency|throughput",
+        "The time of one input, or the rate of a stream on all devices at once.",
+        default="latency",
+    ),
+    option("--max-latency COST", "With throughput: the most that one input may take.", type=float),
+    option(
         "--io-device DEVICE", "Where inputs and outputs live; 'free' ignores them.", default="CPU"
     ),
     option("--costs FILE", "Output of `measure`; overrides the estimates."),

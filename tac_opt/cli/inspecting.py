@@ -24,7 +24,7 @@ def ops(model: str, **settings: Unpack[Settings]) -> None:
     names = device_names(settings)
     chosen = profile_name(settings)
     devices = load_profile(chosen, wanted=names or ()).select(names)
-    rules = read_rules(flow, [device.name for device in devices], settings)
+    rules = read_rules(flow, devices, settings)
     click.echo("\n".join(op_lines(flow, rules)))
     terminal.warn([*profile_notes(settings, chosen), *rule_warnings(rules, flow)])
 

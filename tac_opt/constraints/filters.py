@@ -1,5 +1,6 @@
 """Applies TAC filters to a model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tac_opt.base import InputError
@@ -10,14 +11,15 @@ from tac_opt.constraints.patterns import Matches, Pattern, match_names, read_pat
 from tac_opt.constraints.posix import portability_warning
 from tac_opt.constraints.rules import CustomOptions, Rule
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.placement import CPU
-
-_ONLY_CPU = frozenset({CPU})
+from tac_opt.hardwares.hardware import Hardware
 
 
-def filter_rules(file: FilterFile, flow: Dataflow, device_count: int, effort: Effort) -> list[Rule]:
+def filter_rules(
+    file: FilterFile, flow: Dataflow, devices: Sequence[Hardware], effort: Effort
+) -> list[Rule]:
     """One rule for each filter, as if it were the only one."""
-    entries, everywhere = file.filters.tac_filters, frozenset(range(device_count))
+    entries, everywhere = file.filters.tac_filters, frozenset(range(len(devices)))
+    cpus = frozenset(number for number in everywhere if devices[number].is_cpu)
     patterns, warnings = _read_patterns(file, effort)
     of_ops = [p for p, entry in zip(patterns, entries, strict=True) if entry.HasField("op_filter")]
     in_ops = match_names(of_ops, [op.name for op in flow.ops], effort)
@@ -29,10 +31,13 @@ def filter_rules(file: FilterFile, flow: Dataflow, device_count: int, effort: Ef
     for number, (entry, pattern) in enumerate(zip(entries, patterns, strict=True), 1):
         label = f"filter {number}"
         if entry.HasField("op_filter"):
-            rule = _op_rule(entry.op_filter, label, in_ops[pattern], len(flow.ops), everywhere)
+            devices_by_type = cpus, everywhere - cpus
+            rule = _op_rule(
+                entry.op_filter, label, in_ops[pattern], len(flow.ops), *devices_by_type
+            )
         else:
             selected = [op for index in in_functions[pattern] for op in flow.subgraphs[index]]
-            rule = _function_rule(entry.function_filter, label, selected, everywhere)
+            rule = _function_rule(entry.function_filter, label, selected, cpus, everywhere)
         effort.visit(len(flow.ops))
         rules.append(replace(rule, warning=warnings.get(number)))
     return rules
@@ -69,16 +74,25 @@ def _match_functions(
 
 
 def _function_rule(
-    entry: proto.FunctionFilter, label: str, selected: list[int], everywhere: frozenset[int]
+    entry: proto.FunctionFilter,
+    label: str,
+    selected: list[int],
+    cpus: frozenset[int],
+    everywhere: frozenset[int],
 ) -> Rule:
     label += f" (function {entry.function_name_pattern!r})"
     if entry.filter_type == entry.INCLUDE_TARGET_ANNOTATION:
         return Rule("include", label, "free of any SKIP", everywhere, selected)
-    return Rule("skip", label, "on the CPU", _ONLY_CPU, selected)
+    return Rule("skip", label, "on the CPU", cpus, selected)
 
 
 def _op_rule(
-    entry: proto.OpFilter, label: str, matches: Matches, op_count: int, everywhere: frozenset[int]
+    entry: proto.OpFilter,
+    label: str,
+    matches: Matches,
+    op_count: int,
+    cpus: frozenset[int],
+    others: frozenset[int],
 ) -> Rule:
     selected, joined = matches
     pattern = repr(entry.op_name_pattern)
@@ -91,7 +105,7 @@ def _op_rule(
         options = CustomOptions(entry.custom_options.type_url, entry.custom_options.value)
     on_cpu = entry.device_type == entry.CPU
     effect = "on the CPU" if on_cpu else "on an accelerator"
-    devices = _ONLY_CPU if on_cpu else everywhere - _ONLY_CPU
+    devices = cpus if on_cpu else others
     return Rule(
         "op filter", label, effect, devices, selected, joined=joined, custom_options=options
     )

@@ -5,13 +5,14 @@ from tac_opt.constraints.effort import Effort
 from tac_opt.constraints.pins import pin_rules
 from tac_opt.constraints.rules import Rule, settle
 from tac_opt.graph.dataflow import Dataflow
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.placement import CPU
 from tac_opt.schemas.plan import Selection
 from tac_opt.schemas.settings import Settings
 
 
 def read_rules(
-    flow: Dataflow, devices: list[str], settings: Settings, clock: Clock | None = None
+    flow: Dataflow, devices: list[Hardware], settings: Settings, clock: Clock | None = None
 ) -> list[Rule]:
     """The filters in the file's order, and then the pins.
 
@@ -24,7 +25,7 @@ def read_rules(
         from tac_opt.constraints.filters import filter_rules
 
         file = read_filter_file(path, settings.get("descriptor_set"))
-        rules = filter_rules(file, flow, len(devices), effort)
+        rules = filter_rules(file, flow, devices, effort)
     return settle(rules + pin_rules(settings.get("pins", ()), flow, devices, effort), effort)
 
 

@@ -10,14 +10,15 @@ from tac_opt.constraints.effort import Effort
 from tac_opt.constraints.patterns import match_names, read_pattern
 from tac_opt.constraints.rules import Rule
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.hardwares.profile import find_device
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.profile import find_devices
 from tac_opt.tflite.schema import OP_CODES
 
 _USAGE = "write type:SUM=CPU, name:REGEX=GPU, index:7=CPU, index:7-12=CPU or index:2:7=CPU"
 
 
 def pin_rules(
-    pins: Sequence[str], flow: Dataflow, devices: Sequence[str], effort: Effort
+    pins: Sequence[str], flow: Dataflow, devices: Sequence[Hardware], effort: Effort
 ) -> list[Rule]:
     rules, patterns = [], {}
     of_type: dict[str, list[int]] = {}
@@ -28,7 +29,7 @@ def pin_rules(
         kind = kind.strip().lower()
         if not (equals and colon and kind in ("type", "name", "index")):
             raise InputError(f"{where}: {_USAGE}")
-        device = find_device(device, devices, where)
+        numbers = find_devices(device, devices, where)
         selected: list[int] = []
         if kind == "name":
             patterns[number] = read_pattern(argument, where, effort)
@@ -40,7 +41,7 @@ def pin_rules(
         else:
             selected = _at_indices(argument.strip(), flow, where)
             effort.visit(len(selected))
-        rules.append(pinned(selector, device, devices, selected))
+        rules.append(pinned(selector, device.strip().upper(), numbers, selected))
     found = match_names(patterns.values(), [op.name for op in flow.ops], effort) if patterns else {}
     for number, pattern in patterns.items():
         selected, joined = found[pattern]
@@ -48,10 +49,9 @@ def pin_rules(
     return rules
 
 
-def pinned(selector: str, device: str, devices: Sequence[str], ops: list[int]) -> Rule:
-    """The rule of a pin whose ops are known."""
-    only = frozenset({devices.index(device)})
-    return Rule("pin", f"pin {selector}={device}", f"on the {device}", only, ops)
+def pinned(selector: str, device: str, numbers: Sequence[int], ops: list[int]) -> Rule:
+    """The rule of a pin whose ops are known. `numbers` are the devices that go by that name."""
+    return Rule("pin", f"pin {selector}={device}", f"on the {device}", frozenset(numbers), ops)
 
 
 def _of_type(name: str, flow: Dataflow, where: str) -> list[int]:

@@ -64,7 +64,7 @@ def settle(rules: Sequence[Rule], effort: Effort | None = None) -> list[Rule]:
 
     included = held_by(rule for rule in rules if rule.kind == "include")
     rules = [overruled(rule, included if rule.kind == "skip" else ()) for rule in rules]
-    on_cpu = held_by(r for r in rules if r.kind != "pin" and r.devices == {CPU})
+    on_cpu = held_by(r for r in rules if r.kind in ("op filter", "skip") and CPU in r.devices)
     return [overruled(r, on_cpu) if r.kind != "pin" and CPU not in r.devices else r for r in rules]
 
 

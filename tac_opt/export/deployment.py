@@ -18,6 +18,7 @@ from tac_opt.export.whole import writable_model
 from tac_opt.formulation.instance import custom_options
 from tac_opt.formulation.one_file import unusable
 from tac_opt.formulation.request import Request
+from tac_opt.hardwares.spec import SIZE_KEYS
 from tac_opt.hardwares.steering import steered_devices
 from tac_opt.model import Buffer, Model
 from tac_opt.planner.pipeline import Outcome
@@ -36,6 +37,7 @@ def check_deployable(
     request: Request, model: PathLike, file: PathLike, folder: PathLike | None
 ) -> None:
     """Refuses, before the search, what could not be written after it. `folder` is the export's."""
+    _check_one_call(request)
     if len(request.devices) > 1 and not steered_devices(request.devices):
         names = ", ".join(device.name for device in request.devices[1:])
         raise InputError(
@@ -52,6 +54,19 @@ def check_deployable(
     suffix = Path(file).suffix.lower()
     if suffix in _CONTAINER_SUFFIXES and not _is_inside(locate_model(model), suffix):
         raise InputError(f"--deploy: {model} is not inside a {suffix} file; name a .tflite file")
+
+
+def _check_one_call(request: Request) -> None:
+    """A stock runtime takes one input at a time, knows one device of a kind, and joins calls."""
+    asked = ["--objective throughput"] if request.throughput else []
+    for device in request.devices:
+        asked += [f"{device.kind}.count"] * (device.spec.count > 1)
+        asked += [f"{device.kind}.{k}" for k in SIZE_KEYS if getattr(device.spec, k) is not None]
+    if asked:
+        raise InputError(
+            f"--deploy: no single file makes a stock runtime follow {asked[0]}; export separate "
+            "files with `tac-opt solve -o`, and run them with `tac-opt run`"
+        )
 
 
 def _is_inside(found: Located, suffix: str) -> bool:

@@ -7,7 +7,6 @@ from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.model import Op
-from tac_opt.placement import CPU
 from tac_opt.planner.pipeline import Outcome
 
 UNSUPPORTED = -1.0
@@ -16,9 +15,9 @@ UNSUPPORTED = -1.0
 def device_costs(instance: Instance, op: Op) -> list[float]:
     """The estimate for an op, exactly as it stands, on each of the instance's devices."""
     costs = []
-    for number, device in enumerate(instance.devices):
+    for device in instance.devices:
         computed = device.as_computed(op)
-        runs = number == CPU or not (host_only_reason(op) or device.refusal(computed))
+        runs = device.is_cpu or not (host_only_reason(op) or device.refusal(computed))
         costs.append(device.op_cost(computed) * device.op_scale(op) if runs else UNSUPPORTED)
     return costs
 

@@ -148,20 +148,27 @@ def price_boundaries(
     charges += [Charge(True, sum(1 << twin for twin in twins(sites, site))) for site in clamping]
 
     prices = np.zeros((len(distinct), len(charges), len(sites)))
+    payers = np.zeros(prices.shape, np.int16)
+    accelerators = sum(1 << number for number, device in enumerate(devices) if not device.is_cpu)
     for (dtypes, stored, elements, inner, own_clamps), row in distinct.items():
         for number, price in own_clamps:
             prices[row, clamp_columns[number], number] = price
+            payers[row, clamp_columns[number], number] = 1 << sites[number].device
         for column, number, step in steps_by_dtypes[dtypes]:
             device = devices[step.device]
             if isinstance(step, Conversion):
                 price = 0 if stored in free_dtypes else device.conversion_cost(elements)
+                payers[row, column, number] = 1 << step.device
             else:
                 nbytes = (elements * DTYPE_BITS[step.dtype or stored] + 7) // 8
                 price = device.transfer_cost(devices[step.source], nbytes)
                 price += device.cut_cost(devices[step.source]) if inner else 0
+                payers[row, column, number] = (1 << step.source | 1 << step.device) & accelerators
             prices[row, column, number] = round_price(price)
-    price_rows = np.array(rows, np.int64)
-    return Boundaries(prices, price_rows, tuple(charges), flow.producers, reads, io_device or CPU)
+    price_rows, caller_site = np.array(rows, np.int64), io_device or CPU
+    return Boundaries(
+        prices, price_rows, tuple(charges), flow.producers, reads, caller_site, payers
+    )
 
 
 def _readers_by_step(

@@ -165,7 +165,8 @@ def _forms(cheapest: Candidate, device: Hardware, request: Request) -> list[Cand
     """The stored form stays a choice where a limit may rule the cheaper one out."""
     if cheapest.recipe is None or cheapest.plain_cost == math.inf:
         return [cheapest]
-    if not (device.counts_weights or (cheapest.recipe.changes_numbers and request.precision)):
+    is_limited = device.counts_weights or device.caps_sizes
+    if not (is_limited or (cheapest.recipe.changes_numbers and request.precision)):
         return [cheapest]
     return [
         replace(cheapest, cost=cheapest.plain_cost, recipe=None),
@@ -237,7 +238,9 @@ def _ask(
     def price(cost: float) -> float:
         return round_price((cost + sum(e.cost for e in extras)) * scale)
 
-    answer = judge.answer(as_run(written), measured, must_run=site == Site(CPU))
+    answer = judge.answer(
+        as_run(written), measured, must_run=device.is_cpu and site.dtype == STORED
+    )
     plain = math.inf if answer.refusal else price(answer.cost)
 
     def part_cost(part: Op) -> float:

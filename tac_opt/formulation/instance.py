@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from tac_opt.base import Array
+from tac_opt.base import Array, shorten
 from tac_opt.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.boundaries import Site, price_boundaries
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
@@ -14,12 +14,13 @@ from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.one_file import one_file_limits
 from tac_opt.formulation.request import Faults, Request
+from tac_opt.formulation.sizes import size_caps
 from tac_opt.formulation.spans import spans_in
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import Model, Op
+from tac_opt.model import Model, Op, Tensor
 from tac_opt.placement import (
     CPU,
     Launches,
@@ -27,6 +28,7 @@ from tac_opt.placement import (
     PartitionCap,
     Problem,
     Term,
+    Together,
     round_price,
 )
 from tac_opt.schemas.costs import UNSCALED, OpCost
@@ -74,7 +76,9 @@ class Instance:
         return self.request.flow.describe(self.op_map.origins[op])
 
     def refusal(self, candidates: OpCandidates, device: int) -> str:
-        return f"the {self.devices[device].name} refuses it: {candidates.refusals[device].reason}"
+        own = self.devices[device]
+        name = own.name if own.is_cpu else own.kind  # the host is unlike the other CPUs
+        return f"the {name} refuses it: {candidates.refusals[device].reason}"
 
 
 def formulate(
@@ -121,23 +125,27 @@ def _price(request: Request, form: Form, known: Known, target: int | None) -> In
     table = list_candidates(flow.ops, request, narrower, measured, faults, known)
     site_devices = np.array([site.device for site in table.sites])
     allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
+    cpus = len(request.devices) - len(request.accelerators)
     problem = Problem(
         site_devices=site_devices,
         allowed=allowed[:, site_devices],
-        changed=table.changed,
+        changed=table.changed | ((site_devices != CPU) & (site_devices < cpus)),
         subgraphs=flow.subgraphs,
         predecessors=flow.predecessors,
-        terms=tuple(_terms(request, flow, table, narrower)),
+        terms=tuple(_terms(request, form, table, narrower)),
         groups=_call_groups(request, flow, rules, allowed),
+        cpus=cpus,
+        identical=_identical(request),
+        throughput=request.throughput,
     )
     return Instance(request, flow, op_map, rules, narrower, table, problem, target)
 
 
 def _terms(
-    request: Request, flow: Dataflow, table: CandidateTable, narrower: Narrower | None
+    request: Request, form: Form, table: CandidateTable, narrower: Narrower | None
 ) -> Iterator[Term]:
     """Every cost and limit. One that cannot matter is left out, so that more reductions apply."""
-    devices = request.devices
+    flow, devices = form.flow, request.devices
     clamps = list(list_clamps(flow, table, devices))
     free_dtypes = ["int16"] if request.profile.follows_upstream else []
     yield OpCosts(table.costs)
@@ -150,13 +158,40 @@ def _terms(
     if request.one_file:
         yield from one_file_limits(flow, table, devices)
     yield from weight_terms(flow, table, devices, narrower, clamps)
+    yield from size_caps(form, table, devices, narrower)
+    if request.throughput is not None:
+        yield from _shared_state(flow, table)
+
+
+def _shared_state(flow: Dataflow, table: CandidateTable) -> Iterator[Together]:
+    """Only a variable tensor needs this: the ops of any other state are on the host."""
+    users: dict[Tensor, list[int]] = {}
+    for number, op in enumerate(flow.ops):
+        for tensor in (tensor for tensor in dict.fromkeys(op.operands) if tensor.is_variable):
+            users.setdefault(tensor, []).append(number)
+    site_devices = np.array([site.device for site in table.sites])
+    for tensor, ops in users.items():
+        if len(ops) > 1:
+            name = f"the rule that keeps the state {shorten(tensor.name)!r} on one device"
+            yield Together(name, None, ops, site_devices)
+
+
+def _identical(request: Request) -> tuple[tuple[int, ...], ...]:
+    """The host and the device that holds the inputs are like no other."""
+    alike: dict[tuple[str, int | None], list[int]] = {}
+    for number, device in enumerate(request.devices):
+        if number not in (CPU, request.io_device):
+            alike.setdefault((device.kind, device.spec.max_partitions), []).append(number)
+    return tuple(tuple(numbers) for numbers in alike.values() if len(numbers) > 1)
 
 
 def _call_groups(
     request: Request, flow: Dataflow, rules: list[Rule], allowed: Array
 ) -> dict[int, int]:
     """A compiled op is a call of its own. Others share one if their custom options are equal."""
-    are_free = not any(d.spec.launch_cost or d.counts_weights for d in request.devices)
+    are_free = not any(
+        d.spec.launch_cost or d.counts_weights or d.caps_sizes for d in request.devices
+    )
     if are_free and request.profile.follows_upstream:
         return {}  # upstream's clusters then divide a partition, at no cost
     kinds: dict[int, Hashable] = {} if request.one_file else {**custom_options(rules)}

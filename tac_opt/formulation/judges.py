@@ -61,4 +61,4 @@ class Judge:
 def judges(request: Request) -> list[Judge]:
     """By device."""
     costs = request.measured.file.devices if request.measured else {}
-    return [Judge(d, costs[d.name].forms if d.name in costs else {}) for d in request.devices]
+    return [Judge(d, costs[d.kind].forms if d.kind in costs else {}) for d in request.devices]

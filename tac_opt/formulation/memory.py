@@ -40,7 +40,7 @@ def weight_terms(
 
 def memory_name(device: Hardware) -> str:
     """How plans and messages call the limit."""
-    return f"the {device.name} weight memory of {device.spec.weight_memory:,} bytes"
+    return f"the {device.kind} weight memory of {device.spec.weight_memory:,} bytes"
 
 
 def _constants(
@@ -53,16 +53,17 @@ def _constants(
         for op in ops:
             for site, candidate in sorted(table.by_op[op].by_site.items()):
                 if site.device == device:
-                    written = _written(flow.ops[op], candidate, narrower, floats)
-                    for key, size in _buffers(written).items():
+                    written = written_ops(flow.ops[op], candidate, narrower, floats)
+                    for key, size in buffers(written).items():
                         use = (op, table.sites.index(site))
                         items.setdefault(key, Item(size, [])).uses.append(use)
         yield from items.values()
 
 
-def _written(
+def written_ops(
     op: Op, candidate: Candidate, narrower: Narrower | None, floats: FloatCopies
 ) -> list[Op]:
+    """As the export has them, but for conversions at the boundaries."""
     if (dtype := candidate.written_site.dtype) == STORED:
         ops = [op]
     elif dtype == WIDENED:
@@ -73,7 +74,8 @@ def _written(
     return [*candidate.recipe.apply(ops[0]), *ops[1:]] if candidate.recipe else ops
 
 
-def _buffers(ops: list[Op]) -> dict[Hashable, int]:
+def buffers(ops: list[Op]) -> dict[Hashable, int]:
+    """The size of each one that holds weights of theirs."""
     tensors: list[Tensor] = [t for op in with_weight_ops(ops) for t in op.operands]
     tensors += [other for tensor in tensors for other in tensor.companions if other]
     stored = (tensor for tensor in tensors if tensor.data or tensor.external)

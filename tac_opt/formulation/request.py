@@ -18,12 +18,21 @@ from tac_opt.graph.entries import only_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
-from tac_opt.hardwares.profile import Profile, find_device, load_profile
+from tac_opt.hardwares.profile import Profile, find_devices, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
+from tac_opt.placement import CPU
+from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.resizing import read_sized_model
 from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault, load_costs
-from tac_opt.schemas.settings import SOLVERS, Settings, device_names, profile_name, profile_notes
+from tac_opt.schemas.settings import (
+    OBJECTIVES,
+    SOLVERS,
+    Settings,
+    device_names,
+    profile_name,
+    profile_notes,
+)
 from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
 
@@ -61,7 +70,8 @@ class Request:
     flow: Dataflow  # of the model as stored
     forms: Forms
     profile: Profile
-    devices: list[Hardware]  # the CPU, then the accelerators in order of preference
+    devices: list[Hardware]  # the CPUs, then the accelerators in order of preference
+    throughput: Throughput | None  # None if the objective is latency
     rules: list[Rule]
     io_device: int | None  # None if inputs and outputs are free
     keep_types: bool
@@ -74,6 +84,13 @@ class Request:
     presolve: bool
     warnings: list[str]
     notes: list[str]
+
+    @property
+    def accelerators(self) -> list[int]:
+        return [number for number, device in enumerate(self.devices) if not device.is_cpu]
+
+    def first_of_its_kind(self, device: int) -> int:
+        return [own.kind for own in self.devices].index(self.devices[device].kind)
 
 
 def load_request(path: PathLike, settings: Settings, clock: Clock | None = None) -> Request:
@@ -110,9 +127,9 @@ def make_request(
         model = only_signature(model, key)
     chosen = profile_name(settings, costs.devices if costs else ())
     profile, flow = _profile(chosen, settings, costs), trace(model)
-    devices = _capped(profile.select(device_names(settings)), settings.get("max_partitions"))
-    names = [device.name for device in devices]
-    rules = read_rules(flow, names, settings, clock)
+    throughput, devices = _throughput(settings), profile.select(device_names(settings))
+    devices = _capped(devices, settings.get("max_partitions"), throughput is not None)
+    rules = read_rules(flow, devices, settings, clock)
     warnings = rule_warnings(rules, flow)
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")
@@ -123,11 +140,12 @@ def make_request(
         forms=Forms(flow, devices),
         profile=profile,
         devices=devices,
+        throughput=throughput,
         rules=rules,
-        io_device=_io_device(settings.get("io_device", HOST), names),
+        io_device=_io_device(settings.get("io_device", HOST), devices),
         keep_types=bool(settings.get("keep_types")),
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
-        measured=_measured(costs, flow, names, settings.get("costs")) if costs else None,
+        measured=_measured(costs, flow, devices, settings.get("costs")) if costs else None,
         failures=_failures(model, devices, costs),
         faults={},
         precision=_precision(model, settings, clock),  # last, because it runs the model
@@ -137,6 +155,19 @@ def make_request(
         notes=profile_notes(settings, chosen),
     )
     return with_faults(request, listed_faults(costs), settings.get("costs"))
+
+
+def _throughput(settings: Settings) -> Throughput | None:
+    objective, most = settings.get("objective", "latency").lower(), settings.get("max_latency")
+    if objective not in OBJECTIVES:
+        raise InputError(
+            f"--objective: there is no {objective!r}; {suggest(objective, OBJECTIVES)}"
+        )
+    if most is not None and objective != "throughput":
+        raise InputError("--max-latency needs --objective throughput; or use --fail-above-total")
+    if most is not None and not 0 <= most < math.inf:
+        raise InputError(f"--max-latency: {most} is not a cost from 0 up")
+    return Throughput(most) if objective == "throughput" else None
 
 
 def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile:
@@ -168,11 +199,11 @@ def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile
 def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
     asked = {name: own.chip for name, own in costs.devices.items() if own.chip}
     return [
-        f"the compiler judged the {device.name} of {asked[device.name]}, but the profile prices "
+        f"the compiler judged the {device.name} of {asked[device.kind]}, but the profile prices "
         f"that of {device.spec.chip}"
         for device in devices
         if device.spec.chip
-        and asked.get(device.name, device.spec.chip).upper() != device.spec.chip.upper()
+        and asked.get(device.kind, device.spec.chip).upper() != device.spec.chip.upper()
     ]
 
 
@@ -180,31 +211,37 @@ def _failures(model: Model, devices: list[Hardware], costs: Costs | None) -> dic
     """Whether a compiler fails on the whole model, it knows better than the rules do."""
     found: dict[int, Refusal | None] = {}
     for number, device in enumerate(devices):
-        own = costs.devices.get(device.name) if costs else None
+        own = costs.devices.get(device.kind) if costs else None
         if own is not None and own.chip is not None:
             found[number] = Refusal(own.failure, MEASURE_AGAIN) if own.failure else None
-        elif device is not device.host:
+        elif not device.is_cpu:
             found[number] = device.model_failure(model)
     return {number: failure for number, failure in found.items() if failure}
 
 
-def _capped(devices: list[Hardware], asked: int | Mapping[str, int] | None) -> list[Hardware]:
-    """The devices, with `--max-partitions` in place of their own caps."""
-    names, caps = [device.name for device in devices], {}
+def _capped(
+    devices: list[Hardware], asked: int | Mapping[str, int] | None, is_stream: bool
+) -> list[Hardware]:
+    """The devices, with `--max-partitions` in place of their own caps. Without either, a further
+    CPU has one partition, and so has every accelerator in a stream."""
+    others = range(CPU + 1, len(devices))
+    uncapped = (n for n in others if devices[n].spec.max_partitions is None)
+    caps = {n: 1 for n in uncapped if is_stream or devices[n].is_cpu}
+    kinds = {device.kind for device in devices}
     by_name = {} if asked is None else dict(asked) if isinstance(asked, Mapping) else {"*": asked}
-    for name, cap in sorted(by_name.items(), key=lambda item: item[0] != "*"):
+    for name in sorted(by_name, key=lambda name: (name != "*", name.strip().upper() not in kinds)):
+        cap = by_name[name]
         if not isinstance(cap, int) or cap < 0:
             raise InputError(f"--max-partitions: {cap!r} is not a whole number from 0 up")
-        if name.upper() == HOST:
+        chosen = others if name == "*" else find_devices(name, devices, "--max-partitions")
+        if CPU in chosen:
             raise InputError("--max-partitions: the CPU has no cap; name an accelerator")
-        chosen = names[1:] if name == "*" else [find_device(name, names, "--max-partitions")]
         caps.update(dict.fromkeys(chosen, cap))
-    return [d.with_spec(max_partitions=caps[d.name]) if d.name in caps else d for d in devices]
+    return [d.with_spec(max_partitions=caps[n]) if n in caps else d for n, d in enumerate(devices)]
 
 
-def _io_device(name: str, devices: list[str]) -> int | None:
-    is_free = name.lower() == "free"
-    return None if is_free else devices.index(find_device(name, devices, "--io-device"))
+def _io_device(name: str, devices: list[Hardware]) -> int | None:
+    return None if name.lower() == "free" else find_devices(name, devices, "--io-device")[0]
 
 
 def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rewrite]]:
@@ -219,11 +256,14 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
     }
 
 
-def _measured(costs: Costs, flow: Dataflow, devices: list[str], path: PathLike | None) -> Measured:
+def _measured(
+    costs: Costs, flow: Dataflow, devices: list[Hardware], path: PathLike | None
+) -> Measured:
     by_op: dict[int, dict[Site, OpCost]] = {}
-    for device in costs.devices.keys() & set(devices):
-        for number, entry in _numbered(flow, costs.devices[device].ops, f"{path}: {device}"):
-            site = Site(devices.index(device), WIDENED if entry.widened else STORED)
+    for device, kind in enumerate(own.kind for own in devices):
+        entries = costs.devices[kind].ops if kind in costs.devices else []
+        for number, entry in _numbered(flow, entries, f"{path}: {kind}"):
+            site = Site(device, WIDENED if entry.widened else STORED)
             by_op.setdefault(number, {})[site] = entry
     return Measured(costs, by_op)
 
@@ -239,7 +279,7 @@ def with_faults(
     """In place of those that it has."""
     faults: dict[int, Faults] = {}
     overflowing: dict[int | None, frozenset[int]] = {}
-    for device, name in enumerate(own.name for own in request.devices):
+    for device, name in enumerate(own.kind for own in request.devices):
         entries = list(_numbered(request.flow, listed.get(name, ()), f"{path}: {name}"))
         for op, entry in entries:
             refusal = Refusal(entry.cause, "change the op, and tune again")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tac_opt.graph.marks import WIDENED
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
-from tac_opt.hardwares.spec import DeviceSpec
+from tac_opt.hardwares.spec import HOST, SIZE_KEYS, DeviceSpec
 from tac_opt.hardwares.support import Support
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import Model, Op, Tensor
@@ -31,6 +31,7 @@ class Hardware:
 
     def __init__(self, name: str, spec: DeviceSpec, host: Hardware | None) -> None:
         self.name = name
+        self.kind = name  # its table in the profile, which identical devices share
         self.spec = spec
         self.host = host or self
         allows_floats = spec.types is None or "float32" in spec.types
@@ -49,9 +50,30 @@ class Hardware:
     def counts_weights(self) -> bool:
         return self.spec.weight_memory is not None or self.spec.weight_cache is not None
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == HOST
+
+    @property
+    def caps_sizes(self) -> bool:
+        """Whether one partition can be too large for it."""
+        return any(getattr(self.spec, key) is not None for key in SIZE_KEYS)
+
     def with_spec(self, **changes: object) -> Self:
-        """The same accelerator, with some profile keys changed."""
-        return type(self)(self.name, replace(self.spec, **changes), self.host)
+        """The same device, with some profile keys changed."""
+        host = None if self.host is self else self.host
+        changed = type(self)(self.kind, replace(self.spec, **changes), host)
+        changed.name = self.name
+        return changed
+
+    def copies(self) -> list[Self]:
+        """The devices that its `count` stands for."""
+        if self.spec.count == 1:
+            return [self]
+        copies = [self.with_spec() for _ in range(self.spec.count)]
+        for number, copy in enumerate(copies):
+            copy.name = f"{self.kind}{number}"
+        return copies
 
     def refusal(self, op: Op) -> Refusal | None:
         """Why the device cannot run the op, or None if it can."""

@@ -16,6 +16,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
 from tac_opt.hardwares.spec import (
     HOST,
+    MAX_DEVICES,
     PRICE_KEYS,
     PROFILE_FORMAT,
     DeviceSpec,
@@ -28,7 +29,6 @@ from tac_opt.tflite.schema import OP_CODES
 PROFILES = Path(__file__).parent / "profiles"
 RULE_SETS = Path(__file__).parent / "rule_sets"
 MAX_PROFILE_BYTES = 1 * MIB
-MAX_DEVICES = 12
 
 Spec = TypeVar("Spec", bound=Table)
 
@@ -51,9 +51,27 @@ class Profile:
         return replace(self, description=f"the machine that was tuned on, from profile {self.name}")
 
     def select(self, names: Sequence[str] | None) -> list[Hardware]:
-        """The CPU, then the accelerators in order of preference."""
+        """The CPUs, then the accelerators in order of preference."""
         chosen = [find_device(n, self.devices, "--devices") for n in names or self.default_devices]
-        return [self.devices[name] for name in dict.fromkeys([HOST, *chosen])]
+        kinds = dict.fromkeys([HOST, *chosen])
+        devices = [copy for kind in kinds for copy in self.devices[kind].copies()]
+        if len(devices) > MAX_DEVICES:
+            raise InputError(
+                f"{len(devices)} devices are in use; the limit is {MAX_DEVICES}, so lower a `count`"
+            )
+        own_names = [*self.devices, *(d.name for d in devices if d.name != d.kind)]
+        for name in (name for name in own_names if own_names.count(name) > 1):
+            raise InputError(
+                f"{self.name}: a `count` makes a second device called {name}; rename one of them"
+            )
+        return devices
+
+
+def find_devices(name: str, devices: Sequence[Hardware], where: str) -> list[int]:
+    """The numbers of the device with that name, or of all of that kind."""
+    known = list(dict.fromkeys(own for device in devices for own in (device.kind, device.name)))
+    found = find_device(name, known, where)
+    return [n for n, device in enumerate(devices) if found in (device.kind, device.name)]
 
 
 def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str) -> str:
@@ -222,7 +240,8 @@ def _check_host(spec: DeviceSpec, where: str) -> None:
     refuses = spec.unsupported or spec.holds_floats is False
     if spec.launch_cost or limited or refuses or spec.rewrites:
         raise InputError(
-            f"{where}: the CPU runs every op as it is, with no launch cost and no limit"
+            f"{where}: the CPU runs every op as it is, with no launch cost, and no limit but "
+            "max_partition_cost, max_partition_ops and max_partition_bytes"
         )
     if spec.rates is None and not any(row.ops is None for row in spec.prices):
         raise InputError(

@@ -11,6 +11,7 @@ from tac_opt.schemas.costs import MAX_PRICE, Count, Family, Price
 PROFILE_FORMAT = 1
 HOST = "CPU"
 Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
+MAX_DEVICES = 12
 Steering = Literal["gpu", "plugin", "vela", "none"]
 
 
@@ -49,6 +50,7 @@ class DeviceSpec(Table):
     """One device's table."""
 
     plugin: str | None = None  # an entry point whose class answers for this device
+    count: Annotated[int, Meta(ge=1, le=MAX_DEVICES)] = 1  # of identical devices
     # Support
     types: list[TypeName] | None = None  # None: every type
     widens: bool | None = None  # None: as its rules say
@@ -86,6 +88,9 @@ class DeviceSpec(Table):
     # Limits
     max_partitions: Count | None = None
     weight_memory: Count | None = None
+    max_partition_cost: Price | None = None
+    max_partition_ops: Count | None = None
+    max_partition_bytes: Count | None = None
     steering: Steering | None = None  # how one file tells it what to run; None: by its rule set
     # The `delegate` baseline
     delegate_partitions: Count = 1
@@ -101,6 +106,9 @@ PRICE_KEYS = frozenset(
     "upload_per_byte download_per_byte transfer_fixed cut_cost transfer_scale "
     "family_scale weight_cache stream_per_byte".split()
 )
+
+
+SIZE_KEYS = ("max_partition_cost", "max_partition_ops", "max_partition_bytes")
 
 
 class ProfileSpec(Table):

@@ -43,7 +43,8 @@ def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> li
     options = custom_options(instance.rules)
     # Upstream clusters by type. Each cluster would hold another copy of shared weights.
     by_type = [
-        instance.request.profile.follows_upstream and not d.counts_weights for d in instance.devices
+        instance.request.profile.follows_upstream and not (d.counts_weights or d.caps_sizes)
+        for d in instance.devices
     ]
     kinds = [
         (own.inference_type * by_type[own.site.device], options.get(op))

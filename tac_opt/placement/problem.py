@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
@@ -15,7 +16,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement.schedule import Schedule
+from tac_opt.placement.schedule import CPU, Schedule
 
 Part: TypeAlias = Literal["ops", "transfers", "conversions", "launches"]  # as plans report costs
 SomeTerm = TypeVar("SomeTerm")
@@ -27,6 +28,15 @@ class Placement:
 
     sites: Array
     schedules: list[Schedule]  # by subgraph
+
+    def calls(self, device: int) -> Iterator[list[int]]:
+        """The ops of each partition of a device, or of each stretch of the CPU."""
+        first_op = 0
+        for schedule in self.schedules:
+            for stage, ops in enumerate(schedule.members(first_op)):
+                if ops and device == (schedule.lanes[stage // 2].device if stage % 2 else CPU):
+                    yield ops
+            first_op += len(schedule.stages)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +55,10 @@ class CostTerm(ABC):
         """How often any placement can pay each price. Scaling leaves room for that."""
         return problem.op_count
 
+    def loads(self, placement: Placement, site_devices: Array) -> Array:
+        """By device, the time for which the term keeps it busy."""
+        raise NotImplementedError(f"{type(self).__name__} has no share in a device's load")
+
 
 @dataclass(frozen=True, eq=False)
 class Limit(ABC):
@@ -55,6 +69,10 @@ class Limit(ABC):
 
     @abstractmethod
     def holds(self, placement: Placement) -> bool: ...
+
+    def ruled_out(self) -> Array | None:
+        """[op, site]: the candidates that break it whatever the other ops do, if it knows any."""
+        return None
 
 
 Term: TypeAlias = CostTerm | Limit
@@ -70,6 +88,17 @@ class OpCosts(CostTerm):
     def cost(self, placement: Placement) -> dict[Part, float]:
         return {"ops": exact_sum(self.paid(placement.sites))}
 
+    def loads(self, placement: Placement, site_devices: Array) -> Array:
+        paid, devices = self.paid(placement.sites), site_devices[placement.sites]
+        return np.array([exact_sum(paid[devices == n]) for n in range(site_devices.max() + 1)])
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """The objective of a stream: the least period, and then the least total."""
+
+    max_latency: float | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -83,6 +112,9 @@ class Problem:
     terms: tuple[Term, ...]  # one of them is the `OpCosts`
     # By op, and 0 if absent. Ops of different groups never share an accelerator's call.
     groups: dict[int, int] = field(default_factory=dict)
+    cpus: int = 1  # the first devices. To the optimizer, all but the first are like accelerators
+    identical: tuple[tuple[int, ...], ...] = ()  # devices that every term treats alike
+    throughput: Throughput | None = None
 
     @property
     def op_count(self) -> int:
@@ -98,13 +130,36 @@ class Problem:
         return only
 
     @property
+    def costs(self) -> list[CostTerm]:
+        return [term for term in self.terms if isinstance(term, CostTerm)]
+
+    @property
     def limits(self) -> list[Limit]:
         return [term for term in self.terms if isinstance(term, Limit)]
 
     @cached_property
     def usable(self) -> Array:
         """[op, site]: the candidates that a feasible placement may take."""
-        return np.asarray(self.allowed & np.isfinite(self.op_costs.prices))
+        usable = self.allowed & np.isfinite(self.op_costs.prices)
+        for limit in self.limits:
+            if (ruled_out := limit.ruled_out()) is not None:
+                usable &= ~ruled_out
+        return np.asarray(usable)
+
+    @property
+    def accelerated(self) -> Array:
+        """By site."""
+        return self.site_devices >= self.cpus
+
+    @property
+    def interchangeable(self) -> list[list[int]]:
+        """Identical devices that no pin tells apart either. Any two of a list can swap places."""
+        alike: dict[tuple[int, bytes], list[int]] = {}
+        for kind, devices in enumerate(self.identical):
+            for device in devices:
+                usable = self.usable[:, self.site_devices == device]
+                alike.setdefault((kind, usable.tobytes()), []).append(device)
+        return [devices for devices in alike.values() if len(devices) > 1]
 
     @property
     def host_sites(self) -> Array:

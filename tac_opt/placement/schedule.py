@@ -26,15 +26,25 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """An order for one subgraph. CPU stretches and partitions alternate, and are its stages."""
+    """An order for one subgraph. CPU stretches and partitions alternate, and are its stages.
+
+    A stretch that had to be cut is several partitions of the CPU.
+    """
 
     lanes: list[Lane]  # of each partition, in order
     stages: list[int]  # by op: 2k + 1 inside launch k; 2k on the CPU just before launch k
 
     @property
     def launches(self) -> list[int]:
-        """The device of each partition."""
-        return [lane.device for lane in self.lanes]
+        """The device of each partition that is not the CPU's."""
+        return [lane.device for lane in self.lanes if lane.device != CPU]
+
+    def members(self, first_op: int) -> list[list[int]]:
+        """The ops of each stage."""
+        members: list[list[int]] = [[] for _ in range(2 * len(self.lanes) + 1)]
+        for op, stage in enumerate(self.stages, first_op):
+            members[stage].append(op)
+        return members
 
 
 def schedule(

@@ -8,9 +8,13 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement.problem import CostTerm, Part, Placement, Problem
+from tac_opt.placement.periods import loads
+from tac_opt.placement.problem import Part, Placement, Problem
 from tac_opt.placement.schedule import Schedule, schedule
+from tac_opt.placement.sizes import PartitionSize, within_sizes
 from tac_opt.placement.terms import launch_costs, partition_caps
+
+MAX_LATENCY = "the limit on latency"
 
 
 class Violation(NamedTuple):
@@ -26,10 +30,21 @@ class Score(Placement):
 
     parts: dict[Part, float]
     violations: list[Violation]
+    loads: list[float] | None = None  # by device, if the objective is throughput
 
     @property
     def total(self) -> float:
         return math.fsum(self.parts.values())
+
+    @property
+    def objective(self) -> float:
+        """The period if it has one, or else the total."""
+        return self.total if self.loads is None else max(self.loads)
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Less is better. The rounding drops the noise of adding decimal prices in binary."""
+        return float(f"{self.objective:.14g}"), float(f"{self.total:.14g}")
 
     @property
     def feasible(self) -> bool:
@@ -50,8 +65,11 @@ def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = Non
             schedule(ops, op_devices, problem.predecessors, prices, caps, problem.groups)
             for ops in problem.subgraphs
         ]
+    if sizes := problem.find(PartitionSize):
+        pairs = zip(problem.subgraphs, schedules, strict=True)
+        schedules = [within_sizes(ops, own, sites, sizes) for ops, own in pairs]
     placement = Placement(sites, schedules)
-    costs = [term.cost(placement) for term in problem.terms if isinstance(term, CostTerm)]
+    costs = [term.cost(placement) for term in problem.costs]
     parts = dict.fromkeys(get_args(Part), 0.0)
     for part, value in (item for cost in costs for item in cost.items()):
         parts[part] += value
@@ -62,4 +80,9 @@ def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = Non
     if not problem.allowed[np.arange(problem.op_count), sites].all():
         violations.append(Violation("a filter or pin"))
     violations += [Violation(t.name, t.device) for t in problem.limits if not t.holds(placement)]
-    return Score(sites, schedules, parts, violations)
+    if problem.throughput is None:
+        return Score(sites, schedules, parts, violations)
+    most = problem.throughput.max_latency
+    if most is not None and math.fsum(parts.values()) > most * (1 + 1e-14):
+        violations.append(Violation(MAX_LATENCY))
+    return Score(sites, schedules, parts, violations, loads(problem, placement).tolist())

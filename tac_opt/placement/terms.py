@@ -11,7 +11,6 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem, exact_sum
-from tac_opt.placement.schedule import CPU
 from tac_opt.placement.weights import Streaming
 
 
@@ -35,6 +34,7 @@ class Boundaries(CostTerm):
     producers: Array  # by tensor
     reads: Array  # rows of (tensor, reader), sorted
     caller_site: int
+    payers: Array  # like `prices`: a bit for each device that is busy for that long
 
     @staticmethod
     def of(problem: Problem) -> Boundaries:
@@ -71,6 +71,12 @@ class Boundaries(CostTerm):
             "conversions": exact_sum(paid[:, self.is_conversion]),
         }
 
+    def loads(self, placement: Placement, site_devices: Array) -> Array:
+        made_at = np.append(placement.sites, self.caller_site).astype(np.int64)[self.producers]
+        paid, payers = self.paid(placement.sites), self.payers[self.price_rows, :, made_at]
+        devices = range(site_devices.max() + 1)
+        return np.array([exact_sum(paid[payers >> device & 1 == 1]) for device in devices])
+
     def most_payments(self, problem: Problem) -> Array:
         return np.bincount(self.price_rows, minlength=len(self.prices))[:, None, None]
 
@@ -91,6 +97,10 @@ class Launches(CostTerm):
         prices = self.prices.tolist()
         launched = (device for schedule in placement.schedules for device in schedule.launches)
         return {"launches": math.fsum(prices[device] for device in launched)}
+
+    def loads(self, placement: Placement, site_devices: Array) -> Array:
+        launched = [device for schedule in placement.schedules for device in schedule.launches]
+        return np.asarray(self.prices * np.bincount(launched, minlength=len(self.prices)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +143,7 @@ def boundary_costs_by_op(problem: Problem, placement: Placement) -> Array:
     """A charge goes to its first reader if that is on an accelerator, whose call spends the time.
     Otherwise it goes to the producer. Streamed weights go to the op that needs them."""
     term, caller, sites = Boundaries.of(problem), problem.op_count, placement.sites
-    on_accelerator = np.append(problem.site_devices[sites] != CPU, False)
+    on_accelerator = np.append(problem.accelerated[sites], False)
     shares = np.zeros(caller + 1)
     for _, rows, prices in term.first_reads(sites):
         producers, readers = term.producers[term.reads[rows, 0]], term.reads[rows, 1]

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from tac_opt.base import Array
 from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem
 
 Use: TypeAlias = tuple[int, int]  # an op, at a site
@@ -65,6 +68,10 @@ class Streaming(CostTerm):
 
     def cost(self, placement: Placement) -> dict[Part, float]:
         return {"transfers": float(self.prices[0]) * self.streamed(placement)}
+
+    def loads(self, placement: Placement, site_devices: Array) -> Array:
+        is_own = np.arange(site_devices.max() + 1) == self.weights.device
+        return np.asarray(is_own * self.cost(placement)["transfers"])
 
     def most_payments(self, problem: Problem) -> int:
         return max(0, self.weights.most - self.cache)

@@ -18,7 +18,8 @@ from tac_opt.lowering.ops import lowered_model
 from tac_opt.placement import Budget, Problem, Score, score
 from tac_opt.placement.scoring import Violation
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
-from tac_opt.solver.optimize import Solution, optimize
+from tac_opt.solver.optimize import optimize
+from tac_opt.solver.state import Solution
 from tac_opt.tflite.writer import model_bytes
 
 BUDGET_NAME = "the error budget"
@@ -104,8 +105,8 @@ class _Search:
             sizes = [1 + int(min(own / scale, 1000) ** 2 * _UNITS) for own in errors]
             noise = Budget(BUDGET_NAME, None, 0, list(zip(sizes, uses, strict=False)))
             self._bisect(noise, noise.used(free.best.sites), (budget / error) ** 2, budget)
-        for baseline in sorted(self.known, key=lambda placed: placed.total):
-            if baseline.feasible and baseline.total < self._total:
+        for baseline in sorted(self.known, key=lambda placed: placed.rank):
+            if baseline.feasible and baseline.rank < self._rank:
                 self._try(self.instance.problem, Solution(baseline, free.lower_bound, None), budget)
 
     def keep_the_model_as_it_is(self) -> None:
@@ -113,12 +114,13 @@ class _Search:
         changed = [(op, site) for op, site in np.argwhere(self.instance.problem.changed).tolist()]
         problem, solution = self._solve(Budget(BUDGET_NAME, None, 0, [(1, changed)]))
         if solution.best is not None:
-            self.trials.append(AccuracyTrial(round(solution.best.total, 3), 0.0, 0))
+            self.trials.append(AccuracyTrial(round(solution.best.objective, 3), 0.0, 0))
             self.chosen = problem, solution, self.trials[-1]
 
     @property
-    def _total(self) -> float:
-        return self.chosen[1].best.total if self.chosen and self.chosen[1].best else math.inf
+    def _rank(self) -> tuple[float, float]:
+        best = self.chosen[1].best if self.chosen else None
+        return best.rank if best else (math.inf, math.inf)
 
     def _bisect(self, noise: Budget, failing: int, first_share: float, budget: float) -> None:
         passing, limit = 0, int(failing * first_share)
@@ -135,14 +137,14 @@ class _Search:
 
     def _solve(self, noise: Budget) -> tuple[Problem, Solution]:
         problem, presolve = self.instance.problem.adding(noise), self.instance.request.presolve
-        starts = [score(problem, placed.sites) for placed in self.known]
+        starts = [score(problem, placed.sites, placed.schedules) for placed in self.known]
         return problem, optimize(problem, starts, self.clock, presolve)
 
     def _try(self, problem: Problem, solution: Solution, budget: float) -> bool:
         if solution.best is None:
             return False
         self.trials.append(trial := _trial(self.instance, solution.best, self.clock))
-        if _passes(trial, budget) and solution.best.total <= self._total:
+        if _passes(trial, budget) and solution.best.rank <= self._rank:
             self.chosen, self.known = (problem, solution, trial), [*self.known, solution.best]
         return _passes(trial, budget)
 
@@ -160,7 +162,7 @@ def _trial(instance: Instance, placed: Score, clock: Clock) -> AccuracyTrial:
     clock.report("Measuring the plan's error")
     retyped = sum(instance.candidates.sites[site].dtype != STORED for site in placed.sites.tolist())
     (error,) = _errors(instance, [placed.sites], clock, 1)
-    return AccuracyTrial(round(placed.total, 3), error, retyped)
+    return AccuracyTrial(round(placed.objective, 3), error, retyped)
 
 
 def _lossy_uses(instance: Instance) -> list[list[tuple[int, int]]]:

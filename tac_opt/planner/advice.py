@@ -11,7 +11,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import FLOAT, HYBRID, Op
-from tac_opt.placement import CPU, Score, launch_costs
+from tac_opt.placement import Score, launch_costs
 
 _MOST = 0.5  # of the arithmetic
 
@@ -26,7 +26,7 @@ def arithmetic_shares(ops: Sequence[Op]) -> Array:
 
 
 def accelerated_share(instance: Instance, placed: Score) -> float:
-    away = instance.problem.site_devices[placed.sites] != CPU
+    away = instance.problem.accelerated[placed.sites]
     if away.all() or not away.any():
         return float(away.any())
     return round(float(arithmetic_shares(instance.flow.ops)[away].sum()), 12)
@@ -35,14 +35,14 @@ def accelerated_share(instance: Instance, placed: Score) -> float:
 def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) -> list[str]:
     """For a plan that leaves every op on the CPU."""
     problem, shares = instance.problem, arithmetic_shares(instance.flow.ops)
-    free = problem.allowed[:, problem.site_devices != CPU].any(axis=1)
+    free = problem.allowed[:, problem.accelerated].any(axis=1)
     if (held := shares[~free].sum()) > _MOST:
         return [
             f"Filters and pins hold {percent(round(held, 12))} of the arithmetic on the CPU; "
             "`tac-opt explain` prices each."
         ]
     launches = launch_costs(problem)
-    quickest = CPU + 1 + int(launches[CPU + 1 :].argmin())
+    quickest = problem.cpus + int(launches[problem.cpus :].argmin())
     if placed.total < launches[quickest]:
         return [
             f"The whole model costs {amount(placed.total)}, less than one launch on the "

@@ -10,7 +10,16 @@ import numpy as np
 from tac_opt.base import Clock, InfeasibleError, plural, printable
 from tac_opt.constraints.rules import Rule, rules_by_op
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import CPU, Boundaries, Limit, OpCosts, PartitionCap, Problem, Term
+from tac_opt.placement import (
+    CPU,
+    Boundaries,
+    Limit,
+    OpCosts,
+    PartitionCap,
+    PartitionSize,
+    Problem,
+    Term,
+)
 from tac_opt.solver.optimize import optimize
 
 _SHOWN_OPS = 3
@@ -32,11 +41,41 @@ def infeasibility(instance: Instance, clock: Clock) -> InfeasibleError:
     if stranded := np.flatnonzero(~instance.problem.usable.any(axis=1)).tolist():
         conflict = _stranded_ops(instance, stranded)
         remedy = "Narrow or drop one of these rules, or add a device that runs the op."
+        if _oversized(instance, stranded[0]):
+            remedy = "No cut divides an op. Raise the cap, or add a device that has room for it."
+    elif conflict := _too_slow(instance, clock):
+        remedy = "Raise --max-latency, or drop it."
     else:
         conflict = _clashing_limits(instance, clock)
         remedy = "These cannot all hold. Raise a limit, or narrow or drop a rule."
     lines = ["the constraints cannot be met:", *conflict, remedy]
     return InfeasibleError("\n  ".join(map(printable, lines)), conflict)
+
+
+def _too_slow(instance: Instance, clock: Clock) -> list[str]:
+    stream = instance.problem.throughput
+    if stream is None or stream.max_latency is None:
+        return []
+    quickest = optimize(
+        replace(instance.problem, throughput=None), [], clock, instance.request.presolve
+    )
+    if quickest.lower_bound == math.inf:
+        return []
+    least = f"{quickest.lower_bound:.15g}"
+    return [f"--max-latency is {stream.max_latency:.15g}, but one input takes at least {least}"]
+
+
+def _oversized(instance: Instance, op: int) -> list[str]:
+    """The caps that the op breaks all by itself, on devices where it might otherwise run."""
+    problem, lines = instance.problem, []
+    possible = problem.without(PartitionSize).usable[op]
+    for cap in problem.find(PartitionSize):
+        if (possible & cap.ruled_out()[op]).any():
+            needed = (cap.sizes + cap.floors)[op, possible & cap.ruled_out()[op]].min()
+            lines.append(
+                f"it alone takes at least {needed / max(cap.most, 1):.3g} times {cap.name}"
+            )
+    return list(dict.fromkeys(lines))
 
 
 def _stranded_ops(instance: Instance, stranded: list[int]) -> list[str]:
@@ -49,13 +88,16 @@ def _stranded_ops(instance: Instance, stranded: list[int]) -> list[str]:
 
 def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
     candidates = instance.candidates.by_op[op]
+    if oversized := _oversized(instance, op):
+        wishes = [f"{rule.label} wants it {rule.effect}" for rule in holding]
+        return f"{instance.describe(op)}: {'; '.join([*wishes, *oversized])}"
 
     def permitted(rules: list[Rule]) -> set[int]:
         return set(range(len(instance.devices))).intersection(*(rule.devices for rule in rules))
 
     rules = _irreducible(holding, lambda some: permitted(some) <= candidates.refusals.keys())
     demands = " and ".join(f"{rule.label} wants it {rule.effect}" for rule in rules)
-    refusals = [instance.refusal(candidates, device) for device in sorted(permitted(rules))]
+    refusals = [*{instance.refusal(candidates, n): 0 for n in sorted(permitted(rules))}]
     if len(rules) == 1 and not refusals:
         refusals = ["no accelerator is in use"]
     because = ", but " + "; ".join(refusals) if refusals else ""
@@ -89,7 +131,8 @@ def _only(problem: Problem, demands: list[_Demand]) -> Problem:
     boundaries = Boundaries.of(problem)
     limits = (demand for demand in demands if isinstance(demand, Limit))
     terms: tuple[Term, ...] = (costs, replace(boundaries, reads=boundaries.reads[:0]), *limits)
-    return replace(problem, allowed=allowed, changed=np.zeros_like(allowed), terms=terms)
+    plain = replace(problem, identical=(), throughput=None)  # a limit may stay for one twin alone
+    return replace(plain, allowed=allowed, changed=np.zeros_like(allowed), terms=terms)
 
 
 def _irreducible(items: list[Item], conflicts: Callable[[list[Item]], bool]) -> list[Item]:

@@ -8,6 +8,7 @@ from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
+from tac_opt.graph.arena import footprint
 from tac_opt.graph.entries import reached_by
 from tac_opt.graph.ports import signature_ports
 from tac_opt.lowering.raising import Function
@@ -19,6 +20,7 @@ from tac_opt.planner.advice import accelerated_share
 from tac_opt.planner.notes import plan_notes
 from tac_opt.planner.rewriting import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.search import Found
+from tac_opt.planner.streams import stream_baselines, stream_notes
 from tac_opt.planner.warnings import plan_warnings
 from tac_opt.schemas import plan as schema
 from tac_opt.schemas.costs import DeviceCosts
@@ -41,21 +43,27 @@ def write_plan(
         firsts[mark.subgraph].overhead = tidy(firsts[mark.subgraph].overhead + mark.cost)
     ops = _placed_ops(instance, chosen, functions, reasons)
     rewriting = summarize(instance, ops, functions)
-    return schema.Plan(
+    baselines = {name: _baseline(found.stored, own) for name, own in found.baselines.items()}
+    baselines |= stream_baselines(found.streams, _baseline) if found.streams else {}
+    plan = schema.Plan(
         model=request.name,
         profile=request.profile.name,
         assumed=_assumed(request),
-        devices=[device.name for device in [*instance.devices[1:], instance.devices[CPU]]],
+        devices=[device.name for device in sorted(instance.devices, key=lambda own: own.is_cpu)],
+        kinds={d.name: d.kind for d in instance.devices if d.name != d.kind},
+        objective="throughput" if request.throughput else "latency",
         status="optimal" if found.is_optimal else "feasible",
         proved_by=found.solution.proved_by if found.is_optimal else None,
         unit=request.profile.unit,
         cost=cost,
-        lower_bound=tidy(min(found.lower_bound, placed.total)),
+        period=_period(placed),
+        loads=_loads(instance, placed),
+        lower_bound=tidy(min(found.lower_bound, placed.objective)),
         measured=tidy(_from_cost_file(instance, placed, chosen, estimates=False)),
         compiler_estimate=tidy(_from_cost_file(instance, placed, chosen, estimates=True)),
         partitions=_partitions(instance, placed),
         accelerated=accelerated_share(instance, placed),
-        baselines={name: _baseline(found.stored, own) for name, own in found.baselines.items()},
+        baselines=baselines,
         ops=ops,
         rewriting=rewriting,
         functions=planned,
@@ -67,6 +75,8 @@ def write_plan(
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
+    plan.notes[:0] = stream_notes(plan) if found.streams else ()
+    return plan
 
 
 def tidy(value: float) -> float:
@@ -78,16 +88,28 @@ def _cost_fields(placed: Score) -> dict[str, float]:
     return {"total": tidy(placed.total), **{part: tidy(own) for part, own in placed.parts.items()}}
 
 
+def _period(placed: Score) -> float | None:
+    return None if placed.loads is None else tidy(placed.objective)
+
+
+def _loads(instance: Instance, placed: Score) -> dict[str, float]:
+    pairs = zip(instance.devices, placed.loads or (), strict=False)
+    return {device.name: tidy(load) for device, load in pairs}
+
+
 def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
     partitions, broken = _partitions(instance, placed), [own.name for own in placed.violations]
     names = [device.name for device in instance.devices]
     devices = [names[device] for device in instance.problem.site_devices[placed.sites].tolist()]
+    devices = [devices[carrier] for carrier in instance.op_map.carriers]
     return schema.Baseline(
         **_cost_fields(placed),
         feasible=not broken,
         partitions=partitions,
         violations=broken,
         devices=devices,
+        period=_period(placed),
+        loads=_loads(instance, placed),
     )
 
 
@@ -95,10 +117,10 @@ def _assumed(request: Request) -> schema.Assumed:
     """A device with times in the cost file is no longer the profile's."""
     costs = request.measured.file.devices if request.measured else {}
     timed = {name for name, own in costs.items() if own.has_times}
-    cpu, *accelerators = request.devices
-    priced = [device for device in (*accelerators, cpu) if device.name not in timed]
-    threads = costs[cpu.name].threads if cpu.name in timed else cpu.spec.threads
-    errors = {device.name: device.spec.median_error for device in priced}
+    cpu, in_order = request.devices[CPU], sorted(request.devices, key=lambda own: own.is_cpu)
+    priced = [device for device in in_order if device.kind not in timed]
+    threads = costs[cpu.kind].threads if cpu.kind in timed else cpu.spec.threads
+    errors = {device.kind: device.spec.median_error for device in priced}
     is_tuned = any(own.tuned for own in costs.values())
     profile = request.profile.after_tuning() if is_tuned else request.profile
     return schema.Assumed(profile.description, threads, errors)
@@ -112,9 +134,11 @@ def _from_cost_file(
         return 0.0
     own = {n: d for n, d in measured.file.devices.items() if d.is_estimate == estimates}
     own = {name: device for name, device in own.items() if not device.tuned}  # a fit, not a time
-    names = [device.name for device in instance.devices]
+    names = [device.kind for device in instance.devices]
     total = math.fsum(c.cost for c in chosen if c.measured and names[c.site.device] in own)
-    fitted = [own.get(names[device], DeviceCosts("", [])) for device in placed.partitions]
+    fitted = [
+        own.get(names[device], DeviceCosts("", [])) for device in _accelerators(instance, placed)
+    ]
     boundaries = Boundaries.of(instance.problem).cost(placed)
     if fitted and all(device.launch_cost is not None for device in fitted):
         total += placed.parts["launches"]
@@ -123,6 +147,10 @@ def _from_cost_file(
     if fitted and all(device.conversion_per_element is not None for device in fitted):
         total += boundaries["conversions"]
     return total
+
+
+def _accelerators(instance: Instance, placed: Score) -> list[int]:
+    return [device for device in placed.partitions if not instance.devices[device].is_cpu]
 
 
 def _signatures(
@@ -192,6 +220,7 @@ def _functions(
         carried = None
         if options := function.custom_options:
             carried = schema.CarriedOptions(options.type_url, options.value, options.fingerprint)
+        memory = footprint(instance.model, function.ops, function.inputs, function.outputs)
         planned.append(
             schema.PlannedFunction(
                 function.name,
@@ -207,6 +236,8 @@ def _functions(
                 outputs=[ids(tensor) for tensor in function.outputs],
                 constants=sorted(constants),
                 custom_options=carried,
+                weight_bytes=memory.weights,
+                activation_bytes=memory.activations,
             )
         )
     return planned

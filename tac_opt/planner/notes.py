@@ -19,11 +19,13 @@ _NAMED = 3
 def plan_notes(found: Found) -> list[str]:
     instance, placed = found.instance, found.best
     on_the_cpu = _all_on_the_cpu(instance, placed, found.is_optimal)
+    accelerators = (n for n in placed.partitions if not instance.devices[n].is_cpu)
+    kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
         on_the_cpu,
         *(advice(found.rivals.fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
         *_failing_compilers(instance, placed),
-        *(_faults(found.stored, device) for device in placed.partitions),
+        *(_faults(found.stored, device) for device in kinds_in_use),
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),
         _streamed_weights(instance, placed),
@@ -37,15 +39,17 @@ def plan_notes(found: Found) -> list[str]:
 
 def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str | None:
     problem = instance.problem
-    if placed.partitions or len(instance.devices) == 1 or not problem.op_count:
+    if placed.partitions or not (instance.request.accelerators and problem.op_count):
         return None
     if not is_optimal:
         return "All ops stay on the CPU: the search found nothing cheaper that meets the limits."
-    away = problem.usable & (problem.site_devices != CPU)
+    away = problem.usable & problem.accelerated
     if not away.any():
         return "All ops stay on the CPU: no accelerator may run any of them."
     own = problem.op_costs.paid(placed.sites)
     gain = np.maximum(own - np.where(away, problem.op_costs.prices, np.inf).min(axis=1), 0).sum()
+    if placed.loads is not None:
+        return "All ops stay on the CPU: a launch and its transfers would take longer than they do."
     if not gain:
         return (
             "All ops stay on the CPU: they are too small to gain from an accelerator, "
@@ -81,10 +85,10 @@ def _faults(stored: Instance, number: int) -> str | None:
 
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:
-    accelerators = set(range(CPU + 1, len(instance.devices)))
+    accelerators = set(instance.request.accelerators)
     pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
     refused = [op.kind for op, own in pairs if accelerators <= own.refusals.keys()]
-    if not (refused and placed.partitions):
+    if not (refused and accelerators & placed.partitions.keys()):
         return None
     kinds = list(dict.fromkeys(refused))
     return (

@@ -17,7 +17,8 @@ from tac_opt.lowering.ops import Lowering
 from tac_opt.lowering.raising import raise_functions
 from tac_opt.placement import Budget, Problem, Score
 from tac_opt.placement.scoring import Violation
-from tac_opt.solver.optimize import Solution, optimize
+from tac_opt.solver.optimize import optimize
+from tac_opt.solver.state import Solution
 from tac_opt.steering.one_file import one_file
 
 _MOST_PLACEMENTS = 40

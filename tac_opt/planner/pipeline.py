@@ -12,6 +12,8 @@ from tac_opt.model import Tensor
 from tac_opt.planner.document import write_plan
 from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.search import Found, search
+from tac_opt.planner.streams import state_warnings
+from tac_opt.planner.warnings import memory_warnings
 from tac_opt.schemas.plan import Plan, StoredValue
 from tac_opt.steering.one_file import OneFile, one_file
 
@@ -52,4 +54,6 @@ def materialize(found: Found, reasons: list[str]) -> Outcome:
         found, lowering.chosen, functions, reasons, ids, marked.marks if marked else []
     )
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
+    plan.warnings += memory_warnings(instance, plan)
+    plan.warnings += state_warnings(plan, variables) if found.streams else ()
     return Outcome(found, functions, variables, lowering.origins, ids, plan, marked)

@@ -24,6 +24,8 @@ class _Obstacle(NamedTuple):
 
 
 _UNKNOWN = _Obstacle(None, "the search stopped before it could tell why not")
+_BALANCE = _Obstacle(None, "moving it would not shorten the period")
+_SIZES = "the caps on the size of a partition"
 _LAUNCH = "that is not worth the launch that it would add"
 
 
@@ -33,8 +35,11 @@ def op_reasons(found: Found, clock: Clock) -> list[str]:
     holding = rules_by_op([r for r in instance.rules if len(r.devices) < len(instance.devices)])
     devices = instance.problem.site_devices[placed.sites].tolist()
     obstacles = None
-    with suppress(TimeLimitError):
-        obstacles = _obstacles(instance, placed, clock) if found.solution.proved_by else None
+    if found.solution.proved_by and placed.loads is not None:
+        obstacles = dict.fromkeys(range(len(devices)), _BALANCE)
+    elif found.solution.proved_by:
+        with suppress(TimeLimitError):
+            obstacles = _obstacles(instance, placed, clock)
     known: dict[object, str] = {}
     reasons = []
     for op, (candidates, device) in enumerate(zip(instance.candidates.by_op, devices, strict=True)):
@@ -63,7 +68,9 @@ def _free_choice(
         if site.device in permitted:
             least[site.device] = min(candidate.cost, least.get(site.device, candidate.cost))
     fastest = min(least, key=least.__getitem__)
-    because = _UNKNOWN.words if obstacle is _UNKNOWN else "that is not worth the transfers"
+    because = "that is not worth the transfers"
+    if obstacle and obstacle.device is None:
+        because = obstacle.words
     if obstacle and obstacle.device is not None and least[obstacle.device] < least[device]:
         fastest, because = obstacle.device, obstacle.words
     if least[fastest] < least[device]:
@@ -73,8 +80,8 @@ def _free_choice(
         clauses = [f"would follow its neighbours to the {target}, but {obstacle.words}"]
     else:
         clauses = ["no device runs it faster"] if len(least) > 1 else []
-    for other in sorted(permitted & candidates.refusals.keys()):
-        clauses.append(instance.refusal(candidates, other))
+    refusing = sorted(permitted & candidates.refusals.keys())
+    clauses += dict.fromkeys(instance.refusal(candidates, other) for other in refusing)
     return clauses or ["no other device is in use"]
 
 
@@ -86,7 +93,7 @@ def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Ob
 
     def cheaper_sites(relaxed: Problem) -> Array:
         """The relaxed optimum, or the plan's own sites on a tie."""
-        kept, best = reoptimize(relaxed, placed.sites, clock, instance.request.presolve)
+        kept, best = reoptimize(relaxed, placed, clock, instance.request.presolve)
         return best.sites if best.total < kept.total else placed.sites
 
     unlimited = problem.without(Limit)
@@ -97,7 +104,7 @@ def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Ob
         moved = problem.site_devices[sites]
         for op in np.flatnonzero(moved != devices).tolist():
             own = [limit for limit in broken if limit.device == moved[op]]
-            names = " and ".join(limit.name for limit in own or broken)
+            names = " and ".join(dict.fromkeys(limit.name for limit in own or broken)) or _SIZES
             obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names}")
     if problem.find(Launches):
         moved = problem.site_devices[cheaper_sites(unlimited.without(Launches))]

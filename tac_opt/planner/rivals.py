@@ -14,7 +14,7 @@ from tac_opt.formulation.instance import (
     formulate_as_stored,
 )
 from tac_opt.formulation.request import Request
-from tac_opt.placement import CPU
+from tac_opt.lowering.footprints import with_footprints
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Rivals:
 
     stored: Instance
     clean: Instance
-    fitted: dict[int, Instance]  # by accelerator
+    fitted: dict[int, Instance]  # by accelerator, for the first of each kind
 
     @classmethod
     def of(cls, request: Request, known: Known) -> "Rivals":
-        stored = formulate_as_stored(request, known)
+        stored = with_footprints(formulate_as_stored(request, known))
         forms = [stored]
 
         def form(target: int | None) -> Instance:
@@ -37,11 +37,12 @@ class Rivals:
             earlier = {**known}
             for own in (own for own in forms if own.narrower is None):
                 earlier |= candidates_by_op(own)
-            new = formulate(request, earlier, target)
+            new = with_footprints(formulate(request, earlier, target))
             forms.append(next((own for own in forms if _are_alike(own, new)), new))
             return forms[-1]
 
-        accelerators = range(CPU + 1, len(request.devices))
+        # Identical devices want the same form.
+        accelerators = list(dict.fromkeys(map(request.first_of_its_kind, request.accelerators)))
         if request.rewrites is None:
             return cls(stored, stored, dict.fromkeys(accelerators, stored))
         clean = form(None)
@@ -54,7 +55,7 @@ class Rivals:
         request = self.stored.request
         whole = list({id(own): own for own in [*self.fitted.values(), self.clean]}.values())
         allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
-        spared = [form_that_allows(own, allowed, known) for own in whole]
+        spared = [with_footprints(form_that_allows(own, allowed, known)) for own in whole]
         stored = [self.stored] * self._may_hurt_to_clean()
         return list({id(own): own for own in [*whole, *spared, *stored]}.values())
 
@@ -62,7 +63,7 @@ class Rivals:
         clean, stored = self.clean, self.stored
         if clean is stored:
             return False
-        if any(device.counts_weights for device in clean.devices):
+        if any(device.counts_weights or device.caps_sizes for device in clean.devices):
             return True
         if clean.candidates.sites != stored.candidates.sites:
             return True

@@ -9,8 +9,10 @@ import numpy as np
 from tac_opt.base import Clock, TimeLimitError
 from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, form_that_allows
 from tac_opt.formulation.request import Request
+from tac_opt.lowering.footprints import with_footprints
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
+from tac_opt.planner.baselines.streams import StreamBaselines
 from tac_opt.planner.conflicts import infeasibility
 from tac_opt.planner.one_file import (
     baselines_with_marks,
@@ -20,7 +22,8 @@ from tac_opt.planner.one_file import (
 )
 from tac_opt.planner.rivals import Rivals, candidates_by_op
 from tac_opt.schemas.plan import Accuracy
-from tac_opt.solver.optimize import Solution, optimize
+from tac_opt.solver.optimize import optimize
+from tac_opt.solver.state import Solution
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Found:
     rivals: Rivals
     baselines: dict[str, Score]
     accuracy: Accuracy | None = None
+    streams: StreamBaselines | None = None  # with the objective `throughput`
 
     @property
     def stored(self) -> Instance:
@@ -51,7 +55,7 @@ class Found:
 
     @property
     def is_optimal(self) -> bool:
-        return bool(self.solution.proved_by) and self.lower_bound >= self.best.total
+        return bool(self.solution.proved_by) and self.lower_bound >= self.best.objective
 
 
 def search(
@@ -92,22 +96,28 @@ def _within_error_budget(found: Found, clock: Clock) -> Found:
     starts = [
         carried_over(b, found.stored, found.instance) for b in baselines.values() if b.feasible
     ]
+    streams = found.streams and found.streams.judged(
+        lambda instance, placed: judged(instance, {"": placed}, clock)[""]
+    )
+    starts += [own for own in streams.placing(found.instance) if own.feasible] if streams else []
     instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
     precision = found.instance.request.precision
     bound = found.lower_bound if precision and precision.spans is not None else 0.0
-    return Found(instance, solution, bound, found.rivals, baselines, accuracy)
+    return Found(instance, solution, bound, found.rivals, baselines, accuracy, streams)
 
 
 def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     rivals = Rivals.of(request, known)
-    baselines = score_baselines(rivals.stored)
+    baselines, contenders = score_baselines(rivals.stored), rivals.contenders(known)
+    streams = StreamBaselines.of(contenders, clock) if request.throughput else None
 
     def solved(instance: Instance) -> _Tried:
         starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
+        starts += streams.placing(instance) if streams else []
         return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve))
 
-    tried = [solved(instance) for instance in rivals.contenders(known)]
+    tried = [solved(instance) for instance in contenders]
     while (winner := min(tried, key=_rank)).solution.best and not clock.expired:
         # Ops that ended up beside the op that they feed can be removed after all.
         target = winner.instance.target
@@ -115,7 +125,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
         if winner.instance is whole:
             break
         on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
-        form = form_that_allows(whole, on_own_device, known)
+        form = with_footprints(form_that_allows(whole, on_own_device, known))
         if any(form.op_map.changes == own.instance.op_map.changes for own in tried):
             break
         tried.insert(0, solved(form))
@@ -123,18 +133,23 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     if solution.best is None and all(own.solution.proved_by for own in tried):
         raise infeasibility(_nearest_to_feasible([own.instance for own in tried], rivals), clock)
     if solution.best is None:
+        remedy = "allow a longer --time-limit" if clock.expired else "raise the limits a little"
         raise TimeLimitError(
-            "the search stopped before it found a placement that meets the constraints; "
-            "allow a longer --time-limit"
+            f"the search stopped before it found a placement that meets the constraints; {remedy}"
         )
     if request.one_file and request.precision is None:
         starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
         instance, marked = cheapest_marked(sorted(tried, key=_rank), starts, clock)
         return Found(instance, marked, marked.lower_bound, rivals, baselines)
     bound = min(own.solution.lower_bound for own in tried)
-    if bound < solution.best.total:
+    if math.isclose(bound, solution.best.objective, rel_tol=1e-14):
+        bound = solution.best.objective  # the same number, added up in another order
+    # A form with the same period may still have a lower total.
+    open_bounds = [own.solution.lower_bound for own in tried if not own.solution.proved_by]
+    may_tie = bool(streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
+    if bound < solution.best.objective or may_tie:
         solution = replace(solution, lower_bound=bound, proved_by=None)
-    return Found(instance, solution, bound, rivals, baselines)
+    return Found(instance, solution, bound, rivals, baselines, streams=streams)
 
 
 class _Tried(NamedTuple):
@@ -142,11 +157,11 @@ class _Tried(NamedTuple):
     solution: Solution
 
 
-def _rank(tried: _Tried) -> tuple[float, bool]:
+def _rank(tried: _Tried) -> tuple[float, float, bool]:
     """On a tie, a form that is fitted to an accelerator yields if it uses none."""
     if (best := tried.solution.best) is None:
-        return math.inf, False
-    return round(best.total, 9), tried.instance.target is not None and not best.partitions
+        return math.inf, math.inf, False
+    return *best.rank, tried.instance.target is not None and not best.partitions
 
 
 def _nearest_to_feasible(forms: list[Instance], rivals: Rivals) -> Instance:

@@ -3,15 +3,44 @@
 from collections.abc import Iterator
 
 from tac_opt.base import plural
+from tac_opt.base.text import size
 from tac_opt.formulation.instance import Instance
+from tac_opt.graph.arena import footprint
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.spec import HOST
 from tac_opt.placement import CPU
 from tac_opt.planner.search import Found
+from tac_opt.schemas.plan import Plan
 
 
 def plan_warnings(found: Found) -> list[str]:
     return [*_missing_chips(found.instance), *_mixed_threads(found), *_stopped_early(found)]
+
+
+def memory_warnings(instance: Instance, plan: Plan) -> Iterator[str]:
+    """For each kind of device with a cap on bytes that the model does not fit in one piece."""
+    model, devices = instance.model, {device.kind: device for device in instance.devices}
+    for kind, device in devices.items():
+        if (most := device.spec.max_partition_bytes) is None:
+            continue
+        graphs = (model.subgraphs[entry.subgraph] for entry in model.entries())
+        whole = max((footprint(model, g.ops, g.inputs, g.outputs) for g in graphs), key=sum)
+        own = [function for function in plan.functions if plan.kind_of(function.device) == kind]
+        if sum(whole) > most:
+            share = (
+                f"{sum(len(function.ops) for function in own):,} of {plural(len(plan.ops), 'op')}"
+            )
+            yield (
+                f"the model does not fit the {kind} in one piece: it takes {size(whole.weights)} "
+                f"of weights and {size(whole.activations)} of activations, and the cap is "
+                f"{size(most)}. The plan runs {share} there, in {plural(len(own), 'call')}"
+            )
+        for function in own:
+            if (taken := (function.weight_bytes or 0) + (function.activation_bytes or 0)) > most:
+                yield (
+                    f"{function.name} takes {taken:,} bytes, above the cap of {most:,}, with the "
+                    "conversions or state that pass between functions; lower the cap a little"
+                )
 
 
 def _missing_chips(instance: Instance) -> Iterator[str]:

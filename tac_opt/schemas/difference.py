@@ -21,6 +21,7 @@ class Summary(Struct):
     accelerated: float | None
     best_baseline: str | None
     gain: float | None
+    period: float | None = None
 
 
 class OpChange(Struct):

@@ -51,6 +51,12 @@ class Baseline(Cost):
     partitions: dict[str, int]
     violations: list[str]
     devices: list[str] = []  # by entry of the plan's `ops`
+    period: float | None = None
+    loads: dict[str, float] = {}
+
+    @property
+    def objective_value(self) -> float:
+        return self.total if self.period is None else self.period
 
 
 class PlacedOp(Struct, gc=False):
@@ -95,6 +101,8 @@ class PlannedFunction(Struct, omit_defaults=True):
     outputs: list[int]
     constants: list[int]
     custom_options: CarriedOptions | None
+    weight_bytes: int | None = None
+    activation_bytes: int | None = None  # at their peak
     file: FileName | None = None
     origins: list[tuple[int, int]] = []  # (tensor of the file, tensor of the input model)
 
@@ -215,11 +223,15 @@ class Plan(Struct, kw_only=True):
     profile: str
     assumed: Assumed | None = None
     devices: list[str]
+    kinds: dict[str, str] = {}  # by device that a `count` made: its name in the profile
+    objective: Literal["latency", "throughput"] = "latency"
     status: Literal["optimal", "feasible"]
     proved_by: Prover | None = None
     unit: str
     cost: Cost
-    lower_bound: float
+    period: float | None = None  # with the objective `throughput`
+    loads: dict[str, float] = {}  # by device, with that objective
+    lower_bound: float  # on the period if there is one, or else on the total
     measured: float  # the part of the total that is not an estimate
     compiler_estimate: float = 0.0  # the part that a vendor's compiler predicted
     partitions: dict[str, int]
@@ -246,21 +258,30 @@ class Plan(Struct, kw_only=True):
         """Of baselines that tie, one that an app can really use is named."""
         feasible = [name for name, own in self.baselines.items() if own.feasible]
         feasible.sort(key=lambda name: (name != "cpu", not name.startswith("delegate:")))
-        self.best_baseline = min(feasible, key=lambda n: self.baselines[n].total, default=None)
+        values = {name: self.baselines[name].objective_value for name in feasible}
+        self.best_baseline = min(values, key=values.__getitem__, default=None)
+
+    @property
+    def objective_value(self) -> float:
+        """The period if the objective is throughput, or else the total."""
+        return self.cost.total if self.period is None else self.period
 
     @property
     def gain(self) -> float | None:
-        """The share of the best baseline's total that the plan saves."""
+        """The share of the best baseline's total, or period, that the plan saves."""
         return None if self.best_baseline is None else self.saving_over(self.best_baseline)
 
     def saving_over(self, baseline: str) -> float:
-        total = self.baselines[baseline].total
-        return 1 - self.cost.total / total if total else 0.0
+        theirs = self.baselines[baseline].objective_value
+        return 1 - self.objective_value / theirs if theirs else 0.0
 
     @property
     def gap(self) -> float:
-        """The share of the total that a better placement might still save."""
-        return 1 - self.lower_bound / self.cost.total if self.cost.total else 0.0
+        """The share of the total, or period, that a better placement might still save."""
+        return 1 - self.lower_bound / self.objective_value if self.objective_value else 0.0
+
+    def kind_of(self, device: str) -> str:
+        return self.kinds.get(device, device)
 
     def exported_files(self) -> set[str]:
         files = [f.file for f in self.functions] + [v.file for v in self.constants + self.state]

@@ -9,6 +9,7 @@ from tac_opt.base import PathLike
 DEFAULT_PROFILE = "galaxy-s25"
 NNAPI_PROFILE = "phone"  # for a call that mentions NNAPI and names no profile
 SOLVERS = ("auto", "cp-sat")
+OBJECTIVES = ("latency", "throughput")
 GPU_PRECISIONS = ("float16", "float32")
 DEFAULT_TRIALS = 12
 DEFAULT_RUN_SECONDS = 120
@@ -28,6 +29,8 @@ class Settings(TypedDict, total=False):
     signature: str | None
     pins: Sequence[str]
     max_partitions: int | Mapping[str, int] | None  # the key "*" stands for every accelerator
+    objective: str  # one of OBJECTIVES
+    max_latency: float | None
     io_device: str
     keep_types: bool
     rewrites: bool

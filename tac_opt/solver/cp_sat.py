@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from ortools.sat.python import cp_model
@@ -11,6 +12,9 @@ from ortools.sat.python import cp_model
 from tac_opt.base import Clock
 from tac_opt.encode import Encoding, encode
 from tac_opt.placement import Problem, Score, WeightMemory, score
+from tac_opt.placement.symmetry import in_order_of_use
+from tac_opt.solver.launches import Layout, schedules_of, too_large
+from tac_opt.solver.periods import use_identical_devices_in_order
 from tac_opt.solver.state import SearchState
 from tac_opt.solver.weights import undercounts
 
@@ -18,13 +22,16 @@ _MOST_RETRIED_OPS = 5000  # summed over the searches that follow an undercount o
 _TIGHTENINGS = 5
 
 
-def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = None) -> None:
-    """Records CP-SAT's best placement and its bound in `state`.
+def run_cp_sat(
+    state: SearchState, most_launches: Mapping[int, int] | None = None, keeps_order: bool = False
+) -> None:
+    """Records CP-SAT's best placement and its bound in `state`. `most_launches` says how many to
+    lay out in each subgraph, and `keeps_order` that the placement is scored in that layout.
 
-    The model may count fewer copies of shared weights than the scorer's order makes. A placement
-    that owes its lead to that is ruled out, and the search runs again.
+    The model may count fewer bytes than the scorer: of copies of shared weights, or of one
+    partition. What owes its lead to that is ruled out, and the search runs again.
     """
-    encoding, offset = _model(state, state.problem, most_launches)
+    encoding, layouts, offset = _model(state, state.problem, most_launches)
     for attempt in range(1 + _MOST_RETRIED_OPS // max(state.problem.op_count, 1)):
         solver = tuned_solver(state.clock.remaining)
         if state.clock.is_watched:
@@ -32,28 +39,44 @@ def run_cp_sat(state: SearchState, most_launches: Mapping[int, int] | None = Non
         status = _solve_interruptibly(solver, encoding.model, state.clock)
         if status == cp_model.UNKNOWN:
             return
-        found, bound = None, math.inf
+        found, bound, launches = None, math.inf, []
         if status != cp_model.INFEASIBLE:
-            found = state.consider(encoding.sites(solver))
+            sites = encoding.sites(solver)
+            launches = [own.members(solver) for own in layouts] if keeps_order else []
+            orders = schedules_of(state.problem, sites, [*chain(*launches)]) if launches else None
+            found = state.consider(sites, orders)
             bound = solver.response_proto.inner_objective_lower_bound + offset
         # The best placement may be among those ruled out.
         state.raise_bound(min(bound, state.upper_bound) if attempt else bound, "cp-sat")
-        if found is None or not undercounts(encoding, solver, found):
+        if found is None:
             return
-        if not attempt:
+        pairs = zip(layouts, launches, strict=False)
+        misfits = [
+            (own, ops) for own, all_ops in pairs for ops in too_large(state.problem, found, all_ops)
+        ]
+        if not (misfits or undercounts(encoding, solver, found)):
+            return
+        if not (attempt or misfits):
             _make_room(state, encoding, solver, found)
         if not state.is_open:
             return
-        encoding.exclude(found.sites)
+        for layout, ops in misfits:
+            layout.exclude(ops, found.sites)
+        if not misfits:
+            if launches:
+                state.consider(found.sites)  # the scorer's own order may make fewer copies
+            encoding.exclude(found.sites)
         encoding.model.clear_hints()  # type: ignore[no-untyped-call]
 
 
 def _model(
     state: SearchState, problem: Problem, most_launches: Mapping[int, int] | None = None
-) -> tuple[Encoding, int]:
+) -> tuple[Encoding, list[Layout], int]:
     """Also returns the objective's constant, which CP-SAT would round to a double."""
     hint = _hint(state)
-    encoding = encode(problem, hint, most_launches)
+    encoding = encode(problem, hint)
+    use_identical_devices_in_order(encoding)
+    layouts = [Layout(encoding, *own) for own in (most_launches or {}).items()]
     # Whole columns are far quicker than `add_hint` and `minimize`.
     proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
     proto.objective.vars.extend([variable.index for variable in objective.vars])
@@ -61,7 +84,7 @@ def _model(
     if hint.feasible and problem is state.problem:
         proto.solution_hint.vars.extend([*encoding.hinted_values])
         proto.solution_hint.values.extend([*encoding.hinted_values.values()])
-    return encoding, objective.offset
+    return encoding, layouts, objective.offset
 
 
 def _make_room(
@@ -78,7 +101,7 @@ def _make_room(
             else term
             for term, limit in zip(encoding.problem.terms, state.problem.terms, strict=True)
         ]
-        encoding, _offset = _model(state, replace(state.problem, terms=tuple(terms)))
+        encoding = _model(state, replace(state.problem, terms=tuple(terms)))[0]
         solver = tuned_solver(state.clock.remaining)
         status = _solve_interruptibly(solver, encoding.model, state.clock)
         if status in (cp_model.UNKNOWN, cp_model.INFEASIBLE):
@@ -92,6 +115,9 @@ def _hint(state: SearchState) -> Score:
     sites = np.where(problem.usable, problem.op_costs.prices, np.inf).argmin(axis=1)
     if best is None:
         return score(problem, sites)
+    if problem.interchangeable:
+        renumbered = in_order_of_use(problem, best)
+        best = score(problem, renumbered.sites, renumbered.schedules)
     is_kept = problem.usable[np.arange(problem.op_count), best.sites]
     return best if is_kept.all() else score(problem, np.where(is_kept, best.sites, sites))
 

@@ -2,33 +2,26 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 
-from tac_opt.base import Array, Clock, TimeLimitError, amount
-from tac_opt.placement import Launches, Limit, Problem, Score, launch_costs, score
+from tac_opt.base import Clock, TimeLimitError, amount
+from tac_opt.placement import Launches, Limit, PartitionSize, Problem, Score, launch_costs, score
+from tac_opt.placement.periods import ledger_of
 from tac_opt.placement.terms import partition_caps
-from tac_opt.schemas.plan import Prover
 from tac_opt.solver.presolve import run_presolve
 from tac_opt.solver.scaling import Scaled, scale
-from tac_opt.solver.state import SearchState, UnsoundBoundError
+from tac_opt.solver.state import SearchState, Solution, UnsoundBoundError
+from tac_opt.solver.throughput import least_period
 
 _MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
-
-
-@dataclass(frozen=True)
-class Solution:
-    """`proved_by` is None while there is a gap."""
-
-    best: Score | None  # None if no feasible placement is known
-    lower_bound: float  # infinite if there is provably none
-    proved_by: Prover | None
 
 
 def optimize(problem: Problem, known: Iterable[Score], clock: Clock, presolve: bool) -> Solution:
     """Starts from the best feasible placement of `known`, which are scores under `problem`."""
     if not problem.usable.any(axis=1).all():
         return Solution(None, math.inf, "presolve")
+    if problem.throughput is not None:
+        return least_period(problem, known, partial(optimize, clock=clock, presolve=presolve))
     best = min((s for s in known if s.feasible), key=lambda s: s.total, default=None)
     while True:
         ceiling = best.total if best else math.inf
@@ -40,9 +33,9 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock, presolve: b
             _search(state, presolve)
         except KeyboardInterrupt:
             clock.interrupt()
-        found = state.best
+        found, keeps_order = state.best, scaled.exact or _chooses_order(problem)
         if found is not None:
-            found = score(problem, found.sites, found.schedules if scaled.exact else None)
+            found = score(problem, found.sites, found.schedules if keeps_order else None)
         if state.proved and (scaled.exact or found is None):
             return Solution(found, found.total if found else math.inf, state.bounded_by)
         if found is not None and found.total < ceiling:
@@ -52,12 +45,20 @@ def optimize(problem: Problem, known: Iterable[Score], clock: Clock, presolve: b
         return _unproved(best, scaled.bound(state.lower_bound))
 
 
-def reoptimize(problem: Problem, sites: Array, clock: Clock, presolve: bool) -> tuple[Score, Score]:
-    """The score of some feasible sites, and the optimum. Raises TimeLimitError if unproved."""
-    solution = optimize(problem, [start := score(problem, sites)], clock, presolve)
+def reoptimize(
+    problem: Problem, placed: Score, clock: Clock, presolve: bool
+) -> tuple[Score, Score]:
+    """A feasible placement's score, and the optimum. Raises TimeLimitError if that is unproved."""
+    start = score(problem, placed.sites, placed.schedules if _chooses_order(problem) else None)
+    solution = optimize(problem, [start], clock, presolve)
     if not solution.proved_by or solution.best is None:
         raise TimeLimitError
     return start, solution.best
+
+
+def _chooses_order(problem: Problem) -> bool:
+    """Whether the search may know a better order for some sites than the scorer would find."""
+    return bool(problem.find(PartitionSize)) or ledger_of(problem) is not None
 
 
 def _unproved(best: Score | None, bound: float) -> Solution:
@@ -82,25 +83,31 @@ def _search(state: SearchState, presolve: bool) -> None:
     from tac_opt.solver.cp_sat import run_cp_sat
 
     state.on_bound(state.lower_bound)
-    run_cp_sat(state)
+    # Devices that balance their loads would often wait for each other, if no order forbade it.
+    if ledger_of(state.problem) is None or state.problem.device_count < 3:
+        run_cp_sat(state)
     if state.is_open:
         # No single order reached every accelerator's own least count of partitions.
         state.clock.report("Ordering the partitions of several accelerators")
         most = _most_launches(state, presolve)
         size = sum(len(state.problem.subgraphs[number]) * own for number, own in most.items())
         if 0 < size <= _MAX_ORDER_VARIABLES and state.is_open:
-            run_cp_sat(state, most)
+            run_cp_sat(state, most, _chooses_order(state.problem))
+        elif state.bounded_by != "cp-sat" and state.is_open:
+            run_cp_sat(state)
 
 
 def _most_launches(state: SearchState, presolve: bool) -> dict[int, int]:
     """By subgraph, the most launches that a placement as cheap as the best known can have."""
     problem = state.problem
-    prices, caps = launch_costs(problem).tolist(), partition_caps(problem)
+    prices, caps = launch_costs(ledger_of(problem) or problem).tolist(), partition_caps(problem)
     if not (counted := [d for d, price in enumerate(prices) if price or d in caps]):
         return {}
-    unlimited = SearchState(problem.without(Launches, Limit), state.clock)
-    _search(unlimited, presolve)
-    spare = state.upper_bound - unlimited.lower_bound
+    spare = math.inf
+    if ledger_of(problem) is None:
+        unlimited = SearchState(problem.without(Launches, Limit), state.clock)
+        _search(unlimited, presolve)
+        spare = state.upper_bound - unlimited.lower_bound
 
     def most_on(device: int, ops: range) -> int:
         usable = problem.usable[ops.start : ops.stop, problem.site_devices == device]

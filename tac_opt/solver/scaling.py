@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement import CostTerm, Problem
+from tac_opt.placement import Limit, Problem
 
 EXACT_TOTAL = 2.0**53  # doubles count exactly up to here
 COEFFICIENT_SUM = 2.0**61  # CP-SAT refuses an objective that could overflow
@@ -32,7 +32,7 @@ class Scaled:
 def scale(problem: Problem, ceiling: float) -> Scaled:
     """`ceiling` is the total of some feasible placement, or infinity."""
     usable, ops = problem.usable, problem.op_costs
-    others = [term for term in problem.terms if isinstance(term, CostTerm) and term is not ops]
+    others = [term for term in problem.costs if term is not ops]
     if any((term.prices < 0).any() for term in others):
         raise ValueError("a term has a negative price, which no bound allows for")
     least = np.where(usable, ops.prices, np.inf).min(axis=1)
@@ -70,6 +70,31 @@ def scale(problem: Problem, ceiling: float) -> Scaled:
     prices = {term: whole(term.prices) for term in others}
     prices[ops] = np.where(usable, whole(costs, least[:, None]) + changed, np.inf)
     return Scaled(problem.repriced(prices), 1 / factor, steps, offset, exact)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A problem's costs in whole steps, with nothing taken off, as loads need them."""
+
+    ledger: Problem
+    resolution: float
+    longest: int  # above every total
+    exact: bool  # if not, prices were rounded down
+
+
+def in_whole_steps(problem: Problem) -> Steps:
+    usable, ops = problem.usable, problem.op_costs
+    prices = {term: term.prices for term in problem.costs}
+    prices[ops] = np.where(usable, ops.prices, 0)
+    others = ((t.prices * t.most_payments(problem)).sum() for t in prices if t is not ops)
+    everything = prices[ops].sum() + sum(others)
+    needed = _decimals(np.unique(np.concatenate([own.ravel() for own in prices.values()])))
+    decimals = min(needed, math.floor(math.log10(EXACT_TOTAL / 4 / (everything + 1e-30))))
+    factor, to_whole = 10.0**decimals, np.rint if decimals == needed else np.floor
+    whole = {term: to_whole(own * factor) for term, own in prices.items()}
+    whole[ops] = np.where(np.isfinite(ops.prices), whole[ops], np.inf)
+    ledger = problem.without(Limit).repriced(whole)
+    return Steps(ledger, 1 / factor, math.ceil(everything * factor) + 1, decimals == needed)
 
 
 def _decimals(prices: Array) -> int:

@@ -2,11 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tac_opt.base import Array, Clock
 from tac_opt.placement import Problem, Schedule, Score, score
 from tac_opt.schemas.plan import Prover
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`proved_by` is None while there is a gap."""
+
+    best: Score | None  # None if no feasible placement is known
+    lower_bound: float  # on the objective; infinite if there is provably no placement
+    proved_by: Prover | None
 
 
 class UnsoundBoundError(RuntimeError):

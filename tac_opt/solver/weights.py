@@ -8,6 +8,7 @@ from ortools.sat.python import cp_model
 
 from tac_opt.encode import Encoding, Expression, encode_term
 from tac_opt.placement import Lane, Limit, Score, Streaming, WeightMemory, Weights
+from tac_opt.placement.periods import ledger_of
 from tac_opt.placement.weights import Item, weight_terms
 
 _MOST_SEPARATORS = 32  # for each op; they only tighten the LP
@@ -27,13 +28,13 @@ def _pay_for_streaming(term: Streaming, encoding: Encoding) -> None:
     most = term.most_payments(encoding.problem)
     streamed = encoding.variable("streamed", max(0, hinted - term.cache), most)
     encoding.model.add(streamed >= held - term.cache)
-    encoding.pay(term.prices[0], streamed)
+    encoding.pay(term.prices[0], streamed, 1 << term.weights.device)
 
 
 def undercounts(encoding: Encoding, solver: cp_model.CpSolver, found: Score) -> dict[Weights, int]:
     """The bytes that the model overlooked in a solution, for the devices where that matters."""
-    missed = {}
-    for term in weight_terms(encoding.problem):
+    missed, ledger = {}, ledger_of(encoding.problem)
+    for term in weight_terms(encoding.problem) + (weight_terms(ledger) if ledger else []):
         held, room = term.weights.held(found), term.most if isinstance(term, Limit) else term.cache
         if held > max(room, counted := solver.value(encoding.held[term.weights][0])):
             missed[term.weights] = held - counted

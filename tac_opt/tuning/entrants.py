@@ -16,7 +16,7 @@ from tac_opt.planner.baselines.delegate import delegate_sites
 from tac_opt.planner.pipeline import Outcome, materialize
 from tac_opt.planner.rivals import Rivals
 from tac_opt.planner.search import Found
-from tac_opt.solver.optimize import Solution
+from tac_opt.solver.state import Solution
 from tac_opt.steering.one_file import one_file, unmarked
 from tac_opt.targets.job import Feed
 from tac_opt.tuning.prices import Factors, Price, price_parts

@@ -22,7 +22,7 @@ from tac_opt.runtime.samples import save_arrays
 from tac_opt.schemas.costs import Costs, DeviceCosts, TunedPrices
 from tac_opt.schemas.stamp import Stamp, stamped
 from tac_opt.schemas.tuning import Fault, Trial, Tuning
-from tac_opt.solver.optimize import Solution
+from tac_opt.solver.state import Solution
 from tac_opt.tflite.writer import write_model
 from tac_opt.tuning.prices import OVERHEADS, Factors, corrected
 from tac_opt.tuning.tuner import Attempt, Tuner

@@ -13,7 +13,9 @@ from tac_opt.whatif.variations import WhatIf
 
 def gather(found: Found, ops: Sequence[int], clock: Clock) -> Explanation:
     """The most asked-for findings first, until time runs out. `ops` are those to try elsewhere."""
-    what_if, findings = WhatIf(found, clock), Explanation(regions=regions(found), complete=False)
+    is_sum = found.streams is None  # a period has no parts, and is no line in any price
+    what_if = WhatIf(found, clock)
+    findings = Explanation(regions=regions(found) if is_sum else [], complete=False)
     findings.removed.extend(removed(found))
     if not found.solution.proved_by:
         return findings  # differences from an unproved total would mean nothing
@@ -24,7 +26,8 @@ def gather(found: Found, ops: Sequence[int], clock: Clock) -> Explanation:
         findings.prices.extend(what_if.prices())
         findings.causes.extend(what_if.causes())
         findings.blockers.extend(what_if.blockers())
-        findings.sensitivities.extend(sensitivities(found.instance, found.best, clock))
+        if is_sum:
+            findings.sensitivities.extend(sensitivities(found.instance, found.best, clock))
         findings.complete = True
     except (TimeLimitError, KeyboardInterrupt):
         pass

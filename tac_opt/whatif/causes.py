@@ -46,7 +46,7 @@ def removed(found: Found) -> Iterator[RemovedBlocker]:
             telling = ([n for n in names if n != LOWEST_VERSION] or names for _, names in own)
             rewrites = dict.fromkeys(name for names in telling for name in names)
             ops = [places[op] for op, _ in own]
-            yield RemovedBlocker(request.devices[device].name, cause, [*kinds], ops, [*rewrites])
+            yield RemovedBlocker(request.devices[device].kind, cause, [*kinds], ops, [*rewrites])
 
 
 def _lifted(

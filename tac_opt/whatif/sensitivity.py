@@ -13,7 +13,6 @@ import numpy as np
 from tac_opt.base import Array, Clock
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import (
-    CPU,
     Boundaries,
     CostTerm,
     Launches,
@@ -54,7 +53,7 @@ def sensitivities(instance: Instance, placed: Score, clock: Clock) -> Iterator[S
     """One for each kind of price that some accelerator has."""
     problem, boundaries = instance.problem, Boundaries.of(instance.problem)
     placed = score(problem, placed.sites, placed.schedules)  # without a deployed file's marks
-    is_transfer, is_accelerated = ~boundaries.is_conversion[:, None], problem.site_devices != CPU
+    is_transfer, is_accelerated = ~boundaries.is_conversion[:, None], problem.accelerated
     quantities = [
         _Quantity("transfer cost", "transfer_scale", boundaries, is_transfer),
         *(_Quantity("launch cost", "launch_cost", term, True) for term in problem.find(Launches)),
@@ -75,7 +74,7 @@ def _margin(
     def solve_at(factor: float) -> tuple[Score, Score]:
         """The plan and the optimum, under prices that are off by that factor."""
         scaled = quantity.scaled(problem, factor)
-        return reoptimize(scaled, placed.sites, clock, instance.request.presolve)
+        return reoptimize(scaled, placed, clock, instance.request.presolve)
 
     kept, best = solve_at(end)
     limit, probe = None, end

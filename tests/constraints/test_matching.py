@@ -9,12 +9,13 @@ from tac_opt.constraints.effort import Effort
 from tac_opt.constraints.loading import read_rules
 from tac_opt.constraints.patterns import match_names, read_pattern
 from tac_opt.graph.dataflow import trace
+from tac_opt.hardwares.profile import load_profile
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import chain
 
 NAMES = [f"net/block_{n}/conv" + f";net/block_{n // 2}/bias" * (n % 3 == 0) for n in range(2000)]
 PATTERNS = [f"block_{n}[0-4]?/(conv|bias)$" for n in range(1000)]
-DEVICES = ["CPU", "GPU"]
+DEVICES = load_profile("tac").select(["GPU"])
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,10 @@ import pytest
 from ortools.sat.python import cp_model
 
 from tac_opt.base import Clock
-from tac_opt.encode import encode
 from tac_opt.placement.schedule import schedule
 from tac_opt.solver.cp_sat import tuned_solver
 from tac_opt.solver.optimize import optimize
-from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
+from testkit.problems import feasible_scores, laid_out, random_problem, with_groups_and_weights
 
 
 def problems(batch):
@@ -33,7 +32,7 @@ def test_the_optimum_equals_enumeration(batch):
             assert solution.proved_by, seed
             assert solution.lower_bound == min((s.total for s in scores), default=math.inf), seed
         for hint in scores[:: len(scores) // 2 + 1]:
-            encoding = encode(problem, hint, {n: len(o) for n, o in enumerate(problem.subgraphs)})
+            encoding = laid_out(problem, hint)
             for index, value in encoding.hinted_values.items():
                 encoding.model.add(encoding.model.get_int_var_from_proto_index(index) == value)
             solver = tuned_solver(60)

@@ -60,7 +60,9 @@ def test_extreme_prices_neither_overflow_nor_fake_a_proof(least, most, presolve)
 
 def test_a_small_price_is_not_lost_beside_round_ones(presolve):
     none = np.zeros(0, int)
-    boundaries = Boundaries(np.zeros((0, 0, 2)), none, (), none, none.reshape(0, 2), 0)
+    boundaries = Boundaries(
+        np.zeros((0, 0, 2)), none, (), none, none.reshape(0, 2), 0, np.zeros((0, 0, 2), int)
+    )
     problem = Problem(
         site_devices=np.array([0, 1]),
         allowed=np.array([[True, True]]),

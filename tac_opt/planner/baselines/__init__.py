@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import CPU, Score, score
+from tac_opt.placement import Score, score
 from tac_opt.placement.scoring import Violation
 from tac_opt.planner.baselines.delegate import delegate_sites
 from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites, with_upstream_rewrites
@@ -18,7 +18,7 @@ def score_baselines(instance: Instance) -> dict[str, Score]:
     if on_host.partitions:
         # The CPU has no price for a compiled op, so this one is shown with its chip's.
         on_host = replace(on_host, violations=[Violation("op support"), *on_host.violations])
-    accelerators = range(CPU + 1, plain.device_count)
+    accelerators = instance.request.accelerators
     stacked = score(plain, delegate_sites(instance, accelerators))
     baselines = {
         "cpu": on_host,

@@ -8,7 +8,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.formulation.boundaries import STORED, WIDENED
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import CPU, Boundaries, Problem
+from tac_opt.placement import Boundaries, Problem
 
 # TAC has no others, so its baseline must not gain from them.
 _REWRITES = frozenset(
@@ -33,7 +33,7 @@ def greedy_sites(problem: Problem) -> Array:
     """Target annotation: the first listed device that may run the op as stored, else the CPU."""
     usable = problem.usable
     sites = problem.host_sites
-    for device in reversed(range(CPU + 1, problem.device_count)):
+    for device in reversed(range(problem.cpus, problem.device_count)):
         sites[usable[:, device]] = device
     return sites
 
@@ -87,6 +87,7 @@ def _alternatives(instance: Instance, clusters: Array, greedy: Array) -> Array:
     problem = instance.problem
     offered = [site.dtype in (STORED, WIDENED) for site in instance.candidates.sites]
     possible = problem.usable & offered
+    possible[:, 1 : problem.cpus] = False  # it knows only one CPU
     possible[np.arange(len(greedy)), greedy] = True
     own = np.zeros((clusters[-1] + 1, len(offered)))
     np.add.at(own, clusters, np.where(possible, problem.op_costs.prices, np.inf))

@@ -9,8 +9,11 @@ from tac_opt.placement import (
     Launches,
     OpCosts,
     PartitionCap,
+    PartitionSize,
+    PeriodCap,
     Streaming,
     Term,
+    Together,
     WeightMemory,
 )
 from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
@@ -27,11 +30,12 @@ class Reduction(NamedTuple):
 
 
 _USUAL: set[type[Term]] = {OpCosts, Boundaries, Launches, PartitionCap, Budget}
+_RELAXED: set[type[Term]] = {*_USUAL, WeightMemory, Streaming, PartitionSize, PeriodCap, Together}
 REDUCTIONS = [
     Reduction(drop_dominated, _USUAL),
     Reduction(fix_regions, {OpCosts, Boundaries}),
-    Reduction(solve_relaxation, {*_USUAL, WeightMemory, Streaming}),
-    Reduction(bound_by_devices_used, {*_USUAL, WeightMemory, Streaming}),
+    Reduction(solve_relaxation, _RELAXED),
+    Reduction(bound_by_devices_used, _RELAXED),
 ]
 
 

@@ -6,6 +6,7 @@ launch, as always when the graph has only one order.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from tac_opt.base import Array, Clock
 from tac_opt.placement import Boundaries, Problem, launch_costs
 from tac_opt.solver.presolve.elimination import UNSOLVED, minimize
 from tac_opt.solver.presolve.factors import FactorGraph
+from tac_opt.solver.presolve.paths import longest_paths
 
 _TABLE_CELLS = 250  # a tensor with more readers than fit one such table gets switches instead
 
@@ -36,7 +38,7 @@ def solve_relaxed(problem: Problem, clock: Clock) -> Relaxed:
 
     graph.unary[:-1] += np.take_along_axis(problem.op_costs.prices, sites[:-1], axis=1)
     _add_boundaries(graph, boundaries, sites)
-    steps, entry_costs = _longest_paths(problem), _entry_costs(problem)
+    steps, entry_costs = _path_steps(problem), _entry_costs(problem)
     # No call goes on from the caller, who starts each path, or into another group.
     groups = np.append(np.zeros(problem.op_count, int), -1)
     groups[list(problem.groups)] = list(problem.groups.values())
@@ -101,18 +103,8 @@ def _entry_costs(problem: Problem) -> Array:
     return np.where(np.append(devices, -1)[:, None] == devices, 0, launches)
 
 
-def _longest_paths(problem: Problem) -> Array:
-    """Pairs of consecutive ops along a longest path of each subgraph."""
-    steps: list[tuple[int, int]] = []
-    if launch_costs(problem).any():
-        lengths: list[int] = []
-        for earlier in problem.predecessors:
-            lengths.append(1 + max([lengths[op] for op in earlier], default=0))
-        for ops in filter(None, problem.subgraphs):
-            op = max(ops, key=lengths.__getitem__)
-            while op != problem.op_count:
-                earlier = problem.predecessors[op]
-                previous = max(earlier, key=lengths.__getitem__, default=problem.op_count)
-                steps.append((previous, op))
-                op = previous
+def _path_steps(problem: Problem) -> Array:
+    """Pairs of consecutive ops along a longest path of each subgraph, from the caller on."""
+    paths = longest_paths(problem) if launch_costs(problem).any() else []
+    steps = [step for path in paths for step in pairwise([problem.op_count, *path])]
     return np.array(steps, np.int64).reshape(-1, 2)

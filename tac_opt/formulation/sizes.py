@@ -1,0 +1,86 @@
+"""The caps on one partition: on its cost, its ops and its bytes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tac_opt.base import Array, amount, plural
+from tac_opt.formulation.candidates import Candidate, CandidateTable
+from tac_opt.formulation.memory import buffers, written_ops
+from tac_opt.graph.arena import least_arena_bytes, views_in
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.placement import PartitionSize
+from tac_opt.transforms.cleanup import Form
+from tac_opt.transforms.precision.narrow import Narrower
+from tac_opt.transforms.precision.widen import FloatCopies
+
+_COST_DIGITS = 12  # a cap on cost counts in whole steps, with so many digits
+_LARGEST = 2**44  # so that sums of sizes cannot overflow
+
+
+def size_name(device: Hardware, key: str) -> str:
+    """How plans and messages call the cap that a profile key sets."""
+    most = getattr(device.spec, key)
+    what = {
+        "max_partition_cost": lambda: f"a cost of {amount(most)}",
+        "max_partition_ops": lambda: plural(most, "op"),
+        "max_partition_bytes": lambda: plural(most, "byte"),
+    }
+    return f"the {device.kind} cap of {what[key]()} a partition"
+
+
+def size_caps(
+    form: Form, table: CandidateTable, devices: Sequence[Hardware], narrower: Narrower | None
+) -> Iterator[PartitionSize]:
+    """Those on bytes hold only lower bounds, until `lowering` gives them a `measure`."""
+    for number, device in enumerate(devices):
+        if device.caps_sizes:
+            yield from _caps_of(form, table, number, device, narrower)
+
+
+def _caps_of(
+    form: Form, table: CandidateTable, number: int, device: Hardware, narrower: Narrower | None
+) -> Iterator[PartitionSize]:
+    floats, spec, ops = FloatCopies(), device.spec, form.flow.ops
+    candidates: dict[tuple[int, int], Candidate] = {
+        (op, table.sites.index(site)): candidate
+        for op, own in enumerate(table.by_op)
+        for site, candidate in own.by_site.items()
+        if site.device == number
+    }
+    written = {use: written_ops(ops[use[0]], c, narrower, floats) for use, c in candidates.items()}
+
+    def by_use(size: Callable[[tuple[int, int]], int]) -> Array:
+        sizes = np.zeros(table.costs.shape, np.int64)
+        for use in candidates:
+            sizes[use] = min(size(use), _LARGEST + 1)
+        return sizes
+
+    def cap(key: str, most: int, sizes: Array, floors: Array | None = None) -> PartitionSize:
+        floors = np.zeros_like(sizes) if floors is None else floors
+        return PartitionSize(size_name(device, key), number, min(most, _LARGEST), sizes, floors)
+
+    if (cost := spec.max_partition_cost) is not None:
+        factor = 10.0 ** (_COST_DIGITS - math.ceil(math.log10(max(cost, 1))))
+        steps = by_use(lambda use: round(candidates[use].cost * factor))
+        yield cap("max_partition_cost", round(cost * factor), steps)
+    if spec.max_partition_ops is not None:
+        listed = Counter(form.op_map.carriers)
+        counts = by_use(lambda use: max(len(written[use]), listed[use[0]]))
+        yield cap("max_partition_ops", spec.max_partition_ops, counts)
+    if spec.max_partition_bytes is not None:
+        held = {use: buffers(own) for use, own in written.items()}
+        users = Counter(
+            key for _, key in {(op, key) for (op, _), own in held.items() for key in own}
+        )
+        views = views_in([*ops, *(op for own in written.values() for op in own)])
+        own_weights = by_use(lambda use: sum(n for k, n in held[use].items() if users[k] == 1))
+        rest = by_use(
+            lambda use: (
+                sum(size for key, size in held[use].items() if users[key] > 1)
+                + max(least_arena_bytes(op, views) for op in written[use])
+            )
+        )
+        yield cap("max_partition_bytes", spec.max_partition_bytes, own_weights, rest)

@@ -1,0 +1,118 @@
+"""The memory that some ops take as a model of their own, by the rules of LiteRT's arena planner."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tac_opt.graph.extraction import weight_bytes, with_weight_ops
+from tac_opt.graph.state import with_callees
+from tac_opt.model import Model, Op, Tensor
+
+_ALIGNMENT = 64
+_VIEWS = frozenset({"BITCAST", "EXPAND_DIMS", "RESHAPE", "SQUEEZE"})  # which copy nothing
+# How many of its first inputs an op may overwrite with its result.
+_OVERWRITES = {"ADD": 2, "DIV": 2, "MUL": 2, "SUB": 2, "DYNAMIC_UPDATE_SLICE": 1}
+_SCALAR_BYTES = 4
+_MOST_PACKED = 100_000  # lifetimes, summed in ops; beyond that, gaps between tensors are ignored
+
+
+class Footprint(NamedTuple):
+    weights: int
+    activations: int
+
+
+def footprint(
+    model: Model, ops: Sequence[Op], inputs: Collection[Tensor], outputs: Collection[Tensor]
+) -> Footprint:
+    """Each subgraph that the ops call has an arena of its own."""
+    called = (model.subgraphs[index] for index in model.called_by(ops))
+    activations = arena_bytes(ops, inputs, outputs)
+    activations += sum(arena_bytes(graph.ops, graph.inputs, graph.outputs) for graph in called)
+    return Footprint(weight_bytes(with_weight_ops(with_callees(model, ops))), activations)
+
+
+def arena_bytes(ops: Sequence[Op], inputs: Collection[Tensor], outputs: Collection[Tensor]) -> int:
+    """For activations and variable tensors, without the scratch space of kernels."""
+    lifetimes = _lifetimes([op for op in ops if not op.is_weight_op], set(inputs), set(outputs))
+    if sum(last - first for first, last, _ in lifetimes) <= _MOST_PACKED:
+        return _packed(lifetimes, len(ops))
+    changes = np.zeros(len(ops) + 2, np.int64)
+    for first, last, size in lifetimes:
+        changes[first] += _aligned(size)
+        changes[last + 1] -= _aligned(size)
+    return int(changes.cumsum().max())
+
+
+def least_arena_bytes(op: Op, views: Collection[Tensor]) -> int:
+    """What any arena with the op needs. The `views` may lie in other tensors' memory."""
+    read = {t for t in op.operands if not t.is_constant}
+    apart = sum(t.nbytes for t in read if t not in views)
+    held = max([apart, *(t.nbytes for t in read)])
+    written = sum(t.nbytes for t in op.outputs)
+    return max(held, written) if op.type in _VIEWS or op.type in _OVERWRITES else held + written
+
+
+def views_in(ops: Sequence[Op]) -> set[Tensor]:
+    return {t for op in ops if op.type in _VIEWS for t in op.outputs}
+
+
+class _Lifetime(NamedTuple):
+    first: int
+    last: int
+    size: int
+
+
+def _lifetimes(ops: Sequence[Op], inputs: set[Tensor], outputs: set[Tensor]) -> list[_Lifetime]:
+    """Inputs last throughout, and outputs to the end. Neither shares its memory."""
+    operands = [tensor for op in ops for tensor in op.operands]
+    uses, end = Counter([*operands, *outputs]), len(ops)
+    pinned = [t for t in dict.fromkeys([*operands, *inputs]) if t in inputs or t.is_variable]
+    spans = {tensor: [0, end] for tensor in pinned}
+    owners: dict[Tensor, Tensor] = {}  # by tensor that lies in another's memory
+
+    def owner_for(op: Op, result: Tensor) -> Tensor | None:
+        for source in op.operands[: _OVERWRITES.get(op.type, op.type in _VIEWS)]:
+            owner = owners.get(source, source)
+            if owner in spans and source not in inputs and not source.is_variable:
+                is_spent = uses[source] == uses[owner] == 1
+                if op.type in _VIEWS or (
+                    is_spent and source.nbytes == result.nbytes > _SCALAR_BYTES
+                ):
+                    return owner
+        return None
+
+    for step, op in enumerate(ops):
+        for span in filter(None, (spans.get(owners.get(t, t)) for t in op.operands)):
+            span[1] = max(span[1], step)
+        for result in op.outputs:
+            if result not in outputs and (owner := owner_for(op, result)) is not None:
+                owners[result] = owner
+            else:
+                spans[result] = [step, end if result in outputs else step]
+    return [_Lifetime(first, last, tensor.nbytes) for tensor, (first, last) in spans.items()]
+
+
+def _packed(lifetimes: list[_Lifetime], end: int) -> int:
+    """Those that last throughout go first, then the largest, each into the tightest gap."""
+    live: list[list[tuple[int, int]]] = [[] for _ in range(end + 1)]  # by step: ranges of bytes
+    starting: list[list[tuple[int, int]]] = [[] for _ in range(end + 1)]
+    top = 0
+    for first, last, size in sorted(lifetimes, key=lambda t: (t[:2] != (0, end), -t.size, t.first)):
+        taken = live[first] + [own for step in starting[first + 1 : last + 1] for own in step]
+        free, gaps = 0, []
+        for start, stop in sorted(taken):
+            if start - free >= size:
+                gaps.append((start - free, free))
+            free = max(free, stop)
+        offset = min(gaps)[1] if gaps else free
+        starting[first].append(own := (offset, _aligned(offset + size)))
+        for step in live[first : last + 1]:
+            step.append(own)
+        top = max(top, offset + size)
+    return top
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
