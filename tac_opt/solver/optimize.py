@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from tac_opt.base import Clock, TimeLimitError, amount
-from tac_opt.placement import Launches, Limit, PartitionSize, Problem, Score, launch_costs, score
+from tac_opt.placement import Boundaries, Budget, LatencyCap, OpCosts, PartitionCap, Period, PeriodCap, Streaming, Term, Together, WeightMemory, Launches, Limit, PartitionSize, Problem, Score, launch_costs, score
 from tac_opt.placement.periods import ledger_of
 from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.presolve import run_presolve
@@ -13,6 +13,8 @@ from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.solver.state import SearchState, Solution, UnsoundBoundError
 from tac_opt.solver.throughput import least_period
 
+_STALLING: set[type[Term]] = {WeightMemory, Streaming, PartitionCap, Period, PeriodCap}
+_SWEPT = {*_STALLING, OpCosts, Boundaries, Launches, Budget, PartitionSize, LatencyCap, Together}
 _MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 
 
@@ -78,6 +80,10 @@ def _search(state: SearchState, presolve: bool) -> None:
     state.on_bound(state.lower_bound)
     if presolve:
         run_presolve(state)
+        if state.is_open and _suits_a_sweep(state.problem):
+            from tac_opt.solver.sweep import run_sweeps
+
+            run_sweeps(state)
     if not state.is_open:
         return
     from tac_opt.solver.cp_sat import run_cp_sat
@@ -95,6 +101,11 @@ def _search(state: SearchState, presolve: bool) -> None:
             run_cp_sat(state, most, _chooses_order(state.problem))
         elif state.bounded_by != "cp-sat" and state.is_open:
             run_cp_sat(state)
+
+
+def _suits_a_sweep(problem: Problem) -> bool:
+    kinds = {type(term) for term in problem.terms}
+    return kinds <= _SWEPT and not kinds.isdisjoint(_STALLING)
 
 
 def _most_launches(state: SearchState, presolve: bool) -> dict[int, int]:
