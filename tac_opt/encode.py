@@ -1,13 +1,13 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
 Each numbered step is the row of the same number in docs/formulation.md. Those from 8 on are in
-`solver/`: in `launches.py`, `weights.py` and `periods.py`.
+`solver/`: in `launches.py`, `weights.py`, `calls.py`, `periods.py` and `stages.py`.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, singledispatch
-from itertools import accumulate, groupby
-from typing import NamedTuple, TypeAlias
+from itertools import accumulate, groupby, product
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from ortools.sat.python import cp_model
@@ -33,10 +33,13 @@ from tac_opt.placement.terms import launch_costs, partition_caps
 Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates leave no choice
 
 
-def encode(problem: Problem, hint: Placement) -> "Encoding":
+def encode(problem: Problem, hint: Placement, in_clauses: bool = False) -> "Encoding":
     """Partition counts are exact for one lane with no cap on sizes. Otherwise they are a lower
-    bound, until `solver/launches.py` lays the launches out."""
-    encoding = Encoding(problem, hint)
+    bound, until `solver/launches.py` lays the launches out.
+
+    A model `in_clauses` is for a search without an LP, and leaves them all to `solver/stages.py`.
+    """
+    encoding = Encoding(problem, hint, in_clauses)
     for term in problem.terms:
         encode_term(term, encoding)
     return encoding
@@ -64,8 +67,8 @@ class Encoding:
     """The variables that terms share. Every variable is given its value under `hint`, because
     CP-SAT starts from a hint only if it is complete."""
 
-    def __init__(self, problem: Problem, hint: Placement) -> None:
-        self.problem, self.hint = problem, hint
+    def __init__(self, problem: Problem, hint: Placement, in_clauses: bool) -> None:
+        self.problem, self.hint, self.in_clauses = problem, hint, in_clauses
         self.model = cp_model.CpModel()
         self.hinted_values: dict[int, int] = {}  # by variable's index
         self._account = Account()  # that of the objective, but while a ledger is encoded
@@ -110,6 +113,10 @@ class Encoding:
         """1. A Boolean for each candidate but the first, which is taken when no other is."""
         first, *others = (site for site, is_usable in enumerate(usable) if is_usable)
         takes = {site: self.variable(f"op{op}_at{site}", site == hint) for site in others}
+        if self.in_clauses and takes:
+            takes = {first: self.variable(f"op{op}_at{first}", first == hint), **takes}
+            self.model.add_exactly_one(takes.values())
+            return {**takes}
         if len(takes) > 1:
             self.model.add_at_most_one(takes.values())
         return {first: 1 - sum_of(takes.values()), **takes}
@@ -118,10 +125,34 @@ class Encoding:
         """1 if the op is at one of the sites in a bit mask, else 0."""
         if (found := self._at.get((op, sites))) is None:
             inside = [taken for site, taken in self.takes[op].items() if sites >> site & 1]
-            found = self._at[op, sites] = (
-                1 if len(inside) == len(self.takes[op]) else sum_of(inside)
-            )
+            found = 1 if len(inside) == len(self.takes[op]) else sum_of(inside)
+            if self.in_clauses and 1 < len(inside) < len(self.takes[op]):
+                found = self.variable(f"op{op}_among", sites >> int(self.hint.sites[op]) & 1)
+                self.add_one_if(inside, found)
+            self._at[op, sites] = found
         return found
+
+    def on_device(self, op: int, device: int) -> Expression:
+        return self.at(op, self._device_sites[device])
+
+    @cached_property
+    def _device_sites(self) -> list[int]:
+        return [self.sites_of([device]) for device in range(self.problem.device_count)]
+
+    def add_one_if(self, parts: Sequence[Expression], condition: Expression) -> None:
+        """One of some Booleans is true if the condition is, and none otherwise."""
+        unless = [] if isinstance(condition, int) else [~_index(condition)]
+        self.model.proto.constraints.add().exactly_one.literals.extend(
+            [*map(_index, parts), *unless]
+        )
+
+    def add_clause(self, any_of: Sequence[Expression], if_all: Sequence[Expression]) -> None:
+        """For Booleans, where an int among `if_all` is 1. It is far quicker than `add_bool_or`."""
+        unless = [~_index(own) for own in if_all if not isinstance(own, int)]
+        self.model.proto.constraints.add().bool_or.literals.extend([*map(_index, any_of), *unless])
+
+    def is_hinted(self, variable: cp_model.IntVar) -> bool:
+        return bool(self.hinted_values.get(variable.index))
 
     def exclude(self, sites: Array) -> None:
         """Rules one placement out."""
@@ -138,13 +169,15 @@ class Encoding:
             hinted = self.hint.schedules[subgraph].lanes.count(lane)
             most = self.most_partitions(subgraph, lane)
             count = self.variable(f"partitions{subgraph}_on{lane.device}", hinted, most)
+            self._partitions[subgraph, lane] = count
+            if self.in_clauses:
+                return count
             is_cut = any(cap.device == lane.device for cap in self.problem.find(PartitionSize))
             levels = self.lane_levels[subgraph, lane] = self.levels(subgraph, [lane], most, is_cut)
             followed = {earlier for op in levels for earlier in self.predecessors[op]}
             for op in levels:
                 if op not in followed:
                     self.model.add(count >= levels[op])
-            self._partitions[subgraph, lane] = count
         return self._partitions[subgraph, lane]
 
     def counts_partitions(self, device: int) -> bool:
@@ -285,6 +318,10 @@ def _pay_once(
     """`sources` says if the producer is at each. An int here is 1."""
     if int in map(type, needs):
         paid = sources
+    elif encoding.in_clauses and not (len(needs) == 1 and int in map(type, sources.values())):
+        paid = {s: encoding.variable(name, bool(s.sites & hinted_source)) for s in sources}
+        for source, need in product(sources, needs):
+            encoding.add_clause([paid[source]], [need, sources[source]])
     elif len(needs) == 1 and int in map(type, sources.values()):
         paid = dict.fromkeys(sources, needs[0])
     else:
@@ -342,3 +379,8 @@ def _is_short(expression: Expression) -> bool:
 def is_value(expression: Expression, value: int) -> bool:
     """`==` would build a constraint."""
     return isinstance(expression, int) and expression == value
+
+
+def _index(boolean: Expression) -> int:
+    """As CP-SAT's proto names it, where the complement stands for its negation."""
+    return int(cast(cp_model.IntVar, boolean).index)

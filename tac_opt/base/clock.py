@@ -19,11 +19,24 @@ class Clock:
     ) -> None:
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._progress = progress
-        self.interrupted = False
+        self._parent: Clock | None = None
+        self._is_interrupted = False
+
+    def share(self, part: float) -> "Clock":
+        """A clock for that part of the time that is left. An interrupt stops both."""
+        shared = Clock(self.remaining * part, self._progress)
+        shared._parent = self
+        return shared
+
+    @property
+    def interrupted(self) -> bool:
+        return self._parent.interrupted if self._parent else self._is_interrupted
 
     @property
     def remaining(self) -> float:
-        return 0.0 if self.interrupted else max(0.0, self._deadline - time.monotonic())
+        if self._is_interrupted or (self._parent and self._parent.expired):
+            return 0.0
+        return max(0.0, self._deadline - time.monotonic())
 
     @property
     def expired(self) -> bool:
@@ -34,7 +47,13 @@ class Clock:
         return self._progress is not None
 
     def interrupt(self) -> None:
-        self.interrupted = True
+        self._is_interrupted = True
+        if self._parent:
+            self._parent.interrupt()
+
+    def stop(self) -> None:
+        """Ends its own time, and not that of the clock of which it is a share."""
+        self._deadline = -math.inf
 
     def check(self) -> None:
         if self.expired:

@@ -94,7 +94,8 @@ def _functions(
     """Each on what it reads on the CPU. Adds to `notes`."""
     runner, target = Runner(folder), checker.target
     functions = [function for function in runner.plan.functions if function.file]
-    away = dict.fromkeys(function.device for function in functions if function.device != "CPU")
+    kinds = {function.name: runner.plan.kind_of(function.device) for function in functions}
+    away = dict.fromkeys(kind for kind in kinds.values() if kind != "CPU")
     lacks = {
         own: target.lacks(own) if own in _ACCELERATORS else f"no target runs the {own}"
         for own in away
@@ -102,16 +103,16 @@ def _functions(
     if away and all(lacks.values()):
         raise TargetError(f"--on-devices: {next(iter(lacks.values()))}; choose another --target")
     for device, lack in (item for item in lacks.items() if item[1]):
-        names = first_few([function.name for function in functions if function.device == device])
+        names = first_few([name for name, kind in kinds.items() if kind == device])
         notes.append(f"Checked on the CPU only, since {lack}: {names}.")
     whole = Path(folder, MODEL_FILE)
     feeds = draw(whole, str(whole))
     inputs = run_isolated(function_inputs, folder, feeds, seconds=target.patience.seconds)
-    for function in (f for f in functions if f.name in inputs and not lacks.get(f.device)):
-        if function.device == "CPU" and away:
+    for function in (f for f in functions if f.name in inputs and not lacks.get(kinds[f.name])):
+        if (kind := kinds[function.name]) == "CPU" and away:
             continue
         model = read_model(runner.path_of(function))
         ops = set(model.subgraphs[0].ops if away else ())
-        asked = ON_GPU_ALONE if function.device == "GPU" else ("NPU", "CPU") if away else ON_CPU
+        asked = ON_GPU_ALONE if kind == "GPU" else ("NPU", "CPU") if away else ON_CPU
         own = [feed_of(model, values) for values in inputs[function.name]]
         yield function.name, Subject(model, asked, model, ops, ops if "GPU" in asked else (), own)

@@ -21,6 +21,11 @@ _SECONDS = click.FloatRange(0, 1e6)
 @_signature
 @flags.seed
 @option("--repeat N", "Timed calls.", type=click.IntRange(1), default=10)
+@option(
+    "--stream N",
+    "Also time N inputs with all devices at work at once; 50 for a plan for throughput.",
+    type=click.IntRange(0, 10**6),
+)
 @flags.threads
 @option("--fallback-cpu", "Use the CPU where a device is absent or refuses.", is_flag=True)
 @option("--outputs FILE.npz", "Save the outputs of the first call.")
@@ -49,7 +54,7 @@ def run(
             if saved != name
         )
     document = {"signature": timed.signature, "unit": timed.unit, "functions": timed.functions}
-    if terminal.write_json(json_path, document):
+    if terminal.write_json(json_path, {**document, "stream": timed.stream}):
         print_run(timed, terminal.console())
 
 

@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement.schedule import CPU, Schedule
+from tac_opt.placement.schedule import CPU, Lane, Schedule
 
 Part: TypeAlias = Literal["ops", "transfers", "conversions", "launches"]  # as plans report costs
 SomeTerm = TypeVar("SomeTerm")
@@ -165,6 +165,12 @@ class Problem:
     def host_sites(self) -> Array:
         """By op: the CPU, or for an op that the CPU cannot run, the first site that can."""
         return np.asarray(np.isfinite(self.op_costs.prices).argmax(axis=1))
+
+    def lanes(self, ops: range) -> list[Lane]:
+        """Those that some of the ops can take, but for the CPU's."""
+        uses = np.argwhere(self.usable[ops.start : ops.stop] & (self.site_devices != CPU)).tolist()
+        devices = self.site_devices.tolist()
+        return sorted({Lane(devices[site], self.groups.get(ops[n], 0)) for n, site in uses})
 
     def find(self, kind: type[SomeTerm]) -> list[SomeTerm]:
         return [term for term in self.terms if isinstance(term, kind)]

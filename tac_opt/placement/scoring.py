@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement.periods import loads
+from tac_opt.placement.periods import ledger_of, loads
 from tac_opt.placement.problem import Part, Placement, Problem
 from tac_opt.placement.schedule import Schedule, schedule
 from tac_opt.placement.sizes import PartitionSize, within_sizes
@@ -54,6 +54,11 @@ class Score(Placement):
     def partitions(self) -> Counter[int]:
         """By device, over all subgraphs."""
         return Counter(device for own in self.schedules for device in own.launches)
+
+
+def has_own_order(problem: Problem) -> bool:
+    """Whether a search may know a better order for some sites than the scorer would find."""
+    return bool(problem.find(PartitionSize)) or ledger_of(problem) is not None
 
 
 def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = None) -> Score:

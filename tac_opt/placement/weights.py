@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -54,6 +55,13 @@ class WeightMemory(Limit):
 
     def holds(self, placement: Placement) -> bool:
         return self.weights.held(placement) <= self.most
+
+    def too_large(self) -> list[Use]:
+        """The candidates whose own weights do not fit."""
+        needed = Counter[Use]()
+        for item in (item for item in self.weights.items if not item.readers):
+            needed.update(dict.fromkeys(item.uses, item.size))
+        return [use for use, size in needed.items() if size > self.most]
 
 
 @dataclass(frozen=True, eq=False)

@@ -183,15 +183,13 @@ def _sensitivities(
     placements = np.tile(instance.problem.host_sites.astype(np.int8), (len(uses), 1))
     for placement, ((op, site), *_) in zip(placements, uses, strict=True):
         placement[op] = site
-    own, errors = Clock(clock.remaining * _SENSITIVITY_SHARE), []
+    own, errors = clock.share(_SENSITIVITY_SHARE), []
     batch = len(uses) if math.isinf(clock.remaining) else _TIMED_BATCH
     with own.stoppable():
         clock.report(f"Measuring the sensitivities of {len(uses):,} ops")
         for error in _errors(instance, list(placements), own, batch, _SENSITIVITY_SAMPLES):
             errors.append(error)
             clock.report(f"Measuring sensitivities: {len(errors):,} of {len(uses):,}")
-    if own.interrupted:
-        clock.interrupt()
     return errors
 
 

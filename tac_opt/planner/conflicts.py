@@ -80,7 +80,7 @@ def _oversized(instance: Instance, op: int) -> list[str]:
 
 def _stranded_ops(instance: Instance, stranded: list[int]) -> list[str]:
     holding = rules_by_op(instance.rules)
-    lines = [_stranded_op(instance, op, holding[op]) for op in stranded[:_SHOWN_OPS]]
+    lines = [_stranded_op(instance, op, holding.get(op, [])) for op in stranded[:_SHOWN_OPS]]
     if len(stranded) > _SHOWN_OPS:
         lines.append(f"and {plural(len(stranded) - _SHOWN_OPS, 'more op')}")
     return lines

@@ -25,6 +25,8 @@ from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
 
+_SHARE = 0.8  # of the time left, so that the forms after this one get a bound too
+
 
 @dataclass(frozen=True)
 class Found:
@@ -112,12 +114,18 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     baselines, contenders = score_baselines(rivals.stored), rivals.contenders(known)
     streams = StreamBaselines.of(contenders, clock) if request.throughput else None
 
-    def solved(instance: Instance) -> _Tried:
+    tried: list[_Tried] = []
+
+    def solved(instance: Instance, clock: Clock) -> _Tried:
+        # Marks may cost one form its lead, so a deployed file needs the optimum of each.
+        bests = (own.solution.best for own in tried if not request.one_file)
+        cutoff = min((own.objective for own in bests if own), default=math.inf)
         starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
         starts += streams.placing(instance) if streams else []
-        return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve))
+        return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve, cutoff))
 
-    tried = [solved(instance) for instance in contenders]
+    for instance in contenders:
+        tried.append(solved(instance, clock if instance is contenders[-1] else clock.share(_SHARE)))
     while (winner := min(tried, key=_rank)).solution.best and not clock.expired:
         # Ops that ended up beside the op that they feed can be removed after all.
         target = winner.instance.target
@@ -128,7 +136,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
         form = with_footprints(form_that_allows(whole, on_own_device, known))
         if any(form.op_map.changes == own.instance.op_map.changes for own in tried):
             break
-        tried.insert(0, solved(form))
+        tried.insert(0, solved(form, clock))
     instance, solution = winner
     if solution.best is None and all(own.solution.proved_by for own in tried):
         raise infeasibility(_nearest_to_feasible([own.instance for own in tried], rivals), clock)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
-from tac_opt.base.text import amount, first_few, plural, shorten, size
+from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.schemas.plan import Cost, Plan
 
@@ -14,6 +14,9 @@ _RULES = {
     "greedy": "first device that runs each op",
     "tac": "TAC's whole pipeline",
     "delegate": "the stock runtime with every accelerator",
+    "single": "the best device alone",
+    "replicas": "the whole model on each device",
+    "equal_weights": "parts with equal weights",
 }
 
 
@@ -28,6 +31,8 @@ class Strategy:
     violations: list[str]
     saving: float | None  # what the plan saves over it, if it is a feasible baseline
     longest: float  # the greatest finite total of all strategies
+    period: float | None
+    objective_value: float
 
     @property
     def widths(self) -> dict[str, float]:
@@ -38,6 +43,25 @@ class Strategy:
 
 def plan_name(plan: Plan) -> str:
     return "optimal" if plan.status == "optimal" else "best found"
+
+
+def describe_loss(plan: Plan) -> str | None:
+    """Replicas are no placement, so they alone can beat a plan."""
+    if plan.best_baseline != "replicas" or (gain := plan.gain or 0) > -1e-9:
+        return None
+    return f"Replicas win: their period is {percent(1 - 1 / (1 - gain))} shorter"
+
+
+def describe_loads(plan: Plan) -> str:
+    loads = (f"{name} {amount(plan.loads[name])}" for name in plan.devices)
+    return f"Loads: {', '.join(loads)}. One input takes {amount(plan.cost.total)}."
+
+
+def describe_gap(plan: Plan) -> str:
+    if plan.period is not None and plan.lower_bound == plan.period:
+        return "no period is shorter, but a plan with less latency may exist"
+    gap = f"{plan.gap:.2%}" if plan.gap >= 5e-5 or not plan.gap else "under 0.01%"
+    return f"lower bound {amount(plan.lower_bound)}, gap {gap}"
 
 
 def describe_sources(plan: Plan) -> str:
@@ -104,10 +128,34 @@ def strategies(plan: Plan) -> list[Strategy]:
     totals = [cost.total for cost in (plan.cost, *plan.baselines.values())]
     longest = max(filter(math.isfinite, totals)) or 1.0
     partitions = sum(plan.partitions.values())
-    rows = [Strategy(plan_name(plan), "this plan", plan.cost, partitions, [], None, longest)]
+    rows = [
+        Strategy(
+            plan_name(plan),
+            "this plan",
+            plan.cost,
+            partitions,
+            [],
+            None,
+            longest,
+            plan.period,
+            plan.objective_value,
+        )
+    ]
     for name, own in plan.baselines.items():
         saving = plan.saving_over(name) if own.feasible else None
         rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
         partitions = sum(own.partitions.values())
-        rows.append(Strategy(name, rule, own, partitions, own.violations, saving, longest))
+        rows.append(
+            Strategy(
+                name,
+                rule,
+                own,
+                partitions,
+                own.violations,
+                saving,
+                longest,
+                own.period,
+                own.objective_value,
+            )
+        )
     return rows

@@ -30,26 +30,34 @@ def print_difference(difference: Difference, console: Console) -> None:
 def _headline(before: Summary, after: Summary) -> str:
     if before.unit != after.unit:
         return "The totals are in different units, and cannot be compared."
-    old, new, unit = before.cost.total, after.cost.total, unit_name(after.unit)
+    what, old, new, unit = "total", before.cost.total, after.cost.total, unit_name(after.unit)
+    if before.period is not None and after.period is not None:
+        what, old, new = "period", before.period, after.period
     if old == new:
-        return f"The total stays at {amount(new)} {unit}."
+        return f"The {what} stays at {amount(new)} {unit}."
     way, share = "rises" if new > old else "falls", f" ({new / old - 1:+.1%})" if old else ""
-    return f"The total {way} from {amount(old)} to {amount(new)} {unit}{share}."
+    return f"The {what} {way} from {amount(old)} to {amount(new)} {unit}{share}."
 
 
 def _figures(before: Summary, after: Summary) -> Table:
     devices = dict.fromkeys([*before.partitions, *after.partitions])
+    is_stream = (before.period, after.period) != (None, None)
 
     def column(plan: Summary) -> dict[str, str]:
         return {
             "model": plan.model,
             "profile": plan.profile,
             "status": plan.status,
+            **({"period": "" if plan.period is None else amount(plan.period)} if is_stream else {}),
             **{part: amount(getattr(plan.cost, part)) for part in ("total", *COST_PARTS)},
             **{f"{name} partitions": f"{plan.partitions.get(name, 0):,}" for name in devices},
             "accelerated": "unknown" if plan.accelerated is None else percent(plan.accelerated),
             "best baseline": plan.best_baseline or "none",
-            "gain over it": "" if plan.gain is None else percent(plan.gain),
+            "gain over it": ""
+            if plan.gain is None
+            else percent(plan.gain)
+            if plan.gain >= 0
+            else f"{plan.gain:.1%}",
         }
 
     rows = table("", "before", "after")

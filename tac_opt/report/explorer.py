@@ -15,7 +15,7 @@ _COST_GRADIENT = ((0, "#fff5eb"), (1, "#f16913"))
 def node_data(outcome: Outcome) -> dict[str, Json]:
     """Two documents, `device` and `cost`, for the viewer's flatbuffer adapter."""
     plan = outcome.plan
-    colours = device_colours(plan.devices)
+    colours = device_colours(plan)
     ids = _graph_ids(outcome.found.stored.model)
 
     def document(result: Callable[[PlacedOp], Json], **settings: object) -> Json:

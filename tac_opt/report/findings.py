@@ -20,7 +20,7 @@ _Section = Iterator[RenderableType]
 def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
     ops = {(op.subgraph, op.index): op for op in plan.ops}
     sections = [
-        _moves(found, ops),
+        _moves(plan, found, ops),
         _removed(found, ops),
         _causes(plan, found, ops),
         _blockers(plan, found, ops),
@@ -36,7 +36,12 @@ def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
 
 
 def _share(value: float, plan: Plan) -> str:
-    return f"{amount(value)} ({value / plan.cost.total:.1%})" if value and plan.cost.total else "0"
+    whole = plan.objective_value
+    return f"{amount(value)} ({value / whole:.1%})" if value and whole else "0"
+
+
+def _objective(plan: Plan) -> str:
+    return "total" if plan.period is None else "period"
 
 
 def _indented(text: str, style: str = "") -> Padding:
@@ -49,7 +54,7 @@ def _which(places: list[Place], ops: dict[Place, PlacedOp]) -> str:
     return f"{plural(len(places), 'op')} ({describe_places(places, 3)})"
 
 
-def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
+def _moves(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     for place, moves in groupby(found.moves, lambda move: move.op):
         op = ops[place]
         yield plain(f"{op.kind}, {_which([place], ops)}, is on the {op.device}", "bold")
@@ -60,7 +65,8 @@ def _moves(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
                 continue
             rest = _which(move.moved_with_it, ops)
             also = f"{rest} would move with it" if move.moved_with_it else "no other op would move"
-            yield _indented(f"On the {move.device}, the total is {amount(move.extra)} more; {also}")
+            extra = f"the {_objective(plan)} is {amount(move.extra)} more"
+            yield _indented(f"On the {move.device}, {extra}; {also}")
 
 
 def _removed(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
@@ -106,7 +112,7 @@ def _blockers(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Se
 
 def _prices(plan: Plan, found: Explanation) -> _Section:
     if found.prices:
-        rows = table("constraint", ">price", ">total without it")
+        rows = table("constraint", ">price", f">{_objective(plan)} without it")
         for price in sorted(found.prices, key=lambda price: -price.price):
             rows.add_row(plain(price.constraint), _share(price.price, plan), amount(price.total))
         yield plain("The price of each constraint", "bold")
@@ -131,6 +137,8 @@ def _sensitivities(found: Explanation) -> _Section:
 
 
 def _regions(plan: Plan, found: Explanation) -> _Section:
+    if plan.period is not None:
+        return
     if not found.regions:
         yield plain("Greedy finds the same plan.")
         return

@@ -8,7 +8,7 @@ from tac_opt.base import amount, plural, shorten
 from tac_opt.report.style import plain, table, unit_name
 from tac_opt.report.tuning import describe_emulation, not_checked
 from tac_opt.runtime.checks import DeviceVerification
-from tac_opt.runtime.timing import TimedRun
+from tac_opt.runtime.timing import StreamTime, TimedRun
 from tac_opt.runtime.verification import Check, Verification
 
 _SHOWN_CHECKS = 12
@@ -29,8 +29,18 @@ def print_run(run: TimedRun, console: Console) -> None:
         "total", "", amount(predicted) if predicted else "", amount(measured), style="bold"
     )
     console.print(rows)
+    if run.stream is not None:
+        console.print(plain(_describe_stream(run.stream), "bold"))
     for name, value in run.outputs.items():
         console.print(plain(f"output {shorten(name)}: {value.dtype}{list(value.shape)}"))
+
+
+def _describe_stream(stream: StreamTime) -> str:
+    measured, predicted = stream.inputs_per_second, stream.predicted_inputs_per_second
+    text = f"A stream of {stream.inputs:,}: {amount(measured)} inputs a second"
+    if predicted is None:
+        return text
+    return f"{text}, against {amount(predicted)} predicted ({measured / predicted - 1:+.0%})"
 
 
 def print_verification(result: Verification, console: Console) -> None:

@@ -1,7 +1,5 @@
 """The look that all reports share."""
 
-from collections.abc import Sequence
-
 from rich import box
 from rich.table import Table
 from rich.text import Text
@@ -9,15 +7,16 @@ from rich.text import Text
 from tac_opt.base import printable
 from tac_opt.schemas.plan import Plan
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart. The CPU takes the grey.
+# Okabe and Ito's palette, which colour-blind readers can tell apart. The host takes the grey.
 _CPU_COLOUR = "#999999"
 _ACCELERATOR_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442")
 
 
-def device_colours(devices: Sequence[str]) -> dict[str, str]:
-    accelerators = [device for device in devices if device != "CPU"]
-    palette = _ACCELERATOR_COLOURS * len(devices)
-    return {"CPU": _CPU_COLOUR, **dict(zip(accelerators, palette, strict=False))}
+def device_colours(plan: Plan) -> dict[str, str]:
+    host = next(device for device in plan.devices if plan.kind_of(device) == "CPU")
+    others = [device for device in plan.devices if device != host]
+    palette = _ACCELERATOR_COLOURS * len(plan.devices)
+    return {host: _CPU_COLOUR, **dict(zip(others, palette, strict=False))}
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -9,11 +9,14 @@ from rich.table import Table
 from rich.text import Text
 
 from tac_opt.base import amount, plural
-from tac_opt.base.text import describe_places, percent, ranges
+from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import (
     COST_PARTS,
     describe_assumptions,
+    describe_gap,
+    describe_loads,
+    describe_loss,
     describe_signatures,
     describe_sources,
     strategies,
@@ -36,13 +39,15 @@ def print_headline(plan: Plan, console: Console) -> None:
 def print_summary(outcome: Outcome, console: Console) -> None:
     plan = outcome.plan
     print_headline(plan, console)
-    console.print("", _strategies(plan), sep="\n")
+    console.print("", _strategies(plan) if plan.period is None else _periods(plan), sep="\n")
     for name, baseline in plan.baselines.items():
         if not baseline.feasible:
-            broken = " and ".join(baseline.violations)
+            broken = " and ".join(dict.fromkeys(baseline.violations))
             console.print(plain(f"! {name} breaks {broken}", "dim"))
     if plan.ops:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
+    if plan.period is not None:
+        console.print(plain(describe_loads(plan)))
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
     notes = [*filter(None, [describe_signatures(plan)]), *plan.notes]
@@ -54,16 +59,21 @@ def _gain(plan: Plan) -> Text:
     share = plain(f"; {percent(plan.accelerated or 0)} of arithmetic accelerated")
     if plan.gain is None:
         return Text.assemble(("No baseline meets the constraints", "bold"), share)
+    if loss := describe_loss(plan):
+        return Text.assemble(plain(loss, "bold yellow"), share)
     saving = f"{percent(plan.gain).capitalize()} below" if plan.gain > 0 else "No gain over"
     return Text.assemble(plain(f"{saving} the best baseline, {plan.best_baseline}", "bold"), share)
 
 
 def _verdict(plan: Plan) -> Text:
     total = f"{amount(plan.cost.total)} {unit_name(plan.unit)} ({describe_sources(plan)})"
+    if plan.period is not None:
+        period = f"a period of {amount(plan.period)} {unit_name(plan.unit)}"
+        total = f"{period}{rate(plan.period, plan.unit, ', or {}')} ({describe_sources(plan)})"
     if plan.status == "optimal":
         prices, proof = f" under these prices: {total}", f", proved by {prover_name(plan)}"
         return Text.assemble(("Optimal", "bold green"), plain(prices), (proof, "dim"))
-    bound = f": {total}; lower bound {amount(plan.lower_bound)}, gap {plan.gap:.2%}"
+    bound = f": {total}; {describe_gap(plan)}"
     return Text.assemble(("Not proved optimal", "bold yellow"), plain(bound))
 
 
@@ -81,24 +91,46 @@ def _strategies(plan: Plan) -> Table:
     return rows
 
 
+def _periods(plan: Plan) -> Table:
+    is_time, compared = plan.unit == "us", strategies(plan)
+    number = _compact if max(each.cost.total for each in compared) >= 1e6 else amount
+    rows = table("", ">period", *[">inputs/s"] * is_time, ">latency", ">partitions", ">saving")
+    for each in compared:
+        name, style = (_label(plan), "bold") if each.cost is plan.cost else (each.name, "")
+        name, style = (f"{name} !", "dim") if each.violations else (name, style)
+        rates = [amount(1e6 / each.period) if each.period else ""] * is_time
+        saving = "" if each.saving is None else f"{each.saving:.1%}" if each.saving else "none"
+        cells = (
+            number(each.objective_value),
+            *rates,
+            number(each.cost.total),
+            f"{each.partitions:,}",
+        )
+        rows.add_row(plain(name), *cells, saving, style=style)
+    return rows
+
+
 def _label(plan: Plan) -> str:
     return "optimal" if plan.status == "optimal" else "best"
 
 
 def _compact(value: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
-        if size <= value < 1e15:
-            return f"{value / size:.2f}{suffix}"
+    for unit, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if unit <= value < 1e15:
+            return f"{value / unit:.2f}{suffix}"
     return amount(value)
 
 
 def _strips(outcome: Outcome, width: int) -> Text:
     """One cell for each op in file order, or for each few, lettered for readers without colour."""
     names = [device.name for device in outcome.instance.devices]
-    colours = device_colours(outcome.plan.devices)
-    initials = [name[0] for name in names[1:]]
+    colours = device_colours(outcome.plan)
+    initials = [name[-1] if name in outcome.plan.kinds else name[0] for name in names[1:]]
     marks = [".", *(c if initials.count(c) == 1 else f"{n:x}" for n, c in enumerate(initials, 1))]
+    marks = marks if len(set(marks)) == len(marks) else [".", *"123456789ab"]
     shown = dict.fromkeys([outcome.plan.best_baseline or "greedy", "greedy"])
+    if outcome.plan.period is not None:
+        shown = dict.fromkeys(["single", "equal_weights"])
     count, label_width = len(outcome.plan.ops), max(len("optimal"), *map(len, shown)) + 2
     cells = max(1, min(count, width - label_width))
     bounds = [count * cell // cells for cell in range(cells + 1)]
@@ -121,8 +153,8 @@ def _strips(outcome: Outcome, width: int) -> Text:
 
 
 def _functions(plan: Plan) -> Table:
-    colours = device_colours(plan.devices)
-    rows = table("function", "ops", ">in", ">out", ">op cost")
+    colours = device_colours(plan)
+    rows = table("function", "ops", ">in", ">out", ">op cost", ">weights", ">activations")
     by_cost = sorted(range(len(plan.functions)), key=lambda n: -plan.functions[n].cost)
     for number in sorted(by_cost[:_SHOWN_FUNCTIONS]):
         function = plan.functions[number]
@@ -132,7 +164,9 @@ def _functions(plan: Plan) -> Table:
             place + (ranges(function.ops, limit=3) or "added ops"),
             str(len(function.inputs)),
             str(len(function.outputs)),
-            amount(function.cost),
+            _compact(function.cost),
+            size(function.weight_bytes or 0),
+            size(function.activation_bytes or 0),
         )
     if hidden := len(by_cost[_SHOWN_FUNCTIONS:]):
         rows.caption = f"and {hidden:,} cheaper; --json lists all"

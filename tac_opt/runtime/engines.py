@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -32,11 +33,14 @@ class DeviceUnavailable(RuntimeFailure):
     """A device is absent, or refuses a function."""
 
 
+_STANDARD_ERROR = threading.RLock()  # a process has only one
+
+
 @contextmanager
 def native_log() -> Iterator[Callable[[], str]]:
     """Collects what native code writes to standard error, where LiteRT gives its reasons."""
     sys.stderr.flush()
-    with tempfile.TemporaryFile() as log:
+    with _STANDARD_ERROR, tempfile.TemporaryFile() as log:
 
         def text() -> str:
             log.seek(0)

@@ -3,88 +3,120 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 from ortools.sat.python import cp_model
 
 from tac_opt.base import Clock
 from tac_opt.encode import Encoding, encode
-from tac_opt.placement import Problem, Score, WeightMemory, score
+from tac_opt.placement import Lane, Problem, Score, WeightMemory, score
+from tac_opt.placement.periods import ledger_of
+from tac_opt.placement.scoring import has_own_order
 from tac_opt.placement.symmetry import in_order_of_use
-from tac_opt.solver.launches import Layout, schedules_of, too_large
+from tac_opt.placement.weights import weight_terms
+from tac_opt.solver.calls import Calls, fits, schedules_of
+from tac_opt.solver.launches import Layout
 from tac_opt.solver.periods import use_identical_devices_in_order
+from tac_opt.solver.stages import Stages
 from tac_opt.solver.state import SearchState
 from tac_opt.solver.weights import undercounts
 
 _MOST_RETRIED_OPS = 5000  # summed over the searches that follow an undercount of weights
 _TIGHTENINGS = 5
+# By subgraph: how many launches to lay out, or the lanes of a fixed row of them.
+Order: TypeAlias = Mapping[int, int] | Mapping[int, list[Lane]]
 
 
-def run_cp_sat(
-    state: SearchState, most_launches: Mapping[int, int] | None = None, keeps_order: bool = False
-) -> None:
-    """Records CP-SAT's best placement and its bound in `state`. `most_launches` says how many to
-    lay out in each subgraph, and `keeps_order` that the placement is scored in that layout.
+@dataclass(frozen=True)
+class _Model:
+    encoding: Encoding
+    calls: list[Calls]
+    offset: int  # the objective's constant, which CP-SAT would round to a double
+
+
+def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = math.inf) -> bool:
+    """Records CP-SAT's best placement and its bound in `state`. `effort` is in its own seconds.
+    Returns whether it had enough.
 
     The model may count fewer bytes than the scorer: of copies of shared weights, or of one
     partition. What owes its lead to that is ruled out, and the search runs again.
     """
-    encoding, layouts, offset = _model(state, state.problem, most_launches)
+    model = _model(state, state.problem, order or {})
+    encoding = model.encoding
     for attempt in range(1 + _MOST_RETRIED_OPS // max(state.problem.op_count, 1)):
-        solver = tuned_solver(state.clock.remaining)
+        solver = _solver_for(encoding, state.clock.remaining)
+        solver.parameters.max_deterministic_time = effort
         if state.clock.is_watched:
-            solver.best_bound_callback = lambda bound: state.on_bound(bound + offset)
+            solver.best_bound_callback = lambda bound: state.on_bound(bound + model.offset)
         status = _solve_interruptibly(solver, encoding.model, state.clock)
-        if status == cp_model.UNKNOWN:
-            return
-        found, bound, launches = None, math.inf, []
-        if status != cp_model.INFEASIBLE:
-            sites = encoding.sites(solver)
-            launches = [own.members(solver) for own in layouts] if keeps_order else []
-            orders = schedules_of(state.problem, sites, [*chain(*launches)]) if launches else None
-            found = state.consider(sites, orders)
-            bound = solver.response_proto.inner_objective_lower_bound + offset
+        bound: float = solver.response_proto.inner_objective_lower_bound + model.offset
+        if status == cp_model.UNKNOWN and not encoding.in_clauses:
+            return False
+        is_found = status in (cp_model.OPTIMAL, cp_model.FEASIBLE)
+        found = _consider(state, model, solver) if is_found else None
+        bound = math.inf if status == cp_model.INFEASIBLE else bound
         # The best placement may be among those ruled out.
-        state.raise_bound(min(bound, state.upper_bound) if attempt else bound, "cp-sat")
-        if found is None:
-            return
-        pairs = zip(layouts, launches, strict=False)
-        misfits = [
-            (own, ops) for own, all_ops in pairs for ops in too_large(state.problem, found, all_ops)
-        ]
-        if not (misfits or undercounts(encoding, solver, found)):
-            return
-        if not (attempt or misfits):
-            _make_room(state, encoding, solver, found)
-        if not state.is_open:
-            return
-        for layout, ops in misfits:
-            layout.exclude(ops, found.sites)
-        if not misfits:
-            if launches:
-                state.consider(found.sites)  # the scorer's own order may make fewer copies
-            encoding.exclude(found.sites)
+        is_partial = attempt or encoding.in_clauses
+        state.raise_bound(min(bound, state.upper_bound) if is_partial else bound, "cp-sat")
+        effort -= solver.response_proto.deterministic_time
+        if found is None or not _rule_out(state, model, solver, found, is_first=not attempt):
+            break
+        if effort <= 0 or not state.is_open:
+            break
         encoding.model.clear_hints()  # type: ignore[no-untyped-call]
+    return effort > 0
 
 
-def _model(
-    state: SearchState, problem: Problem, most_launches: Mapping[int, int] | None = None
-) -> tuple[Encoding, list[Layout], int]:
-    """Also returns the objective's constant, which CP-SAT would round to a double."""
-    hint = _hint(state)
-    encoding = encode(problem, hint)
-    use_identical_devices_in_order(encoding)
-    layouts = [Layout(encoding, *own) for own in (most_launches or {}).items()]
+def _consider(state: SearchState, model: _Model, solver: cp_model.CpSolver) -> Score:
+    """The solver's own order counts where the scorer's may be worse."""
+    problem, sites = state.problem, model.encoding.sites(solver)
+    launches = [ops for own in model.calls for ops in own.members(solver)]
+    if launches and has_own_order(problem):
+        state.consider(sites)
+        return state.consider(sites, schedules_of(problem, sites, launches))
+    return state.consider(sites)
+
+
+def _rule_out(
+    state: SearchState, model: _Model, solver: cp_model.CpSolver, found: Score, is_first: bool
+) -> bool:
+    """Whether the model counted too few bytes for its solution."""
+    launches = ((own, ops) for own in model.calls for ops in own.members(solver))
+    misfits = [(own, ops) for own, ops in launches if not fits(state.problem, found.sites, ops)]
+    for calls, ops in misfits:
+        calls.exclude(ops, found.sites)
+    if misfits or not undercounts(model.encoding, solver, found):
+        return bool(misfits)
+    if is_first and not model.encoding.in_clauses:
+        _make_room(state, model.encoding, solver, found)
+    model.encoding.exclude(found.sites)
+    return True
+
+
+def _model(state: SearchState, problem: Problem, order: Order) -> _Model:
+    hint, in_clauses = _hint(state), any(isinstance(own, list) for own in order.values())
+    encoding = encode(problem, hint, in_clauses)
+    calls: list[Calls] = [
+        Stages(encoding, subgraph, own)
+        if isinstance(own, list)
+        else Layout(encoding, subgraph, own)
+        for subgraph, own in order.items()
+    ]
     # Whole columns are far quicker than `add_hint` and `minimize`.
     proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
     proto.objective.vars.extend([variable.index for variable in objective.vars])
     proto.objective.coeffs.extend(objective.coeffs)
-    if hint.feasible and problem is state.problem:
+    if in_clauses:  # only a better placement is sought, so no hint is needed
+        most = min(state.upper_bound - 1, 2**61)
+        encoding.model.add_linear_constraint(encoding.objective, int(state.lower_bound), int(most))
+    else:
+        use_identical_devices_in_order(encoding)
+    if hint.feasible and problem is state.problem and not in_clauses:
         proto.solution_hint.vars.extend([*encoding.hinted_values])
         proto.solution_hint.values.extend([*encoding.hinted_values.values()])
-    return encoding, layouts, objective.offset
+    return _Model(encoding, calls, objective.offset)
 
 
 def _make_room(
@@ -101,8 +133,8 @@ def _make_room(
             else term
             for term, limit in zip(encoding.problem.terms, state.problem.terms, strict=True)
         ]
-        encoding = _model(state, replace(state.problem, terms=tuple(terms)))[0]
-        solver = tuned_solver(state.clock.remaining)
+        encoding = _model(state, replace(state.problem, terms=tuple(terms)), {}).encoding
+        solver = _solver_for(encoding, state.clock.remaining)
         status = _solve_interruptibly(solver, encoding.model, state.clock)
         if status in (cp_model.UNKNOWN, cp_model.INFEASIBLE):
             return
@@ -120,6 +152,22 @@ def _hint(state: SearchState) -> Score:
         best = score(problem, renumbered.sites, renumbered.schedules)
     is_kept = problem.usable[np.arange(problem.op_count), best.sites]
     return best if is_kept.all() else score(problem, np.where(is_kept, best.sites, sites))
+
+
+def _solver_for(encoding: Encoding, seconds: float) -> cp_model.CpSolver:
+    solver = tuned_solver(seconds)
+    parameters = solver.parameters
+    if ledger_of(encoding.problem):
+        # An LP gives each device a fraction of every op, and so says nothing of a period.
+        parameters.linearization_level = 0
+        parameters.search_branching = cp_model.AUTOMATIC_SEARCH
+        parameters.binary_search_num_conflicts = 200
+        parameters.initial_polarity = parameters.POLARITY_TRUE
+    elif weight_terms(encoding.problem):
+        # It fills a memory with parts of buffers, which cuts and well-chosen branches undo.
+        parameters.cut_level = 1
+        parameters.search_branching = cp_model.PSEUDO_COST_SEARCH
+    return solver
 
 
 def tuned_solver(seconds: float) -> cp_model.CpSolver:
@@ -156,7 +204,7 @@ def _solve_interruptibly(
         try:
             while not search.done():
                 try:
-                    wait([search], timeout=0.1)
+                    wait([search], timeout=0.05)
                 except KeyboardInterrupt:
                     clock.interrupt()
                 if clock.expired:

@@ -5,37 +5,77 @@ from collections.abc import Iterable
 from functools import partial
 
 from tac_opt.base import Clock, TimeLimitError, amount
-from tac_opt.placement import Boundaries, Budget, LatencyCap, OpCosts, PartitionCap, Period, PeriodCap, Streaming, Term, Together, WeightMemory, Launches, Limit, PartitionSize, Problem, Score, launch_costs, score
+from tac_opt.placement import (
+    Boundaries,
+    Budget,
+    LatencyCap,
+    Launches,
+    Limit,
+    OpCosts,
+    PartitionCap,
+    PartitionSize,
+    Period,
+    PeriodCap,
+    Problem,
+    Score,
+    Streaming,
+    Term,
+    Together,
+    WeightMemory,
+    launch_costs,
+    score,
+)
 from tac_opt.placement.periods import ledger_of
+from tac_opt.placement.scoring import has_own_order
 from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.presolve import run_presolve
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.solver.state import SearchState, Solution, UnsoundBoundError
 from tac_opt.solver.throughput import least_period
 
-_STALLING: set[type[Term]] = {WeightMemory, Streaming, PartitionCap, Period, PeriodCap}
-_SWEPT = {*_STALLING, OpCosts, Boundaries, Launches, Budget, PartitionSize, LatencyCap, Together}
+_DEFAULT_EFFORT = 20.0  # in the deterministic seconds of CP-SAT
+# Sweeps pay for the terms on which the LP stalls, and know these others besides.
+_STALLING: set[type[Term]] = {WeightMemory, Streaming, Period, PeriodCap}
+_SWEPT = {
+    *_STALLING,
+    OpCosts,
+    Boundaries,
+    Launches,
+    PartitionCap,
+    Budget,
+    PartitionSize,
+    LatencyCap,
+    Together,
+}
 _MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 
 
-def optimize(problem: Problem, known: Iterable[Score], clock: Clock, presolve: bool) -> Solution:
-    """Starts from the best feasible placement of `known`, which are scores under `problem`."""
+def optimize(
+    problem: Problem, known: Iterable[Score], clock: Clock, presolve: bool, cutoff: float = math.inf
+) -> Solution:
+    """Starts from the best feasible placement of `known`, which are scores under `problem`.
+
+    It stops without a proof once its bound is above the `cutoff`.
+    """
     if not problem.usable.any(axis=1).all():
         return Solution(None, math.inf, "presolve")
     if problem.throughput is not None:
-        return least_period(problem, known, partial(optimize, clock=clock, presolve=presolve))
+        return least_period(
+            problem, known, partial(optimize, clock=clock, presolve=presolve), cutoff
+        )
     best = min((s for s in known if s.feasible), key=lambda s: s.total, default=None)
     while True:
         ceiling = best.total if best else math.inf
         scaled = scale(problem, ceiling)
-        state = SearchState(scaled.problem, clock, partial(_report, clock, scaled, ceiling))
+        report = partial(_report, clock, scaled, ceiling)
+        state = SearchState(scaled.problem, clock, report, scaled.above(cutoff))
         if best is not None:
             state.consider(best.sites, best.schedules)
         try:
             _search(state, presolve)
         except KeyboardInterrupt:
             clock.interrupt()
-        found, keeps_order = state.best, scaled.exact or _chooses_order(problem)
+        found, keeps_order = state.best, scaled.exact or has_own_order(problem)
         if found is not None:
             found = score(problem, found.sites, found.schedules if keeps_order else None)
         if state.proved and (scaled.exact or found is None):
@@ -51,16 +91,11 @@ def reoptimize(
     problem: Problem, placed: Score, clock: Clock, presolve: bool
 ) -> tuple[Score, Score]:
     """A feasible placement's score, and the optimum. Raises TimeLimitError if that is unproved."""
-    start = score(problem, placed.sites, placed.schedules if _chooses_order(problem) else None)
+    start = score(problem, placed.sites, placed.schedules if has_own_order(problem) else None)
     solution = optimize(problem, [start], clock, presolve)
     if not solution.proved_by or solution.best is None:
         raise TimeLimitError
     return start, solution.best
-
-
-def _chooses_order(problem: Problem) -> bool:
-    """Whether the search may know a better order for some sites than the scorer would find."""
-    return bool(problem.find(PartitionSize)) or ledger_of(problem) is not None
 
 
 def _unproved(best: Score | None, bound: float) -> Solution:
@@ -80,32 +115,35 @@ def _search(state: SearchState, presolve: bool) -> None:
     state.on_bound(state.lower_bound)
     if presolve:
         run_presolve(state)
-        if state.is_open and _suits_a_sweep(state.problem):
-            from tac_opt.solver.sweep import run_sweeps
-
-            run_sweeps(state)
     if not state.is_open:
         return
+    kinds = {type(term) for term in state.problem.terms}
+    # Balanced loads and full partitions can take for ever to prove to the last digit.
+    is_endless = math.isinf(state.clock.remaining) and has_own_order(state.problem)
+    effort = _DEFAULT_EFFORT if is_endless else math.inf
+    if presolve and kinds <= _SWEPT and not kinds.isdisjoint(_STALLING):
+        from tac_opt.solver.race import race
+
+        race(state, lambda own, seconds: _run_cp_sat(own, presolve, seconds), effort)
+    else:
+        _run_cp_sat(state, presolve, effort)
+
+
+def _run_cp_sat(state: SearchState, presolve: bool, effort: float) -> None:
     from tac_opt.solver.cp_sat import run_cp_sat
+    from tac_opt.solver.stages import slots_for
 
     state.on_bound(state.lower_bound)
-    # Devices that balance their loads would often wait for each other, if no order forbade it.
-    if ledger_of(state.problem) is None or state.problem.device_count < 3:
-        run_cp_sat(state)
-    if state.is_open:
+    if ledger_of(state.problem) and (slots := slots_for(state.problem)):
+        run_cp_sat(state, slots, effort)
+        return
+    if run_cp_sat(state, None, effort) and state.is_open:
         # No single order reached every accelerator's own least count of partitions.
-        state.clock.report("Ordering the partitions of several accelerators")
+        state.clock.report("Ordering the partitions")
         most = _most_launches(state, presolve)
         size = sum(len(state.problem.subgraphs[number]) * own for number, own in most.items())
         if 0 < size <= _MAX_ORDER_VARIABLES and state.is_open:
-            run_cp_sat(state, most, _chooses_order(state.problem))
-        elif state.bounded_by != "cp-sat" and state.is_open:
-            run_cp_sat(state)
-
-
-def _suits_a_sweep(problem: Problem) -> bool:
-    kinds = {type(term) for term in problem.terms}
-    return kinds <= _SWEPT and not kinds.isdisjoint(_STALLING)
+            run_cp_sat(state, most, effort)
 
 
 def _most_launches(state: SearchState, presolve: bool) -> dict[int, int]:

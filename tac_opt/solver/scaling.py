@@ -23,6 +23,14 @@ class Scaled:
     offset: float  # what every placement pays
     exact: bool  # if not, prices were rounded down, and an optimum is only a lower bound
 
+    def above(self, total: float) -> float:
+        """The least value that stands for more than that total."""
+        if math.isinf(total):
+            return total
+        return (
+            round(max(total - self.offset, -self.resolution) / self.resolution) + 1
+        ) * self.steps
+
     def bound(self, value: float) -> float:
         if math.isinf(value):
             return value

@@ -1,8 +1,9 @@
 """The least period, and then the least total at that period: two searches for a least cost."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -19,13 +20,20 @@ from tac_opt.placement import (
     score,
 )
 from tac_opt.placement.periods import loads
-from tac_opt.solver.scaling import in_whole_steps
+from tac_opt.placement.scoring import MAX_LATENCY
+from tac_opt.solver.scaling import Steps, in_whole_steps
 from tac_opt.solver.state import Solution
 
-Minimize = Callable[[Problem, list[Score]], Solution]
+
+class Minimize(Protocol):
+    def __call__(
+        self, problem: Problem, known: list[Score], *, cutoff: float = ...
+    ) -> Solution: ...
 
 
-def least_period(problem: Problem, known: Iterable[Score], minimize: Minimize) -> Solution:
+def least_period(
+    problem: Problem, known: Iterable[Score], minimize: Minimize, cutoff: float
+) -> Solution:
     """Its bound is on the period. It is proved only if both searches are."""
     assert problem.throughput is not None
     plain, max_latency = replace(problem, throughput=None), problem.throughput.max_latency
@@ -38,19 +46,16 @@ def least_period(problem: Problem, known: Iterable[Score], minimize: Minimize) -
         starts = [quickest.best] if quickest.best else []
 
     steps = in_whole_steps(plain)
-    periodic = _without_costs(plain).adding(
-        Period(np.array([steps.resolution]), steps.ledger, steps.longest)
-    )
-    if max_latency is not None:
-        most = min(math.floor(max_latency / steps.resolution * (1 + 1e-14)), steps.longest)
-        periodic = periodic.adding(LatencyCap("the limit on latency", None, steps.ledger, most))
-    first = minimize(periodic, _rescored(periodic, starts))
+    periodic = period_problem(problem, steps)
+    first = minimize(periodic, _rescored(periodic, starts), cutoff=cutoff)
     if first.best is None:
         return first
 
     period = int(loads(steps.ledger, first.best).max())
     capped = plain.adding(PeriodCap("the least period", None, steps.ledger, period))
-    second = minimize(capped, _rescored(capped, [first.best, *starts]))
+    second = Solution(None, 0, None)
+    if first.lower_bound <= cutoff * (1 + 1e-14):
+        second = minimize(capped, _rescored(capped, [first.best, *starts]))
     found = _rescored(problem, [own for own in (second.best, first.best, *starts) if own])
     best = min((own for own in found if own.feasible), key=lambda own: own.rank, default=None)
     if best is None or not (first.proved_by and steps.exact):
@@ -60,12 +65,17 @@ def least_period(problem: Problem, known: Iterable[Score], minimize: Minimize) -
     return Solution(best, best.objective, prover)
 
 
-def _without_costs(problem: Problem) -> Problem:
-    """Every problem has prices for ops and boundaries, so those stay, at nothing."""
+def period_problem(problem: Problem, steps: Steps) -> Problem:
+    """One whose total is the period. It must have prices for ops and boundaries, so they are 0."""
     ops, boundaries = problem.op_costs, Boundaries.of(problem)
     free: Array = np.where(np.isfinite(ops.prices), 0.0, np.inf)
     terms = OpCosts(free), replace(boundaries, prices=np.zeros_like(boundaries.prices))
-    return replace(problem.without(CostTerm).adding(*terms), changed=np.zeros_like(problem.changed))
+    period = Period(np.array([steps.resolution]), steps.ledger, steps.longest)
+    periodic = problem.without(CostTerm).adding(*terms, period)
+    if problem.throughput and (most := problem.throughput.max_latency) is not None:
+        most = min(math.floor(most / steps.resolution * (1 + 1e-14)), steps.longest)
+        periodic = periodic.adding(LatencyCap(MAX_LATENCY, None, steps.ledger, most))
+    return replace(periodic, changed=np.zeros_like(problem.changed), throughput=None)
 
 
 def _rescored(problem: Problem, placements: list[Score]) -> list[Score]:

@@ -82,6 +82,13 @@ class _CopyCounter:
         encoding, model = self._encoding, self._model
         subgraph = next(n for n, ops in enumerate(self._problem.subgraphs) if min(masks) in ops)
         most = encoding.most_partitions(subgraph, lane)
+        if most == 1:
+            hinted = any(self._is_hinted(op, sites) for op, sites in masks.items())
+            is_held = encoding.variable(f"op{min(masks)}_holds", hinted)
+            for op, sites in masks.items():
+                model.add(is_held >= encoding.at(op, sites))
+            yield is_held, hinted
+            return
         if (subgraph, lane) not in self._lanes:
             levels = encoding.levels(subgraph, [lane], most, may_rise=True)
             self._lanes[subgraph, lane] = encoding.on(subgraph, [lane]), levels

@@ -14,7 +14,7 @@ def test_every_op_gets_its_device_and_its_cost():
     outcome = solve_outcome(DETECTOR, {})
     documents = json.loads(json.dumps(node_data(outcome), allow_nan=False))
     [devices], [costs] = documents["device"].values(), documents["cost"].values()
-    colours = device_colours(outcome.plan.devices)
+    colours = device_colours(outcome.plan)
     assert {key: (r["value"], r["bgColor"]) for key, r in devices["results"].items()} == {
         str(op.index): (op.device, colours[op.device]) for op in outcome.plan.ops
     }

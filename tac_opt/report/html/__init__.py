@@ -6,12 +6,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tac_opt.base import amount, plural, printable
-from tac_opt.base.text import percent
+from tac_opt.base.text import percent, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import (
     COST_PARTS,
     describe_assumptions,
     describe_export,
+    describe_gap,
+    describe_loss,
     describe_signatures,
     describe_sources,
     strategies,
@@ -21,7 +23,11 @@ from tac_opt.report.html.data import page_data
 from tac_opt.report.html.prose import code_marker
 from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
+from tac_opt.report.timeline import timeline
 from tac_opt.report.tuning import tuning_view
+from tac_opt.schemas.plan import Plan, PlannedFunction
+
+_SHOWN_FUNCTIONS = 24
 
 # They share one module scope, so each may use what those before it define.
 _SCRIPTS = (
@@ -42,15 +48,20 @@ def render_html(outcome: Outcome) -> str:
     )
     plan = outcome.plan
     environment.filters.update(
-        amount=amount, percent=percent, plural=plural, with_code=code_marker(plan)
+        amount=amount, percent=percent, plural=plural, size=size, with_code=code_marker(plan)
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html.j2").render(
         plan=plan,
         prover=prover_name(plan),
         unit=unit_name(plan.unit),
-        colours=device_colours(plan.devices),
+        colours=device_colours(plan),
         strategies=strategies(plan),
+        gap=describe_gap(plan),
+        loss=describe_loss(plan),
+        rate=rate(plan.period or 0, plan.unit, "{}, "),
+        timeline=timeline(plan),
+        functions=_largest_functions(plan),
         cost_parts=COST_PARTS,
         rules=list(map(describe_selection, plan.rules)),
         assumptions=describe_assumptions(plan),
@@ -62,6 +73,13 @@ def render_html(outcome: Outcome) -> str:
         style=Markup(_asset("page.css")),
         script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),
     )
+
+
+def _largest_functions(plan: Plan) -> list[PlannedFunction]:
+    """In execution order."""
+    nbytes = [(own.weight_bytes or 0) + (own.activation_bytes or 0) for own in plan.functions]
+    largest = sorted(range(len(nbytes)), key=lambda number: -nbytes[number])[:_SHOWN_FUNCTIONS]
+    return [plan.functions[number] for number in sorted(largest)]
 
 
 def _spell_out_controls(value: object) -> object:

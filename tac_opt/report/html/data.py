@@ -23,7 +23,7 @@ _ROLES = {"cond_subgraph_index": "condition", "subgraph": "callee", "called_comp
 
 def page_data(outcome: Outcome) -> Json:
     plan, stored = outcome.plan, outcome.found.stored
-    colours = device_colours(plan.devices)
+    colours = device_colours(plan)
     stored_flow = _flow(stored)
     flows = [stored_flow]
     if outcome.instance.op_map.changes:
@@ -48,7 +48,8 @@ def page_data(outcome: Outcome) -> Json:
         "flows": flows,
         "plan": {**_plan_placement(outcome), "flow": len(flows) - 1},
         "baselines": {
-            name: {**_baseline_placement(outcome, name), "flow": 0} for name in plan.baselines
+            name: {**_baseline_placement(outcome, name), "flow": 0}
+            for name in outcome.found.baselines
         },
     }
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from tac_opt.placement import (
     Boundaries,
     Budget,
+    LatencyCap,
     Launches,
     OpCosts,
     PartitionCap,
     PartitionSize,
+    Period,
     PeriodCap,
     Streaming,
     Term,
@@ -17,7 +19,7 @@ from tac_opt.placement import (
     WeightMemory,
 )
 from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
-from tac_opt.solver.presolve.dominance import drop_dominated
+from tac_opt.solver.presolve.dominance import drop_dominated, drop_too_large
 from tac_opt.solver.presolve.min_cut import fix_regions
 from tac_opt.solver.state import SearchState
 
@@ -32,6 +34,7 @@ class Reduction(NamedTuple):
 _USUAL: set[type[Term]] = {OpCosts, Boundaries, Launches, PartitionCap, Budget}
 _RELAXED: set[type[Term]] = {*_USUAL, WeightMemory, Streaming, PartitionSize, PeriodCap, Together}
 REDUCTIONS = [
+    Reduction(drop_too_large, {*_RELAXED, Period, LatencyCap}),
     Reduction(drop_dominated, _USUAL),
     Reduction(fix_regions, {OpCosts, Boundaries}),
     Reduction(solve_relaxation, _RELAXED),

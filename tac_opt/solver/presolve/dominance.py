@@ -3,11 +3,21 @@
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement import Boundaries, Budget, Problem, launch_costs
+from tac_opt.placement import Boundaries, Budget, Problem, WeightMemory, launch_costs
 from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.state import SearchState
 
 _PASSES = 2
+
+
+def drop_too_large(state: SearchState) -> None:
+    """Unless that leaves an op nowhere to go: then the search shows which limits clash."""
+    fits = np.ones_like(state.problem.allowed)
+    for memory in state.problem.find(WeightMemory):
+        for use in memory.too_large():
+            fits[use] = False
+    if not fits.all() and (fits & state.problem.usable).any(axis=1).all():
+        state.keep_only(fits)
 
 
 def drop_dominated(state: SearchState) -> None:

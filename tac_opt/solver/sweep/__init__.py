@@ -6,84 +6,123 @@ good placement and a bound, and the next sweep is wider.
 """
 
 import math
+import sys
+from functools import cached_property
 
-import numpy as np
-
-from tac_opt.base import Array
-from tac_opt.placement import Boundaries, Score, Weights
+from tac_opt.base import Clock
+from tac_opt.placement import Boundaries, Problem, Score, Weights
 from tac_opt.solver.state import SearchState
+from tac_opt.solver.sweep.bounds import Bounds
 from tac_opt.solver.sweep.course import Course
 from tac_opt.solver.sweep.estimates import Estimates
 from tac_opt.solver.sweep.layouts import Layouts, list_layouts
 from tac_opt.solver.sweep.multipliers import Multipliers
 from tac_opt.solver.sweep.order import sweep_order
 from tac_opt.solver.sweep.quantities import Quantities
-from tac_opt.solver.sweep.walk import Walk
+from tac_opt.solver.sweep.rooms import with_rooms
+from tac_opt.solver.sweep.walk import Result, Walk
 
-_FIRST_WIDTH, _GROWTH, _MOST_WIDTH = 100, 8, 100_000
-_MOST_EFFORT = 20_000_000  # rows, summed over all steps of all sweeps
-_STEP_EFFORT = 200  # what a step costs besides its rows
-_ROUNDS = 5  # of the search for multipliers, before each wider sweep
+_FIRST_WIDTH, _GROWTH = 200, 5
+_SECOND_REACH = 0.3  # the first sweep's best is often far off, and a low ceiling is quick
+_FIRST_ROUNDS, _ROUNDS = 4, 12  # of the search for multipliers
+_MOST_ROWS = 40_000_000  # that one sweep keeps, over all its steps
+_STEP_EFFORT = 1000  # what a step costs besides its rows
 _MOST_QUANTITIES, _MOST_CHARGES = 48, 62
-DEBUG = False
 
 
-def run_sweeps(state: SearchState) -> None:
-    problem = state.problem
-    order = sweep_order(problem)
-    quantities = Quantities.of(problem, [*order])
-    too_many = len(quantities) > _MOST_QUANTITIES or len(Boundaries.of(problem).charges) > _MOST_CHARGES
-    if too_many or not order or not problem.usable.any(axis=1).all():
-        return
-    layouts = {}
-    for subgraph in order:
-        alike = problem.interchangeable if subgraph == [*order][-1] else []
-        if listed := list_layouts(problem, problem.subgraphs[subgraph], alike):
-            layouts[subgraph] = Layouts(problem, listed, quantities.of_launches(subgraph))
-    price = quantities.period_price
-    kinds = [True] if price is not None else [False, True] if quantities.loads else [False]
-    families = [Multipliers(quantities, of_period) for of_period in kinds]
-    watched: set[int] = set()
-    course = Course(problem, order, quantities, watched)
-    width, effort = _FIRST_WIDTH, 0
-    while state.is_open and width <= _MOST_WIDTH and effort < _MOST_EFFORT:
-        for family in families:
-            family.improve(course, _ROUNDS, state.clock)
-        estimates = Estimates(course, np.vstack([family.vectors() for family in families]))
-        ceiling = min(state.upper_bound / (price or 1) - 1, np.finfo(float).max)
-        room = min(width, max(_FIRST_WIDTH, (_MOST_EFFORT - effort) // len(course.steps)))
-        if DEBUG:
-            import time; t=time.time()
-        if (result := Walk(course, layouts, estimates, ceiling, room).run(state.clock)) is None:
-            return
-        effort += result.effort + _STEP_EFFORT * len(course.steps)
-        misjudged = _consider(state, result.finalists, price or 1)
-        least = min([result.left_out, *(value for value, _ in result.finalists)])
-        least = math.ceil(least) * (price or 1) if math.isfinite(least) else least
+class Sweeps:
+    """Their *effort* is the rows that they make, and does not depend on the machine."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._order = problem, sweep_order(problem)
+        self._quantities = quantities = Quantities.of(problem, [*self._order])
+        self._unit = quantities.period_price or 1.0
+        kinds = (
+            [True] if quantities.period_price else [False, True] if quantities.loads else [False]
+        )
+        self._families = [Multipliers(quantities, of_period) for of_period in kinds]
+        self._watched: set[int] = set()
+        self._estimates: list[Estimates] = []
+        self._width, self._effort = _FIRST_WIDTH, 0
+        self._reach = 1.0  # the share of the gap in which the next sweep looks
+        self.are_spent = (
+            not self._order
+            or len(quantities) > _MOST_QUANTITIES
+            or len(Boundaries.of(problem).charges) > _MOST_CHARGES
+        )
+
+    @cached_property
+    def _course(self) -> Course:
+        return Course(self._problem, self._order, self._quantities, self._watched)
+
+    @cached_property
+    def _layouts(self) -> dict[int, Layouts]:
+        problem, layouts = self._problem, {}
+        for subgraph in self._order:
+            alike = problem.interchangeable if subgraph == [*self._order][-1] else []
+            if listed := list_layouts(problem, problem.subgraphs[subgraph], alike):
+                layouts[subgraph] = Layouts(problem, listed, self._quantities.of_launches(subgraph))
+        return layouts
+
+    def run(self, state: SearchState, effort: float, clock: Clock) -> None:
+        """Starts wider and wider sweeps, until all so far have taken that much effort."""
+        while state.is_open and not self.are_spent and self._effort < effort:
+            if (result := self._sweep(state, clock)) is None:
+                return
+            least = min([result.crowded_out, result.beyond, *(own for own, _ in result.finalists)])
+            misjudged = self._consider(state, result)
+            self._raise_bound(state, least)
+            if misjudged and (missed := self._overlooked(misjudged)):
+                self._watched |= missed
+                del self._course  # the estimates still hold
+            elif math.isinf(result.crowded_out):
+                self.are_spent, self._reach = bool(result.finalists) or self._reach == 1, 1.0
+            else:
+                self._widen()
+
+    def _widen(self) -> None:
+        self._reach = 1.0
+        if self._width == _FIRST_WIDTH:
+            self._estimates, self._reach = [], _SECOND_REACH
+        self._width *= _GROWTH
+        self.are_spent = self._width * len(self._course.steps) > _MOST_ROWS
+
+    def _sweep(self, state: SearchState, clock: Clock) -> Result | None:
+        course, is_first = self._course, self._width == _FIRST_WIDTH
+        if not self._estimates:
+            for family in self._families:
+                family.improve(course, _FIRST_ROUNDS if is_first else _ROUNDS, clock)
+            vectors = [vector for family in self._families for vector in family.vectors()]
+            self._estimates = [Estimates(course, vectors)]
+            if not (is_first or self._quantities.period_price):
+                self._estimates += with_rooms(course, self._estimates[0], self._families[0].best)
+        floor = state.lower_bound / self._unit if self._quantities.period_price else 0
+        least = max(state.lower_bound, self._families[0].bound * self._unit)
+        reach = least + (state.upper_bound - least) * self._reach if self._reach < 1 else math.inf
+        ceiling = min(min(reach, state.upper_bound - self._unit) / self._unit, sys.float_info.max)
+        bounds = Bounds(course, self._estimates, floor)
+        result = Walk(course, self._layouts, bounds, ceiling, self._width).run(clock)
+        self._effort += _STEP_EFFORT * len(course.steps) + (result.effort if result else 0)
+        return result
+
+    def _raise_bound(self, state: SearchState, least: float) -> None:
+        least = math.ceil(least) * self._unit if math.isfinite(least) else least
         state.raise_bound(min(least, state.upper_bound), "presolve")
         state.on_bound(state.lower_bound)
-        if DEBUG:
-            print(f"  w{room} eff {result.effort} t {time.time()-t:.2f} at {time.time()%1000:.2f} root {families[0]._bound:.7g} left {result.left_out:.7g} fin {[f[0] for f in result.finalists[:1]]} ub {state.upper_bound:.9g} shared {len(course.shared)} lay {len(layouts)} mis {misjudged and [v.name for v in misjudged.violations]}")
-        if misjudged and (missed := _undercounted(course, misjudged)):
-            watched |= missed
-            course = Course(problem, order, quantities, watched)
-        elif math.isinf(result.left_out):
-            return
-        else:
-            width *= _GROWTH
 
+    def _consider(self, state: SearchState, result: Result) -> Score | None:
+        """Returns the best finalist's true score, if the sweep thought too well of it."""
+        values = [value * self._unit for value, _ in result.finalists]
+        pairs = zip(values, result.finalists, strict=True)
+        found = [state.consider(sites) for value, (_, sites) in pairs if value < state.upper_bound]
+        return found[0] if found and values[0] < state.upper_bound else None
 
-def _consider(state: SearchState, finalists: list[tuple[float, Array]], price: float) -> Score | None:
-    """Returns the best one's true score, if the sweep thought too well of it."""
-    found = [state.consider(sites) for value, sites in finalists if value * price < state.upper_bound]
-    return found[0] if found and finalists[0][0] * price < state.upper_bound else None
-
-
-def _undercounted(course: Course, placed: Score) -> set[int]:
-    """The ids of the unwatched items of which the placement has more copies than were counted."""
-    missed = set()
-    for shared in course.unwatched:
-        counted = (first := next(iter(shared.takes)), placed.sites[first]) in shared.item.uses
-        if Weights(0, [shared.item]).held(placed) > counted * shared.item.size:
-            missed.add(id(shared.item))
-    return missed
+    def _overlooked(self, placed: Score) -> set[int]:
+        """The ids of the unwatched items of each memory in which the sweep missed some copy."""
+        full = {violation.device for violation in placed.violations}.union(self._quantities.caches)
+        stocks = set()
+        for own in (own for own in self._course.unwatched if own.stock.device in full):
+            is_counted = (first := next(iter(own.takes)), placed.sites[first]) in own.item.uses
+            if Weights(0, [own.item]).held(placed) > is_counted * own.item.size:
+                stocks.add(own.stock.quantity)
+        return {id(own.item) for own in self._course.unwatched if own.stock.quantity in stocks}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement import CPU, Lane, Problem
+from tac_opt.placement import Lane, Problem
 from tac_opt.placement.terms import partition_caps
 
 _MOST_LAYOUTS = 1200
@@ -15,17 +17,14 @@ Layout = tuple[Lane, ...]
 
 def list_layouts(problem: Problem, ops: range, alike: list[list[int]]) -> list[Layout] | None:
     """None if they are too many. Devices that are `alike` first appear in their order."""
-    caps, devices = partition_caps(problem), problem.site_devices.tolist()
-    uses = ((ops.start + op, site) for op, site in np.argwhere(problem.usable[ops.start : ops.stop]).tolist())
-    lanes = {Lane(devices[site], problem.groups.get(op, 0)) for op, site in uses}
-    lanes = {lane for lane in lanes if lane.device != CPU}
+    caps, lanes = partition_caps(problem), problem.lanes(ops)
     if not all(lane.device in caps for lane in lanes):
         return None
-    follows = {later: earlier for own in alike for earlier, later in zip(own, own[1:], strict=False)}
+    follows = {later: earlier for own in alike for earlier, later in pairwise(own)}
     layouts: list[Layout] = [()]
     for layout in layouts:
         used = [lane.device for lane in layout]
-        for lane in sorted(lanes) if len(layout) < len(ops) else ():
+        for lane in lanes if len(layout) < len(ops) else ():
             is_due = lane.device not in follows or follows[lane.device] in used
             if is_due and used.count(lane.device) < caps[lane.device]:
                 layouts.append((*layout, lane))
@@ -48,15 +47,19 @@ class Layouts:
         # By layout and stage: the first stage from there on for each lane, or -1.
         self.stages = np.full((*shape, len(lanes) + 2), -1)
         self.stages[:, :, 0] = stages + (stages & 1)
-        self.amounts_after = np.zeros((*shape, launches.shape[1]))
+        self.amounts_after: Array = np.zeros((*shape, launches.shape[1]))
         # The layout that has the same future, if no op can come before that stage.
         self.sorted_before = np.zeros(shape, np.int64)
-        self.closed = np.zeros((*shape, problem.device_count), bool)
+        self.rest_from = np.zeros(shape, np.int64)  # the same for equal launches from that stage on
+        rests: dict[Layout, int] = {}
+        self.closed: Array = np.zeros((*shape, problem.device_count), bool)
         longer: dict[tuple[int, int], list[int]] = {}
         caps = partition_caps(problem)
         for number, layout in enumerate(layouts):
             devices = [lane.device for lane in layout]
-            self.closed[number][:, [d for d, most in caps.items() if devices.count(d) == most]] = True
+            self.closed[number][:, [d for d, most in caps.items() if devices.count(d) == most]] = (
+                True
+            )
             for position, lane in reversed(list(enumerate(layout))):
                 self.stages[number, : 2 * position + 2, self._lanes[lane]] = 2 * position + 1
                 self.amounts_after[number, : 2 * position + 1] += launches[lane.device]
@@ -64,11 +67,19 @@ class Layouts:
             for past in range(len(layout) + 1):
                 same = numbers[(*sorted(layout[:past]), *layout[past:])]
                 self.sorted_before[number, 2 * past :] = same
+                self.rest_from[number, 2 * past :] = rests.setdefault(layout[past:], len(rests))
                 if past < len(layout) and layout[-1] not in layout[past:-1]:
-                    longer.setdefault((numbers[layout[:past]], self._lanes[layout[-1]]), []).append(number)
-        self.amounts = self.amounts_after[:, 0]
+                    longer.setdefault((numbers[layout[:past]], self._lanes[layout[-1]]), []).append(
+                        number
+                    )
+        # From here on, these have a layout and a stage as one index, on their last axis.
+        self.amounts = self.amounts_after[:, 0].T.copy()
+        self.amounts_after = self.amounts_after.reshape(-1, launches.shape[1]).T.copy()
+        self.closed = self.closed.reshape(-1, problem.device_count).T.copy()
         # By layout and lane, a range of `_longer`: those that go on to one more launch of the lane.
-        self._starts, self._counts, self._direct = np.zeros((3, len(layouts), len(lanes) + 2), np.int64)
+        self._starts, self._counts, self._direct = np.zeros(
+            (3, len(layouts), len(lanes) + 2), np.int64
+        )
         flat: list[int] = []
         for key, own in longer.items():
             self._starts[key], self._counts[key] = len(flat), len(own)
@@ -79,7 +90,9 @@ class Layouts:
     def number(self, lane: Lane | None) -> int:
         return self._lanes.get(lane, 1)
 
-    def extended(self, layouts: Array, lanes: Array, needed: Array, may_skip: bool) -> tuple[Array, Array]:
+    def extended(
+        self, layouts: Array, lanes: Array, needed: Array, may_skip: bool
+    ) -> tuple[Array, Array]:
         """Rows, each once for each way to add a launch of its lane if that is `needed`, and their
         layouts. Unless it `may_skip`, no other launch is added before that one."""
         counts = np.where(needed, (self._counts if may_skip else self._direct)[layouts, lanes], 1)

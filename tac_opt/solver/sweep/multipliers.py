@@ -12,8 +12,10 @@ from tac_opt.solver.sweep.quantities import TOTAL, Quantities
 
 _LARGEST = 100  # a whole limit is worth at most so many times the objective
 _CLOSE = 1e-4
+_ROUNDS, _MOST_STALLS = 12, 3
+_SHARES = (1, 0.5, 0.1, 0.01, 0.001)  # of the way from the best vector to the proposed one
 _NEIGHBOURS = 9
-_MOST_VECTORS = 24
+_MOST_VECTORS = 10
 
 
 class Multipliers:
@@ -29,27 +31,29 @@ class Multipliers:
         self._random = np.random.default_rng(0)
         self._cuts = np.zeros((0, len(quantities)))  # what known placements take beyond the limits
         self.best = self._valid(np.isin(np.arange(len(quantities)), self._objective) * 1.0)
-        self._bound, self._is_close = -np.inf, False
+        self.bound, self._is_close, self._stalls = -np.inf, False, 0
 
     def improve(self, course: Course, rounds: int, clock: Clock) -> None:
-        for _ in range(rounds):
-            if self._is_close or clock.expired:
+        """For a period, the ops alone tell nearly as much as the whole graph, and far sooner."""
+        for _ in range(_ROUNDS if self.of_period else rounds):
+            if self._is_close or self._stalls == _MOST_STALLS or clock.expired:
                 return
             tried = [self.best]
             if len(self._cuts):
                 proposed, promise = self._proposal()
-                self._is_close = promise - self._bound <= _CLOSE * abs(promise)
-                shares = (1, 0.5, 0.1, 0.01, 0.001)
-                tried = [share * proposed + (1 - share) * self.best for share in shares]
+                self._is_close = promise - self.bound <= _CLOSE * abs(promise)
+                tried = [share * proposed + (1 - share) * self.best for share in _SHARES]
                 tried += self._around(tried[1], _NEIGHBOURS, 0.7)
-            vectors = np.array(tried)
-            estimates = Estimates(course, vectors)
-            bounds = estimates.constants[0] - vectors @ self._limits
-            self._cuts = np.vstack([self._cuts, estimates.responses() - self._limits])
-            if bounds.max() > self._bound:
-                self.best, self._bound = vectors[bounds.argmax()], bounds.max()
+            least, responses = (_of_ops if self.of_period else _of_graph)(course, np.array(tried))
+            bounds = least - np.array(tried) @ self._limits
+            self._cuts = np.vstack([self._cuts, responses - self._limits])
+            self._stalls = (
+                self._stalls + 1 if bounds.max() - self.bound <= _CLOSE * abs(bounds.max()) else 0
+            )
+            if bounds.max() > self.bound:
+                self.best, self.bound = tried[bounds.argmax()], bounds.max()
 
-    def vectors(self) -> Array:
+    def vectors(self) -> list[Array]:
         """The best, and some for a sweep that has spent more of a limit than planned, or less."""
         vectors = [self.best]
         varied = [q for q in range(1, len(self.best)) if self.best[q]]
@@ -58,7 +62,7 @@ class Multipliers:
                 vectors.append(self.best.copy())
                 vectors[-1][quantity] *= factor
         vectors = [self._valid(own) for own in vectors if own[self._objective].any()]
-        return np.array(vectors[:_MOST_VECTORS])
+        return vectors[:_MOST_VECTORS]
 
     def _around(self, vector: Array, count: int, spread: float) -> list[Array]:
         factors = np.exp(self._random.normal(0, spread, (count, len(vector))))
@@ -90,7 +94,19 @@ class Multipliers:
             solver.Add(shares[cache] <= weighted(prices / scales * scales[cache]))
         solver.Maximize(bound)
         if solver.Solve() != solver.OPTIMAL:
-            return self.best, self._bound
+            return self.best, self.bound
         vector = np.zeros(len(scales))
         vector[used] = [share.solution_value() for share in shares.values()]
         return self._valid(vector * unit / scales), bound.solution_value() * unit
+
+
+def _of_graph(course: Course, vectors: Array) -> tuple[Array, Array]:
+    """By vector, the least that any placement adds up to, and the quantities of such a one."""
+    estimates = Estimates(course, [*vectors])
+    return estimates.constants[0], estimates.responses()
+
+
+def _of_ops(course: Course, vectors: Array) -> tuple[Array, Array]:
+    priced = np.where(course.problem.usable[..., None], course.own @ vectors.T, np.inf)
+    responses = np.take_along_axis(course.own, priced.argmin(axis=1)[..., None], 1).sum(axis=0)
+    return priced.min(axis=1).sum(axis=0), responses

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.placement import Problem
+from tac_opt.placement.periods import ledger_of
 from tac_opt.solver.presolve.paths import depths
 
 _JOINS = (3, 8, 1 << 30)  # from so many predecessors on, an op chooses early; each is tried
@@ -23,9 +24,14 @@ class Step(NamedTuple):
 
 
 def sweep_order(problem: Problem) -> dict[int, list[Step]]:
-    """By subgraph that has ops, with the largest last."""
+    """By subgraph that has ops. The largest comes first, where estimates know most of the rest.
+
+    In a stream it comes last, since only there can a device be known to have finished.
+    """
     lengths = depths(problem.predecessors)
-    by_size = sorted(enumerate(problem.subgraphs), key=lambda item: len(item[1]))
+    by_size = sorted(
+        enumerate(problem.subgraphs), key=lambda item: len(item[1]), reverse=not ledger_of(problem)
+    )
     return {
         subgraph: min(
             (list(_steps(ops, problem.predecessors, lengths, join)) for join in _JOINS),
@@ -36,7 +42,9 @@ def sweep_order(problem: Problem) -> dict[int, list[Step]]:
     }
 
 
-def _steps(ops: range, predecessors: list[list[int]], lengths: list[int], join: int) -> Iterator[Step]:
+def _steps(
+    ops: range, predecessors: list[list[int]], lengths: list[int], join: int
+) -> Iterator[Step]:
     """Depth first and deepest first, so that a side input is made just when it is needed."""
     feeds: dict[int, list[int]] = {}  # by op, its successors that choose early
     for op in (op for op in ops if len(predecessors[op]) >= join):
@@ -49,7 +57,9 @@ def _steps(ops: range, predecessors: list[list[int]], lengths: list[int], join: 
         if waiting := [earlier for earlier in predecessors[stack[-1]] if earlier not in settled]:
             stack += sorted(waiting, key=lengths.__getitem__)
         elif (op := stack.pop()) not in settled:
-            yield from (Step(later, True, False) for later in feeds.get(op, ()) if later not in chosen)
+            yield from (
+                Step(later, True, False) for later in feeds.get(op, ()) if later not in chosen
+            )
             yield Step(op, op not in chosen, True)
             chosen.update(feeds.get(op, ()))
             settled.add(op)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class Quantities:
 
     @classmethod
     def of(cls, problem: Problem, subgraphs: list[int]) -> Quantities:
-        """`subgraphs` has the largest last. Leaving a limit out only weakens the bound."""
+        """For the subgraphs that have ops. Leaving a limit out only weakens the bound."""
         self = cls(problem, ledger := ledger_of(problem))
         if ledger is not None:
             period = min((cap.most for cap in problem.find(PeriodCap)), default=math.inf)
@@ -74,7 +75,9 @@ class Quantities:
             items = [Item(size, uses) for size, uses in budget.items]
             self.stocks.append(Stock(self._add(budget.most), items, None))
         caps = partition_caps(problem)
-        for subgraph in subgraphs[-_COUNTED_SUBGRAPHS:]:
+        for subgraph in sorted(subgraphs, key=lambda n: len(problem.subgraphs[n]))[
+            -_COUNTED_SUBGRAPHS:
+        ]:
             self.counts |= {(subgraph, device): self._add(most) for device, most in caps.items()}
             for size in (own for own in problem.find(PartitionSize) if own.device in caps):
                 quantity = self._add(size.most * caps[size.device])
@@ -93,11 +96,24 @@ class Quantities:
         """None unless the period is the objective."""
         return next((float(term.prices[0]) for term in self.problem.find(Period)), None)
 
+    @cached_property
+    def rest_when_closed(self) -> Array:
+        """By device, whether it pays only for tensors that its own ops make or read."""
+        term, site_devices = Boundaries.of(self.ledger or self.problem), self.problem.site_devices
+        payers = np.bitwise_or.reduce(term.payers * (term.prices > 0), axis=0)  # [charge, site]
+        rests = np.arange(self.problem.device_count) != site_devices[term.caller_site]
+        for device in range(len(rests)):
+            others = site_devices != device
+            rests[device] &= not (
+                payers[term.triggers[:, others].any(axis=1)][:, others] >> device & 1
+            ).any()
+        return np.asarray(rests)
+
     def of_ops(self) -> Array:
         """[op, site, quantity]"""
         problem, ledger = self.problem, self.ledger or self.problem
         prices = [np.where(problem.usable, own.op_costs.prices, 0) for own in (problem, ledger)]
-        table = self._spread(*prices, 1 << problem.site_devices)
+        table = self._spread(prices[0], prices[1], 1 << problem.site_devices)
         for quantity, ops, size in self.sizes:
             own = size.sizes * problem.usable * (problem.site_devices == size.device)
             table[ops.start : ops.stop, :, quantity] = own[ops.start : ops.stop]

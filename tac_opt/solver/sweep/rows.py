@@ -1,14 +1,14 @@
-"""The partial placements that a sweep holds, as arrays with a row for each."""
+"""The partial placements that a sweep holds. In every array, they lie along the last axis."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from tac_opt.base import Array
 
-_MIXERS = np.random.default_rng(0).integers(1, 2**62, 4096)
+_MIXER = 0x9E3779B97F4A7C15 >> 1
 
 
 class Rows:
@@ -16,74 +16,80 @@ class Rows:
     on. A column that was never written is zero."""
 
     def __init__(self, quantities: int) -> None:
-        self.amounts = np.zeros((1, quantities))
+        self.amounts = np.zeros((quantities, 1))
         self.origins = np.zeros(1, np.int32)  # each row's number at the end of the last step
-        self._state = np.zeros((1, 0), np.int64)
-        self._slots: dict[Hashable, int] = {}
-        self._free: list[int] = []
+        self._columns: dict[Hashable, Array] = {}
         self._incidental: set[Hashable] = set()
 
     def __len__(self) -> int:
         return len(self.origins)
 
     def __getitem__(self, name: Hashable) -> Array:
-        slot = self._slots.get(name)
-        return np.zeros(len(self), np.int64) if slot is None else self._state[:, slot]
+        return self._columns[name] if name in self._columns else np.zeros(len(self), np.int64)
 
     def __setitem__(self, name: Hashable, values: Array) -> None:
-        if name not in self._slots:
-            if not self._free:
-                self._free.append(self._state.shape[1])
-                self._state = np.hstack([self._state, np.zeros((len(self), 1), np.int64)])
-            self._slots[name] = self._free.pop()
-        self._state[:, self._slots[name]] = values
-
-    def __contains__(self, name: Hashable) -> bool:
-        return name in self._slots
+        self._columns[name] = values
 
     def drop(self, name: Hashable) -> None:
-        if (slot := self._slots.pop(name, None)) is not None:
-            self._free.append(slot)
-            self._incidental.discard(name)
+        self._columns.pop(name, None)
+        self._incidental.discard(name)
 
     def make_incidental(self, name: Hashable) -> None:
         """Only estimates read it from now on, so rows that differ in it have the same future."""
         self._incidental.add(name)
 
     def take(self, rows: Array) -> None:
-        self.amounts, self.origins = self.amounts.take(rows, 0), self.origins.take(rows)
-        self._state = self._state.take(rows, 0)
+        self.amounts, self.origins = self.amounts.take(rows, 1), self.origins.take(rows)
+        self._columns = {name: values.take(rows) for name, values in self._columns.items()}
 
-    def undominated(self, rows: Array, ranks: Array) -> Array:
+    def cells(self, ops: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+        """The ops' values as one index into a table of that shape."""
+        cells = self[ops[0] if ops else None]
+        for op, size in zip(ops[1:], shape[1:], strict=False):
+            cells = cells * size + self[op]
+        return cells
+
+    def add(self, table: Array, cells: Array) -> None:
+        """`table` is [cell, quantity]."""
+        for quantity in np.flatnonzero(table.any(axis=0)).tolist():
+            self.amounts[quantity] += table[:, quantity].take(cells)
+
+    def undominated(
+        self, rows: Array, objective: Array, seen_as: Mapping[Hashable, Array]
+    ) -> Array:
         """Leaves out most of those that another with the same future beats in every quantity.
 
-        `ranks` is by row, and is no higher for a row than for one that it beats.
+        Some columns are compared as they are `seen_as`.
         """
-        slots = [slot for name, slot in self._slots.items() if name not in self._incidental]
-        keys = self._state.take(rows, 0).take(slots, 1)
-        order = np.lexsort((ranks.take(rows), keys @ np.resize(_MIXERS, len(slots))))
-        rows, keys = rows.take(order), keys.take(order, 0)
-        groups = np.append(0, np.cumsum((keys[1:] != keys[:-1]).any(axis=1)))
-        if groups[-1] + 1 == len(rows):
+        columns = {**self._columns, **seen_as}
+        keys = [own.take(rows) for name, own in columns.items() if name not in self._incidental]
+        amounts = self.amounts.take(rows, 1)
+        spreads = amounts.max(axis=1) - (least := amounts.min(axis=1))
+        amounts, least, spreads = amounts[spreads > 0], least[spreads > 0], spreads[spreads > 0]
+        scaled = (amounts - least[:, None]) / spreads[:, None]
+        overall = scaled.sum(axis=0) / (len(scaled) or 1)
+        hashes = np.zeros(len(rows), np.int64)
+        for key in keys:
+            hashes = (hashes + key) * _MIXER
+        # One sort: by the hash's upper half, and then by the objective.
+        ranks = objective.take(rows)
+        ranks = (ranks - ranks.min()) / (np.ptp(ranks) or 1) * 2.0**36 + overall * 255
+        kept = np.argsort(hashes >> 37 << 37 | np.minimum(ranks.astype(np.int64), 2**37 - 1))
+        differs = np.zeros(len(rows) - 1, bool)
+        for key in (key.take(kept) for key in keys):
+            differs |= key[1:] != key[:-1]
+        if differs.all():
             return rows
-        amounts = np.ascontiguousarray(self.amounts.take(rows, 0).T)
-        spreads = np.ptp(amounts, axis=1)
-        amounts = amounts[spreads > 0]
-        scaled = (amounts - amounts.min(axis=1, keepdims=True)) / spreads[spreads > 0, None]
-        # A row is compared with the one before it, and with the best before it in each quantity.
-        for measure in (None, *scaled, scaled.sum(axis=0) / (len(scaled) or 1)):
-            rivals = positions = np.arange(len(rows)) if measure is None else positions
+        groups, amounts = np.append(0, differs.cumsum()), amounts.take(kept, 1)
+        # A row meets the best before it in each quantity, and then its nearest forerunners.
+        for measure in (*scaled, *[overall] * (len(scaled) > 2), None):
+            rivals = np.arange(len(kept) - 1)
             if measure is not None:
-                levels = measure.take(kept) - 2.0 * groups
-                is_best = levels < np.minimum.accumulate(np.append(np.inf, levels))[:-1]
-                rivals = np.maximum.accumulate(positions * is_best)
-            else:
-                kept = positions
-            rivals = rivals[:-1]
+                levels = measure.take(kept[:-1]) - 2.0 * groups[:-1]
+                rivals = np.maximum.accumulate(rivals * (levels == np.minimum.accumulate(levels)))
             is_beaten = groups[1:] == groups.take(rivals)
             is_beaten &= (amounts.take(rivals, 1) <= amounts[:, 1:]).all(axis=0)
             if is_beaten.any():
                 left = np.flatnonzero(np.append(True, ~is_beaten))
                 kept, groups, amounts = kept.take(left), groups.take(left), amounts.take(left, 1)
-                positions = np.arange(len(left))
         return np.asarray(rows.take(kept))
