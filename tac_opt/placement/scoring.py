@@ -61,8 +61,13 @@ def has_own_order(problem: Problem) -> bool:
     return bool(problem.find(PartitionSize)) or ledger_of(problem) is not None
 
 
-def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = None) -> Score:
-    """Asks every term about the sites, in their best order unless `schedules` gives one."""
+def score(
+    problem: Problem, sites: Array, schedules: list[Schedule] | None = None, cuts: bool = True
+) -> Score:
+    """Asks every term about the sites, in their best order unless `schedules` gives one.
+
+    It `cuts` a partition that is too large, which no stock runtime does.
+    """
     if schedules is None:
         op_devices = problem.site_devices[sites].tolist()
         prices, caps = launch_costs(problem).tolist(), partition_caps(problem)
@@ -70,7 +75,7 @@ def score(problem: Problem, sites: Array, schedules: list[Schedule] | None = Non
             schedule(ops, op_devices, problem.predecessors, prices, caps, problem.groups)
             for ops in problem.subgraphs
         ]
-    if sizes := problem.find(PartitionSize):
+    if cuts and (sizes := problem.find(PartitionSize)):
         pairs = zip(problem.subgraphs, schedules, strict=True)
         schedules = [within_sizes(ops, own, sites, sizes) for ops, own in pairs]
     placement = Placement(sites, schedules)

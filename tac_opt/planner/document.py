@@ -98,7 +98,10 @@ def _loads(instance: Instance, placed: Score) -> dict[str, float]:
 
 
 def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
-    partitions, broken = _partitions(instance, placed), [own.name for own in placed.violations]
+    partitions, broken = (
+        _partitions(instance, placed),
+        [*{own.name: 0 for own in placed.violations}],
+    )
     names = [device.name for device in instance.devices]
     devices = [names[device] for device in instance.problem.site_devices[placed.sites].tolist()]
     devices = [devices[carrier] for carrier in instance.op_map.carriers]

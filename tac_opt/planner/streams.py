@@ -1,5 +1,6 @@
 """What a plan says of a stream: its baselines, its bottleneck, and what may hold it back."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
@@ -9,6 +10,7 @@ from tac_opt.base import amount, first_few, shorten
 from tac_opt.base.text import rate
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.state import StateMap
+from tac_opt.hardwares.spec import HOST
 from tac_opt.lowering.state import Variable
 from tac_opt.model import Op
 from tac_opt.placement import Score
@@ -34,7 +36,7 @@ def stream_baselines(
         period = float(f"{period:.12g}") if len(periods) > 1 else min(periods.values())
         replicas = replace(single, period=period, loads=periods)
     state = StateMap(instance.model)
-    if len(periods) > 1 and state.effects(_entry_ops(instance), without=state.early).writes:
+    if periods and state.effects(_entry_ops(instance), without=state.early).writes:
         replicas = replace(replicas, feasible=False, violations=[_ONE_STATE])
     return {"single": single, "replicas": replicas, "equal_weights": written(*found.equal_weights)}
 
@@ -54,8 +56,29 @@ def stream_notes(plan: Plan) -> Iterator[str]:
             f"{rate(replicas.period or 0, plan.unit, ' ({})')}, against {amount(plan.period)} "
             "here. Choose this plan only if memory has no room for so many copies of the weights."
         )
+    elif (period := _with_the_hosts_help(plan)) < plan.period * (1 - 1e-9) and replicas.feasible:
+        yield (
+            "Replicas win if the CPU takes what each accelerator refuses, as under the stock "
+            f"runtime: the period is then {amount(period)}{rate(period, plan.unit, ' ({})')}."
+        )
     if len(plan.signatures) > 1:
         yield "The period is that of one call of each signature; --signature plans for one alone."
+
+
+def _with_the_hosts_help(plan: Plan) -> float:
+    """The period if each accelerator runs its `delegate:` baseline, while the host keeps up."""
+    host = next(name for name in plan.devices if plan.kind_of(name) == HOST)
+    loads = [
+        (own.loads[host], load)
+        for name in plan.devices
+        if (own := plan.baselines.get(f"delegate:{name}")) and own.feasible
+        if (load := own.loads[name])
+    ]
+    if len(loads) < 2:
+        return math.inf
+    return max(1, sum(on_host / load for on_host, load in loads)) / sum(
+        1 / load for _, load in loads
+    )
 
 
 def state_warnings(plan: Plan, variables: Sequence[Variable]) -> Iterator[str]:

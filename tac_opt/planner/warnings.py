@@ -36,10 +36,10 @@ def memory_warnings(instance: Instance, plan: Plan) -> Iterator[str]:
                 f"{size(most)}. The plan runs {share} there, in {plural(len(own), 'call')}"
             )
         for function in own:
-            if (taken := (function.weight_bytes or 0) + (function.activation_bytes or 0)) > most:
+            if function.nbytes > most:
                 yield (
-                    f"{function.name} takes {taken:,} bytes, above the cap of {most:,}, with the "
-                    "conversions or state that pass between functions; lower the cap a little"
+                    f"{function.name} takes {function.nbytes:,} bytes, above the cap of {most:,}, "
+                    "with the conversions or state that pass between functions; lower the cap"
                 )
 
 

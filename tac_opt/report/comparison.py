@@ -124,7 +124,7 @@ def describe_export(plan: Plan) -> str | None:
 
 
 def strategies(plan: Plan) -> list[Strategy]:
-    """The plan comes first."""
+    """The plan comes first. Identical devices have one `delegate:` row, unless they differ."""
     totals = [cost.total for cost in (plan.cost, *plan.baselines.values())]
     longest = max(filter(math.isfinite, totals)) or 1.0
     partitions = sum(plan.partitions.values())
@@ -141,7 +141,12 @@ def strategies(plan: Plan) -> list[Strategy]:
             plan.objective_value,
         )
     ]
+    seen = set()
     for name, own in plan.baselines.items():
+        key = (plan.kind_of(name.removeprefix("delegate:")), own.objective_value, own.feasible)
+        if key in seen:
+            continue
+        seen.add(key)
         saving = plan.saving_over(name) if own.feasible else None
         rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
         partitions = sum(own.partitions.values())

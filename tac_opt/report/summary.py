@@ -40,10 +40,8 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     plan = outcome.plan
     print_headline(plan, console)
     console.print("", _strategies(plan) if plan.period is None else _periods(plan), sep="\n")
-    for name, baseline in plan.baselines.items():
-        if not baseline.feasible:
-            broken = " and ".join(dict.fromkeys(baseline.violations))
-            console.print(plain(f"! {name} breaks {broken}", "dim"))
+    for each in (each for each in strategies(plan) if each.violations):
+        console.print(plain(f"! {each.name} breaks {' and '.join(each.violations)}", "dim"))
     if plan.ops:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
     if plan.period is not None:
@@ -154,7 +152,7 @@ def _strips(outcome: Outcome, width: int) -> Text:
 
 def _functions(plan: Plan) -> Table:
     colours = device_colours(plan)
-    rows = table("function", "ops", ">in", ">out", ">op cost", ">weights", ">activations")
+    rows = table("function", "ops", ">in", ">out", ">op cost", ">memory")
     by_cost = sorted(range(len(plan.functions)), key=lambda n: -plan.functions[n].cost)
     for number in sorted(by_cost[:_SHOWN_FUNCTIONS]):
         function = plan.functions[number]
@@ -165,8 +163,7 @@ def _functions(plan: Plan) -> Table:
             str(len(function.inputs)),
             str(len(function.outputs)),
             _compact(function.cost),
-            size(function.weight_bytes or 0),
-            size(function.activation_bytes or 0),
+            size(function.nbytes),
         )
     if hidden := len(by_cost[_SHOWN_FUNCTIONS:]):
         rows.caption = f"and {hidden:,} cheaper; --json lists all"

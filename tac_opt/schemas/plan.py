@@ -106,6 +106,10 @@ class PlannedFunction(Struct, omit_defaults=True):
     file: FileName | None = None
     origins: list[tuple[int, int]] = []  # (tensor of the file, tensor of the input model)
 
+    @property
+    def nbytes(self) -> int:
+        return (self.weight_bytes or 0) + (self.activation_bytes or 0)
+
 
 class Port(Struct):
     """An input or output of a signature."""

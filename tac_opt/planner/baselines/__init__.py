@@ -1,6 +1,7 @@
 """The placements that other tools would choose, priced by the same scorer as the optimum."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,21 +14,22 @@ from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites, wit
 
 def score_baselines(instance: Instance) -> dict[str, Score]:
     plain, upstream = instance.plain_problem, with_upstream_rewrites(instance)
+    uncut = partial(score, cuts=False)
     greedy = greedy_sites(plain)
-    on_host = score(plain, plain.host_sites)
+    on_host = uncut(plain, plain.host_sites)
     if on_host.partitions:
         # The CPU has no price for a compiled op, so this one is shown with its chip's.
         on_host = replace(on_host, violations=[Violation("op support"), *on_host.violations])
     accelerators = instance.request.accelerators
-    stacked = score(plain, delegate_sites(instance, accelerators))
+    stacked = uncut(plain, delegate_sites(instance, accelerators))
     baselines = {
         "cpu": on_host,
-        "greedy": score(plain, greedy),
-        "tac": score(upstream.problem, pipeline_sites(upstream, greedy)),
+        "greedy": uncut(plain, greedy),
+        "tac": uncut(upstream.problem, pipeline_sites(upstream, greedy)),
         "delegate": stacked,
     }
     for device in accelerators:
         sites = stacked.sites if len(accelerators) == 1 else delegate_sites(instance, [device])
-        alone = stacked if np.array_equal(sites, stacked.sites) else score(plain, sites)
+        alone = stacked if np.array_equal(sites, stacked.sites) else uncut(plain, sites)
         baselines[f"delegate:{instance.devices[device].name}"] = alone
     return baselines
