@@ -4,15 +4,40 @@ import json
 from graphlib import TopologicalSorter
 
 import numpy as np
+from ortools.sat.python import cp_model
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from tac_opt.placement import Boundaries, OpCosts, PartitionCap, Problem, WeightMemory, Weights
+from tac_opt.base import Clock
+from tac_opt.placement import (
+    Boundaries,
+    OpCosts,
+    PartitionCap,
+    Problem,
+    WeightMemory,
+    Weights,
+    score,
+)
 from tac_opt.placement.problem import Throughput
 from tac_opt.placement.terms import Charge
 from tac_opt.placement.weights import Item
+from tac_opt.solver.optimize import optimize
+from tac_opt.solver.scaling import in_whole_steps
+from tac_opt.solver.throughput import period_problem
 
 DECIMALS = 6  # of each price; the published periods have four
+
+
+PUBLISHED_PERIODS = {
+    "layers_bert24": 17.7899,
+    "layers_gnmt": 32.9107,
+    "layers_resnet50": 33.7747,
+    "layers_inceptionv3": 51.552,
+    "ops_bert_l-3": 27.9186,
+    "ops_bert_l-6": 29.5795,
+    "ops_resnet50": 124.3488,
+    "ops_bert_l-12": 147.4780,
+}
 
 
 def read_workload(path):
@@ -86,3 +111,58 @@ def workload_problem(workload):
         identical=(tuple(accelerators),),
         throughput=Throughput(),
     )
+
+
+def solve_workload(workload):
+    """By the product's search for the least period. The workloads define no latency."""
+    problem = workload_problem(workload)
+    periodic = period_problem(problem, in_whole_steps(problem))
+    return optimize(periodic, [score(periodic, problem.host_sites)], Clock(), presolve=True)
+
+
+def untuned_period(workload, seconds):
+    """A plain model, with CP-SAT's defaults on two workers; None if it is not proved in time.
+
+    A Boolean says that a node is in a stage or an earlier one, and one stage is the CPU's.
+    """
+    model, nodes, stages = cp_model.CpModel(), workload["nodes"], range(workload["maxFPGAs"] + 1)
+    by = {n["id"]: [0, *(model.new_bool_var("") for _ in stages[1:]), 1] for n in nodes}
+    inside = {node: [own[k + 1] - own[k] for k in stages] for node, own in by.items()}
+    colours, readers = {}, {}
+    for node in nodes:
+        first = colours.setdefault(node.get("colorClass", -1 - node["id"]), node["id"])
+        for k in stages:
+            model.add(inside[node["id"]][k] >= 0)
+            model.add(by[node["id"]][k] == by[first][k])
+    for edge in workload["edges"]:
+        readers.setdefault((edge["sourceId"], edge["cost"]), []).append(edge["destId"])
+        for k in stages[1:]:
+            model.add_implication(by[edge["destId"]][k], by[edge["sourceId"]][k])
+
+    def steps(price):
+        return round(price * 10**DECIMALS)
+
+    period = model.new_int_var(0, sum(steps(node["cpuLatency"]) for node in nodes), "")
+    is_cpu = [model.new_bool_var("") for _ in stages]
+    model.add_exactly_one(is_cpu)
+    for k in stages:
+        moves = []
+        for (source, cost), targets in readers.items():
+            receives, sends = model.new_bool_var(""), model.new_bool_var("")
+            for target in targets:
+                model.add(receives >= inside[target][k] - inside[source][k])
+                model.add(sends >= inside[source][k] - inside[target][k])
+            moves.append(steps(cost) * (receives + sends))
+        on_cpu, on_accelerator = (
+            sum(steps(node[key]) * inside[node["id"]][k] for node in nodes)
+            for key in ("cpuLatency", "fpgaLatency")
+        )
+        size = sum(int(node["size"]) * inside[node["id"]][k] for node in nodes)
+        model.add(on_cpu <= period).only_enforce_if(is_cpu[k])
+        model.add(on_accelerator + sum(moves) <= period).only_enforce_if(~is_cpu[k])
+        model.add(size <= int(workload["maxSizePerFPGA"])).only_enforce_if(~is_cpu[k])
+    model.minimize(period)
+    solver = cp_model.CpSolver()
+    solver.parameters.num_workers, solver.parameters.max_time_in_seconds = 2, seconds
+    is_proved = solver.solve(model) == cp_model.OPTIMAL
+    return solver.objective_value / 10**DECIMALS if is_proved else None

@@ -55,9 +55,9 @@ def test_cp_sat_starts_from_the_best_baseline(monkeypatch):
         solver.log_callback = log.append
         return solver
 
-    def watched(problem, hint):
+    def watched(problem, hint, *rest):
         hints.append(hint)
-        return encode(problem, hint)
+        return encode(problem, hint, *rest)
 
     monkeypatch.setattr(cp_sat, "tuned_solver", logging_solver)
     monkeypatch.setattr(cp_sat, "encode", watched)

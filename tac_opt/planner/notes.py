@@ -9,7 +9,7 @@ from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.shapes import open_inputs
 from tac_opt.hardwares.compiled import compiled_for
-from tac_opt.placement import CPU, Score, Streaming
+from tac_opt.placement import CPU, PartitionSize, Score, Streaming
 from tac_opt.planner.advice import advice
 from tac_opt.planner.search import Found
 
@@ -33,6 +33,7 @@ def plan_notes(found: Found) -> list[str]:
         _assumed_sizes(instance),
         _dynamic_tensors(instance),
         _called_subgraphs(instance, placed),
+        _bounded_effort(found),
     ]
     return [note for note in notes if note]
 
@@ -60,6 +61,13 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
         f"All ops stay on the CPU: accelerators could save at most {amount(gain)} on ops, and "
         f"{within}launch and transfer costs outweigh that gain."
     )
+
+
+def _bounded_effort(found: Found) -> str | None:
+    is_hard = found.streams is not None or bool(found.instance.problem.find(PartitionSize))
+    if found.solution.proved_by or not is_hard:
+        return None
+    return "A long --time-limit may close the gap; without one, this search stops by itself."
 
 
 def _failing_compilers(instance: Instance, placed: Score) -> list[str]:

@@ -25,7 +25,7 @@ from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
 
-_SHARE = 0.8  # of the time left, so that the forms after this one get a bound too
+_SHARE = 0.9  # of the time left, so that the forms after this one get a bound too
 
 
 @dataclass(frozen=True)
@@ -141,9 +141,11 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     if solution.best is None and all(own.solution.proved_by for own in tried):
         raise infeasibility(_nearest_to_feasible([own.instance for own in tried], rivals), clock)
     if solution.best is None:
-        remedy = "allow a longer --time-limit" if clock.expired else "raise the limits a little"
+        is_endless = math.isinf(clock.remaining)  # then it stopped at its default effort
+        remedy = "raise a limit, or set a long" if is_endless else "allow a longer"
         raise TimeLimitError(
-            f"the search stopped before it found a placement that meets the constraints; {remedy}"
+            "the search stopped before it found a placement that meets the constraints; "
+            f"{remedy} --time-limit"
         )
     if request.one_file and request.precision is None:
         starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]

@@ -6,6 +6,7 @@ from tac_opt.base import plural
 from tac_opt.base.text import size
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.arena import footprint
+from tac_opt.graph.extraction import weight_bytes
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.spec import HOST
 from tac_opt.placement import CPU
@@ -18,25 +19,29 @@ def plan_warnings(found: Found) -> list[str]:
 
 
 def memory_warnings(instance: Instance, plan: Plan) -> Iterator[str]:
-    """For each kind of device with a cap on bytes that the model does not fit in one piece."""
-    model, devices = instance.model, {device.kind: device for device in instance.devices}
-    for kind, device in devices.items():
-        if (most := device.spec.max_partition_bytes) is None:
-            continue
-        graphs = (model.subgraphs[entry.subgraph] for entry in model.entries())
-        whole = max((footprint(model, g.ops, g.inputs, g.outputs) for g in graphs), key=sum)
+    """For each kind of device that has too little memory for the whole model."""
+    model = instance.model
+    for kind, spec in {device.kind: device.spec for device in instance.devices}.items():
         own = [function for function in plan.functions if plan.kind_of(function.device) == kind]
-        if sum(whole) > most:
-            share = (
-                f"{sum(len(function.ops) for function in own):,} of {plural(len(plan.ops), 'op')}"
-            )
-            yield (
-                f"the model does not fit the {kind} in one piece: it takes {size(whole.weights)} "
-                f"of weights and {size(whole.activations)} of activations, and the cap is "
-                f"{size(most)}. The plan runs {share} there, in {plural(len(own), 'call')}"
-            )
-        for function in own:
-            if function.nbytes > most:
+        ops = f"{sum(len(function.ops) for function in own):,} of {plural(len(plan.ops), 'op')}"
+        outcome = f"The plan runs {ops} there" + f", in {plural(len(own), 'call')}" * bool(own)
+        if (most := spec.weight_memory) is not None:
+            weights = weight_bytes(op for _, op in model.all_ops())
+            if weights > most * spec.count:
+                yield (
+                    f"the model does not fit the {kind}: it has {size(weights)} of weights, and "
+                    f"there is room for {size(most * spec.count)}. {outcome}"
+                )
+        if (most := spec.max_partition_bytes) is not None:
+            graphs = (model.subgraphs[entry.subgraph] for entry in model.entries())
+            whole = max((footprint(model, g.ops, g.inputs, g.outputs) for g in graphs), key=sum)
+            if sum(whole) > most:
+                yield (
+                    f"the model does not fit the {kind} in one piece: it takes "
+                    f"{size(whole.weights)} of weights and {size(whole.activations)} of "
+                    f"activations, and the cap is {size(most)}. {outcome}"
+                )
+            for function in (function for function in own if function.nbytes > most):
                 yield (
                     f"{function.name} takes {function.nbytes:,} bytes, above the cap of {most:,}, "
                     "with the conversions or state that pass between functions; lower the cap"

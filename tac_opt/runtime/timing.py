@@ -73,11 +73,11 @@ def time_plan(
     ]
     if stream is None:
         stream = _STREAMED_INPUTS * (runner.plan.period is not None)
-    streamed = _time_stream(runner, arrays, entry.key, stream) if stream else None
+    streamed = time_stream(runner, arrays, entry.key, stream) if stream else None
     return TimedRun(entry.key, runner.plan.unit, functions, outputs, streamed)
 
 
-def _time_stream(runner: Runner, arrays: dict[str, Array], key: str, count: int) -> StreamTime:
+def time_stream(runner: Runner, arrays: dict[str, Array], key: str, count: int) -> StreamTime:
     """Further inputs before and after those keep the pipeline full while it is timed."""
     plan, margin = runner.plan, 2 * len(runner.plan.devices) + 1
     ends = [time.perf_counter() for _ in runner.stream(repeated(arrays, count + 2 * margin), key)]

@@ -46,7 +46,7 @@ def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = m
     model = _model(state, state.problem, order or {})
     encoding = model.encoding
     for attempt in range(1 + _MOST_RETRIED_OPS // max(state.problem.op_count, 1)):
-        solver = _solver_for(encoding, state.clock.remaining)
+        solver = _solver_for(model, state.clock.remaining)
         solver.parameters.max_deterministic_time = effort
         if state.clock.is_watched:
             solver.best_bound_callback = lambda bound: state.on_bound(bound + model.offset)
@@ -133,8 +133,8 @@ def _make_room(
             else term
             for term, limit in zip(encoding.problem.terms, state.problem.terms, strict=True)
         ]
-        encoding = _model(state, replace(state.problem, terms=tuple(terms)), {}).encoding
-        solver = _solver_for(encoding, state.clock.remaining)
+        model = _model(state, replace(state.problem, terms=tuple(terms)), {})
+        encoding, solver = model.encoding, _solver_for(model, state.clock.remaining)
         status = _solve_interruptibly(solver, encoding.model, state.clock)
         if status in (cp_model.UNKNOWN, cp_model.INFEASIBLE):
             return
@@ -154,16 +154,16 @@ def _hint(state: SearchState) -> Score:
     return best if is_kept.all() else score(problem, np.where(is_kept, best.sites, sites))
 
 
-def _solver_for(encoding: Encoding, seconds: float) -> cp_model.CpSolver:
-    solver = tuned_solver(seconds)
+def _solver_for(model: _Model, seconds: float) -> cp_model.CpSolver:
+    solver, problem = tuned_solver(seconds), model.encoding.problem
     parameters = solver.parameters
-    if ledger_of(encoding.problem):
-        # An LP gives each device a fraction of every op, and so says nothing of a period.
+    if ledger_of(problem) or (model.calls and has_own_order(problem)):
+        # An LP gives each stage a fraction of every op, and so says nothing of what fits in one.
         parameters.linearization_level = 0
         parameters.search_branching = cp_model.AUTOMATIC_SEARCH
         parameters.binary_search_num_conflicts = 200
         parameters.initial_polarity = parameters.POLARITY_TRUE
-    elif weight_terms(encoding.problem):
+    elif weight_terms(problem):
         # It fills a memory with parts of buffers, which cuts and well-chosen branches undo.
         parameters.cut_level = 1
         parameters.search_branching = cp_model.PSEUDO_COST_SEARCH

@@ -99,6 +99,7 @@ def _margin(
 
 def _flags(instance: Instance, quantity: _Quantity, factor: float) -> list[str]:
     # A transfer has a leg on the CPU too, though built-in profiles price it at nothing.
-    devices = instance.devices if quantity.key == "transfer_scale" else instance.devices[1:]
-    values = {f"{d.name}.{quantity.key}": getattr(d.spec, quantity.key) * factor for d in devices}
+    accelerators = [device for device in instance.devices if not device.is_cpu]
+    devices = instance.devices if quantity.key == "transfer_scale" else accelerators
+    values = {f"{d.kind}.{quantity.key}": getattr(d.spec, quantity.key) * factor for d in devices}
     return [word for key, value in values.items() for word in ("--set", f"{key}={value:.12g}")]

@@ -21,7 +21,7 @@ from testkit.graphs import random_graph
 from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
 from testkit.stream_oracle import StreamOracle
 
-SEEDS = int(__import__("os").environ.get("SEEDS", 40))
+SEEDS = 40
 DEVICES = [
     {"CPU": 1, "GPU": 1, "NNAPI": 1},
     {"CPU": 1, "NNAPI": 3},
