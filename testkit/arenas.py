@@ -18,4 +18,4 @@ def planned_bytes(path, optimized=False):
     # The bindings copy a scalar, and what shapes alone determine is kept outside the arena.
     arrays = (interpreter.tensor(t.index)() for t in (*graph.inputs, *results) if t.nbytes > 256)
     spans = np.array([(own.ctypes.data, own.ctypes.data + own.nbytes) for own in arrays])
-    return int(spans[:, 1].max() - spans[:, 0].min())
+    return int(np.ptp(spans)) if len(spans) else 0

@@ -82,6 +82,15 @@ def chain(folder, *kinds, shape=(1000,), dtype="float32", names=()):
     return graph.save(folder)
 
 
+def convolutions(folder, count, shape=(1, 8, 8, 64), dtype="float32"):
+    """A chain of equal ones."""
+    graph = Graph()
+    x = graph.input(shape, dtype)
+    for _ in range(count):
+        x = graph.conv(x, shape[3])
+    return graph.save(folder)
+
+
 def random_graph(random, op_count):
     """A runnable mix of float and int8 ops, with fan-out, on tensors of very different sizes."""
     graph = Graph()

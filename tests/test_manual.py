@@ -1,6 +1,7 @@
 """The manual's links, and the public names."""
 
 import re
+import shlex
 
 import pytest
 
@@ -33,3 +34,15 @@ def test_the_source_cites_only_pages_that_exist():
 def test_each_public_name_loads_and_is_described(name):
     assert getattr(tac_opt, name).__name__ == name
     assert re.search(rf"`{name}\b", (ROOT / "docs/python.md").read_text())
+
+
+@pytest.mark.slow
+def test_the_page_on_streams_runs_as_written(command, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/streams.md").read_text()
+    lines = re.findall(r"^tac-opt (.*)", page, re.MULTILINE)
+    assert [command(*shlex.split(line)).exit_code for line in lines] == [0] * 6
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(program, names := {})
+    assert names["outputs"]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.base import Array
+from tac_opt.base import Array, InputError
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.judges import Judge, judges
 from tac_opt.formulation.request import Faults, Request
@@ -24,6 +24,7 @@ from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower
 from tac_opt.transforms.precision.widen import can_widen, widen
 from tac_opt.transforms.rewrite import Rewrite
 
+_MOST_SITES = 62  # sets of them are bit masks
 _INFERENCE_TYPES = {"float32": FLOAT, "int8": INT8, "int16": INT16}
 
 
@@ -109,6 +110,11 @@ def list_candidates(
 
     stored = [Site(device) for device in range(len(request.devices))]
     sites = stored + sorted({site for own in distinct for site in own.by_site} - set(stored))
+    if len(sites) > _MOST_SITES:
+        raise InputError(
+            f"ops can run in {len(sites)} ways, by device and type, and the limit is "
+            f"{_MOST_SITES}; use fewer devices, or pass --keep-types"
+        )
     costs, plain_costs = np.full((2, len(distinct), len(sites)), np.inf)
     changed = np.zeros(costs.shape, bool)
     for row, candidates in enumerate(distinct):

@@ -92,7 +92,7 @@ class SearchState:
     def join(self, forked: "SearchState") -> None:
         if forked.best is not None and forked.best.total < self._least_known:
             self.best = forked.best
-        if forked.bounded_by is not None and forked.lower_bound > self.lower_bound:
+        if forked.bounded_by is not None and forked.lower_bound >= self.lower_bound:
             self.raise_bound(forked.lower_bound, forked.bounded_by)
 
     def _check(self) -> None:

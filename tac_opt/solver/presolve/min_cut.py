@@ -13,6 +13,7 @@ from tac_opt.placement import Boundaries
 from tac_opt.solver.state import SearchState
 
 WORTH_A_CUT = 500  # ops with a choice
+_MOST_SITES = 36  # a set of them shares 64 bits with the number of a row of prices
 _UNCUTTABLE = 2**61
 
 
@@ -20,7 +21,7 @@ def fix_regions(state: SearchState) -> None:
     problem, term = state.problem, Boundaries.of(state.problem)
     site_count = len(problem.site_devices)
     alive = np.vstack([problem.usable, np.arange(site_count) == term.caller_site])
-    if (alive.sum(axis=1) > 1).sum() < WORTH_A_CUT:
+    if (alive.sum(axis=1) > 1).sum() < WORTH_A_CUT or site_count > _MOST_SITES:
         return
     made = np.column_stack([np.arange(len(term.producers)), term.producers])
     ends = np.vstack([term.reads, made])
