@@ -23,7 +23,8 @@ def main() -> None:
         theirs, end = untuned_period(workload, UNTUNED_SECONDS), time.perf_counter()
         period = solution.best.total
         assert solution.proved_by, name
-        assert all(math.isclose(period, own, abs_tol=3e-4) for own in (published, theirs or period))
+        for other in (published, theirs or period):
+            assert math.isclose(period, other, abs_tol=3e-4), (name, period, other)
         untuned = f"{end - middle:.1f}" if theirs else f"over {UNTUNED_SECONDS}"
         nodes, accelerators = len(workload["nodes"]), workload["maxFPGAs"]
         rows.append(

@@ -23,6 +23,7 @@ def race(state: SearchState, run_cp_sat: Callable[[SearchState, float], None], m
     """`run_cp_sat` takes deterministic seconds, of which it gets `most` in all."""
     problem, sweeps, effort = state.problem, Sweeps(state.problem), 0.0
     is_stream = ledger_of(problem) is not None
+    sweeps.bound_the_period(state)
     if problem.op_count <= _SMALL or not is_stream:
         sweeps.run(state, 1, state.clock)
     waits = is_stream and problem.device_count >= _MANY_DEVICES

@@ -16,8 +16,8 @@ from tac_opt.solver.sweep.bounds import Bounds
 from tac_opt.solver.sweep.course import Course
 from tac_opt.solver.sweep.estimates import Estimates
 from tac_opt.solver.sweep.layouts import Layouts, list_layouts
-from tac_opt.solver.sweep.multipliers import Multipliers
-from tac_opt.solver.sweep.order import sweep_order
+from tac_opt.solver.sweep.multipliers import Multipliers, of_graph, of_ops
+from tac_opt.solver.sweep.order import sweep_order, width
 from tac_opt.solver.sweep.quantities import Quantities
 from tac_opt.solver.sweep.rooms import with_rooms
 from tac_opt.solver.sweep.walk import Result, Walk
@@ -26,6 +26,9 @@ _FIRST_WIDTH, _GROWTH = 200, 5
 _SECOND_REACH = 0.3  # the first sweep's best is often far off, and a low ceiling is quick
 _FIRST_ROUNDS, _ROUNDS = 4, 12  # of the search for multipliers
 _MOST_ROWS = 40_000_000  # that one sweep keeps, over all its steps
+_MOST_ROWS_AT_ONCE = 700_000
+_WIDEST_GRAPH = 20  # ops that wait for a neighbour
+_ROUNDING = 1e-9
 _STEP_EFFORT = 1000  # what a step costs besides its rows
 _MOST_QUANTITIES, _MOST_CHARGES = 48, 62
 
@@ -37,16 +40,17 @@ class Sweeps:
         self._problem, self._order = problem, sweep_order(problem)
         self._quantities = quantities = Quantities.of(problem, [*self._order])
         self._unit = quantities.period_price or 1.0
-        kinds = (
-            [True] if quantities.period_price else [False, True] if quantities.loads else [False]
+        self._of_period = Multipliers(quantities, of_period=True) if quantities.loads else None
+        self._of_total = (
+            None if quantities.period_price else Multipliers(quantities, of_period=False)
         )
-        self._families = [Multipliers(quantities, of_period) for of_period in kinds]
         self._watched: set[int] = set()
         self._estimates: list[Estimates] = []
         self._width, self._effort = _FIRST_WIDTH, 0
         self._reach = 1.0  # the share of the gap in which the next sweep looks
         self.are_spent = (
             not self._order
+            or max(width(own, problem.predecessors) for own in self._order.values()) > _WIDEST_GRAPH
             or len(quantities) > _MOST_QUANTITIES
             or len(Boundaries.of(problem).charges) > _MOST_CHARGES
         )
@@ -63,6 +67,13 @@ class Sweeps:
             if listed := list_layouts(problem, problem.subgraphs[subgraph], alike):
                 layouts[subgraph] = Layouts(problem, listed, self._quantities.of_launches(subgraph))
         return layouts
+
+    def bound_the_period(self, state: SearchState) -> None:
+        """It takes no sweep, and so also helps with a graph that is too wide for one."""
+        if self._of_period is not None and self._order:
+            self._of_period.improve(of_ops(self._quantities), _ROUNDS, state.clock)
+            if self._of_total is None:
+                self._raise_bound(state, self._of_period.bound * (1 - _ROUNDING) - 1)
 
     def run(self, state: SearchState, effort: float, clock: Clock) -> None:
         """Starts wider and wider sweeps, until all so far have taken that much effort."""
@@ -85,19 +96,26 @@ class Sweeps:
         if self._width == _FIRST_WIDTH:
             self._estimates, self._reach = [], _SECOND_REACH
         self._width *= _GROWTH
-        self.are_spent = self._width * len(self._course.steps) > _MOST_ROWS
+        self.are_spent = (
+            self._width * len(self._course.steps) > _MOST_ROWS
+            or self._width * len(self._problem.site_devices) > _MOST_ROWS_AT_ONCE
+        )
+
+    def _estimate(self, state: SearchState, clock: Clock) -> None:
+        course, of_total, is_first = self._course, self._of_total, self._width == _FIRST_WIDTH
+        if of_total is not None:
+            of_total.improve(of_graph(course), _FIRST_ROUNDS if is_first else _ROUNDS, clock)
+            self._raise_bound(state, of_total.bound * (1 - _ROUNDING) - 1)
+        families = filter(None, [of_total, self._of_period])
+        self._estimates = [Estimates(course, [v for own in families for v in own.vectors()])]
+        if of_total is not None and not is_first:
+            self._estimates += with_rooms(course, self._estimates[0], of_total.best)
 
     def _sweep(self, state: SearchState, clock: Clock) -> Result | None:
-        course, is_first = self._course, self._width == _FIRST_WIDTH
         if not self._estimates:
-            for family in self._families:
-                family.improve(course, _FIRST_ROUNDS if is_first else _ROUNDS, clock)
-            vectors = [vector for family in self._families for vector in family.vectors()]
-            self._estimates = [Estimates(course, vectors)]
-            if not (is_first or self._quantities.period_price):
-                self._estimates += with_rooms(course, self._estimates[0], self._families[0].best)
-        floor = state.lower_bound / self._unit if self._quantities.period_price else 0
-        least = max(state.lower_bound, self._families[0].bound * self._unit)
+            self._estimate(state, clock)
+        course, least = self._course, state.lower_bound
+        floor = least / self._unit if self._of_total is None else 0
         reach = least + (state.upper_bound - least) * self._reach if self._reach < 1 else math.inf
         ceiling = min(min(reach, state.upper_bound - self._unit) / self._unit, sys.float_info.max)
         bounds = Bounds(course, self._estimates, floor)

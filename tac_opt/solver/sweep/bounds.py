@@ -50,7 +50,7 @@ class Bounds:
             amounts[loads] = np.where(closed, self._limits[loads, None] - owed, amounts[loads])
         priced, first = vectors @ amounts, 0
         for own in self._estimates:
-            priced[first : first + len(own.multipliers)] += own.rest(step, rows, amounts)
+            priced[first : first + len(own.multipliers)] += own.rest(step, rows)
             first += len(own.multipliers)
         priced *= _EXACT
         priced -= self._allowed[:, None]

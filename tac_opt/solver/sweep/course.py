@@ -77,12 +77,12 @@ class Course:
         self.shared: list[Shared] = []
         self.unwatched: list[Shared] = []
 
-        self.own = quantities.of_ops()
+        self._own = quantities.of_ops()
         for stock in quantities.stocks:
             for item in stock.items:
                 self._add_item(stock, item, id(item) in watched)
         for op in range(problem.op_count):
-            self._add(self.factors, (op,), self.own[op, self.sites[op]])
+            self._add(self.factors, (op,), self._own[op, self.sites[op]])
         self._add_tensors()
         self._add_entries()
         for ops in (pair for term in problem.find(Together) for pair in pairwise(term.ops)):
@@ -189,7 +189,7 @@ class Course:
         amounts = self._only(stock.quantity, takes[first] * item.size)
         is_slight = item.size < _SLIGHT * self.quantities.limits[stock.quantity]
         if not others or (is_slight and not is_watched):
-            self.own[first, self.sites[first]] += amounts
+            self._own[first, self.sites[first]] += amounts
             self.unwatched += [Shared(stock, item, takes)] if others else []
             return
         self.shared.append(Shared(stock, item, takes))

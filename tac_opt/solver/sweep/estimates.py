@@ -145,7 +145,7 @@ class Estimates:
             )
         return Factor(tuple(ops), np.broadcast_to(table, (*table.shape[:2], *shape)))
 
-    def rest(self, step: int, rows: Rows, amounts: Array) -> Array:
+    def rest(self, step: int, rows: Rows) -> Array:
         """[vector, row]: the least that the steps after that one add."""
         rest = self.constants[step + 1][:, None]
         for ops, table in self._holding.get(step, ()):
@@ -153,7 +153,7 @@ class Estimates:
             if table.shape[1] > 1:
                 limits, room = self._course.quantities.limits, np.zeros(1, np.int64)
                 for (quantity, unit), size in zip(self._units.items(), self._rooms, strict=True):
-                    left = np.maximum(limits[quantity] - amounts[quantity], 0) / unit
+                    left = np.maximum(limits[quantity] - rows.amounts[quantity], 0) / unit
                     room = room * size + left.astype(np.int64)
                 cells = cells + room * table[0, 0].size
             rest = rest + table.reshape(len(table), -1).take(cells, 1)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 from ortools.linear_solver import pywraplp
 
@@ -12,17 +15,19 @@ from tac_opt.solver.sweep.quantities import TOTAL, Quantities
 
 _LARGEST = 100  # a whole limit is worth at most so many times the objective
 _CLOSE = 1e-4
-_ROUNDS, _MOST_STALLS = 12, 3
+_MOST_STALLS = 3
 _SHARES = (1, 0.5, 0.1, 0.01, 0.001)  # of the way from the best vector to the proposed one
 _NEIGHBOURS = 9
 _MOST_VECTORS = 10
+# By vector, the least that any placement adds up to, and the quantities of such a one.
+Relaxation: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
 
 class Multipliers:
     """They bound the total, or with `of_period` the period. Then the loads' add up to one."""
 
     def __init__(self, quantities: Quantities, of_period: bool) -> None:
-        self._quantities, self.of_period = quantities, of_period
+        self._quantities, self._of_period = quantities, of_period
         self._objective = quantities.loads if of_period else [TOTAL]
         self._limits = np.nan_to_num(quantities.limits, posinf=0)
         self._limits[self._objective] = 0
@@ -33,9 +38,8 @@ class Multipliers:
         self.best = self._valid(np.isin(np.arange(len(quantities)), self._objective) * 1.0)
         self.bound, self._is_close, self._stalls = -np.inf, False, 0
 
-    def improve(self, course: Course, rounds: int, clock: Clock) -> None:
-        """For a period, the ops alone tell nearly as much as the whole graph, and far sooner."""
-        for _ in range(_ROUNDS if self.of_period else rounds):
+    def improve(self, relaxation: Relaxation, rounds: int, clock: Clock) -> None:
+        for _ in range(rounds):
             if self._is_close or self._stalls == _MOST_STALLS or clock.expired:
                 return
             tried = [self.best]
@@ -44,7 +48,7 @@ class Multipliers:
                 self._is_close = promise - self.bound <= _CLOSE * abs(promise)
                 tried = [share * proposed + (1 - share) * self.best for share in _SHARES]
                 tried += self._around(tried[1], _NEIGHBOURS, 0.7)
-            least, responses = (_of_ops if self.of_period else _of_graph)(course, np.array(tried))
+            least, responses = relaxation(np.array(tried))
             bounds = least - np.array(tried) @ self._limits
             self._cuts = np.vstack([self._cuts, responses - self._limits])
             self._stalls = (
@@ -57,7 +61,7 @@ class Multipliers:
         """The best, and some for a sweep that has spent more of a limit than planned, or less."""
         vectors = [self.best]
         varied = [q for q in range(1, len(self.best)) if self.best[q]]
-        for factor in (1000 if self.of_period else 4, 0, 1.3, 0.75):
+        for factor in (1000 if self._of_period else 4, 0, 1.3, 0.75):
             for quantity in varied:
                 vectors.append(self.best.copy())
                 vectors[-1][quantity] *= factor
@@ -100,13 +104,21 @@ class Multipliers:
         return self._valid(vector * unit / scales), bound.solution_value() * unit
 
 
-def _of_graph(course: Course, vectors: Array) -> tuple[Array, Array]:
-    """By vector, the least that any placement adds up to, and the quantities of such a one."""
-    estimates = Estimates(course, [*vectors])
-    return estimates.constants[0], estimates.responses()
+def of_graph(course: Course) -> Relaxation:
+    def respond(vectors: Array) -> tuple[Array, Array]:
+        estimates = Estimates(course, [*vectors])
+        return estimates.constants[0], estimates.responses()
+
+    return respond
 
 
-def _of_ops(course: Course, vectors: Array) -> tuple[Array, Array]:
-    priced = np.where(course.problem.usable[..., None], course.own @ vectors.T, np.inf)
-    responses = np.take_along_axis(course.own, priced.argmin(axis=1)[..., None], 1).sum(axis=0)
-    return priced.min(axis=1).sum(axis=0), responses
+def of_ops(quantities: Quantities) -> Relaxation:
+    """For a period, the ops alone tell nearly as much as the whole graph, and far sooner."""
+    amounts, usable = quantities.of_ops(), quantities.problem.usable[..., None]
+
+    def respond(vectors: Array) -> tuple[Array, Array]:
+        priced = np.where(usable, amounts @ vectors.T, np.inf)
+        responses = np.take_along_axis(amounts, priced.argmin(axis=1)[..., None], 1).sum(axis=0)
+        return priced.min(axis=1).sum(axis=0), responses
+
+    return respond

@@ -35,7 +35,7 @@ def sweep_order(problem: Problem) -> dict[int, list[Step]]:
     return {
         subgraph: min(
             (list(_steps(ops, problem.predecessors, lengths, join)) for join in _JOINS),
-            key=lambda steps: _effort(steps, problem.predecessors),
+            key=lambda steps: width(steps, problem.predecessors),
         )
         for subgraph, ops in by_size
         if ops
@@ -65,12 +65,12 @@ def _steps(
             settled.add(op)
 
 
-def _effort(steps: list[Step], predecessors: list[list[int]]) -> float:
-    """It grows exponentially with the number of ops that wait for a neighbour."""
+def width(steps: list[Step], predecessors: list[list[int]]) -> float:
+    """A soft maximum of how many ops wait for a neighbour. Rows grow exponentially with it."""
     firsts = {step.op: number for number, step in enumerate(steps) if step.chooses}
     lasts = dict(firsts)
     for op, first in firsts.items():
         for earlier in predecessors[op]:
             lasts[earlier], lasts[op] = max(lasts[earlier], first), max(lasts[op], firsts[earlier])
     opened, closed = (np.bincount([*own.values()], minlength=len(steps)) for own in (firsts, lasts))
-    return float(np.logaddexp2.reduce(1.5 * (opened - closed).cumsum()))
+    return float(np.logaddexp2.reduce(1.5 * (opened - closed).cumsum()) / 1.5)

@@ -1,4 +1,4 @@
-"""Chooses the limits whose room an estimate knows, and the units in which it counts that."""
+"""Chooses the memories whose room an estimate knows, and the units in which it counts that."""
 
 import math
 
@@ -16,39 +16,26 @@ _SLIGHT_LOSS = 0.06  # of a memory
 
 
 def with_rooms(course: Course, plain: Estimates, best: Array) -> list[Estimates]:
-    """One for the tightest memories, and one for the caps, if they bind and the graph is narrow.
-
-    `best` are the multipliers.
-    """
+    """One, or none if no memory binds or the graph is too wide. `best` are the multipliers."""
     quantities, affordable = course.quantities, _MOST_CELLS / max(plain.cells, 1)
     hard = {own.quantity for own in quantities.stocks}.difference(quantities.caches.values())
-    memories = _tightest(course, best, hard)
+    worths = {quantity: best[quantity] * quantities.limits[quantity] for quantity in sorted(hard)}
+    memories = sorted(filter(worths.get, worths), key=worths.__getitem__, reverse=True)[:2]
     units, loss = _units(course, memories, affordable)
     shares = (0.3,) if loss < _SLIGHT_LOSS else _SHARES
     if len(shares) > 1:
         units, _ = _units(course, memories, affordable / len(shares))
     vectors = np.tile(best, (len(shares), 1))
     vectors[:, [*units]] *= np.array(shares)[:, None]
-    found = [Estimates(course, [*vectors], units)] if units else []
-
-    caps = _tightest(course, best, set(quantities.counts.values()))
-    if caps and 3 * math.prod(quantities.limits[q] + 1 for q in caps) <= affordable and __import__("os").environ.get("CAPS"):
-        vectors = np.tile(best, (3, 1))
-        vectors[:, caps] = 0
-        vectors[:, memories] *= np.array([1, 0.6, 1.5])[:, None]
-        found.append(Estimates(course, [*vectors], dict.fromkeys(caps, 1)))
-    return found
-
-
-def _tightest(course: Course, best: Array, quantities: set[int]) -> list[int]:
-    worths = {q: best[q] * course.quantities.limits[q] for q in sorted(quantities)}
-    return sorted((q for q in worths if worths[q] > 0), key=worths.__getitem__, reverse=True)[:2]
+    return [Estimates(course, [*vectors], units)] if units else []
 
 
 def _units(course: Course, memories: list[int], rooms: float) -> tuple[dict[int, int], float]:
     """By quantity, for so many rooms in all; and the largest share that rounding overlooks."""
     memories = memories[: int(math.log(max(rooms, 1), _LEAST_ROOMS))]
-    sizes = np.array([t.reshape(-1, t.shape[-1]).max(axis=0) for own in course.amounts for _, t in own])
+    sizes = np.array(
+        [t.reshape(-1, t.shape[-1]).max(axis=0) for own in course.amounts for _, t in own]
+    )
     units, loss = {}, 0.0
     for position, quantity in enumerate(reversed(memories)):
         limit, own = course.quantities.limits[quantity], sizes[:, quantity].astype(np.int64)
@@ -57,8 +44,13 @@ def _units(course: Course, memories: list[int], rooms: float) -> tuple[dict[int,
         # A unit that divides the large sizes may beat a finer one.
         large = np.unique(own[own >= finest])
         parts = (large // finest)[:, None] // np.array([1, 1.1, 1.25, 1.5, 2, 3, 4])
-        tried = np.unique(np.append(large[:, None] // np.maximum(parts, 1), finest)).astype(np.int64)
+        tried = np.unique(np.append(large[:, None] // np.maximum(parts, 1), finest)).astype(
+            np.int64
+        )
         losses = (own[:, None] % tried).sum(axis=0)
-        units[quantity], loss = int(tried[losses.argmin()]), max(loss, losses.min() / max(own.sum(), 1))
+        units[quantity], loss = (
+            int(tried[losses.argmin()]),
+            max(loss, losses.min() / max(own.sum(), 1)),
+        )
         rooms /= limit // units[quantity] + 1
     return units, loss
