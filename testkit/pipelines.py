@@ -28,6 +28,7 @@ from tac_opt.solver.throughput import period_problem
 DECIMALS = 6  # of each price; the published periods have four
 
 
+_UNTUNED_STEPS = 10**5  # with finer ones, OR-Tools 9.15's defaults "prove" a wrong period
 PUBLISHED_PERIODS = {
     "layers_bert24": 17.7899,
     "layers_gnmt": 32.9107,
@@ -140,7 +141,7 @@ def untuned_period(workload, seconds):
             model.add_implication(by[edge["destId"]][k], by[edge["sourceId"]][k])
 
     def steps(price):
-        return round(price * 10**DECIMALS)
+        return round(price * _UNTUNED_STEPS)
 
     period = model.new_int_var(0, sum(steps(node["cpuLatency"]) for node in nodes), "")
     is_cpu = [model.new_bool_var("") for _ in stages]
@@ -165,4 +166,4 @@ def untuned_period(workload, seconds):
     solver = cp_model.CpSolver()
     solver.parameters.num_workers, solver.parameters.max_time_in_seconds = 2, seconds
     is_proved = solver.solve(model) == cp_model.OPTIMAL
-    return solver.objective_value / 10**DECIMALS if is_proved else None
+    return solver.objective_value / _UNTUNED_STEPS if is_proved else None

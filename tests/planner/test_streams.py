@@ -30,7 +30,7 @@ def heavy(tmp_path):
 
 
 def test_loads_and_baselines_by_hand(tmp_path):
-    """An op costs 1,000,000 on the CPU and a fifth of that on NNAPI. The GPU runs only ABS, free."""
+    """An op costs 1,000,000 on the CPU and a fifth of that on NNAPI. The GPU runs only ABS."""
     plan = tac_opt.solve(chain(tmp_path, *["NEG"] * 6, "ABS"), **TAC)
     assert (plan.status, plan.objective) == ("optimal", "throughput")
     assert plan.loads == {"CPU": 1e6, "GPU": 2 * MOVE, "NNAPI": 1e6 + 2 * MOVE}

@@ -23,7 +23,7 @@ from tac_opt.solver.sweep.rooms import with_rooms
 from tac_opt.solver.sweep.walk import Result, Walk
 
 _FIRST_WIDTH, _GROWTH = 200, 5
-_SECOND_REACH = 0.3  # the first sweep's best is often far off, and a low ceiling is quick
+_SECOND_REACH = 0.3  # of the gap
 _FIRST_ROUNDS, _ROUNDS = 4, 12  # of the search for multipliers
 _MOST_ROWS = 40_000_000  # that one sweep keeps, over all its steps
 _MOST_ROWS_AT_ONCE = 700_000
@@ -46,8 +46,8 @@ class Sweeps:
         )
         self._watched: set[int] = set()
         self._estimates: list[Estimates] = []
-        self._width, self._effort = _FIRST_WIDTH, 0
-        self._reach = 1.0  # the share of the gap in which the next sweep looks
+        self._width, self._effort, self._next_effort = _FIRST_WIDTH, 0, 0
+        self._aim = math.inf  # the next sweep looks no higher, which makes it quicker
         self.are_spent = (
             not self._order
             or max(width(own, problem.predecessors) for own in self._order.values()) > _WIDEST_GRAPH
@@ -76,8 +76,8 @@ class Sweeps:
                 self._raise_bound(state, self._of_period.bound * (1 - _ROUNDING) - 1)
 
     def run(self, state: SearchState, effort: float, clock: Clock) -> None:
-        """Starts wider and wider sweeps, until all so far have taken that much effort."""
-        while state.is_open and not self.are_spent and self._effort < effort:
+        """Starts wider and wider sweeps, while all so far should stay within that effort."""
+        while state.is_open and not self.are_spent and self._effort + self._next_effort < effort:
             if (result := self._sweep(state, clock)) is None:
                 return
             least = min([result.crowded_out, result.beyond, *(own for own, _ in result.finalists)])
@@ -86,16 +86,19 @@ class Sweeps:
             if misjudged and (missed := self._overlooked(misjudged)):
                 self._watched |= missed
                 del self._course  # the estimates still hold
+                self._aim = result.finalists[0][0] * self._unit  # a like placement often fits
             elif math.isinf(result.crowded_out):
-                self.are_spent, self._reach = bool(result.finalists) or self._reach == 1, 1.0
+                self.are_spent = bool(result.finalists) or self._aim >= state.upper_bound
+                self._aim = math.inf
             else:
                 self._widen()
 
     def _widen(self) -> None:
-        self._reach = 1.0
+        self._aim = math.inf
         if self._width == _FIRST_WIDTH:
-            self._estimates, self._reach = [], _SECOND_REACH
+            self._estimates = []
         self._width *= _GROWTH
+        self._next_effort *= _GROWTH // 2 + 1  # it is seldom full at every step
         self.are_spent = (
             self._width * len(self._course.steps) > _MOST_ROWS
             or self._width * len(self._problem.site_devices) > _MOST_ROWS_AT_ONCE
@@ -108,18 +111,20 @@ class Sweeps:
             self._raise_bound(state, of_total.bound * (1 - _ROUNDING) - 1)
         families = filter(None, [of_total, self._of_period])
         self._estimates = [Estimates(course, [v for own in families for v in own.vectors()])]
+        if not is_first:  # the first sweep's best is often far off
+            self._aim = (1 - _SECOND_REACH) * state.lower_bound + _SECOND_REACH * state.upper_bound
         if of_total is not None and not is_first:
             self._estimates += with_rooms(course, self._estimates[0], of_total.best)
 
     def _sweep(self, state: SearchState, clock: Clock) -> Result | None:
         if not self._estimates:
             self._estimate(state, clock)
-        course, least = self._course, state.lower_bound
-        floor = least / self._unit if self._of_total is None else 0
-        reach = least + (state.upper_bound - least) * self._reach if self._reach < 1 else math.inf
-        ceiling = min(min(reach, state.upper_bound - self._unit) / self._unit, sys.float_info.max)
+        course, highest = self._course, min(self._aim, state.upper_bound - self._unit)
+        floor = state.lower_bound / self._unit if self._of_total is None else 0
+        ceiling = min(highest / self._unit, sys.float_info.max)
         bounds = Bounds(course, self._estimates, floor)
         result = Walk(course, self._layouts, bounds, ceiling, self._width).run(clock)
+        self._next_effort = result.effort if result else 0
         self._effort += _STEP_EFFORT * len(course.steps) + (result.effort if result else 0)
         return result
 

@@ -22,9 +22,10 @@ def with_rooms(course: Course, plain: Estimates, best: Array) -> list[Estimates]
     worths = {quantity: best[quantity] * quantities.limits[quantity] for quantity in sorted(hard)}
     memories = sorted(filter(worths.get, worths), key=worths.__getitem__, reverse=True)[:2]
     units, loss = _units(course, memories, affordable)
-    shares = (0.3,) if loss < _SLIGHT_LOSS else _SHARES
-    if len(shares) > 1:
-        units, _ = _units(course, memories, affordable / len(shares))
+    if loss > _SLIGHT_LOSS:
+        units, _ = _units(course, memories, affordable / len(_SHARES))
+    rooms = math.prod(quantities.limits[quantity] // unit + 1 for quantity, unit in units.items())
+    shares = _SHARES[: max(1, int(affordable / rooms))]
     vectors = np.tile(best, (len(shares), 1))
     vectors[:, [*units]] *= np.array(shares)[:, None]
     return [Estimates(course, [*vectors], units)] if units else []
