@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -18,43 +17,50 @@ from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import make_inputs
 from tac_opt.runtime.timing import time_stream
 
-ROUNDS = 5  # a shared machine's speed drifts, so each round measures, plans and runs anew
-SECONDS = 2
+# A shared host slows each core now and then, so all is timed repeatedly, in short windows.
+MEASUREMENTS, WINDOWS, SECONDS = 3, 25, 0.3
+TWO_CPUS = {"devices": "CPU", "overrides": {"CPU.count": 2}, "objective": "throughput"}
 
 
-def one_round(model: Path, folder: Path) -> tuple[float, float, float]:
-    """Inputs a second: of the whole model on one thread, of two stages, and predicted for those."""
-    costs, export = folder / "costs.json", folder / "export"
-    command = [sys.executable, "-m", "tac_opt", "measure", model, "--devices", "CPU", "-o", costs]
-    subprocess.run(command, check=True, capture_output=True)
-    settings = {"devices": "CPU", "overrides": {"CPU.count": 2}, "objective": "throughput"}
-    plan = tac_opt.solve(model, output=export, costs=costs, time_limit=10, **settings)
-    runner, count = tac_opt.Runner(export), max(10, int(SECONDS * 1e6 / plan.period))
-    entry = runner.signature()
+def planned(model: Path, folder: Path) -> tac_opt.Runner:
+    """From the measurement that was least disturbed."""
+    totals = {}
+    for costs in (folder / f"{number}.json" for number in range(MEASUREMENTS)):
+        command = [sys.executable, "-m", "tac_opt", "measure", model, "--devices", "CPU"]
+        subprocess.run([*command, "-o", costs], check=True, capture_output=True)
+        totals[costs] = tac_opt.solve(model, costs=costs, devices="CPU").cost.total
+    least = min(totals, key=totals.get)
+    tac_opt.solve(model, output=folder / "plan", costs=least, time_limit=10, **TWO_CPUS)
+    return tac_opt.Runner(folder / "plan")
+
+
+def rates(model: Path, runner: tac_opt.Runner) -> tuple[list[float], list[float]]:
+    """Inputs a second in each window: of the whole model on one thread, and of two stages."""
+    entry, count = runner.signature(), max(10, int(SECONDS * 1e6 / runner.plan.period))
     inputs = make_inputs(entry.inputs, None, np.random.default_rng(0))
-    alone = CpuModel(model).repeater([*inputs.values()])
-    two = time_stream(runner, inputs, entry.key, count)
-    start = time.perf_counter()
-    for _ in range(count // 2):
-        alone()
-    one = count // 2 / (time.perf_counter() - start)
-    return one, two.inputs_per_second, two.predicted_inputs_per_second
+    alone, one, two = CpuModel(model).repeater([*inputs.values()]), [], []
+    for _ in range(WINDOWS):
+        two.append(time_stream(runner, inputs, entry.key, count).inputs_per_second)
+        start = time.perf_counter()
+        for _ in range(count // 2):
+            alone()
+        one.append(count // 2 / (time.perf_counter() - start))
+    return one, two
 
 
 def main() -> None:
     rows = []
     for model in map(Path, sys.argv[1:]):
         with tempfile.TemporaryDirectory() as folder:
-            one, two, predicted = np.transpose(
-                [one_round(model, Path(folder)) for _ in range(ROUNDS)]
-            )
-        gains, errors = two / one, two / predicted - 1
-        gain = f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
-        error = f"{median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})"
-        rows.append([f"`{model.stem}`", f"{median(one):.1f}", f"{median(two):.1f}", gain, error])
-    print_table(
-        ["Network", "One stage, inputs/s", "Two", "Times as many", "Against the prediction"], rows
-    )
+            runner = planned(model, Path(folder))
+            windows, predicted = rates(model, runner), 1e6 / runner.plan.period
+        row = [f"`{model.stem}`", f"{predicted:.1f}"]
+        for summary in (max, np.median):
+            one, two = map(summary, windows)
+            row += [f"{one:.1f} → {two:.1f}", f"{two / one:.2f}×", f"{two / predicted - 1:+.0%}"]
+        rows.append(row)
+    columns = [own for kind in ("Best", "Median") for own in (f"{kind} window", "Gain", "Error")]
+    print_table(["Network", "Predicted", *columns], rows)
 
 
 if __name__ == "__main__":

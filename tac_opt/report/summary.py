@@ -153,6 +153,7 @@ def _strips(outcome: Outcome, width: int) -> Text:
 def _functions(plan: Plan) -> Table:
     colours = device_colours(plan)
     rows = table("function", "ops", ">in", ">out", ">op cost", ">memory")
+    rows.columns[0].no_wrap = True
     by_cost = sorted(range(len(plan.functions)), key=lambda n: -plan.functions[n].cost)
     for number in sorted(by_cost[:_SHOWN_FUNCTIONS]):
         function = plan.functions[number]

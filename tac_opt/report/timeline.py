@@ -36,7 +36,7 @@ def stage_times(plan: Plan) -> list[float]:
 
 
 def timeline(plan: Plan) -> Timeline | None:
-    """Inputs come a period apart, and a device turns to the oldest one that it can."""
+    """Inputs come a period apart, and each stage starts as soon as its device is free."""
     functions, times = plan.functions, stage_times(plan)
     if not (plan.period and functions) or len(functions) > _MOST_BARS:
         return None

@@ -100,7 +100,7 @@ class _Line(Generic[Job]):
             return self.jobs.popleft()
 
     def work(self, device: Hashable) -> None:
-        """A device turns to the oldest job that it can."""
+        """A device turns to its earliest stage that has a job, so that the others never run dry."""
         own = [number for number, stage in enumerate(self._stages) if stage.device == device]
         while True:
             with self._changed:
@@ -108,15 +108,15 @@ class _Line(Generic[Job]):
                     if self._done[own[-1] + 1] >= self._end:
                         return
                     self._changed.wait()
-                number = self._done[ready[-1] + 1]
+                number = self._done[ready[0] + 1]
                 job = self.jobs[number - self._returned]
             try:
-                self._stages[ready[-1]].run(job)
+                self._stages[ready[0]].run(job)
             except BaseException as error:
                 self.end_at(number, error)
                 continue
             with self._changed:
-                self._done[ready[-1] + 1] += 1
+                self._done[ready[0] + 1] += 1
                 self._changed.notify_all()
 
     def _is_ready(self, stage: int) -> bool:

@@ -94,8 +94,9 @@ def in_whole_steps(problem: Problem) -> Steps:
     usable, ops = problem.usable, problem.op_costs
     prices = {term: term.prices for term in problem.costs}
     prices[ops] = np.where(usable, ops.prices, 0)
-    others = ((t.prices * t.most_payments(problem)).sum() for t in prices if t is not ops)
-    everything = prices[ops].sum() + sum(others)
+    most = [own if t is ops else own * t.most_payments(problem) for t, own in prices.items()]
+    # Along the last axis of a table lie sites, of which an op takes one.
+    everything = sum((own.max(axis=-1) if own.ndim > 1 else own).sum() for own in most)
     needed = _decimals(np.unique(np.concatenate([own.ravel() for own in prices.values()])))
     decimals = min(needed, math.floor(math.log10(EXACT_TOTAL / 4 / (everything + 1e-30))))
     factor, to_whole = 10.0**decimals, np.rint if decimals == needed else np.floor

@@ -11,8 +11,9 @@ from operator import or_
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement import CPU, Lane, PartitionSize
+from tac_opt.placement import CPU, Lane
 from tac_opt.placement.schedule import direct_predecessors
+from tac_opt.placement.scoring import has_own_order
 from tac_opt.solver.sweep.course import Course, Shared
 from tac_opt.solver.sweep.layouts import Layouts
 from tac_opt.solver.sweep.rows import Rows
@@ -125,7 +126,7 @@ class OrderedCalls(Calls):
         # The count of past launches must then be a quantity, and their order must not matter.
         is_counted = any(own == subgraph for own, _ in course.quantities.counts)
         self._may_forget = is_counted and not problem.interchangeable
-        self._is_cut = {cap.device for cap in problem.find(PartitionSize)}
+        self._counts_once = has_own_order(problem)  # then an op need not take the first launch
 
     def _sources(self, op: int) -> tuple[Hashable, ...]:
         """The columns whose largest is the earliest stage that the op can take."""
@@ -166,12 +167,13 @@ class OrderedCalls(Calls):
 
     def needs_copy(self, rows: Rows, item: Shared, op: int, left: int) -> Array:
         """The item's column has a bit for each launch that holds a copy."""
-        is_cut = item.stock.device in self._is_cut  # then ops need not take the first launch
-        held, call = rows[item], 1 << rows["stage", op] // 2 * (not is_cut)
-        new = call * item.takes[op][rows[op]] & ~held
+        takes, held = item.takes[op][rows[op]], rows[item]
+        if self._counts_once:
+            rows[item] = held | takes
+            return np.asarray(takes & (held == 0))
+        new = (1 << rows["stage", op] // 2) * takes & ~held
         held = held | new
-        before = [] if op in self._early or is_cut else self._predecessors[op]
-        for earlier in [op, *before] if not is_cut else ():
+        for earlier in [op, *(() if op in self._early else self._predecessors[op])]:
             if not left & ~self._descendants[earlier]:
                 held &= -1 << rows["stage", earlier] // 2  # no user will come back to the others
         rows[item], self._held[item] = held, None
@@ -203,9 +205,7 @@ class OrderedCalls(Calls):
             return {}
         past = self._earliest // 2
         columns: dict[Hashable, Array] = {name: rows[name] - 2 * past for name in self._staged}
-        columns |= {
-            own: rows[own] >> past for own in self._held if own.stock.device not in self._is_cut
-        }
+        columns |= {own: rows[own] >> past for own in self._held}
         cells = rows["layout"] * self._layouts.stage_count + self._earliest
         return columns | {"layout": self._layouts.rest_from.take(cells)}
 
