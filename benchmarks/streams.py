@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,18 +36,27 @@ def planned(model: Path, folder: Path) -> tac_opt.Runner:
     return tac_opt.Runner(folder / "plan")
 
 
-def rates(model: Path, runner: tac_opt.Runner) -> tuple[list[float], list[float]]:
-    """Inputs a second in each window: of the whole model on one thread, and of two stages."""
+def rate_of(calls: list[Callable[[], object]], count: int) -> float:
+    """Of whole models, with a thread for each."""
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: [call() for _ in range(count)], calls))
+    return len(calls) * count / (time.perf_counter() - start)
+
+
+def rates(model: Path, runner: tac_opt.Runner) -> list[tuple[float, float, float]]:
+    """Inputs a second in each window: of one thread, of two stages, and of two replicas."""
     entry, count = runner.signature(), max(10, int(SECONDS * 1e6 / runner.plan.period))
     inputs = make_inputs(entry.inputs, None, np.random.default_rng(0))
-    alone, one, two = CpuModel(model).repeater([*inputs.values()]), [], []
-    for _ in range(WINDOWS):
-        two.append(time_stream(runner, inputs, entry.key, count).inputs_per_second)
-        start = time.perf_counter()
-        for _ in range(count // 2):
-            alone()
-        one.append(count // 2 / (time.perf_counter() - start))
-    return one, two
+    replicas = [CpuModel(model).repeater([*inputs.values()]) for _ in range(2)]
+    return [
+        (
+            rate_of(replicas[:1], count // 2),
+            time_stream(runner, inputs, entry.key, count).inputs_per_second,
+            rate_of(replicas, count // 2),
+        )
+        for _ in range(WINDOWS)
+    ]
 
 
 def main() -> None:
@@ -54,13 +65,22 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             runner = planned(model, Path(folder))
             windows, predicted = rates(model, runner), 1e6 / runner.plan.period
-        row = [f"`{model.stem}`", f"{predicted:.1f}"]
-        for summary in (max, np.median):
-            one, two = map(summary, windows)
-            row += [f"{one:.1f} → {two:.1f}", f"{two / one:.2f}×", f"{two / predicted - 1:+.0%}"]
-        rows.append(row)
-    columns = [own for kind in ("Best", "Median") for own in (f"{kind} window", "Gain", "Error")]
-    print_table(["Network", "Predicted", *columns], rows)
+        for name, summary in (("best", np.max), ("median", np.median)):
+            one, two, replicas = summary(windows, axis=0)
+            gains = f"{two / one:.2f}×", f"{two / predicted - 1:+.0%}", f"{replicas / one:.2f}×"
+            rows.append([f"`{model.stem}`", name, f"{one:.1f}", f"{two:.1f}", *gains])
+    print_table(
+        [
+            "Network",
+            "Window",
+            "One stage",
+            "Two",
+            "Gain",
+            "Against the prediction",
+            "Gain of replicas",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":
