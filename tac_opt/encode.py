@@ -318,12 +318,12 @@ def _pay_once(
     """`sources` says if the producer is at each. An int here is 1."""
     if int in map(type, needs):
         paid = sources
-    elif encoding.in_clauses and not (len(needs) == 1 and int in map(type, sources.values())):
+    elif len(needs) == 1 and int in map(type, sources.values()):
+        paid = dict.fromkeys(sources, needs[0])
+    elif encoding.in_clauses:
         paid = {s: encoding.variable(name, bool(s.sites & hinted_source)) for s in sources}
         for source, need in product(sources, needs):
             encoding.add_clause([paid[source]], [need, sources[source]])
-    elif len(needs) == 1 and int in map(type, sources.values()):
-        paid = dict.fromkeys(sources, needs[0])
     else:
         paid = {s: encoding.variable(name, bool(s.sites & hinted_source)) for s in sources}
         unpaid = sum_of(sources.values()) - sum_of(paid.values())

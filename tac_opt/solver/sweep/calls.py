@@ -82,8 +82,9 @@ class Calls:
             amounts -= self._launches[device, :, None] * (rows["call", device] == _OFF_THE_PATH)
         return amounts
 
-    def closed(self, rows: Rows) -> Array | None:
-        """[device, row]: whether it can take no further op of the subgraph."""
+    def close_past(self, rows: Rows) -> Array | None:
+        """Forgets what no op to come can tell apart. Returns, by [device, row], whether the
+        device can take no further op of the subgraph."""
         return None
 
     def without_past(self, rows: Rows) -> dict[Hashable, Array]:
@@ -181,8 +182,7 @@ class OrderedCalls(Calls):
             del self._held[item]
         return np.asarray(new != 0)
 
-    def closed(self, rows: Rows) -> Array | None:
-        """Also forgets what no op to come can tell apart."""
+    def close_past(self, rows: Rows) -> Array | None:
         if (op := self._settled) is not None:
             for name in self._pass(op):
                 rows.drop(name)

@@ -65,7 +65,7 @@ class Walk:
                 if clock.expired:
                     return None
                 self._advance(step, calls)
-                closed = calls.closed(rows)
+                closed = calls.close_past(rows)
                 self._select(step, calls, closed if is_last else None)
                 if not len(rows):
                     return Result([], self._crowded_out, self._beyond, self._effort)
