@@ -68,6 +68,7 @@ class Probe:
     ) -> None:
         """`origins` are tensors of that subgraph of the original `model`."""
         graph, original = piece.subgraphs[0], model.subgraphs[subgraph]
+        self._label = label
         self._ids: dict[Tensor, int] = {}  # of the ports that carry state
         self._changed = changed = changed or any(a.dtype != b.dtype for a, b in origins.items())
         made = [t for op in graph.ops for t in op.outputs if t in origins] if changed else []
@@ -131,6 +132,8 @@ class Probe:
             if (source := self._sources.get(tensor)) is not None and not origin.is_quantized:
                 expected = real_values(source, fed(source))
             elif is_narrowed(tensor, origin):
+                if origin not in in_float:  # no op of the original makes it
+                    raise _mismatch(self._label)
                 expected = in_float[origin]
             else:
                 expected = reference[origin]
@@ -150,7 +153,7 @@ class FunctionProbe(Probe):
             ids = dict(zip(graph.inputs, function.inputs, strict=True))
             ids |= dict(zip(graph.outputs, function.outputs, strict=True))
         except (IndexError, ValueError):
-            raise InputError(f"{path} does not match its plan; export again") from None
+            raise _mismatch(str(path)) from None
         super().__init__(piece, source, str(path), origins, model, function.subgraph, changed)
         self._ids = ids
 
@@ -180,6 +183,10 @@ class _FloatOps:
         return (
             dict(self.execution(0, lambda copy: value_of(origins[copy]))) if self._outputs else {}
         )
+
+
+def _mismatch(file: str) -> InputError:
+    return InputError(f"{file} does not match its plan; export again")
 
 
 def _with_rounded_weights(op: Op, narrowed: Op) -> Op:

@@ -158,6 +158,19 @@ def test_exported_folders(model, tmp_path, stateful):
     check_trials(trial)
 
 
+def test_a_result_that_claims_to_be_a_weight_is_refused(model, tmp_path):
+    tac_opt.solve(model, output=tmp_path / "out", devices="CPU")
+    (function,) = (plan := json.loads((tmp_path / "out/plan.json").read_text()))["functions"]
+    graph = read_model(model).subgraphs[0]
+    weights, result = graph.ops[0].inputs[1].index, graph.outputs[0].index
+    function["origins"] = [
+        [own, weights if its == result else its] for own, its in function["origins"]
+    ]
+    (tmp_path / "out/plan.json").write_text(json.dumps(plan))
+    with pytest.raises(TacOptError, match="does not match its plan"):
+        compare(model, tmp_path / "out", None, None, seed=0, calls=1)
+
+
 @pytest.mark.parametrize("name", ["model.tflite", "func_0_CPU_FLOAT.tflite"])
 def test_a_truncated_file_of_an_export_is_named(model, command, tmp_path, name):
     tac_opt.solve(model, output=tmp_path / "out", devices="CPU")

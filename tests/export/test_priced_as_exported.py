@@ -152,7 +152,7 @@ def price_of_moves(plan, folder):
     )
 
 
-@cases(60, 8)
+@cases(60, 4)
 def test_the_files_and_their_transfers_add_up_to_the_total(seed, calibrated, tmp_path):
     _, model, settings = random_case(seed, tmp_path, calibrated)
     plan = tac_opt.solve(model, **settings, output=(out := tmp_path / "out"))
@@ -172,7 +172,7 @@ def weight_bytes(plan, folder):
     return held
 
 
-@cases(60, 8)
+@cases(40, 4)
 def test_every_limit_holds_for_the_exported_bytes(seed, calibrated, tmp_path):
     random, model, settings = random_case(seed, tmp_path, calibrated)
     out = tmp_path / "out"

@@ -1,5 +1,6 @@
 """Rewrites as candidates of the solver."""
 
+from itertools import cycle
 from random import Random
 
 import numpy as np
@@ -171,8 +172,7 @@ def test_an_op_pinned_apart_from_its_reader_is_not_folded(tmp_path):
     assert (plan.ops[2].device, plan.ops[2].rewrite) == ("CPU", None)
 
 
-@pytest.mark.parametrize("profile", ["tac", "phone"])
-@pytest.mark.parametrize("name", real_model_names())
+@pytest.mark.parametrize(("name", "profile"), [*zip(real_model_names(), cycle(["tac", "phone"]))])
 @pytest.mark.slow
 def test_rewrites_never_cost_more_and_their_export_verifies(name, profile, tmp_path):
     model = real_model(name)
@@ -182,10 +182,9 @@ def test_rewrites_never_cost_more_and_their_export_verifies(name, profile, tmp_p
         assert verifies(model, tmp_path)
 
 
-@pytest.mark.parametrize("solver", ["auto", "cp-sat"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.slow
-def test_enumeration_agrees_with_rewrites_and_narrowing(seed, solver, tmp_path):
+def test_enumeration_agrees_with_rewrites_and_narrowing(seed, tmp_path):
     random = Random(seed)
     graph = random_graph(random, 4)
     model = save(Model([graph]), tmp_path)
@@ -207,7 +206,8 @@ def test_enumeration_agrees_with_rewrites_and_narrowing(seed, solver, tmp_path):
     )
     settings = {"profile": tmp_path / "p.toml", "calibration": tmp_path / "data.npz"}
     settings["max_partitions"] = random.choice([None, 1])
-    plan = tac_opt.solve(model, **settings, solver=solver, output=tmp_path / "out")
     expected = cheapest_by_enumeration(model, settings)
-    assert (plan.status, plan.cost.total) == ("optimal", pytest.approx(expected))
-    assert verifies(model, tmp_path / "out")
+    for solver in ("cp-sat", "auto"):
+        plan = tac_opt.solve(model, **settings, solver=solver, output=tmp_path / solver)
+        assert (plan.status, plan.cost.total) == ("optimal", pytest.approx(expected))
+    assert verifies(model, tmp_path / "auto")

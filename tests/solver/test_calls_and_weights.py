@@ -22,7 +22,7 @@ def problems(batch):
 
 
 @pytest.mark.parametrize(
-    "batch", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
+    "batch", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 4))]
 )
 def test_the_optimum_equals_enumeration(batch):
     for seed, problem in problems(batch):

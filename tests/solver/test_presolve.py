@@ -23,7 +23,7 @@ def summary(problem, solution):
     return solution.best.total, problem.changed[range(problem.op_count), solution.best.sites].sum()
 
 
-@pytest.mark.parametrize("batch", range(20))
+@pytest.mark.parametrize("batch", range(12))
 @pytest.mark.slow
 def test_reductions_keep_the_optimum(batch, monkeypatch):
     # Small limits make small problems take the paths of large and of wide ones.

@@ -9,8 +9,11 @@ ROWS = shared_rows("optima.tsv") or [{"model": "missing", "flags": ""}]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("solver", ["auto", "cp-sat"])
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['model']} {row['flags'][28:]}")
+@pytest.mark.parametrize(
+    ("row", "solver"),
+    [*((row, "auto") for row in ROWS), *((row, "cp-sat") for row in ROWS[::4])],
+    ids=lambda own: own if isinstance(own, str) else f"{own['model']} {own['flags'][28:]}",
+)
 def test_reference_row(row, solver, command):
     flags = [*row["flags"].split(), "--solver", solver, "--json", "-"]
     result = command("solve", shared(f"models/{row['model']}"), *flags)

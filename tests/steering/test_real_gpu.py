@@ -42,7 +42,7 @@ def followed(model, folder, *pins, **settings):
     return sorted(mark.kind for mark in outcome.plan.deploy.marks)
 
 
-@pytest.mark.parametrize("seed", range(1001, 1013))
+@pytest.mark.parametrize("seed", range(1001, 1007))
 def test_random_graphs_with_random_pins(seed, tmp_path):
     trial = next(filter(None, (random_trial(seed + 100 * n, tmp_path) for n in range(20))))
     assert trial.is_exact

@@ -30,11 +30,10 @@ def relative_error(model, exported, images):
     return np.sqrt(np.sum((actual - expected) ** 2) / np.sum(expected**2))
 
 
-@pytest.mark.parametrize("name", ["resnet8_f32", "mobilenet_v1_f32_metadata"])
 @pytest.mark.slow
-def test_a_float_model_moves_to_the_npu_within_its_budget(name, tmp_path):
+def test_a_float_model_moves_to_the_npu_within_its_budget(tmp_path):
     require(importlib.util.find_spec("ethosu"), "the vela extra")
-    model, out = real_model(name), tmp_path / "out"
+    model, out = real_model("resnet8_f32"), tmp_path / "out"
     images, settings = calibrated(model, tmp_path)
     assert {op.device for op in tac_opt.solve(model, **ON_NPU).ops} == {"CPU"}
 

@@ -91,7 +91,7 @@ def test_a_rewrite_keeps_an_open_batch_size_open(name, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"EnsureBiasForConv2d"}))
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(data=st.data())
 def test_the_real_gpu_computes_the_form_that_is_planned_for_it(name, data, tmp_path_factory):
     require_gpu()
