@@ -5,13 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.encode import encode
 from tac_opt.formulation.instance import formulate
 from tac_opt.formulation.request import make_request
 from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, score
 from tac_opt.placement.terms import Charge
 from tac_opt.placement.weights import Item, Streaming, WeightMemory, Weights
-from tac_opt.solver.launches import Layout
 
 
 def problem_of(model, **settings):
@@ -72,14 +70,6 @@ def with_even_moves(problem, random):
         Boundaries.of(problem), charges=charges, prices=prices, payers=prices.astype(int) * 0
     )
     return replace(problem, terms=(problem.op_costs, boundaries))
-
-
-def laid_out(problem, hint):
-    """The CP-SAT model with room for a launch for every op."""
-    encoding = encode(problem, hint)
-    for subgraph, ops in enumerate(problem.subgraphs):
-        Layout(encoding, subgraph, len(ops))
-    return encoding
 
 
 def feasible_scores(problem):

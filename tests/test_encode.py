@@ -7,7 +7,8 @@ from ortools.sat.python import cp_model
 import tac_opt
 from tac_opt.encode import encode
 from tac_opt.solver import cp_sat
-from testkit.problems import feasible_scores, laid_out, random_problem
+from testkit.layouts import laid_out
+from testkit.problems import feasible_scores, random_problem
 from tests.resources import DETECTOR
 
 

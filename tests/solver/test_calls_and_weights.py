@@ -12,7 +12,8 @@ from tac_opt.base import Clock
 from tac_opt.placement.schedule import schedule
 from tac_opt.solver.cp_sat import tuned_solver
 from tac_opt.solver.optimize import optimize
-from testkit.problems import feasible_scores, laid_out, random_problem, with_groups_and_weights
+from testkit.layouts import laid_out
+from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
 
 
 def problems(batch):
