@@ -18,7 +18,7 @@ from tac_opt.export.whole import writable_model
 from tac_opt.formulation.instance import custom_options
 from tac_opt.formulation.one_file import unusable
 from tac_opt.formulation.request import Request
-from tac_opt.hardwares.spec import SIZE_KEYS
+from tac_opt.hardwares.spec import size_keys
 from tac_opt.hardwares.steering import steered_devices
 from tac_opt.model import Buffer, Model
 from tac_opt.planner.pipeline import Outcome
@@ -61,7 +61,7 @@ def _check_one_call(request: Request) -> None:
     asked = ["--objective throughput"] if request.throughput else []
     for device in request.devices:
         asked += [f"{device.kind}.count"] * (device.spec.count > 1)
-        asked += [f"{device.kind}.{k}" for k in SIZE_KEYS if getattr(device.spec, k) is not None]
+        asked += [f"{device.kind}.{key}" for key in size_keys(device.spec)]
     if asked:
         raise InputError(
             f"--deploy: no single file makes a stock runtime follow {asked[0]}; export separate "

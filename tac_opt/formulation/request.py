@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -87,7 +87,10 @@ class Request:
 
     @property
     def accelerators(self) -> list[int]:
-        return [number for number, device in enumerate(self.devices) if not device.is_cpu]
+        return self.accelerators_among(range(len(self.devices)))
+
+    def accelerators_among(self, devices: Iterable[int]) -> list[int]:
+        return [number for number in devices if not self.devices[number].is_cpu]
 
     def first_of_its_kind(self, device: int) -> int:
         return [own.kind for own in self.devices].index(self.devices[device].kind)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tac_opt.graph.marks import WIDENED
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
-from tac_opt.hardwares.spec import HOST, SIZE_KEYS, DeviceSpec
+from tac_opt.hardwares.spec import HOST, DeviceSpec, size_keys
 from tac_opt.hardwares.support import Support
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import Model, Op, Tensor
@@ -57,7 +57,7 @@ class Hardware:
     @property
     def caps_sizes(self) -> bool:
         """Whether one partition can be too large for it."""
-        return any(getattr(self.spec, key) is not None for key in SIZE_KEYS)
+        return bool(size_keys(self.spec))
 
     def with_spec(self, **changes: object) -> Self:
         """The same device, with some profile keys changed."""

@@ -108,7 +108,10 @@ PRICE_KEYS = frozenset(
 )
 
 
-SIZE_KEYS = ("max_partition_cost", "max_partition_ops", "max_partition_bytes")
+def size_keys(spec: DeviceSpec) -> list[str]:
+    """The caps on one partition that it sets."""
+    keys = ("max_partition_cost", "max_partition_ops", "max_partition_bytes")
+    return [key for key in keys if getattr(spec, key) is not None]
 
 
 class ProfileSpec(Table):

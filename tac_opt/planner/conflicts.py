@@ -97,7 +97,9 @@ def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
 
     rules = _irreducible(holding, lambda some: permitted(some) <= candidates.refusals.keys())
     demands = " and ".join(f"{rule.label} wants it {rule.effect}" for rule in rules)
-    refusals = [*{instance.refusal(candidates, n): 0 for n in sorted(permitted(rules))}]
+    refusals = list(
+        dict.fromkeys(instance.refusal(candidates, n) for n in sorted(permitted(rules)))
+    )
     if len(rules) == 1 and not refusals:
         refusals = ["no accelerator is in use"]
     because = ", but " + "; ".join(refusals) if refusals else ""

@@ -98,10 +98,8 @@ def _loads(instance: Instance, placed: Score) -> dict[str, float]:
 
 
 def _baseline(instance: Instance, placed: Score) -> schema.Baseline:
-    partitions, broken = (
-        _partitions(instance, placed),
-        [*{own.name: 0 for own in placed.violations}],
-    )
+    partitions = _partitions(instance, placed)
+    broken = list(dict.fromkeys(own.name for own in placed.violations))
     names = [device.name for device in instance.devices]
     devices = [names[device] for device in instance.problem.site_devices[placed.sites].tolist()]
     devices = [devices[carrier] for carrier in instance.op_map.carriers]
@@ -139,9 +137,8 @@ def _from_cost_file(
     own = {name: device for name, device in own.items() if not device.tuned}  # a fit, not a time
     names = [device.kind for device in instance.devices]
     total = math.fsum(c.cost for c in chosen if c.measured and names[c.site.device] in own)
-    fitted = [
-        own.get(names[device], DeviceCosts("", [])) for device in _accelerators(instance, placed)
-    ]
+    used = instance.request.accelerators_among(placed.partitions)
+    fitted = [own.get(names[device], DeviceCosts("", [])) for device in used]
     boundaries = Boundaries.of(instance.problem).cost(placed)
     if fitted and all(device.launch_cost is not None for device in fitted):
         total += placed.parts["launches"]
@@ -150,10 +147,6 @@ def _from_cost_file(
     if fitted and all(device.conversion_per_element is not None for device in fitted):
         total += boundaries["conversions"]
     return total
-
-
-def _accelerators(instance: Instance, placed: Score) -> list[int]:
-    return [device for device in placed.partitions if not instance.devices[device].is_cpu]
 
 
 def _signatures(

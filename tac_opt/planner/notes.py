@@ -19,7 +19,7 @@ _NAMED = 3
 def plan_notes(found: Found) -> list[str]:
     instance, placed = found.instance, found.best
     on_the_cpu = _all_on_the_cpu(instance, placed, found.is_optimal)
-    accelerators = (n for n in placed.partitions if not instance.devices[n].is_cpu)
+    accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
         on_the_cpu,

@@ -39,6 +39,12 @@ def _headline(before: Summary, after: Summary) -> str:
     return f"The {what} {way} from {amount(old)} to {amount(new)} {unit}{share}."
 
 
+def _gain(gain: float | None) -> str:
+    if gain is None:
+        return ""
+    return percent(gain) if gain >= 0 else f"{gain:.1%}"
+
+
 def _figures(before: Summary, after: Summary) -> Table:
     devices = dict.fromkeys([*before.partitions, *after.partitions])
     is_stream = (before.period, after.period) != (None, None)
@@ -53,11 +59,7 @@ def _figures(before: Summary, after: Summary) -> Table:
             **{f"{name} partitions": f"{plan.partitions.get(name, 0):,}" for name in devices},
             "accelerated": "unknown" if plan.accelerated is None else percent(plan.accelerated),
             "best baseline": plan.best_baseline or "none",
-            "gain over it": ""
-            if plan.gain is None
-            else percent(plan.gain)
-            if plan.gain >= 0
-            else f"{plan.gain:.1%}",
+            "gain over it": _gain(plan.gain),
         }
 
     rows = table("", "before", "after")

@@ -123,9 +123,8 @@ class Runner:
         last_users = {variable: number for number, own in enumerate(uses) for variable in own}
         return [
             Stage(
-                "GPU"
-                if self._loader(function) is self._stock_gpu
-                else function.device,  # it has one
+                # This machine has one GPU, however many the plan has.
+                "GPU" if self._loader(function) is self._stock_gpu else function.device,
                 partial(self._advance, function, self._state),
                 max((last_users[variable] for variable in own), default=number),
             )

@@ -53,9 +53,8 @@ class _Line(Generic[Job]):
         self._stages, self._changed = stages, threading.Condition()
         self.jobs: deque[Job] = deque()
         self.error: BaseException | None = None
-        self._done = [0] * (
-            len(stages) + 1
-        )  # how many were taken, and how many each stage finished
+        # How many were taken, and how many each stage finished.
+        self._done = [0] * (len(stages) + 1)
         self._returned, self._end = 0, math.inf
 
     @property

@@ -35,8 +35,7 @@ def _keep_together(term: Together, encoding: Encoding) -> None:
     """14. An op is on a device if and only if the next one with its state is."""
     for device in range(encoding.problem.device_count):
         for op, other in pairwise(term.ops):
-            sites = encoding.sites_of([device])
-            encoding.model.add(encoding.at(op, sites) == encoding.at(other, sites))
+            encoding.model.add(encoding.on_device(op, device) == encoding.on_device(other, device))
 
 
 def use_identical_devices_in_order(encoding: Encoding) -> None:
@@ -44,12 +43,11 @@ def use_identical_devices_in_order(encoding: Encoding) -> None:
     problem = encoding.problem
     hinted_devices = problem.site_devices[encoding.hint.sites].tolist()
     for earlier, later in (pair for own in problem.interchangeable for pair in pairwise(own)):
-        own_sites, later_sites = encoding.sites_of([earlier]), encoding.sites_of([later])
         has_any: Expression = 0
         hinted = False
         for op in range(problem.op_count):
-            if not isinstance(is_later := encoding.at(op, later_sites), int):
+            if not isinstance(is_later := encoding.on_device(op, later), int):
                 encoding.model.add(is_later <= has_any)
                 hinted |= hinted_devices[op] == earlier
                 had_any, has_any = has_any, encoding.variable(f"op{op}_used{earlier}", hinted)
-                encoding.model.add(has_any <= sum_of([had_any, encoding.at(op, own_sites)]))
+                encoding.model.add(has_any <= sum_of([had_any, encoding.on_device(op, earlier)]))

@@ -12,7 +12,7 @@ from tac_opt.formulation.memory import memory_name
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.sizes import size_name
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.spec import SIZE_KEYS
+from tac_opt.hardwares.spec import size_keys
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.document import tidy
 from tac_opt.planner.rivals import candidates_by_op
@@ -83,7 +83,7 @@ class WhatIf:
         for number, device in kinds.items():
             if device.spec.weight_memory is not None:
                 yield memory_name(device), self._with(number, weight_memory=None)
-            for key in (key for key in SIZE_KEYS if getattr(device.spec, key) is not None):
+            for key in size_keys(device.spec):
                 yield size_name(device, key), self._with(number, **{key: None})
         if request.throughput and (most := request.throughput.max_latency) is not None:
             yield f"the latency limit of {amount(most)}", replace(request, throughput=Throughput())

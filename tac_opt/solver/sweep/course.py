@@ -216,14 +216,11 @@ class Course:
     ) -> None:
         """`needs` is by reader, and then [value, charge]."""
         first, *others = needs
-        ops, unpaid = (
-            [producer],
-            np.ones(prices.shape[1], bool),
-        )  # [*earlier readers' values, charge]
+        ops = [producer]
+        unpaid = np.ones(prices.shape[1], bool)  # [*earlier readers' values, charge]
         for reader, own in needs.items():
-            if (is_due := unpaid[..., None, :] & own).size // own.shape[1] * len(
-                prices
-            ) > _CELLS and reader != first:
+            is_due = unpaid[..., None, :] & own
+            if reader != first and is_due.size // own.shape[1] * len(prices) > _CELLS:
                 break
             table = np.moveaxis(np.tensordot(is_due, prices, (-1, 1)), -2, 0)
             self._add(self.floors if others else self.factors, (*ops, reader), table)
