@@ -13,13 +13,13 @@ import numpy as np
 
 from benchmarks.common import print_table, relative_time
 from tac_opt import TacOptError, verify
+from tac_opt.backends.gpu.choosing import choose_marks
 from tac_opt.base import Array
 from tac_opt.base.isolation import run_isolated
 from tac_opt.export.folder import export
 from tac_opt.export.whole import whole_model
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime.samples import random_array
-from tac_opt.steering.choosing import choose_marks
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.deployed_files import (

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.deployed_files import inputs_for, marks_of, yes_if
-from tac_opt.compilers.qualcomm import ops_by_subgraph
+from tac_opt.backends.qualcomm.compiler import ops_by_subgraph
 from tac_opt.planner.pipeline import Outcome
 from testkit.deployed_files import FREE_GPU, FREE_NPU, deploy_with_random_pins, planned_on_gpu
 from testkit.whole_networks import cpu_outputs, peak_error

@@ -16,9 +16,9 @@ from benchmarks.common import print_table
 from tac_opt.base.text import percent
 from tac_opt.checking.feeds import draw_feeds
 from tac_opt.report.tuning import tuning_view
-from tac_opt.targets.hosted import LocalTarget
-from tac_opt.targets.job import make_job
-from tac_opt.targets.target import JOB_FAILURES, Pace, Patience
+from tac_opt.runtime.targets.hosted import LocalTarget
+from tac_opt.runtime.targets.job import make_job
+from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience
 from tac_opt.tflite.reader import read_model
 from testkit.simulated_device import simulate
 

@@ -14,4 +14,4 @@ def generate(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    generate(ROOT / "tac_opt" / "constraints")
+    generate(ROOT / "tac_opt" / "formulation" / "constraints")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tac_opt.api import explain, solve, solve_outcome, tune, tune_outcome, verify
     from tac_opt.base import InfeasibleError, InputError, TacOptError, TimeLimitError
     from tac_opt.base.errors import TargetError
+    from tac_opt.export.translate.translation import run_tac
     from tac_opt.hardwares.conditions import Refusal
     from tac_opt.hardwares.hardware import Hardware
     from tac_opt.model import Op, Tensor
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from tac_opt.schemas.difference import diff
     from tac_opt.schemas.plan import Plan
     from tac_opt.transforms.rewrite import Rewrite
-    from tac_opt.translate.translation import run_tac
 
 __all__ = [
     "Hardware",
@@ -49,7 +49,7 @@ __all__ = [
 # Names load on first use, lowest layer first, so that `tac-opt --help` waits for no solver.
 _HOMES = (
     "base base.errors model schemas.plan schemas.difference transforms.rewrite hardwares.hardware "
-    "runtime.runner api translate.translation report.explorer report.html"
+    "runtime.runner api export.translate.translation report.explorer report.html"
 )
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Unpack, cast
 from tac_opt.base import Clock, InputError, PathLike, check_outputs, suggest
 from tac_opt.base.errors import TargetError
 from tac_opt.base.files import check_writable
-from tac_opt.constraints.pins import find_op
+from tac_opt.formulation.constraints.pins import find_op
 from tac_opt.formulation.request import Request, load_request
 from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.planner.search import cost_of_one_file
@@ -31,7 +31,7 @@ from tac_opt.schemas.settings import (
 if TYPE_CHECKING:
     from tac_opt.checking.checker import Checker
     from tac_opt.checking.checks import Verification
-    from tac_opt.targets.target import Patience
+    from tac_opt.runtime.targets.target import Patience
 
 
 def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack[Settings]) -> Plan:
@@ -72,7 +72,7 @@ def solve_outcome(
     else:
         outcome = _deployed(request, model, file, settings, clock)
     if explained_ops is not None:
-        from tac_opt.whatif import gather
+        from tac_opt.planner.whatif import gather
 
         outcome.plan.explanation = gather(outcome.found, asked_about, clock)
     _export(outcome, output, [model, *input_files(settings)], clock)
@@ -123,8 +123,8 @@ def tune_outcome(
 ) -> Outcome:
     """Like `tune`, but returns what `render_html` takes, also if the target was lost midway."""
     from tac_opt.export.deployment import check_deployable
-    from tac_opt.targets.target import Patience
-    from tac_opt.tuning.session import Order, tune_on
+    from tac_opt.measure.tuning.session import Order, tune_on
+    from tac_opt.runtime.targets.target import Patience
 
     if (file := settings.get("deploy")) is None:
         raise InputError("tune needs --deploy FILE.tflite, the file to write")
@@ -185,7 +185,7 @@ def verify(
         return on_cpu()
     from tac_opt.checking.feeds import draw_feeds
     from tac_opt.checking.on_devices import with_devices
-    from tac_opt.targets.target import Patience
+    from tac_opt.runtime.targets.target import Patience
 
     where = TuneSettings(
         target=target, remote_python=remote_python, gpu_precision=gpu_precision, tolerance=tolerance
@@ -200,8 +200,8 @@ def verify(
 @contextmanager
 def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"]:
     from tac_opt.checking.checker import Checker
-    from tac_opt.targets.hosted import LocalTarget
-    from tac_opt.targets.opening import open_target
+    from tac_opt.runtime.targets.hosted import LocalTarget
+    from tac_opt.runtime.targets.opening import open_target
 
     if (precision := settings.get("gpu_precision", "float16").lower()) not in GPU_PRECISIONS:
         raise InputError(f"--gpu-precision: no {precision!r}; {suggest(precision, GPU_PRECISIONS)}")

@@ -14,10 +14,10 @@ from click.testing import CliRunner
 
 from tac_opt.base.isolation import NativeError, NativeTimeoutError, Worker
 from tac_opt.cli import cli
+from tac_opt.export.translate import translation
 from tac_opt.graph.extraction import extract
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
-from tac_opt.translate import translation
 from testkit.fuzzing import mutant
 
 PROFILES = ("galaxy-s25", "phone", "tac", "coral", "ethos-u55")

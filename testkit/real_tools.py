@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
+from tac_opt.backends.qualcomm.toolchain import installed_toolchain
 from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError, run_isolated
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
-from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.extraction import extract
 from tac_opt.graph.op_signature import op_signature

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 import tac_opt
-from tac_opt.constraints.rules import Rule
+from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.instance import formulate_as_stored
 from tac_opt.formulation.request import make_request
 from tac_opt.graph.calls import UNDELEGATED, without_cpu_calls
@@ -23,7 +23,7 @@ from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.placement import score
 from tac_opt.planner.baselines.delegate import delegate_sites
-from tac_opt.targets.target import Patience, Target
+from tac_opt.runtime.targets.target import Patience, Target
 from tac_opt.tflite.reader import parse_model
 
 _OVERHEADS = (
@@ -113,6 +113,6 @@ def simulate(model: Path, profile: str, seed: int) -> Simulated:
 
         best = true_us(tac_opt.solve(model, profile=profile, overrides=prices, deploy=file))
         untuned = true_us(tac_opt.solve(model, profile=profile, deploy=file))
-        with mock.patch("tac_opt.targets.opening.open_target", return_value=device):
+        with mock.patch("tac_opt.runtime.targets.opening.open_target", return_value=device):
             plan = tac_opt.tune(model, profile=profile, deploy=file, gpu_precision="float32")
         return Simulated(true_us(plan) / best, untuned / best, len(plan.tuning.trials))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations, combinations_with_replacement
 from random import Random
 
-from tac_opt.steering.grouping import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
 
 
 def random_sweep_graph(random: Random, count: int) -> Graph:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
+from tac_opt.backends.qualcomm.toolchain import installed_toolchain
 from tac_opt.base import Array
 from tac_opt.base.isolation import NativeError, run_isolated
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
-from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.graph.extraction import extract
 from tac_opt.planner.advice import arithmetic_shares
 from tac_opt.runtime.engines import GpuModel, native_log

@@ -13,6 +13,7 @@ from tac_opt.base.errors import MismatchError
 from tac_opt.base.isolation import NativeError
 from tac_opt.checking.checker import UNTESTABLE, Checker, Finding, Subject
 from tac_opt.checking.faults import Ban, Failure, subject_of
+from tac_opt.checking.tool_targets import CompilerTarget, MicroTarget
 from tac_opt.export.compiling import follow_plan, npu_compiler
 from tac_opt.export.deployment import deployed_model
 from tac_opt.formulation.runtimes import COMPILED_MODEL, MICRO
@@ -21,11 +22,10 @@ from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime import micro
 from tac_opt.runtime.engines import WHOLE, RuntimeFailure
+from tac_opt.runtime.targets.hosted import LocalTarget
+from tac_opt.runtime.targets.job import Feed
+from tac_opt.runtime.targets.target import JOB_FAILURES, Patience
 from tac_opt.schemas.plan import FileCheck
-from tac_opt.targets.hosted import LocalTarget
-from tac_opt.targets.job import Feed
-from tac_opt.targets.target import JOB_FAILURES, Patience
-from tac_opt.targets.tools import CompilerTarget, MicroTarget
 
 DEVICE_SECONDS = 45  # for one sample
 _DIAGNOSIS_SECONDS = 180

@@ -9,7 +9,6 @@ from itertools import chain
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.amplifiers import behind, chosen_values, stage_ends
 from tac_opt.checking.checks import Check
 from tac_opt.checking.deviation import (
     FLOAT32_TOLERANCE,
@@ -18,14 +17,15 @@ from tac_opt.checking.deviation import (
     exceeds_float16,
     in_words,
 )
+from tac_opt.checking.gpu_emulation import as_on_gpu
 from tac_opt.checking.pieces import Piece, Pieces, pieces_by_subgraph
-from tac_opt.checking.stand_ins import as_on_gpu
-from tac_opt.graph.state_order import in_file_order
+from tac_opt.checking.sensitive_ops import behind, chosen_values, stage_ends
+from tac_opt.graph.state import in_file_order
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.repeatable import repeatable
+from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job
+from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import FaultKind
-from tac_opt.targets.job import ON_CPU, Feed, Job, make_job
-from tac_opt.targets.target import JOB_FAILURES, Target
 
 _LONGEST_CAUSE = 120
 

@@ -12,11 +12,10 @@ from tac_opt.base import Array, InputError, PathLike, shorten
 from tac_opt.checking.checks import Check, Tally
 from tac_opt.checking.probes import Probe
 from tac_opt.checking.reference import Result
-from tac_opt.checking.shelf import Shelf
+from tac_opt.checking.spill_store import SpillStore
 from tac_opt.graph.calls import MARK_NAME, without_cpu_calls
 from tac_opt.graph.extraction import extract
-from tac_opt.graph.state import stateful_subgraphs
-from tac_opt.graph.state_order import in_file_order
+from tac_opt.graph.state import in_file_order, stateful_subgraphs
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.deployed import DeployedFile
 from tac_opt.runtime.difference import difference
@@ -53,11 +52,11 @@ class TestedFile:
     def initial_state(self) -> dict[int, Array]:
         return {}
 
-    def outputs(self, results: list[Result], shelf: Shelf) -> list[Mapping[str, Array]]:
+    def outputs(self, results: list[Result], shelf: SpillStore) -> list[Mapping[str, Array]]:
         return self._outputs_of(self._file.model, results, shelf)
 
     def judge_whole(
-        self, results: list[Result], actual: list[Mapping[str, Array]], shelf: Shelf
+        self, results: list[Result], actual: list[Mapping[str, Array]], shelf: SpillStore
     ) -> list[Check]:
         """The file against the form that was probed, which has no `odml.cpu_call`."""
         tally = Tally(infinity_counts=False)
@@ -70,7 +69,7 @@ class TestedFile:
         return tally.checks()
 
     def _outputs_of(
-        self, form: Model, results: list[Result], shelf: Shelf
+        self, form: Model, results: list[Result], shelf: SpillStore
     ) -> list[Mapping[str, Array]]:
         file, model = self._file, repeatable(in_file_order(form))
         tapped = Tapped(model, [], file.source if model is file.model else None, file.label)

@@ -7,8 +7,8 @@ from tac_opt.base import Array, InputError, PathLike, shorten
 from tac_opt.checking.checks import Check, Tally
 from tac_opt.checking.probes import FunctionProbe, Probe
 from tac_opt.checking.reference import Result
-from tac_opt.checking.shelf import Shelf
-from tac_opt.graph.ports import signature_ports
+from tac_opt.checking.spill_store import SpillStore
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import Model, Op, Signature
 from tac_opt.runtime.difference import difference
 from tac_opt.runtime.execution import Tapped, within
@@ -50,7 +50,7 @@ class TestedFolder:
         runner = self._runner
         return {stored.id: load_array(runner.path_of(stored)) for stored in runner.plan.state}
 
-    def outputs(self, results: list[Result], shelf: Shelf) -> list[Mapping[str, Array]]:
+    def outputs(self, results: list[Result], shelf: SpillStore) -> list[Mapping[str, Array]]:
         """Of the chained functions, after `probes`."""
         runner, calls = self._runner, (result.call for result in results)
         by_file = {runner.path_of(probe.function): probe for probe in self._probes}
@@ -60,7 +60,7 @@ class TestedFolder:
             return [shelf.keep(runner(dict(c.inputs), c.entry.key).items()) for c in calls]
 
     def judge_whole(
-        self, results: list[Result], chained: list[Mapping[str, Array]], shelf: Shelf
+        self, results: list[Result], chained: list[Mapping[str, Array]], shelf: SpillStore
     ) -> list[Check]:
         """`model.tflite` against the chained functions."""
         model, source = open_repeatable(self._whole)

@@ -11,14 +11,14 @@ from tac_opt.checking.pieces import Piece
 from tac_opt.checking.remedies import ON_CPU, Remedy, find_remedy, rescaling, unscaled_norm_ops
 from tac_opt.export.deployment import accelerators_of, deployed_model
 from tac_opt.formulation.instance import Instance
-from tac_opt.lowering.ops import traced_model
 from tac_opt.model import Op
 from tac_opt.placement import CPU
+from tac_opt.planner.lowering.ops import traced_model
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.search import Found
+from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.costs import OpFault
 from tac_opt.schemas.tuning import Fault, FaultyOp
-from tac_opt.targets.job import Feed
 from tac_opt.transforms.rewrite import Rewrite
 
 _MOST_KINDS, _MOST_KINDS_NAMED = 8, 2  # each takes a search

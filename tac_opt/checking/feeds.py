@@ -7,14 +7,14 @@ import numpy as np
 
 from tac_opt.base import Array, InputError, PathLike, shorten
 from tac_opt.checking.reference import Reference
-from tac_opt.checking.shelf import Shelf
-from tac_opt.graph.ports import signature_ports
+from tac_opt.checking.spill_store import SpillStore
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import Model
 from tac_opt.runtime.execution import room_for
 from tac_opt.runtime.litert import CpuModel, read_source
 from tac_opt.runtime.runner import Implementation, Runner
+from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.plan import PlannedFunction, PlannedSignature
-from tac_opt.targets.job import Feed
 
 
 def draw_feeds(
@@ -29,7 +29,7 @@ def draw_feeds(
     """As `verify` draws them: rounds that call each entry point, on inputs that give numbers."""
     stored = read_source(source, label)
     reference = Reference.of(stored, source, label, room_for(stored, source))
-    with Shelf() as shelf:
+    with SpillStore() as shelf:
         results = reference.results(
             [], signatures or signature_ports(stored), signature, inputs, seed, calls, shelf
         )

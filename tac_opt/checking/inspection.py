@@ -25,7 +25,7 @@ from tac_opt.export.deployment import write_deployed
 from tac_opt.formulation.effort import memory_to_run, too_costly_to_run
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.runtimes import INTERPRETER, LITERT_LM, MICRO
-from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.resizing import other_sizes
@@ -35,10 +35,10 @@ from tac_opt.runtime.execution import weight_bytes
 from tac_opt.runtime.runner import find_signature
 from tac_opt.runtime.samples import load_samples
 from tac_opt.runtime.shapes import CHILD_BYTES
+from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.plan import FileCheck, PlannedSignature
 from tac_opt.schemas.settings import VERIFIED_ERROR
-from tac_opt.targets.job import Feed
-from tac_opt.tflite.container import model_source
+from tac_opt.tflite.source import model_source
 
 _CPU_SECONDS, _BYTES_A_SECOND = 15, 4 * MIB  # for one sample, and more for large weights
 _BYTES_PER_FED_BYTE = 64

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
+from tac_opt.backends.gpu.marker import ops_on_gpu
 from tac_opt.base import InputError, PathLike, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
@@ -16,10 +17,9 @@ from tac_opt.graph.calls import without_cpu_calls
 from tac_opt.hardwares.profile import find_device, load_profile
 from tac_opt.runtime.deployed import DeployedFile, is_deployed_file
 from tac_opt.runtime.runner import Runner
+from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, Feed, feed_of
 from tac_opt.schemas.plan import MODEL_FILE
 from tac_opt.schemas.settings import DEFAULT_PROFILE
-from tac_opt.steering.gpu import ops_on_gpu
-from tac_opt.targets.job import ON_CPU, ON_GPU_ALONE, Feed, feed_of
 from tac_opt.tflite.reader import read_model
 
 Draw: TypeAlias = Callable[[Path | bytes, str], list[Feed]]  # from a model and its label

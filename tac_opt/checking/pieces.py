@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.checking.amplifiers import tie_breaks
+from tac_opt.checking.sensitive_ops import tie_breaks
 from tac_opt.graph.extraction import extract, free_inputs, interfaces, is_fed
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.samples import random_array
-from tac_opt.targets.job import Feed, feed_of, make_job
-from tac_opt.targets.target import Target
+from tac_opt.runtime.targets.job import Feed, feed_of, make_job
+from tac_opt.runtime.targets.target import Target
 
 StageEnds = Callable[[Subgraph], set[Tensor]]
 

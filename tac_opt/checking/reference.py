@@ -7,11 +7,10 @@ from pathlib import Path
 
 from tac_opt.base import Array, InputError, PathLike, first_few, plural, shorten
 from tac_opt.checking.checks import Check, Tally
-from tac_opt.checking.shelf import Shelf
+from tac_opt.checking.spill_store import SpillStore
 from tac_opt.checking.stimuli import Call, Stimuli
 from tac_opt.graph.shapes import mark_dynamic
-from tac_opt.graph.state import is_unseeded
-from tac_opt.graph.state_order import in_file_order
+from tac_opt.graph.state import in_file_order, is_unseeded
 from tac_opt.model import Model, Tensor
 from tac_opt.runtime.difference import difference
 from tac_opt.runtime.engines import RuntimeFailure
@@ -45,7 +44,7 @@ class Reference:
         model = repeatable(in_file_order(stored))
         return cls(model, source if model is stored else None, label, room)
 
-    def replay(self, calls: list[Call], needs: list[Tensor], shelf: Shelf) -> list[Result]:
+    def replay(self, calls: list[Call], needs: list[Tensor], shelf: SpillStore) -> list[Result]:
         """From a fresh start. The results hold the `needs` too."""
         original, results = Tapped(self.model, needs, self.source, self.label), []
         with within(self.room, [original.execution]):
@@ -64,7 +63,7 @@ class Reference:
         inputs: PathLike | None,
         seed: int,
         calls: int,
-        shelf: Shelf,
+        shelf: SpillStore,
     ) -> list[Result]:
         """They hold the `needs` too. Without a `key` or `inputs`, every signature is called."""
         if calls < 1:
@@ -93,7 +92,7 @@ class Reference:
         return results
 
     def _first_that_runs(
-        self, attempts: Iterable[list[Call]], needs: list[Tensor], shelf: Shelf
+        self, attempts: Iterable[list[Call]], needs: list[Tensor], shelf: SpillStore
     ) -> list[Result]:
         failures = []
         for calls in attempts:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tac_opt.checking.culprits import Culprit
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.rewriting import best_recipe, estimate
+from tac_opt.formulation.rewriting import best_recipe
 from tac_opt.graph.op_signature import form_key
-from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.hardware import Hardware, estimate
 from tac_opt.model import Op
 from tac_opt.schemas.costs import UNSCALED
 from tac_opt.transforms.passes.norms import RESCALE_NORM, norm_chains

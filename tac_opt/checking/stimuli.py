@@ -9,7 +9,7 @@ import numpy as np
 
 from tac_opt.base import MIB, Array
 from tac_opt.checking.checks import is_always_empty
-from tac_opt.checking.shelf import Shelf
+from tac_opt.checking.spill_store import SpillStore
 from tac_opt.model import Model, Signature, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.execution import Tapped, weight_bytes, within
@@ -44,7 +44,7 @@ class Stimuli:
         entries: Sequence[tuple[Signature, PlannedSignature]],
         rounds: int,
         seed: int,
-        shelf: Shelf,
+        shelf: SpillStore,
     ) -> None:
         self._entries, self._rounds, self._seed, self._shelf = entries, rounds, seed, shelf
         self._integer: int | None = None  # that fills each input of wide integers

@@ -18,7 +18,7 @@ from tac_opt.checking.deviation import deviation
 from tac_opt.checking.exported import TestedFolder
 from tac_opt.checking.probes import Probe
 from tac_opt.checking.reference import Reference, Result, failed, judge_outputs, reference_notes
-from tac_opt.checking.shelf import Shelf
+from tac_opt.checking.spill_store import SpillStore
 from tac_opt.checking.stimuli import Call, Range
 from tac_opt.model import HYBRID, Model, Tensor
 from tac_opt.runtime.deployed import is_deployed_file
@@ -27,7 +27,7 @@ from tac_opt.runtime.execution import room_for, within
 from tac_opt.runtime.litert import read_source
 from tac_opt.schemas.plan import PlannedSignature
 from tac_opt.schemas.settings import VERIFIED_ERROR
-from tac_opt.tflite.container import model_source
+from tac_opt.tflite.source import model_source
 from tac_opt.transforms.rewrite import rewritten
 
 _OTHER_KERNEL = (
@@ -92,7 +92,7 @@ def _compare(
         )
     signatures = signatures or tested.signatures
 
-    with Shelf() as shelf:
+    with SpillStore() as shelf:
         probes = tested.probes(reference.model, outputs_agree=True)
         results = reference.results(
             _needs(probes), signatures, signature, inputs, seed, calls, shelf

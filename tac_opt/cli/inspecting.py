@@ -14,7 +14,7 @@ from tac_opt.schemas.settings import Settings, device_names, profile_name, profi
 @flags.selection
 def ops(model: str, **settings: Unpack[Settings]) -> None:
     """List the ops, to write filters and pins from, and what each rule selects."""
-    from tac_opt.constraints.loading import read_rules, rule_warnings
+    from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
     from tac_opt.graph.dataflow import trace
     from tac_opt.hardwares.profile import load_profile
     from tac_opt.report.listing import op_lines

@@ -90,13 +90,13 @@ def measure(
     with terminal.live_status("Reading", has_bar=True) as shown:
         progress = shown or (lambda *_: None)
         if profile is not None:
-            from tac_opt.measure.imported import import_profile
+            from tac_opt.measure.importer.imported import import_profile
 
             measurement = import_profile(graph, profile, devices[0] if devices else "CPU")
         elif vela or qualcomm:
-            from tac_opt.compilers.qualcomm import Qualcomm
-            from tac_opt.compilers.toolchain import installed_toolchain
-            from tac_opt.compilers.vela import Vela
+            from tac_opt.backends.ethos_u.compiler import Vela
+            from tac_opt.backends.qualcomm.compiler import Qualcomm
+            from tac_opt.backends.qualcomm.toolchain import installed_toolchain
             from tac_opt.measure.compiled import ask_compiler
 
             compiler = (
@@ -108,8 +108,8 @@ def measure(
         else:
             from tac_opt.measure.stopwatch import Stopwatch
             from tac_opt.measure.timed import measure_on
-            from tac_opt.targets.opening import open_target
-            from tac_opt.targets.target import Patience
+            from tac_opt.runtime.targets.opening import open_target
+            from tac_opt.runtime.targets.target import Patience
 
             patience = Patience(op_time_limit, "see --op-time-limit")
             with open_target(target, remote_python, patience) as machine:
@@ -152,7 +152,8 @@ def _check_output(output: str, inputs: list[str | None]) -> None:
 def _starting_costs(
     model: str, input_shapes: dict[str, tuple[int, ...]], existing: str | None
 ) -> Costs:
-    from tac_opt.schemas.costs import Costs, file_sha256, load_costs
+    from tac_opt.formulation.cost_file import file_sha256, load_costs
+    from tac_opt.schemas.costs import Costs
 
     shapes = {name: list(shape) for name, shape in input_shapes.items()}
     if existing is None:

@@ -12,7 +12,7 @@ from tac_opt.cli import terminal
 from tac_opt.cli.flags import option
 
 if TYPE_CHECKING:
-    from tac_opt.compilers.toolchain import Installation
+    from tac_opt.backends.qualcomm.toolchain import Installation
 
 _CHECK_SECONDS = 60
 _LICENCE = """\
@@ -36,8 +36,8 @@ def toolchain() -> None:
 @toolchain.command("list")
 def _list() -> None:
     """Say which compilers are installed."""
-    from tac_opt.compilers import toolchain as qualcomm
-    from tac_opt.compilers import vela
+    from tac_opt.backends.ethos_u import compiler as vela
+    from tac_opt.backends.qualcomm import toolchain as qualcomm
 
     cached, release = qualcomm.cached_toolchain(), vela.installed_version()
     states = {
@@ -60,10 +60,10 @@ def _list() -> None:
 @option("--sdk DIR", "Use your own Qualcomm AI Runtime SDK, and download nothing of Qualcomm's.")
 def _install(name: str, accept_licence: bool, sdk: str | None) -> None:
     """Install the compiler NAME, which is qualcomm, into your cache."""
+    from tac_opt.backends.ethos_u import compiler as vela
+    from tac_opt.backends.qualcomm import toolchain as tools
+    from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
     from tac_opt.base.isolation import NativeError
-    from tac_opt.compilers import toolchain as tools
-    from tac_opt.compilers import vela
-    from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
 
     if name.lower() == "vela":
         raise InputError(f"Vela is a Python package; {vela.HOW_TO_INSTALL}")

@@ -55,6 +55,6 @@ def translate(**flags: Any) -> None:
 
     Flags take one dash or two, and = or a space. INPUT defaults to standard input.
     """
-    from tac_opt.translate import translation
+    from tac_opt.export.translate import translation
 
     terminal.warn(translation.translate(translation.Translation(**flags)).plan.warnings)

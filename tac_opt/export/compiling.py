@@ -5,19 +5,19 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from tac_opt.backends.compiler import CompileError, Compiler
+from tac_opt.backends.ethos_u.compiler import DEFAULT_ACCELERATOR, Vela
+from tac_opt.backends.ethos_u.disguise import NPU_OP, Disguise
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
+from tac_opt.backends.qualcomm.toolchain import installed_toolchain
 from tac_opt.base import InputError, first_few, plural, shorten
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.isolation import NativeError
-from tac_opt.compilers.compiler import CompileError, Compiler
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
-from tac_opt.compilers.toolchain import installed_toolchain
-from tac_opt.compilers.vela import DEFAULT_ACCELERATOR, Vela
-from tac_opt.export.ethos_u import NPU_OP, Disguise
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import COMPOSITE, Model
+from tac_opt.planner.marking import OneFile
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import Compilation
-from tac_opt.steering.one_file import OneFile
 from tac_opt.tflite import dispatch
 from tac_opt.tflite.archive import append_archive
 from tac_opt.tflite.writer import write_model

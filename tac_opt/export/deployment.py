@@ -8,11 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from tac_opt.backends.claims import steered_devices
 from tac_opt.base import InputError, PathLike, reporting
-from tac_opt.base.containers import litertlm
-from tac_opt.base.containers.member import HEAD_BYTES
-from tac_opt.base.containers.opening import Located, locate_model
-from tac_opt.base.containers.repacking import repack
 from tac_opt.base.files import atomic_file, real_path, spooled
 from tac_opt.export.compiling import compile_for_npu, partition_count
 from tac_opt.export.snippets import app_snippets, micro_snippets
@@ -22,12 +19,15 @@ from tac_opt.formulation.request import Request
 from tac_opt.formulation.runtimes import COMPILED_MODEL, MEDIAPIPE, MICRO, lost_gpu
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
-from tac_opt.hardwares.steering import steered_devices
 from tac_opt.model import Buffer, Model
+from tac_opt.planner.marking import OneFile
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
 from tac_opt.schemas.stamp import Stamp, stamped
-from tac_opt.steering.one_file import OneFile
+from tac_opt.tflite.containers import litertlm
+from tac_opt.tflite.containers.member import HEAD_BYTES
+from tac_opt.tflite.containers.opening import Located, locate_model
+from tac_opt.tflite.containers.repacking import repack
 from tac_opt.tflite.releases import oldest_runtime, parse_release, release_name
 from tac_opt.tflite.writer import write_model
 

@@ -2,11 +2,17 @@
 
 from tac_opt.base import InputError, shorten
 from tac_opt.graph.extraction import extract
-from tac_opt.graph.state import Resource, StateMap, touches_state, with_callees
-from tac_opt.graph.state_order import ordered_forms, unordered_calls
-from tac_opt.lowering.raising import Function
-from tac_opt.lowering.resources import constant_import, with_resources
+from tac_opt.graph.state import (
+    Resource,
+    StateMap,
+    ordered_forms,
+    touches_state,
+    unordered_calls,
+    with_callees,
+)
 from tac_opt.model import Model
+from tac_opt.planner.lowering.raising import Function
+from tac_opt.planner.lowering.resources import constant_import, with_resources
 from tac_opt.planner.pipeline import Outcome
 
 

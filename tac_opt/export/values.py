@@ -7,11 +7,10 @@ import numpy as np
 from tac_opt.base import MIB, Array, InputError, shorten
 from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.extraction import extract
-from tac_opt.graph.state import StateMap
-from tac_opt.graph.state_order import in_file_order
-from tac_opt.lowering.resources import new_handle
-from tac_opt.lowering.state import Variable
+from tac_opt.graph.state import StateMap, in_file_order
 from tac_opt.model import Model, Op, Tensor
+from tac_opt.planner.lowering.resources import new_handle
+from tac_opt.planner.lowering.state import Variable
 from tac_opt.runtime.litert import evaluate
 from tac_opt.runtime.samples import MAX_ARRAY_BYTES
 from tac_opt.tflite.writer import model_bytes

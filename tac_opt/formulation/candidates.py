@@ -9,14 +9,14 @@ import numpy as np
 
 from tac_opt.base import Array, InputError
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
-from tac_opt.formulation.judges import Judge, judges
+from tac_opt.formulation.cost_sources import CostSource, cost_sources
 from tac_opt.formulation.request import Faults, Request
-from tac_opt.formulation.rewriting import Recipe, best_recipe, estimate
+from tac_opt.formulation.rewriting import Recipe, best_recipe
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.hardware import Hardware, estimate
 from tac_opt.model import COMPOSITE, FLOAT, INT8, INT16, Op
 from tac_opt.placement import CPU, round_price
 from tac_opt.schemas.costs import OpCost
@@ -103,17 +103,17 @@ def list_candidates(
     faults: Mapping[int, Faults],
     known: Mapping[Op, OpCandidates],
 ) -> CandidateTable:
-    """The devices are not asked again about the `known` ops."""
+    """The devices are not sources again about the `known` ops."""
     rows: dict[Hashable, int] = {}
     distinct: list[OpCandidates] = []
-    op_rows, asked = [], judges(request)
+    op_rows, sources = [], cost_sources(request)
     for number, op in enumerate(ops):
         is_unique = number in measured or number in faults or narrower is not None
         op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
         if op_rows[-1] == len(distinct):
-            own, its = measured.get(number, {}), asked
+            own, its = measured.get(number, {}), sources
             if number in faults:
-                its = [replace(j, faults=faults[number].get(n, {})) for n, j in enumerate(asked)]
+                its = [replace(j, faults=faults[number].get(n, {})) for n, j in enumerate(sources)]
             distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, own))
 
     stored = [Site(device) for device in range(len(request.devices))]
@@ -137,7 +137,7 @@ def list_candidates(
 def _ask_devices(
     op: Op,
     request: Request,
-    asked: list[Judge],
+    sources: list[CostSource],
     narrower: Narrower | None,
     measured: Mapping[Site, OpCost],
 ) -> OpCandidates:
@@ -147,8 +147,8 @@ def _ask_devices(
     if (chip := compiled_for(op)) and (compiled := _on_its_chip(op, chip.name, request, measured)):
         return compiled
     retyped = {STORED: [op]} if host_only or request.keep_types else _retyped(op, narrower)
-    for number, judge in enumerate(asked):
-        device = judge.device
+    for number, source in enumerate(sources):
+        device = source.device
         if host_only and number != CPU and not (op.type == COMPOSITE and device.lists(op)):
             refusals[number] = Refusal(f"{host_only}, which only the host can do")
             continue
@@ -161,20 +161,20 @@ def _ask_devices(
             takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
             if dtype == STORED or takes_dtype or site in measured:
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
-                answer = _ask(judge, site, running, form, rewrites, measured.get(site))
+                answer = _ask(source, site, running, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
                     by_site |= {own.site: own for own in _forms(answer, device, request)}
                 elif dtype != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest dtype has the most telling reason
         is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
-        if is_assumed and not judge.faults and not any(site.device == number for site in by_site):
+        if is_assumed and not source.faults and not any(site.device == number for site in by_site):
             assumed = _assumed(device, number, retyped)
             by_site[assumed.site] = assumed
     no_kernel = None
     if not by_site:  # so that the rest of the model still gets an estimate
         no_kernel, by_site[Site(CPU)] = (
             refusals[CPU],
-            _assumed(asked[CPU].device, CPU, {STORED: [op]}),
+            _assumed(sources[CPU].device, CPU, {STORED: [op]}),
         )
     for site in by_site:
         refusals.pop(site.device, None)
@@ -238,7 +238,7 @@ def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:
 
 
 def _ask(
-    judge: Judge,
+    source: CostSource,
     site: Site,
     inference_type: str,
     ops: list[Op],
@@ -246,11 +246,11 @@ def _ask(
     measured: OpCost | None,
 ) -> Candidate | Refusal:
     """What was measured, support included, overrides the profile."""
-    device, (written, *requantizing) = judge.device, ops
+    device, (written, *requantizing) = source.device, ops
     dequantized = site.dtype == WIDENED and device.dequantizes
     as_run = device.as_computed if dequantized else lambda op: op
     candidate = partial(Candidate, site, inference_type, dequantized=dequantized)
-    extras = [judge.answer(extra) for extra in requantizing]
+    extras = [source.answer(extra) for extra in requantizing]
     if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
         return refusal
 
@@ -260,12 +260,12 @@ def _ask(
         return round_price((cost + sum(e.cost for e in extras)) * scale)
 
     must_run = device.is_cpu and not device.is_micro and site.dtype == STORED
-    answer = judge.answer(as_run(written), measured, must_run)
+    answer = source.answer(as_run(written), measured, must_run)
     plain = math.inf if answer.refusal else price(answer.cost)
 
     def part_cost(part: Op) -> float:
         """The rules do not speak for a real tool that has refused the op."""
-        own = judge.answer(as_run(part))
+        own = source.answer(as_run(part))
         return own.cost if own.is_real or not answer.is_real else math.inf
 
     # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
@@ -275,7 +275,7 @@ def _ask(
         if recipe is None and answer.refusal:  # a last resort, since the file grows
             recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:
-            is_timed = answer.is_real and judge.times_forms
+            is_timed = answer.is_real and source.times_forms
             rewritten = candidate(price(recipe.cost), plain, recipe, measured=is_timed)
             return replace(rewritten, inference_type=FLOAT) if recipe.retypes else rewritten
     return answer.refusal or candidate(plain, plain, measured=answer.is_timed)

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from tac_opt.formulation.boundaries import WIDENED, Clamp
 from tac_opt.formulation.candidates import CandidateTable
-from tac_opt.formulation.rewriting import estimate
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.hardware import Hardware, estimate
 from tac_opt.model import Op, Tensor
 from tac_opt.placement import round_price
 from tac_opt.transforms.precision.widen import (

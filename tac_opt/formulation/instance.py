@@ -7,10 +7,10 @@ from types import MappingProxyType
 import numpy as np
 
 from tac_opt.base import Array, shorten
-from tac_opt.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.boundaries import Site, price_boundaries, repeated
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
 from tac_opt.formulation.clamps import list_clamps
+from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.one_file import one_file_limits
 from tac_opt.formulation.repeats import measured_once, runs_in

@@ -3,10 +3,10 @@
 import math
 from functools import cached_property
 
+from tac_opt.backends.claims import unwary
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.hardwares.steering import unwary
 from tac_opt.model import COMPOSITE, Model, Op
 
 KEPT = "kept"  # a mark on tensors: no rewrite may touch their ops

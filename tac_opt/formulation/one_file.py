@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tac_opt.backends.claims import npu_claims, steered_devices
 from tac_opt.formulation.candidates import CandidateTable
 from tac_opt.formulation.runtimes import Loaders
 from tac_opt.graph.calls import UNDELEGATED
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import Steering
-from tac_opt.hardwares.steering import npu_claims, steered_devices
 from tac_opt.model import COMPOSITE, HOST_DTYPES, Model
 from tac_opt.placement import CPU, Budget, Limit, PartitionCap, Together
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tac_opt.formulation.boundaries import Site
 from tac_opt.formulation.request import Request
-from tac_opt.graph.entries import reached_by
+from tac_opt.graph.entry_points import reached_by
 from tac_opt.graph.loops import Trips, calls_of, count_runs, first_calls, outermost
 from tac_opt.model import Op, Signature
 from tac_opt.placement import CPU

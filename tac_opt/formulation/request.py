@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tac_opt.base import Clock, InputError, PathLike, suggest
-from tac_opt.base.containers.opening import Located, locate_model
-from tac_opt.constraints.loading import read_rules, rule_warnings
-from tac_opt.constraints.rules import Rule
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
+from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
+from tac_opt.formulation.constraints.rules import Rule
+from tac_opt.formulation.cost_file import load_costs
 from tac_opt.formulation.forms import Findings, Forms
 from tac_opt.formulation.language_models import keep_ops
 from tac_opt.formulation.resizes import placeholder_obstacles
 from tac_opt.formulation.runtimes import LITERT_LM, Loaders, find_loaders
 from tac_opt.graph.dataflow import Dataflow, trace
-from tac_opt.graph.entries import only_signature
+from tac_opt.graph.entry_points import only_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
@@ -28,7 +28,7 @@ from tac_opt.model import Model
 from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.resizing import fix_sizes, read_sized_model
-from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault, load_costs
+from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault
 from tac_opt.schemas.plan import MarkKind
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
@@ -40,6 +40,7 @@ from tac_opt.schemas.settings import (
     profile_name,
     profile_notes,
 )
+from tac_opt.tflite.containers.opening import Located, locate_model
 from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
 

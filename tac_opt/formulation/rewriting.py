@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tac_opt.base import InputError
 from tac_opt.formulation.language_models import is_kept
-from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.tflite.schema import OP_CODES
 from tac_opt.transforms.rewrite import Rewrite
@@ -48,14 +47,6 @@ class Recipe:
             )
         pairs = zip(built, self.parts, strict=True)
         return [new for own, part in pairs for new in (part.apply(own) if part else [own])]
-
-
-def estimate(op: Op, device: Hardware) -> float:
-    """The device's price for the op, checked, since it may come from a plug-in."""
-    cost = device.op_cost(op)
-    if not 0 <= cost < math.inf:
-        raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
-    return cost
 
 
 def best_recipe(

@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import get_args
 
+from tac_opt.backends.claims import steered_devices
 from tac_opt.base import InputError, suggest
-from tac_opt.base.containers import litertlm
-from tac_opt.base.containers.opening import Located
 from tac_opt.base.files import split_at_file
-from tac_opt.constraints.rules import Rule
+from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.language_models import LanguageModelGpu
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.profile import on_micro, read_rule_set
 from tac_opt.hardwares.spec import DeviceSpec, Steering
-from tac_opt.hardwares.steering import steered_devices
 from tac_opt.model import Model, Op
 from tac_opt.placement import CPU
 from tac_opt.schemas.plan import MarkKind
 from tac_opt.schemas.settings import Settings
+from tac_opt.tflite.containers import litertlm
+from tac_opt.tflite.containers.opening import Located
 
 ALL_MARKS: frozenset[MarkKind] = frozenset(get_args(MarkKind))
 _MEDIAPIPE_RECORD = "TFLITE_METADATA"

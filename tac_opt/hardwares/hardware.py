@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
-from tac_opt.graph.marks import WIDENED
+from tac_opt.base import InputError
+from tac_opt.graph.annotations import WIDENED
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing
 from tac_opt.hardwares.spec import HOST, MICRO, DeviceSpec, size_keys
@@ -152,3 +154,11 @@ def _dequantized(tensor: Tensor) -> Tensor:
     wide = as_float(tensor)
     wide.marks |= {WIDENED, tensor.dtype}
     return wide
+
+
+def estimate(op: Op, device: Hardware) -> float:
+    """The device's price for the op, checked, since it may come from a plug-in."""
+    cost = device.op_cost(op)
+    if not 0 <= cost < math.inf:
+        raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
+    return cost

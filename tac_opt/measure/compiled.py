@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
+from tac_opt.backends.compiler import CompileError, Compiler
 from tac_opt.base import first_few
 from tac_opt.base.clock import Progress
-from tac_opt.compilers.compiler import CompileError, Compiler
 from tac_opt.formulation.forms import Forms
 from tac_opt.formulation.rewriting import MAX_DEPTH
 from tac_opt.graph.dataflow import host_only_reason, trace

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tac_opt.base import Array
 from tac_opt.model import Model
-from tac_opt.targets.job import ON_CPU, ON_GPU_ALONE, job_of_piece
-from tac_opt.targets.target import Pace, Target
+from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, job_of_piece
+from tac_opt.runtime.targets.target import Pace, Target
 
 _BATCH_SECONDS = 50e-6  # long enough for the clock, and too short for most interruptions
 _MIN_BATCHES = 3

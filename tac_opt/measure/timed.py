@@ -14,9 +14,9 @@ from tac_opt.measure.verdicts import Measurement, op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Model, Op
 from tac_opt.runtime.engines import DeviceUnavailable
+from tac_opt.runtime.targets.hosted import LocalTarget
+from tac_opt.runtime.targets.target import JOB_FAILURES, Patience
 from tac_opt.schemas.costs import DeviceCosts, Verdict
-from tac_opt.targets.hosted import LocalTarget
-from tac_opt.targets.target import JOB_FAILURES, Patience
 from tac_opt.transforms.precision.widen import can_widen
 
 TIMED_DEVICES = ("CPU", "GPU")

@@ -11,8 +11,8 @@ from tac_opt.graph.extraction import extract, free_inputs, handle_makers, is_fed
 from tac_opt.measure.stopwatch import Workload
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.samples import random_array
-from tac_opt.targets.job import job_of_piece
-from tac_opt.targets.target import JOB_FAILURES, Target
+from tac_opt.runtime.targets.job import job_of_piece
+from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.transforms.precision.widen import as_float, dequantized, widen
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from tac_opt.base import Array, Clock, InfeasibleError, TimeLimitError
 from tac_opt.formulation.boundaries import STORED
 from tac_opt.formulation.instance import Instance
-from tac_opt.lowering.ops import lowered_model
 from tac_opt.placement import Budget, Problem, Score, score
 from tac_opt.placement.scoring import Violation
+from tac_opt.planner.lowering.ops import lowered_model
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution

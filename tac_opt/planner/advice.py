@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tac_opt.backends.claims import steered_devices
 from tac_opt.base import Array, amount, first_few, plural
 from tac_opt.base.text import percent
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.one_file import unusable
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.steering import steered_devices
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import FLOAT, HYBRID, Op
 from tac_opt.placement import Score, launch_costs

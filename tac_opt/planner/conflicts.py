@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tac_opt.base import Clock, InfeasibleError, plural, printable
-from tac_opt.constraints.rules import Rule, rules_by_op
+from tac_opt.formulation.constraints.rules import Rule, rules_by_op
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import (
     CPU,

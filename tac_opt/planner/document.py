@@ -6,21 +6,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tac_opt.base import first_few, plural
-from tac_opt.constraints.loading import selections
 from tac_opt.formulation.candidates import Candidate
+from tac_opt.formulation.constraints.loading import selections
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.repeats import runs_of_call
 from tac_opt.formulation.request import Request
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.loops import LOOPS
-from tac_opt.graph.ports import signature_ports
-from tac_opt.lowering.raising import Function
-from tac_opt.lowering.state import ValueIds
 from tac_opt.model import COMPOSITE
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.advice import accelerated_share
 from tac_opt.planner.baselines.merges import wrongly_merged
 from tac_opt.planner.baselines.stock import RIGHT_RESULTS, stock_baselines
+from tac_opt.planner.lowering.raising import Function
+from tac_opt.planner.lowering.state import ValueIds
 from tac_opt.planner.notes import plan_notes
 from tac_opt.planner.rewriting import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.search import Found

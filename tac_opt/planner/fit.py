@@ -8,10 +8,10 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.scratch import table_bytes
-from tac_opt.lowering.footprints import Footprints
-from tac_opt.lowering.raising import Function
-from tac_opt.lowering.state import Variable
 from tac_opt.model import FLOAT, Op
+from tac_opt.planner.lowering.footprints import Footprints
+from tac_opt.planner.lowering.raising import Function
+from tac_opt.planner.lowering.state import Variable
 from tac_opt.schemas.plan import Plan, PlannedFunction
 
 _SHOWN_FUNCTIONS = 3

@@ -19,14 +19,18 @@ _NAMED = 3
 
 def plan_notes(found: Found) -> list[str]:
     instance, placed = found.instance, found.best
-    obstacles = one_file_obstacles(found.rivals.fitted, placed)
+    obstacles = one_file_obstacles(found.variants.fitted, placed)
     is_blocked = any(obstacles.values())  # then launches are not to blame
     on_the_cpu = None if is_blocked else _all_on_the_cpu(instance, placed, found.is_optimal)
     accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
         on_the_cpu,
-        *(advice(found.rivals.fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
+        *(
+            advice(found.variants.fitted, instance, placed)
+            if on_the_cpu and found.is_optimal
+            else ()
+        ),
         *obstacles,
         *_failing_compilers(instance, placed),
         *(_faults(found.stored, device) for device in kinds_in_use),

@@ -10,16 +10,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.backends.claims import steered_devices
 from tac_opt.base import Clock, InfeasibleError
 from tac_opt.formulation.instance import Instance
-from tac_opt.hardwares.steering import steered_devices
-from tac_opt.lowering.ops import Lowering
-from tac_opt.lowering.raising import raise_functions
 from tac_opt.placement import Budget, Problem, Score, score
 from tac_opt.placement.scoring import Violation
+from tac_opt.planner.lowering.ops import Lowering
+from tac_opt.planner.lowering.raising import raise_functions
+from tac_opt.planner.marking import one_file
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
-from tac_opt.steering.one_file import one_file
 
 _MOST_PLACEMENTS = 40
 _MOST_OPS = 2000  # summed over the further placements that are sought

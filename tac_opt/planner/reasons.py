@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array, Clock, TimeLimitError
-from tac_opt.constraints.rules import rules_by_op
 from tac_opt.formulation.candidates import OpCandidates
+from tac_opt.formulation.constraints.rules import rules_by_op
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import Launches, Limit, Problem, Score, score
 from tac_opt.planner.search import Found

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from tac_opt.backends.claims import steered_devices
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, first_few, shorten
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.resizes import Axis, Resize, Sizing
 from tac_opt.formulation.runtimes import LITERT_LM
-from tac_opt.hardwares.steering import steered_devices
 from tac_opt.model import Shape
 from tac_opt.placement import CPU
 from tac_opt.planner.search import Found, search

@@ -8,8 +8,8 @@ from tac_opt.base.text import size
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import weight_bytes, with_weight_ops
-from tac_opt.lowering.raising import Function
 from tac_opt.model import COMPOSITE
+from tac_opt.planner.lowering.raising import Function
 from tac_opt.schemas.plan import PlacedOp, Rewriting
 from tac_opt.transforms.op_map import OpMap
 from tac_opt.transforms.passes.constants import FOLD_CONSTANTS

@@ -10,11 +10,11 @@ import numpy as np
 from tac_opt.base import Clock, TimeLimitError
 from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, form_that_allows
 from tac_opt.formulation.request import Request
-from tac_opt.lowering.footprints import with_footprints
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.baselines.streams import StreamBaselines
 from tac_opt.planner.conflicts import infeasibility
+from tac_opt.planner.lowering.footprints import with_footprints
 from tac_opt.planner.one_file import (
     baselines_with_marks,
     cheapest_marked,
@@ -22,7 +22,7 @@ from tac_opt.planner.one_file import (
     marked_solution,
     with_marks,
 )
-from tac_opt.planner.rivals import Rivals, candidates_by_op
+from tac_opt.planner.variants import GraphVariants, candidates_by_op
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
@@ -37,7 +37,7 @@ class Found:
     instance: Instance  # with the bound on errors, if one was needed
     solution: Solution  # of that instance
     lower_bound: float  # on every plan that meets the request; a bound on errors is only a guess
-    rivals: Rivals
+    variants: GraphVariants
     baselines: dict[str, Score]
     accuracy: Accuracy | None = None
     streams: StreamBaselines | None = None  # with the objective `throughput`
@@ -45,7 +45,7 @@ class Found:
     @property
     def stored(self) -> Instance:
         """The instance that the baselines place."""
-        return self.rivals.stored
+        return self.variants.stored
 
     @property
     def best(self) -> Score:
@@ -122,12 +122,12 @@ def _within_error_budget(found: Found, clock: Clock) -> Found:
     # Without ranges, no narrowed candidate was priced.
     precision = found.instance.request.precision
     bound = found.lower_bound if precision and precision.spans is not None else 0.0
-    return Found(instance, solution, bound, found.rivals, baselines, accuracy, streams)
+    return Found(instance, solution, bound, found.variants, baselines, accuracy, streams)
 
 
 def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
-    rivals = Rivals.of(request, known)
-    baselines, contenders = score_baselines(rivals.stored), rivals.contenders(known)
+    variants = GraphVariants.of(request, known)
+    baselines, contenders = score_baselines(variants.stored), variants.contenders(known)
     streams = StreamBaselines.of(contenders, clock) if request.throughput else None
 
     tried: list[_Tried] = []
@@ -136,7 +136,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
         # Marks may cost one form its lead, so a deployed file needs the optimum of each.
         bests = (own.solution.best for own in tried if not request.one_file)
         cutoff = min((own.objective for own in bests if own), default=math.inf)
-        starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
+        starts = [carried_over(own, variants.stored, instance) for own in baselines.values()]
         starts += streams.placing(instance) if streams else []
         return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve, cutoff))
 
@@ -145,7 +145,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     while (winner := min(tried, key=_rank)).solution.best and not clock.expired:
         # Ops that ended up beside the op that they feed can be removed after all.
         target = winner.instance.target
-        whole = rivals.clean if target is None else rivals.fitted[target]
+        whole = variants.clean if target is None else variants.fitted[target]
         if winner.instance is whole:
             break
         on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
@@ -155,7 +155,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
         tried.insert(0, solved(form, clock))
     instance, solution = winner
     if solution.best is None and all(own.solution.proved_by for own in tried):
-        raise infeasibility(_nearest_to_feasible([own.instance for own in tried], rivals), clock)
+        raise infeasibility(_nearest_to_feasible([own.instance for own in tried], variants), clock)
     if solution.best is None:
         is_endless = math.isinf(clock.remaining)  # then it stopped at its default effort
         remedy = "raise a limit, or set a long" if is_endless else "allow a longer"
@@ -164,9 +164,9 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
             f"{remedy} --time-limit"
         )
     if request.one_file and request.precision is None:
-        starts = [carried_over(own, rivals.stored, instance) for own in baselines.values()]
+        starts = [carried_over(own, variants.stored, instance) for own in baselines.values()]
         instance, marked = cheapest_marked(sorted(tried, key=_rank), starts, clock)
-        return Found(instance, marked, marked.lower_bound, rivals, baselines)
+        return Found(instance, marked, marked.lower_bound, variants, baselines)
     bound = min(own.solution.lower_bound for own in tried)
     if math.isclose(bound, solution.best.objective, rel_tol=1e-14):
         bound = solution.best.objective  # the same number, added up in another order
@@ -175,7 +175,7 @@ def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
     may_tie = bool(streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
     if bound < solution.best.objective or may_tie:
         solution = replace(solution, lower_bound=bound, proved_by=None)
-    return Found(instance, solution, bound, rivals, baselines, streams=streams)
+    return Found(instance, solution, bound, variants, baselines, streams=streams)
 
 
 class _Tried(NamedTuple):
@@ -190,9 +190,9 @@ def _rank(tried: _Tried) -> tuple[float, float, bool]:
     return *best.rank, tried.instance.target is not None and not best.partitions
 
 
-def _nearest_to_feasible(forms: list[Instance], rivals: Rivals) -> Instance:
+def _nearest_to_feasible(forms: list[Instance], variants: GraphVariants) -> Instance:
     """Refusals that a rewrite would lift are not to blame, nor is the removal of a pinned op."""
-    changed = [own for own in forms if own is not rivals.stored or own is rivals.clean]
+    changed = [own for own in forms if own is not variants.stored or own is variants.clean]
     return min(reversed(changed), key=lambda own: int((~own.problem.usable.any(axis=1)).sum()))
 
 

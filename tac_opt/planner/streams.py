@@ -11,10 +11,10 @@ from tac_opt.base.text import rate
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.state import StateMap
 from tac_opt.hardwares.spec import HOST
-from tac_opt.lowering.state import Variable
 from tac_opt.model import Op
 from tac_opt.placement import Score
 from tac_opt.planner.baselines.streams import StreamBaselines
+from tac_opt.planner.lowering.state import Variable
 from tac_opt.schemas.plan import Baseline, Plan
 
 _ONE_STATE = "the order of inputs, which the model's state needs"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tac_opt.base import plural, printable
-from tac_opt.constraints.loading import selections
-from tac_opt.constraints.rules import Rule
+from tac_opt.formulation.constraints.loading import selections
+from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.report.summary import describe_selection
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tac_opt.base import Array, Clock, InputError, PathLike
 from tac_opt.base.isolation import run_isolated
-from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import Model, Signature
 from tac_opt.runtime.difference import real_values
 from tac_opt.runtime.execution import Tapped

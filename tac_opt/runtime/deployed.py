@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tac_opt.base import Array, InputError, PathLike
 from tac_opt.base.files import split_at_file
-from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import FLOAT, Model
 from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
 from tac_opt.runtime.litert import CpuModel, read_source
 from tac_opt.schemas.plan import Cost, Plan, PlannedFunction
 from tac_opt.schemas.stamp import read_stamp
 from tac_opt.tflite import dispatch
-from tac_opt.tflite.container import model_source
+from tac_opt.tflite.source import model_source
 
 _COMPILED_OPS = (dispatch.CUSTOM_CODE, "ethos-u")
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.graph.state import StateMap, is_unseeded
-from tac_opt.graph.state_order import hidden_from_xnnpack
+from tac_opt.graph.state import StateMap, hidden_from_xnnpack, is_unseeded
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.schema import DTYPE_CODES

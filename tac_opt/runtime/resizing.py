@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.base.isolation import NativeError
-from tac_opt.graph.marks import mark_neighbours
+from tac_opt.graph.annotations import mark_neighbours
 from tac_opt.graph.shapes import (
     close_open_sizes,
     has_doubtful_shapes,

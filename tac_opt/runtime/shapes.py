@@ -16,7 +16,7 @@ from tac_opt.base.isolation import NativeError, Worker
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.model import Model, Op, Shape, Signature, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
-from tac_opt.tflite.container import model_source
+from tac_opt.tflite.source import model_source
 from tac_opt.tflite.writer import model_bytes, number_tensors
 
 CHILD_BYTES = 192 * MIB  # for LiteRT and small tensors, whatever the model

@@ -1,15 +1,11 @@
 """The cost file that `tac-opt measure` and `tune` write, and `solve --costs` reads."""
 
-import hashlib
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tac_opt.base import MIB, InputError, PathLike
-from tac_opt.base.containers.opening import locate_model
-from tac_opt.base.files import passing_chunks
-from tac_opt.schemas.json_files import load_json
+from tac_opt.base import MIB
 
 COSTS_FORMAT = 1
 MAX_COSTS_BYTES = 256 * MIB
@@ -132,24 +128,3 @@ class Costs(Struct, kw_only=True, forbid_unknown_fields=True):
     model_sha256: str
     input_shapes: dict[str, list[int]] = {}  # as given with --input-shape
     devices: dict[str, DeviceCosts]
-
-
-def file_sha256(path: PathLike) -> str:
-    """Of the model alone, so that its costs hold inside a container and outside it."""
-    data, digest = locate_model(path).data, hashlib.sha256()
-    for chunk in passing_chunks(data):
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def load_costs(path: PathLike, model: PathLike) -> Costs:
-    """Refuses a file that was measured on another model."""
-    remedy = "it is plain JSON, without comments, as tac-opt measure writes it"
-    costs = load_json(Costs, path, "cost file", COSTS_FORMAT, MAX_COSTS_BYTES, remedy)
-    if costs.model_sha256.lower() != (actual := file_sha256(model)):
-        raise InputError(
-            f"{path}: measured on another model, {costs.model} (hash {costs.model_sha256[:12]}), "
-            f"not on {model} ({actual[:12]}); run tac-opt measure on this one"
-        )
-    costs.devices = {name.upper(): device for name, device in costs.devices.items()}
-    return costs

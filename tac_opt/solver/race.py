@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from tac_opt.placement.periods import ledger_of
+from tac_opt.solver.beam import Sweeps
 from tac_opt.solver.state import SearchState
-from tac_opt.solver.sweep import Sweeps
 
 _SMALL = 60  # ops; one narrow sweep often settles so few, before CP-SAT has even loaded
 _EFFORT_A_SECOND = 1_500_000  # of sweeps, in one of CP-SAT's deterministic seconds

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from tac_opt.base import MIB, InputError
-from tac_opt.base.containers import zips
 from tac_opt.model import Buffer
+from tac_opt.tflite.containers import zips
 
 MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked
 ZIP_ERRORS = zips.ZIP_ERRORS

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tac_opt.base import InputError, PathLike
-from tac_opt.base.containers.opening import Located, locate_model
 from tac_opt.model import DTYPE_BITS, Buffer, Model, Op, Quantization, Signature, Subgraph, Tensor
 from tac_opt.tflite import dispatch, schema
 from tac_opt.tflite.archive import find_archive
 from tac_opt.tflite.checks import check_model
+from tac_opt.tflite.containers.opening import Located, locate_model
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.signatures import mend_signatures
 from tac_opt.tflite.tables import MAX_VECTOR_ENTRIES, MalformedError, Tables

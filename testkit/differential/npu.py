@@ -4,9 +4,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
+from tac_opt.backends.qualcomm.toolchain import installed_toolchain
 from tac_opt.base.isolation import NativeError
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
-from tac_opt.compilers.toolchain import installed_toolchain
 from tac_opt.model import COMPOSITE
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.tflite import dispatch

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import tac_opt
+from tac_opt.backends.ethos_u import compiler as vela
 from tac_opt.base.errors import MismatchError
 from tac_opt.checking import accelerators
-from tac_opt.compilers import vela
 from tac_opt.model import Op
 from tac_opt.runtime import micro
 from tac_opt.runtime.engines import GpuModel
 from tac_opt.runtime.litert import CpuModel
-from tac_opt.targets.hosted import LocalTarget
-from tac_opt.targets.target import Patience
+from tac_opt.runtime.targets.hosted import LocalTarget
+from tac_opt.runtime.targets.target import Patience
 from tac_opt.transforms import cleanup
 from testkit import faulty_models
 from testkit.faulty_models import EAGER

@@ -14,11 +14,12 @@ import pytest
 import tac_opt
 from tac_opt.base import TacOptError
 from tac_opt.checking.verification import compare
-from tac_opt.constraints.filter_file import read_filter_file
+from tac_opt.formulation.constraints.filter_file import read_filter_file
+from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.hardwares.profile import profile_text
 from tac_opt.runtime.calibration import Calibration
 from tac_opt.runtime.timing import time_plan
-from tac_opt.schemas.costs import Costs, DeviceCosts, OpCost, file_sha256
+from tac_opt.schemas.costs import Costs, DeviceCosts, OpCost
 from tac_opt.schemas.plan import to_json
 from tac_opt.tflite.reader import read_model
 from testkit.fuzz_trials import PROFILES, run_quietly

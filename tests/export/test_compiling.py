@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.tflite.reader import read_model
 from testkit.deployed_files import FREE_NPU, branching_graph, deploy_with_random_pins
 from testkit.graphs import Graph

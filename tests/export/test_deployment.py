@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.base.containers.opening import locate_model
-from tac_opt.graph.ports import signature_ports
+from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import Buffer, Model, Tensor
 from tac_opt.runtime.samples import save_arrays
 from tac_opt.schemas.stamp import Stamp, read_stamp, stamped
+from tac_opt.tflite.containers.opening import locate_model
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit.containers import MODEL_SECTION, TOKENIZER_SECTION, litertlm_of, task_of

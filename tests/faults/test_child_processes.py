@@ -28,11 +28,11 @@ with child_process(['sh', '-c', 'sleep 600 & echo $! > "$0"; wait', {fifo!r}]) a
 """,
     "compiler": """
 import pathlib, sys, types
-from tac_opt.compilers.compiler import Compiler
+from tac_opt.backends.compiler import Compiler
 Compiler.run(types.SimpleNamespace(), [sys.executable, '-c', {stuck!r}], pathlib.Path(), 600)
 """,
     "agent": """
-from tac_opt.targets import hosted, target
+from tac_opt.runtime.targets import hosted, target
 hosted._program = lambda: {stuck!r}
 hosted.LocalTarget(target.Patience(600, '')).system
 """,

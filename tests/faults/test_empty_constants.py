@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tac_opt import solve
-from tac_opt.base.containers.opening import locate_model
 from tac_opt.base.isolation import run_isolated
 from tac_opt.model import Buffer
 from tac_opt.runtime.litert import CpuModel
+from tac_opt.tflite.containers.opening import locate_model
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.writer import model_bytes

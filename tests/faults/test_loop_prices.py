@@ -9,10 +9,11 @@ import pytest
 
 import tac_opt
 from tac_opt.base.isolation import Worker
+from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.graph.loops import count_runs, count_trips, outermost
-from tac_opt.measure.imported import import_profile
+from tac_opt.measure.importer.imported import import_profile
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.schemas.costs import Costs, file_sha256
+from tac_opt.schemas.costs import Costs
 from tac_opt.tflite.reader import read_model
 from testkit.benchmark_layout import as_proto
 from testkit.graphs import Graph, save

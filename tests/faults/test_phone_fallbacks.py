@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tac_opt
-from tac_opt.targets.android import fallback_in
+from tac_opt.runtime.targets.android import fallback_in
 from testkit.graphs import chain, convolutions
 from testkit.stand_in_phone import StandInPhone
 from tests.resources import require

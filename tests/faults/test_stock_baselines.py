@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import tac_opt
+from tac_opt.backends.compiler import CompileError
+from tac_opt.backends.ethos_u.compiler import DEFAULT_ACCELERATOR, Vela
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
 from tac_opt.base.isolation import run_isolated
-from tac_opt.compilers.compiler import CompileError
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
-from tac_opt.compilers.vela import DEFAULT_ACCELERATOR, Vela
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.engines import GpuModel
 from tac_opt.tflite.reader import read_model

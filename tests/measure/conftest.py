@@ -1,6 +1,6 @@
 import pytest
 
-from tac_opt.schemas.costs import load_costs
+from tac_opt.formulation.cost_file import load_costs
 from testkit.graphs import chain
 
 

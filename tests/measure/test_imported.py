@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from tac_opt.measure.imported import import_profile
+from tac_opt.measure.importer.imported import import_profile
 from tac_opt.model import Model
 from testkit.graphs import Graph, chain
 from tests.measure.profiles import ROWS, TIMES, as_csv, as_text, kernels, times

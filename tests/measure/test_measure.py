@@ -7,15 +7,16 @@ import pytest
 
 import tac_opt
 from tac_opt.base import InputError
-from tac_opt.measure import overheads, profile_rows, timed
-from tac_opt.measure.imported import import_profile
+from tac_opt.measure import overheads, timed
+from tac_opt.measure.importer import profile_rows
+from tac_opt.measure.importer.imported import import_profile
 from tac_opt.measure.verdicts import op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.engines import NO_GPU, DeviceUnavailable
+from tac_opt.runtime.targets.hosted import LocalTarget
+from tac_opt.runtime.targets.target import Patience
 from tac_opt.schemas.costs import Verdict
-from tac_opt.targets.hosted import LocalTarget
-from tac_opt.targets.target import Patience
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.measure.profiles import ROWS, TIMES, as_csv, as_proto, as_text, times

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.compilers.qualcomm import DEFAULT_CHIP, Qualcomm
+from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.resources import DETECTOR, real_model, require_qualcomm

@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from tac_opt.base.isolation import Worker
-from tac_opt.measure.imported import import_profile
+from tac_opt.measure.importer.imported import import_profile
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.resizing import read_sized_model

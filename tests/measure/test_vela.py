@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.compilers.compiler import CompileError
-from tac_opt.compilers.vela import Vela
+from tac_opt.backends.compiler import CompileError
+from tac_opt.backends.ethos_u.compiler import Vela
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.resources import require

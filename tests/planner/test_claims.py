@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tac_opt
+from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.model import Buffer, Model, Op, Quantization, Signature, Tensor
 from tac_opt.runtime.engines import GpuModel
-from tac_opt.schemas.costs import file_sha256
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from testkit import networks

@@ -5,7 +5,7 @@ import tac_opt
 from tac_opt.base import Clock
 from tac_opt.formulation.request import load_request
 from tac_opt.planner.pipeline import make_plan
-from tac_opt.whatif import gather
+from tac_opt.planner.whatif import gather
 from tests.resources import EXAMPLES
 
 

@@ -15,7 +15,7 @@ from tac_opt.model import Model
 from tac_opt.placement import PartitionCap, Together, WeightMemory
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.pipeline import make_plan
-from tac_opt.solver import race, sweep
+from tac_opt.solver import beam, race
 from tac_opt.solver.optimize import optimize
 from testkit.graphs import random_graph
 from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
@@ -128,7 +128,7 @@ def raw_problem(seed):
 @pytest.mark.parametrize("batch", range(SEEDS // 10))
 def test_each_search_alone_agrees_with_enumeration(batch, monkeypatch):
     """Sweeps start far too narrow here, so their bounds and their growth are tested too."""
-    monkeypatch.setattr(sweep, "_FIRST_WIDTH", 1)
+    monkeypatch.setattr(beam, "_FIRST_WIDTH", 1)
     by_sweeps = 0
     for seed in range(20 * batch, 20 * batch + 20):
         problem = raw_problem(seed)

@@ -18,11 +18,11 @@ import pytest
 
 import tac_opt
 from tac_opt.base import MIB, InputError
-from tac_opt.base.containers import member, zips
-from tac_opt.base.containers.opening import locate_model
 from tac_opt.model import Model
-from tac_opt.tflite.container import model_source
+from tac_opt.tflite.containers import member, zips
+from tac_opt.tflite.containers.opening import locate_model
 from tac_opt.tflite.reader import read_model
+from tac_opt.tflite.source import model_source
 from tac_opt.tflite.writer import model_bytes
 from testkit.containers import MODEL_SECTION, TOKENIZER_SECTION, litertlm_of, task_of, zip_of
 from testkit.fuzz_containers import container_mutant

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tac_opt.graph.marks import MASKED, VALUE_PADDED
+from tac_opt.graph.annotations import MASKED, VALUE_PADDED
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.transforms.rewrites import BUILT_IN
 

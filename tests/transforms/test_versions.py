@@ -9,6 +9,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tac_opt.base.isolation import run_isolated
+from tac_opt.export.translate.dialect import tfl_context
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.tflite.reader import parse_model, read_model
 from tac_opt.tflite.schema import DTYPE_CODES, OP_CODES
@@ -18,7 +19,6 @@ from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower, quantiz
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, dequantized, saturate, widen
 from tac_opt.transforms.rewrites.weighted import FlattenFullyConnected
 from tac_opt.transforms.versions import needed_version
-from tac_opt.translate.dialect import tfl_context
 from testkit.stock import invoke
 from tests.resources import require, shared
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tac_opt.graph.marks import WIDENED
+from tac_opt.graph.annotations import WIDENED
 from tac_opt.hardwares.conditions.operands import (
     as_image,
     ends_in_width,

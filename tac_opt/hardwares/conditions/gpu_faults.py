@@ -2,7 +2,7 @@
 
 import math
 
-from tac_opt.graph.marks import (
+from tac_opt.graph.annotations import (
     EXPOSED,
     FLOODED,
     MASKED,

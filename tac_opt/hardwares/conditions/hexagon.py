@@ -2,7 +2,7 @@
 
 import math
 
-from tac_opt.graph.marks import FOLDED_BACK
+from tac_opt.graph.annotations import FOLDED_BACK
 from tac_opt.hardwares.conditions.operands import (
     VALID,
     activations,

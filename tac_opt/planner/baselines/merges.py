@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from tac_opt.backends.claims import needs_separators
+from tac_opt.backends.gpu.separators import separated
 from tac_opt.formulation.instance import Instance
-from tac_opt.hardwares.steering import needs_separators
-from tac_opt.lowering.separators import separated
 from tac_opt.model import Op, Tensor
 from tac_opt.placement import Score
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tac_opt.backends.claims import steered_devices, unwary
 from tac_opt.base import Array
 from tac_opt.formulation.candidates import list_candidates
 from tac_opt.formulation.instance import Instance, formulate_as_stored
@@ -20,13 +21,12 @@ from tac_opt.graph.calls import CPU_CALL
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.state import is_stateful
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.hardwares.steering import steered_devices, unwary
-from tac_opt.lowering.footprints import with_footprints
 from tac_opt.model import COMPOSITE, Op, Tensor
 from tac_opt.placement import CPU, Boundaries, Problem, Score
 from tac_opt.placement.scoring import Violation
 from tac_opt.planner.baselines import score_as_run
 from tac_opt.planner.baselines.delegate import delegate_choices, delegate_sites
+from tac_opt.planner.lowering.footprints import with_footprints
 
 RIGHT_RESULTS = "the need for right results"
 _NO_REWRITES = "--no-rewrites"

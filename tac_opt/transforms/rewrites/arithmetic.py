@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.graph.marks import LEAST_FLOAT, MASKED
+from tac_opt.graph.annotations import LEAST_FLOAT, MASKED
 from tac_opt.graph.op_signature import single_float
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit

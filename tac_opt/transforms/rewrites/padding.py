@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.graph.marks import PADDED
+from tac_opt.graph.annotations import PADDED
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized, to_full_rank
 from tac_opt.transforms.precision.widen import is_eight_bit

@@ -1,0 +1,133 @@
+"""Chooses few marks under which the runtime's sweep gives the GPU the planned nodes.
+
+For each of a few epochs in which the planned nodes might meet, one pass adds a mark wherever a node
+would go astray. The best results are then thinned. That is not always the least number of marks.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.thinning import pruned, traded
+
+_NEVER = 1 << 40 | 1
+_EARLY_EPOCHS = (1, 3, 5, 7)
+_PRUNED_TRIES = 2
+_TRYING_EFFORT = 12_000  # in node visits; beyond it, the tries so far must do if one has worked
+
+
+def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
+    """`start` is the file's own, and `hidden` are nodes that must be. None if no marks will do."""
+    return _chosen(tuple(graph.nodes), tuple(graph.values), start, frozenset(hidden))
+
+
+@lru_cache(8)  # the search marks the placement that is then written
+def _chosen(
+    nodes: tuple[Node, ...], values: tuple[Value, ...], start: int, kept: frozenset[int]
+) -> Sweep | None:
+    graph, starts, hidden = Graph([*nodes], [*values]), (start, 1 - start), {*kept}
+    for first in starts:
+        if (plain := Sweep.of(graph, Marks(first, set(hidden)))).follows_plan:
+            return plain
+    by_cost: dict[Cost, Sweep] = {}
+    tries = (sweep for first in starts for sweep in _Marking(graph, first, hidden).tries())
+    for count, sweep in enumerate(tries, 1):
+        if sweep.follows_plan:
+            by_cost.setdefault(sweep.cost, sweep)
+        has_no_shield = any(not cost.shields for cost in by_cost)
+        if by_cost and count * len(nodes) > _TRYING_EFFORT * (1 if has_no_shield else 3):
+            break
+    thinned = (pruned(by_cost[cost], hidden) for cost in sorted(by_cost)[:_PRUNED_TRIES])
+    best = min(thinned, key=lambda sweep: sweep.cost, default=None)
+    return best and traded(best, hidden)
+
+
+class _Marking:
+    def __init__(self, graph: Graph, start: int, hidden: set[int]) -> None:
+        self._graph, self._start, self._hidden = graph, start, hidden
+        self._planned = [n for n, node in enumerate(graph.nodes) if node.planned]
+        self._before, self._after = _relatives(graph)
+        self._readers = Counter((v, node.planned) for node in graph.nodes for v in node.reads)
+
+    def tries(self) -> Iterator[Sweep]:
+        nodes = self._graph.nodes
+        entries = {v for n in self._planned for v in nodes[n].reads if not self._is_inner(v)}
+        # The links that delay the planned nodes need room in earlier epochs.
+        for reserve in sorted({0, 1, len(entries)}, reverse=True):
+            unbounded = self._pass(_NEVER, reserve).epochs
+            before = max((unbounded[n] for n in self._before), default=0)
+            beside = max((e for n, e in enumerate(unbounded) if n not in self._after), default=0)
+            late = [(epoch | 1) + step for epoch in (before, beside) for step in (0, 2)]
+            # The likeliest come first: the planned nodes wait for no more than they need.
+            for target in dict.fromkeys([*late, *_EARLY_EPOCHS]) if self._planned else [1]:
+                yield self._pass(target, reserve)
+
+    def _is_inner(self, value: int) -> bool:
+        producer = self._graph.values[value].producer
+        return producer != INPUT and self._graph.nodes[producer].planned
+
+    def _pass(self, target: int, reserve: int) -> Sweep:
+        """Aims the planned nodes at the epoch `target`."""
+        sweep = Sweep(self._graph, Marks(self._start, set(self._hidden)))
+        for number, node in enumerate(self._graph.nodes):
+            if node.planned:
+                if sweep.next_epoch() < target < _NEVER:
+                    self._delay(sweep, target, target)
+            elif node.may_join and self._planned and sweep.next_epoch() == target:
+                pass
+            elif node.claimed and number not in self._hidden:
+                room = len(self._planned) - 1 - reserve * (sweep.next_epoch() < target)
+                if not self._find_room(sweep, target, room) and node.hiding is not None:
+                    sweep.marks.hidden.add(number)
+                    for value in node.reads:
+                        sweep.marks.fences.pop((number, value), None)
+            sweep.advance()
+        return sweep
+
+    def _find_room(self, sweep: Sweep, target: int, room: int) -> bool:
+        """Delays the next node until it is in an epoch that it may share."""
+        latest = target - 2 if len(sweep.epochs) in self._before else math.inf
+        while room > 0 and (epoch := sweep.next_epoch()) <= latest:
+            if epoch != target and sweep.sizes[epoch] < room:
+                return True
+            if not self._delay(sweep, epoch + 2, target):
+                break
+        return False
+
+    def _delay(self, sweep: Sweep, epoch: int, target: int) -> bool:
+        """Fences the input of the next node that brings it to an epoch most cheaply."""
+        number, options = len(sweep.epochs), []
+        for value in self._graph.nodes[number].reads:
+            own, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
+            links = sweep.new_links(value, fences)
+            fit = (e != target and sweep.sizes[e] < len(self._planned) - 1 for e in links)
+            if own.can_fence and (not links or (own.can_link and all(fit))):
+                added = max(fences - sweep.depths[value], 0)
+                sharers = self._readers[value, self._graph.nodes[number].planned]
+                price = own.copy_price * (2 * added + len(links))
+                options.append((added, -sharers, price, value, fences))
+        if options:
+            *_, value, fences = min(options)
+            sweep.marks.fences[number, value] = fences
+        return bool(options)
+
+
+def _relatives(graph: Graph) -> tuple[set[int], set[int]]:
+    """The other nodes that a planned node needs; and the planned ones with all that need them."""
+    needs: list[list[int]] = []
+    last_ordered: list[int] = []
+    after: set[int] = set()
+    for number, node in enumerate(graph.nodes):
+        needs.append([graph.values[value].producer for value in node.reads])
+        if node.ordered:
+            needs[-1] += last_ordered
+            last_ordered = [number]
+        if node.planned or not after.isdisjoint(needs[-1]):
+            after.add(number)
+    before: set[int] = set()
+    for number in reversed(range(len(needs))):
+        if graph.nodes[number].planned or number in before:
+            before.update(needs[number])
+    return before - after - {INPUT}, after

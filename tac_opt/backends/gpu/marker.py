@@ -1,0 +1,296 @@
+"""Marks a subgraph so that the GPU accelerator takes exactly the planned ops."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from tac_opt.backends import mark_ops as forms
+from tac_opt.backends.claims import gpu_claims
+from tac_opt.backends.gpu.choosing import choose_marks
+from tac_opt.backends.gpu.claims import views_of
+from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.lifting import lifted
+from tac_opt.backends.stages import Stage
+from tac_opt.graph.calls import UNDELEGATED
+from tac_opt.graph.op_signature import op_signature
+from tac_opt.graph.state import KEPT_IN_ORDER
+from tac_opt.hardwares.hardware import Hardware, estimate
+from tac_opt.hardwares.spec import HOST
+from tac_opt.model import Op, Subgraph, Tensor
+from tac_opt.placement import round_price
+from tac_opt.schemas.plan import Mark, MarkKind
+from tac_opt.transforms.passes.low_rank import rank_of
+
+_SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
+
+
+class _Hiding(NamedTuple):
+    kind: MarkKind
+    cost: Cost
+
+
+@dataclass
+class _Marked:
+    stages: list[Stage]
+    marks: list[Mark]
+    graphs: list[Subgraph]
+
+
+class GpuMarker:
+    """Works on *units*: single ops, and an NPU's partitions, which its compiler makes one op."""
+
+    def __init__(self, gpu: Hardware, kinds: frozenset[MarkKind], is_pinned: bool) -> None:
+        self._is_pinned = is_pinned
+        self._gpu, self._views, self._kinds = gpu, views_of(gpu), kinds
+        self._verdicts: dict[object, tuple[bool, ...]] = {}
+        self._hidings: dict[object, _Hiding | None] = {}
+        self._signature = cache(op_signature)
+        self._copies: dict[object, tuple[float, bool]] = {}
+
+    def mark(
+        self, stages: Sequence[Stage], subgraph: int, graphs: list[Subgraph]
+    ) -> tuple[list[Stage], list[Mark]] | None:
+        """Shields add to `graphs`. None if no marks will do."""
+        stages, marks = self._apart_from_npu(stages, subgraph)
+        units = [
+            Stage(device, own)
+            for device, ops in stages
+            for own in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
+        ]
+        if marks and "fence" not in self._kinds:
+            return None
+        claims, (bare, tensors) = [self._claims(unit) for unit in units], self._graph(units)
+        if not units or _follows_plan(bare, claims):
+            return list(stages), marks
+        hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
+        doubtful = {number for number, own in enumerate(claims) if len(set(own)) > 1}
+        # Marks for one view may hold under the others too. If not, hiding settles the doubts.
+        attempts: list[tuple[Sequence[bool], set[int]]] = [(own, set()) for own in _views(claims)]
+        attempts += [(attempts[0][0], doubtful)] * bool(doubtful and doubtful <= hidings.keys())
+        results: list[tuple[Cost, int, _Marked]] = []
+        priced = self._priced(bare, tensors, hidings)
+        for view, hidden in attempts:
+            graph = _viewed(priced, view)
+            if sweep := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
+                marked = _Marked([], list(marks), list(graphs))
+                self._apply(marked, subgraph, units, hidings, tensors, sweep)
+                if _follows_plan(
+                    self._graph(marked.stages)[0], [*map(self._claims, marked.stages)]
+                ):
+                    results.append((sweep.cost, len(results), marked))
+                    if not (sweep.cost.shields or sweep.cost.versions):
+                        break
+        if not results:
+            return None
+        best = min(results)[-1]
+        graphs[:] = best.graphs
+        return best.stages, best.marks
+
+    def _apart_from_npu(
+        self, stages: Sequence[Stage], subgraph: int
+    ) -> tuple[list[Stage], list[Mark]]:
+        """LiteRT fails on a tensor that two accelerators touch, unless they have a type of buffer
+        in common. So the second to touch one gets a copy from the CPU."""
+        owners: dict[Tensor, str] = {}
+        copies: dict[Tensor, Tensor] = {}
+        apart, marks = [], []
+        for device, ops in stages:
+            tensors = [] if device == HOST else [t for op in ops for t in op.tensors]
+            foreign = [t for t in tensors if owners.setdefault(t, device) != device]
+            shared = dict.fromkeys(filter(forms.can_fence, foreign))
+            for tensor in (tensor for tensor in shared if tensor not in copies):
+                apart.append(Stage(HOST, fence := forms.fence(tensor)))
+                copies[tensor] = fence[-1].outputs[0]
+                marks.append(Mark("fence", subgraph, tensor.name, 2 * self._copying(tensor)[0]))
+            new = {tensor: copies[tensor] for tensor in shared}
+            apart.append(Stage(device, [forms.renewed(op, new) for op in ops]))
+        return apart, marks
+
+    def _claims(self, unit: Stage) -> tuple[bool, ...]:
+        """By view."""
+        op, count = unit.ops[0], len(self._views)
+        if unit.device not in (HOST, self._gpu.name) or _unpacks_halves(op):
+            return (False,) * count
+        if unit.device != HOST:
+            return (not op.is_weight_op or self._views[0](op),) * count
+        if (key := self._signature(op)) not in self._verdicts:
+            self._verdicts[key] = tuple(claims(op) for claims in self._views)
+        return self._verdicts[key]
+
+    def _graph(self, units: list[Stage]) -> tuple[Graph, list[Tensor]]:
+        """A RESHAPE that only its rank keeps on the CPU is no choice of the plan, unless the user
+        has pinned ops. A GPU that takes rank 5 may have it, which saves a copy to hide it."""
+        graph, tensors = _graph(units)
+        for number, (device, (op, *_)) in enumerate(() if self._is_pinned else units):
+            if device == HOST and op.type == "RESHAPE" and rank_of(op) == 5:
+                graph.nodes[number] = graph.nodes[number]._replace(may_join=True)
+        return graph, tensors
+
+    def _is_claimed(self, op: Op) -> bool:
+        return any(self._claims(Stage(HOST, [op])))
+
+    def _price(self, op: Op) -> float:
+        host = self._gpu.host
+        return round_price(estimate(op, host) * host.op_scale(op))
+
+    def _hiding(self, unit: Stage) -> _Hiding | None:
+        op = unit.ops[0]
+        if unit.device != HOST or not self._is_claimed(op):
+            return None
+        if (key := self._signature(op)) not in self._hidings:
+            self._hidings[key] = self._cheapest_hiding(op)
+        return self._hidings[key]
+
+    def _cheapest_hiding(self, op: Op) -> _Hiding | None:
+        lift = lifted(op, {}) if "lift" in self._kinds else None
+        lift = lift if lift and not any(map(self._is_claimed, lift.ops)) else None
+        price = math.fsum(map(self._price, lift.before + lift.after)) if lift else 0
+        if lift and lift.op.version == op.version:
+            return _Hiding("lift", Cost(0, 0, 1, price))
+        if "version" in self._kinds and forms.outdated(op, self._is_claimed):
+            return _Hiding("version", Cost(0, 1, 1))
+        if lift:
+            return _Hiding("lift", Cost(0, 1, 1, price))
+        if "shield" not in self._kinds:
+            return None
+        if op.type == "CUSTOM" or any(tensor.is_variable for tensor in op.operands):
+            return None  # only XNNPACK may have its kernel, or its state would be left behind
+        return _Hiding("shield", Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
+
+    def _priced(self, graph: Graph, tensors: list[Tensor], hidings: dict[int, _Hiding]) -> Graph:
+        nodes = [
+            node._replace(hiding=hidings[n].cost) if n in hidings else node
+            for n, node in enumerate(graph.nodes)
+        ]
+        pairs = zip(graph.values, tensors, strict=True)
+        return Graph(nodes, [Value(v.producer, *self._copying(t)) for v, t in pairs])
+
+    def _copying(self, tensor: Tensor) -> tuple[float, bool]:
+        """A value's `copy_price` and `can_link`."""
+        if not (forms.can_fence(tensor) and "fence" in self._kinds):
+            return math.inf, False
+        if (key := (tensor.dtype, tensor.sizes, tensor.is_quantized)) not in self._copies:
+            copy = forms.link(tensor)
+            can_link = forms.can_reshape(tensor) and all(self._claims(Stage(HOST, [copy])))
+            self._copies[key] = self._price(copy), can_link
+        return self._copies[key]
+
+    def _apply(
+        self,
+        marked: _Marked,
+        subgraph: int,
+        units: list[Stage],
+        hidings: dict[int, _Hiding],
+        tensors: list[Tensor],
+        sweep: Sweep,
+    ) -> None:
+        chains = [[tensor] for tensor in tensors]  # by value: after no fence, one, and so on
+        twins: dict[Tensor, Tensor] = {}
+        copies: dict[Op, Mark] = {}  # the RESHAPEs of lifts
+        for number, (device, ops) in enumerate(units):
+            fenced = {}
+            for value in sweep.graph.nodes[number].reads:
+                chain, depth = chains[value], sweep.marks.fences.get((number, value), 0)
+                while len(chain) <= depth:
+                    needs_link = len(chain) > 1 or not sweep.made_in(value) & 1
+                    added = [forms.link(chain[-1])] * needs_link
+                    added += forms.fence(added[0].outputs[0] if added else chain[-1])
+                    chain.append(added[-1].outputs[0])
+                    price = round_price(sweep.graph.values[value].copy_price * len(added))
+                    marked.stages += [Stage(HOST, [op]) for op in added]
+                    marked.marks.append(Mark("fence", subgraph, chain[0].name, price))
+                if depth:
+                    fenced[chain[0]] = chain[depth]
+            if number in sweep.marks.hidden:
+                kind, cost = hidings[number]
+                marked.marks.append(
+                    mark := Mark(kind, subgraph, ops[0].name, round_price(cost.price))
+                )
+                if kind == "lift" and (lift := lifted(ops[0], twins)):
+                    ops, mark.cost = lift.ops, 0.0
+                    copies |= dict.fromkeys(lift.before + lift.after, mark)
+                elif kind == "version" and (later := forms.outdated(ops[0], self._is_claimed)):
+                    ops = [later]
+                else:
+                    ops = [forms.shielded(ops[0], marked.graphs)]
+                marked.stages += [Stage(HOST, [op]) for op in ops]
+            else:
+                marked.stages.append(Stage(device, [forms.renewed(op, fenced) for op in ops]))
+        # Between two lifted ops, a tensor need not come down.
+        read = {tensor for unit in marked.stages for op in unit.ops for tensor in op.operands}
+        read.update(marked.graphs[subgraph].outputs)
+        spare = {op for op in copies if op.outputs[0] not in read}
+        marked.stages = [unit for unit in marked.stages if unit.ops[0] not in spare]
+        for op in (op for op in copies if op not in spare):
+            copies[op].cost = round_price(copies[op].cost + self._price(op))
+        self._start_with(marked.stages, bool(sweep.marks.start))
+
+    def _start_with(self, units: list[Stage], claimed: bool) -> None:
+        """The file's first op decides which kind of epoch comes first."""
+        made: set[Tensor] = set()
+        is_after_effect = False
+        for number, unit in enumerate(units):
+            is_ready = all(made.isdisjoint(op.operands) for op in unit.ops)
+            is_ready &= not (_is_ordered(unit) and is_after_effect)
+            if is_ready and set(self._claims(unit)) == {claimed}:
+                units.insert(0, units.pop(number))
+                return
+            made.update(tensor for op in unit.ops for tensor in op.outputs)
+            is_after_effect |= _is_ordered(unit)
+
+
+def ops_on_gpu(graph: Subgraph, gpu: Hardware, among: Container[Op]) -> list[Op]:
+    """Those that the stock accelerator would take, if it saw only the ones `among`."""
+    claims, units = gpu_claims(gpu)[0], [Stage(HOST, [op]) for op in graph.ops]
+    claimed = [op in among and not _unpacks_halves(op) and claims(op) for op in graph.ops]
+    if graph.name.startswith(UNDELEGATED) or not any(claimed):
+        return []
+    sweep = Sweep.of(_viewed(_graph(units)[0], claimed), Marks(int(claimed[0])))
+    ((largest, _),) = sweep.sizes.most_common(1)
+    return [op for op, epoch in zip(graph.ops, sweep.epochs, strict=True) if epoch == largest]
+
+
+def _views(claims: list[tuple[bool, ...]]) -> list[tuple[bool, ...]]:
+    """The distinct ones, each by unit."""
+    return list(dict.fromkeys(zip(*claims, strict=True)))
+
+
+def _follows_plan(graph: Graph, claims: list[tuple[bool, ...]]) -> bool:
+    """As it stands, under every view."""
+    viewed = (_viewed(graph, view) for view in _views(claims))
+    return all(Sweep.of(seen, Marks(int(seen.nodes[0].claimed))).follows_plan for seen in viewed)
+
+
+def _viewed(graph: Graph, claimed: Sequence[bool]) -> Graph:
+    nodes = [
+        node if claims else node._replace(claimed=False, planned=False)
+        for node, claims in zip(graph.nodes, claimed, strict=True)
+    ]
+    return Graph(nodes, graph.values)
+
+
+def _graph(units: list[Stage]) -> tuple[Graph, list[Tensor]]:
+    """With every node claimed, and no way to mark it. Also returns each value's tensor."""
+    producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
+    numbers: dict[Tensor, int] = {}
+    nodes = []
+    for number, unit in enumerate(units):
+        read = [t for op in unit.ops for t in op.inputs if t and not (t.data or t.external)]
+        outer = [t for t in dict.fromkeys(read) if producers.get(t) != number]
+        reads = tuple([numbers.setdefault(tensor, len(numbers)) for tensor in outer])
+        rides_along = len(unit.ops) == 1 and _unpacks_halves(unit.ops[0])
+        nodes.append(Node(reads, True, unit.device != HOST, None, _is_ordered(unit), rides_along))
+    return Graph(nodes, [Value(producers.get(t, INPUT)) for t in numbers]), list(numbers)
+
+
+def _is_ordered(unit: Stage) -> bool:
+    op = unit.ops[0]
+    return op.type in KEPT_IN_ORDER or "resource" in [tensor.dtype for tensor in op.tensors]
+
+
+def _unpacks_halves(op: Op) -> bool:
+    """The GPU reads float16 weights itself, and never counts their DEQUANTIZE."""
+    source = op.input(0) if op.type == "DEQUANTIZE" else None
+    return bool(source and source.data and source.dtype == "float16")

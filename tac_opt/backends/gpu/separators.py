@@ -1,0 +1,190 @@
+"""Copies that keep LiteRT's GPU accelerator from faults that lie between its ops.
+
+Rules see the stored graph. Which ops really meet, and which results must leave the GPU, is known
+only after passes, rewrites and the placement. None is priced: most join the kernel before them, or
+precede a download.
+"""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from tac_opt.graph.annotations import LEAST_FLOAT, POOLED
+from tac_opt.graph.op_signature import single_float
+from tac_opt.hardwares.conditions.gpu_faults import LANES
+from tac_opt.hardwares.conditions.operands import as_image, working_axes
+from tac_opt.model import COMPOSITE, Op, Tensor
+from tac_opt.transforms.precision.widen import as_float, conversion, is_eight_bit
+from tac_opt.transforms.rewrite import integers, like
+from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
+from tac_opt.transforms.rewrites.copies import can_copy, copy_op
+from tac_opt.transforms.versions import make
+
+# No merge swallows the operands or results of these, which may be a whole cache.
+_NEVER_MERGED = frozenset({COMPOSITE, "CUSTOM", "DYNAMIC_UPDATE_SLICE", "TRANSPOSE"})
+_DROPPED_IF_IDLE = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SLICE", "STRIDED_SLICE")
+_JOINS = ("CONCATENATION", "PACK")
+_LAYERS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_PRODUCTS = "BATCH_MATMUL CONV_2D Convolution2DTransposeBias FULLY_CONNECTED TRANSPOSE_CONV".split()
+_AFFINE = ("ADD", "MUL")
+_FOLDING = (*_PRODUCTS, "DEPTHWISE_CONV_2D")  # into whose weights it folds those, with a constant
+_UNBOUNDED = ("EXP", "LOG", "RSQRT", "SQRT")
+
+
+def separated(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
+    """The ops of one partition, with copies among them."""
+    leaving = set(outputs)
+    ops = [_finite(op) if op.type == "PADV2" and op.outputs[0] in leaving else op for op in ops]
+    ops = _with_neighbours_apart(_with_clean_lanes(ops))
+    return _with_outputs_apart(ops, leaving) + _unread_as_floats(ops, leaving)
+
+
+def _finite(padding: Op) -> Op:
+    """Apart from its pool, it needs a value that a shader can hold. No pool picks that either."""
+    if POOLED not in padding.outputs[0].marks:
+        return padding
+    least = Tensor.constant(f"{padding.name}/least", np.array(LEAST_FLOAT, np.float32))
+    return padding.with_tensors({padding.operands[2]: least})
+
+
+def _with_clean_lanes(ops: list[Op]) -> list[Op]:
+    """Channels are stored in fours. A sum multiplies the spare lanes by 0, which keeps a NaN such
+    as that of 0 / 0. A TILE by 1 fills them with real values."""
+    tainted: set[Tensor] = set()
+    clean: list[Op] = []
+    for op in ops:
+        if tainted and _sums_lanes(op):
+            copies = {t: like(t, f"clean_for_{op.name}") for t in op.operands if t in tainted}
+            for tensor, copy in copies.items():
+                repeats = integers(copy, "repeats", [1] * len(tensor.shape))
+                clean.append(make("TILE", (tensor, repeats), copy))
+            op = op.with_tensors(copies) if copies else op
+        clean.append(op)
+        for result in op.outputs:
+            is_real = result.dtype == "float32" or result.is_quantized
+            if is_real and _channels(result) % LANES and _taints(op, result, tainted):
+                tainted.add(result)
+    return clean
+
+
+def _channels(tensor: Tensor) -> int:
+    return as_image(tensor.shape)[-1]
+
+
+def _sums_lanes(op: Op) -> bool:
+    if op.type in ("MEAN", "REDUCE_PROD", "SUM"):
+        axes, rank = working_axes(op)
+        return rank > 1 and rank - 1 in axes
+    return op.kind in _PRODUCTS
+
+
+def _taints(op: Op, result: Tensor, tainted: set[Tensor]) -> bool:
+    """Whether the result's spare lanes may not be finite. One value that is broadcast fills all."""
+    if any(math.isinf(single_float(tensor) or 0) for tensor in op.operands):
+        return True
+    if op.type not in BROADCASTING_OPS:
+        return op.type in _UNBOUNDED or not tainted.isdisjoint(op.operands)
+    by_lane = [t for t in op.operands if math.prod(t.shape[-1:]) > 1 or _channels(result) == 1]
+    by_lane = [t for t in by_lane if not (t.is_constant and t.elements == 1)]
+    divides = op.type in ("DIV", "FLOOR_DIV", "FLOOR_MOD") and op.operands[1] in by_lane
+    return divides or op.type == "POW" or not tainted.isdisjoint(by_lane)
+
+
+def _unread_as_floats(ops: list[Op], outputs: set[Tensor]) -> list[Op]:
+    """It crashes on an 8-bit result that nothing needs, but not on such a float."""
+    needed = outputs.union(tensor for op in ops for tensor in op.operands)
+    unread = (t for op in ops for t in op.outputs if is_eight_bit(t) and t not in needed)
+    return [conversion(tensor, as_float(tensor)) for tensor in unread]
+
+
+def _with_neighbours_apart(ops: list[Op]) -> list[Op]:
+    # The ops that a reader may meet, once RESHAPEs are dropped and paddings merged.
+    origins: dict[Tensor, list[tuple[Op, int]]] = {}
+    apart: list[Op] = []
+    for op in ops:
+        copies = {
+            tensor: like(tensor, f"apart_for_{op.name}")
+            for tensor in op.operands
+            if not tensor.is_constant and can_copy(tensor)
+            if _is_idle(op) or any(_merges_wrongly(*own, op) for own in origins.get(tensor, ()))
+        }
+        apart += [copy_op(tensor, copy) for tensor, copy in copies.items()]
+        apart.append(op.with_tensors(copies) if copies else op)
+        if not _only_reshapes(op):
+            before = (own for t in op.operands for own in origins.get(t, ()) if t not in copies)
+            scalings = [own for own in before if own[0].type in _AFFINE] if _pads(op) else []
+            origins |= {tensor: [(op, n), *scalings] for n, tensor in enumerate(op.outputs)}
+        elif op.operands[0] in origins:
+            origins[op.outputs[0]] = origins[op.operands[0]]
+    return apart
+
+
+def _only_reshapes(op: Op) -> bool:
+    return op.type == "RESHAPE" or (op.type in ("PACK", "UNPACK") and len(op.tensors) == 2)
+
+
+def _is_idle(op: Op) -> bool:
+    """Dropping it could leave an op with one tensor twice, or lose an output."""
+    return op.type in _DROPPED_IF_IDLE and op.operands[0].shape == op.outputs[0].shape
+
+
+def _merges_wrongly(producer: Op, position: int, reader: Op) -> bool:
+    if len(producer.outputs) > 1:  # it would read one piece in the kernel that writes them all
+        computed = [tensor for tensor in reader.operands if not tensor.is_constant]
+        return position > 0 and len(computed) > 1 and reader.type in (*BROADCASTING_OPS, *_JOINS)
+    if _pads(producer):
+        return _misreads_padding(producer, reader)
+    if reader.type in ("REDUCE_MAX", "REDUCE_MIN"):  # it would add within the reduction, wrongly
+        return producer.type == "ADD" and not any(t.is_constant for t in producer.operands)
+    # One fold leads to the next, so an ADD or MUL may meet a layer beyond its neighbour.
+    if not {producer.kind, reader.kind} <= {*_AFFINE, *_FOLDING}:
+        return False
+    is_grouped = reader.type == "CONV_2D" and len({t.shape[-1:] for t in reader.operands[:2]}) > 1
+    return _enlarges(producer) or _enlarges(reader) or (is_grouped and producer.type == "MUL")
+
+
+def _pads(op: Op) -> bool:
+    """It makes a padding of a join with zeros."""
+    if op.type in _JOINS:
+        return len(op.inputs) == 2 and any(map(_may_be_zeros, op.operands))
+    return op.type in ("PAD", "PADV2")
+
+
+def _misreads_padding(padding: Op, reader: Op) -> bool:
+    """Once merged, a padding is zeros to a layer or an ADD, and nothing to a pool."""
+    if reader.type.endswith("POOL_2D"):
+        return POOLED not in padding.outputs[0].marks
+    if _pads(reader):  # which may be merged first
+        return "PADV2" in (padding.type, reader.type)
+    if padding.type == "PADV2":
+        return reader.type in (*_LAYERS, "ADD")
+    computed = {tensor for tensor in reader.operands if not tensor.is_constant}
+    is_plain = len(computed) == 2 and len({tensor.shape for tensor in reader.tensors}) == 1
+    return reader.type == "ADD" and not is_plain
+
+
+def _enlarges(op: Op) -> bool:
+    """Whether it is an ADD or MUL whose constant broadcasts its one computed operand."""
+    computed = [t for t in op.operands if op.type in _AFFINE and not t.is_constant]
+    return len(computed) == 1 and as_image(computed[0].shape) != as_image(op.outputs[0].shape)
+
+
+def _may_be_zeros(tensor: Tensor) -> bool:
+    is_plain = tensor.is_readable and not tensor.is_quantized
+    return tensor.is_constant and not (is_plain and tensor.values().any())
+
+
+def _with_outputs_apart(ops: list[Op], outputs: set[Tensor]) -> list[Op]:
+    """A merge forgets that a tensor between its ops is an output too, unless a copy reads it."""
+    read = {tensor for op in ops if op.type not in _NEVER_MERGED for tensor in op.operands}
+    inner: dict[Tensor, Tensor] = {}
+    apart: list[Op] = []
+    for op in ops:
+        is_safe = op.type in _NEVER_MERGED or op.type == "RESHAPE"
+        exposed = [] if is_safe else [tensor for tensor in op.outputs if tensor in outputs]
+        exposed = [tensor for tensor in exposed if tensor in read and tensor.dtype == "float32"]
+        inner |= {tensor: like(tensor, "inner") for tensor in exposed}
+        apart.append(op if inner.keys().isdisjoint(op.tensors) else op.with_tensors(inner))
+        apart += [copy_op(inner[tensor], tensor) for tensor in exposed]
+    return apart

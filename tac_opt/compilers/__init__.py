@@ -1,1 +1,0 @@
-"""Vendors' compilers, which say what their chips run."""

@@ -1,0 +1,41 @@
+"""The parts of a model that its entry points reach."""
+
+from dataclasses import replace
+
+from tac_opt.base import InputError, suggest
+from tac_opt.model import Model, Signature, Subgraph, Tensor
+from tac_opt.schemas.plan import PlannedSignature, Port
+
+
+def reached_by(model: Model, entry: Signature) -> set[int]:
+    """The subgraphs that a call may run."""
+    return {entry.subgraph, *model.called_by(model.subgraphs[entry.subgraph].ops)}
+
+
+def only_signature(model: Model, key: str) -> Model:
+    """The other subgraphs stay as empty ones, so that every op keeps its place."""
+    entries = {entry.key: entry for entry in model.entries()}
+    if key not in entries:
+        raise InputError(f"--signature: the model has no {key!r}; {suggest(key, entries)}")
+    if len(entries) == 1:
+        return model
+    kept = reached_by(model, entries[key])
+    graphs = [
+        graph if number in kept else Subgraph(graph.name, [], [], [])
+        for number, graph in enumerate(model.subgraphs)
+    ]
+    return replace(model, subgraphs=graphs, signatures=[entries[key]])
+
+
+def signature_ports(model: Model) -> list[PlannedSignature]:
+    return [
+        PlannedSignature(entry.key, entry.subgraph, _ports(entry.inputs), _ports(entry.outputs))
+        for entry in model.entries()
+    ]
+
+
+def _ports(tensors: dict[str, Tensor]) -> list[Port]:
+    return [
+        Port(name, t.index, t.dtype, list(t.shape), list(t.recorded_signature or t.shape))
+        for name, t in tensors.items()
+    ]

@@ -1,0 +1,1 @@
+"""Reads a `benchmark_model` profile, and ties its rows to a model's ops."""

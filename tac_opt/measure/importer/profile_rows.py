@@ -1,0 +1,166 @@
+"""Reads the per-op rows of a `benchmark_model` profile: text, CSV or protobuf."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import re2
+from ai_edge_litert.profiling_info_pb2 import BenchmarkProfilingData
+from google.protobuf.message import DecodeError
+
+from tac_opt.base import MIB, InputError, PathLike, read_bytes, shorten
+from tac_opt.base.files import decode
+from tac_opt.measure.importer.spreadsheet import LOST_BANNER, plain_lines
+
+MAX_IMPORT_BYTES = 32 * MIB
+REMEDY = "make one with benchmark_model --enable_op_profiling=true"
+INTERNAL = -1  # in place of a subgraph: the table "Delegate internal", which all of them share
+_MAX_US = 1e12
+
+# RE2 takes linear time on any line. Types hold commas and numbers, so the name anchors a row.
+_LOG_PREFIX = re2.compile(r"(?i)^(?:INFO:|[\d\-:. ]*I[ /]tflite *(?:\([ \d]+\))? *:)")
+_SUBGRAPH = re2.compile(r"^subgraph \(index: *(\d{1,9})\b")
+_NUMBER = r"-?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
+_FIGURE = rf"[,\s]+({_NUMBER})"
+_ROW_END = (
+    rf"{_FIGURE}{_FIGURE}(?:[,\s]+{_NUMBER}%?){{3}}[,\s]+(\d{{1,18}})(?:\.0+)?[,\s]+([^\d\s,].*)$"
+)
+_ROW = re2.compile(rf"(?i)^(.+?)(){_ROW_END}")
+_ROW_WITH_START = re2.compile(rf"(?i)^(.+?){_FIGURE}{_ROW_END}")
+_TABLE_ENDS = ("=", "number of nodes", "timings (")
+_THREADS = re2.compile(r"(?i)(?:num threads|#threads used for cpu inference): *\[(-?\d{1,4})\]")
+_NOT_DELEGATED = re2.compile(r"(?i)will not be executed by the delegate|no operations will run on")
+
+
+class OtherModelError(Exception):
+    """The profile contradicts the model."""
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One line of a profile: an op, a delegate's partition or kernel, or a step of the runtime."""
+
+    place: str  # where the user finds it in the file
+    subgraph: int
+    type: str
+    name: str
+    us: float  # the mean of one call
+    calls: int
+    span: tuple[float, float] | None = None  # when its first call began and ended
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether it is one of a delegate's own kernels, which name no op."""
+        return any(text[:9].casefold() == "delegate/" for text in (self.name, self.type))
+
+    @property
+    def is_partition(self) -> bool:
+        is_named_so = "delegate" in self.op_type or self.op_type.startswith("litert_")
+        return is_named_so and not self.is_kernel
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name.startswith("[") and not (self.is_kernel or self.is_partition)
+
+    @property
+    def op_type(self) -> str:
+        return self.type.casefold().partition("/")[0]  # a kernel's description may follow
+
+    @property
+    def number(self) -> int | None:
+        """An op's index, or a kernel's place in its partition. Old versions print neither."""
+        digits = self.name.rpartition(":")[2]
+        return int(digits) if digits.isdecimal() and len(digits) < 10 else None
+
+    @property
+    def outputs(self) -> str:
+        """The names between the brackets."""
+        return self.name.rpartition("]")[0][1:]
+
+    def describe(self) -> str:
+        label = self.name if self.name[:9].casefold() == "delegate/" else self.type
+        return f"{self.place} {shorten(label)!r}"
+
+
+class Profile(NamedTuple):
+    rows: list[Row]  # of the regular runs, in the order in which they first ran
+    threads: int | None = None
+    is_undelegated: bool = False  # the log says that the delegate took no op
+
+
+def read_profile(path: PathLike) -> Profile:
+    data = read_bytes(path, "profile", MAX_IMPORT_BYTES)
+    is_text = any(mark in data.lower() for mark in (b"run order", b"node type"))
+    if is_text or data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = decode(data, path)
+        stated = _THREADS.search(text)
+        threads = max(int(stated[1]), 1) if stated else None  # -1 is the default, which is one
+        profile = Profile(list(_text_rows(text, path)), threads, bool(_NOT_DELEGATED.search(text)))
+    else:
+        profile = Profile(list(_proto_rows(data, path)))
+    for row in profile.rows:
+        if not 0 <= row.us <= _MAX_US:
+            raise InputError(f"{path}: {row.place}: {row.us:g} us is not a possible time")
+    return profile
+
+
+def _text_rows(text: str, path: PathLike) -> Iterator[Row]:
+    subgraph, pattern = 0, _ROW
+    initializing = in_table = False
+    is_first_table = True  # under its heading, as Run Order is
+    for number, plain in enumerate(plain_lines(text), 1):
+        line = _LOG_PREFIX.sub("", plain).strip(", \t") if ":" in plain[:80] else plain
+        folded = line.casefold()
+        if not line or line.startswith(("#", "//")):
+            continue
+        if "profiling info for" in folded:
+            subgraph, initializing = 0, "initialization" in folded
+            in_table, is_first_table = False, True
+        elif (heading := _heading(folded)) is not None:
+            subgraph, in_table, is_first_table = heading, False, "timings (" not in folded
+        elif folded.startswith(_TABLE_ENDS):
+            is_run_order = folded.strip("= ,") == "run order"
+            in_table = not initializing and (
+                is_run_order or (line == LOST_BANNER and is_first_table)
+            )
+            is_first_table = False
+        elif in_table and folded.startswith(("[node type]", "node type")):
+            pattern = _ROW_WITH_START if "start" in folded else _ROW
+        elif in_table:
+            try:
+                kind, start, first, mean, calls, name = pattern.match(line).groups()
+                span = (float(start), float(start) + float(first)) if start else None
+                us = float(mean) * 1000
+            except (AttributeError, ValueError):
+                raise InputError(
+                    f"{path}:{number}: not a row of the Run Order table; "
+                    "import the profile as benchmark_model wrote it"
+                ) from None
+            yield Row(f"line {number}", subgraph, kind, name, us, int(calls), span)
+
+
+def _heading(line: str) -> int | None:
+    """The subgraph whose tables follow the line."""
+    if line.startswith("subgraph") and (found := _SUBGRAPH.match(line)):
+        return int(found[1])
+    if line.startswith("delegate internal"):
+        return INTERNAL
+    return 0 if line.startswith("primary graph") else None
+
+
+def _proto_rows(data: bytes, path: PathLike) -> Iterator[Row]:
+    try:
+        profile = BenchmarkProfilingData.FromString(data).runtime_profile
+    except (DecodeError, UnicodeDecodeError):
+        raise InputError(
+            f"{path}: neither text with a Run Order table nor a binary BenchmarkProfilingData; "
+            f"{REMEDY}"
+        ) from None
+    tables: list[tuple[int, Any]] = [(t.subgraph_index, t) for t in profile.subgraph_profiles]
+    tables += [(INTERNAL, table) for table in profile.delegate_profiles]
+    entries = ((subgraph, entry) for subgraph, table in tables for entry in table.per_op_profiles)
+    for number, (subgraph, entry) in enumerate(entries, 1):
+        times = entry.inference_microseconds
+        us = times.sum / times.count if times.count and times.sum else times.avg  # avg is rounded
+        kind, name = str(entry.node_type), str(entry.name)
+        yield Row(f"entry {number}", subgraph, kind, name, float(us), entry.times_called)

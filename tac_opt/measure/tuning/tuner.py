@@ -1,0 +1,259 @@
+"""The loop of `tac-opt tune`: try a file, learn from it, and choose the next."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+from tac_opt.backends.claims import steered_devices
+from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few
+from tac_opt.base.errors import TargetError
+from tac_opt.checking.checker import Checker, Finding
+from tac_opt.checking.faults import Diagnosis, Failure, subject_of
+from tac_opt.export.deployment import ACCELERATORS
+from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.request import Request, listed_faults, with_faults
+from tac_opt.measure.tuning.overheads import time_overheads
+from tac_opt.measure.tuning.posterior import Observation, Posterior
+from tac_opt.measure.tuning.prices import Factors, corrected, prices_of
+from tac_opt.measure.tuning.race import Timing, measured_us, race, time_alone
+from tac_opt.measure.tuning.trials import Entrant, key_of, planned, stock_entrants
+from tac_opt.planner.pipeline import Outcome
+from tac_opt.planner.resizing import search_resizable
+from tac_opt.runtime.targets.job import Feed, Job
+from tac_opt.runtime.targets.target import JOB_FAILURES
+from tac_opt.schemas.tuning import Ending
+
+_WORTH_A_TRIAL = 0.003  # the expected gain
+_BOLDNESS = ((1, 1, 1.5), (1, 1.5, 1.5, 2, 2, 2))  # of draws: at first, and before giving up
+_DRAW_SECONDS = 2
+_MOST_REMEDIES = 12
+
+
+@dataclass(eq=False)
+class Attempt:
+    """An entrant that has run."""
+
+    name: str
+    entrant: Entrant
+    outcome: Outcome
+    predicted: float
+    finding: Finding
+    failure: Failure | None = None
+    timing: Timing = field(default_factory=Timing)
+    diagnoses: list[Diagnosis] | None = None
+    remedies: int = 0  # how often the solver was told to avoid it
+    doubt: str | None = None  # why it may be wrong, where that could not be checked
+
+    @property
+    def is_eligible(self) -> bool:
+        return self.entrant.feasible and self.doubt is None
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_trials: int
+    timing: bool  # if not, the prices stand, and the cheapest right plan wins
+    seed: int
+    # Why a file is not the input model on the CPU, or None if it is.
+    mismatch: Callable[[bytes], str | None]
+
+
+class Tuner:
+    def __init__(
+        self, request: Request, checker: Checker, feeds: Sequence[Feed], rules: Rules, clock: Clock
+    ) -> None:
+        self.request, self.checker, self.rules = request, checker, rules
+        self.system = checker.target.system  # while the target is still there
+        self.attempts: list[Attempt] = []
+        self.winner: Attempt | None = None
+        self.bans = listed_faults(request.measured.file if request.measured else None)
+        self.ending: Ending = "converged"
+        self.error: TargetError | None = None
+        self._feeds, self._clock = feeds, clock
+        self._anchor: tuple[Attempt, Job] | None = None  # what the next file is timed against
+        self._overheads: list[Observation] = []
+        self._pool: dict[Hashable, Entrant] = {}  # plans that were found, and not yet tried
+
+    def run(self) -> None:
+        """Whatever stops it, the `winner` so far stays."""
+        try:
+            for entrant in stock_entrants(self.request):
+                if self._has_trials_left():
+                    self._attempt(entrant, entrant.found.best.total)
+            if self.rules.timing:
+                self._explore()
+            else:
+                self._take_cheapest()
+            for attempt in self.attempts:
+                if attempt.failure and attempt.diagnoses is None:
+                    self._diagnose(attempt, None)
+        except KeyboardInterrupt:
+            self.ending = "interrupted"
+        except TargetError as error:
+            self.ending, self.error = "lost", error
+        except TimeLimitError:
+            if not self._clock.expired:
+                raise
+            self.ending = "time limit"
+
+    def posterior(self) -> Posterior:
+        devices = enumerate(self.request.devices)
+        present = [device.name for number, device in devices if number not in self.request.failures]
+        pairs = zip(self.attempts, self.measured(), strict=True)
+        seen = [
+            Observation(own.entrant.parts, us, own.timing.error)
+            for own, us in pairs
+            if us is not None and own.entrant.is_as_priced
+        ]
+        return Posterior(prices_of(present), self._overheads + seen, self.rules.seed)
+
+    def measured(self) -> list[float | None]:
+        """By attempt."""
+        return measured_us([attempt.timing for attempt in self.attempts])
+
+    def _take_cheapest(self) -> None:
+        while (entrant := self._solve({}, self._clock)) is not None:
+            attempt = self._tried(entrant.key) or self._attempt(entrant, entrant.found.best.total)
+            if attempt.failure is None:
+                self.winner = attempt
+                return
+
+    def _explore(self) -> None:
+        """The plan that `solve` would ship comes first."""
+        self._time_overheads()
+        entrant, posterior = self._solve({}, self._clock), None
+        while True:
+            if entrant is not None and not self._tried(entrant.key):
+                if not self._has_trials_left():
+                    return
+                predicted = (
+                    posterior.predict(entrant.parts) if posterior else entrant.found.best.total
+                )
+                attempt = self._attempt(entrant, predicted)
+                if attempt.failure and not self._remedy(attempt, entrant.found.instance):
+                    return
+            if (entrant := self._most_promising(posterior := self.posterior())) is None:
+                return
+
+    def _has_trials_left(self) -> bool:
+        """Files that fail do not count, and there must be a winner."""
+        count = sum(own.failure is None for own in self.attempts)
+        if is_over := self.rules.timing and bool(self.winner) and count >= self.rules.max_trials:
+            self.ending = "trials"
+        return not is_over
+
+    def _time_overheads(self) -> None:
+        for way, number in steered_devices(self.request.devices).items():
+            if number not in self.request.failures:
+                device = self.request.devices[number]
+                self._clock.report(f"Timing the {device.name}'s launch and transfers")
+                self._overheads += time_overheads(self.checker, device, ACCELERATORS[way])
+
+    def _most_promising(self, posterior: Posterior) -> Entrant | None:
+        """Of the optima under the likeliest prices, and under others that might be true."""
+        self._clock.report("Solving with corrected prices")
+        likeliest = self._solve(posterior.factors, self._clock)
+        if likeliest is None or self.winner is None:
+            return None if likeliest is None or self._tried(likeliest.key) else likeliest
+        best, us = self.winner.entrant, self.measured()[self.attempts.index(self.winner)]
+        edge = (us or 0) / (posterior.predict(best.parts) or 1)
+        for draws in _BOLDNESS:
+            for boldness in draws:
+                self._solve(
+                    posterior.draw(boldness), Clock(min(self._clock.remaining, _DRAW_SECONDS))
+                )
+            fresh = [own for own in self._pool.values() if not self._tried(own.key)]
+            gains = {own: posterior.expected_gain(own.parts, best.parts, edge) for own in fresh}
+            if max(gains.values(), default=0) > _WORTH_A_TRIAL:
+                return max(gains, key=gains.__getitem__)
+        return None
+
+    def _solve(self, factors: Factors, clock: Clock) -> Entrant | None:
+        """The best plan that is not known to fail. It also joins the pool."""
+        while True:
+            self._clock.check()
+            request = replace(self.request, devices=corrected(self.request.devices, factors))
+            quiet = Clock(clock.remaining)
+            try:
+                found = search_resizable(request, quiet)
+            except (InfeasibleError, TimeLimitError):
+                if self.winner is None:
+                    raise
+                self._clock.check()
+                return None
+            finally:
+                if quiet.interrupted:
+                    raise KeyboardInterrupt
+            key = key_of(found.instance, found.best)
+            if (tried := self._tried(key)) is None or tried.failure is None:
+                return self._pool.get(key) or self._pool.setdefault(key, planned(found, factors))
+            if not self._remedy(tried, found.instance):
+                return None
+
+    def _tried(self, key: Hashable) -> Attempt | None:
+        return next((own for own in self.attempts if own.entrant.key == key), None)
+
+    def _attempt(self, entrant: Entrant, predicted: float) -> Attempt:
+        count = sum(own.entrant.baseline is None for own in self.attempts)
+        name = entrant.baseline or f"plan {count + 1}"
+        self._clock.report(f"Trying {name}")
+        found, is_stock = entrant.found, entrant.baseline is not None
+        outcome = entrant.outcome(found, [""] * len(found.best.sites))
+        subject, placed = subject_of(outcome, self._feeds, is_stock)
+        job = self.checker.job(subject.file, subject.accelerators, self._feeds)
+        finding = self.checker.check(subject, job)
+        if not (finding.fault or entrant.baseline) and (cause := self.rules.mismatch(job.content)):
+            finding = Finding("wrong", cause)
+        attempt = Attempt(name, entrant, outcome, predicted, finding)
+        self.attempts.append(attempt)
+        if entrant.known_faults and not self.checker.target.returns_outputs:
+            attempt.doubt = f"may get {first_few(entrant.known_faults)} wrong, so it cannot win"
+        can_win = attempt.is_eligible and not finding.fault
+        try:
+            if self.rules.timing and finding.runs:
+                self._time(attempt, job, can_win)
+            elif can_win and (self.winner is None or predicted < self.winner.predicted):
+                self.winner = attempt
+        except JOB_FAILURES as error:
+            attempt.finding, attempt.timing = self.checker.failure(error), Timing()
+        if attempt.finding.fault:
+            attempt.failure = Failure(name, found, is_stock, subject, placed, attempt.finding)
+        us = self.measured()[-1]
+        verdict = attempt.finding.detail or (f"takes {amount(us)} µs" if us else "runs")
+        self._clock.report(f"{name} {verdict}")
+        return attempt
+
+    def _time(self, attempt: Attempt, job: Job, can_win: bool) -> None:
+        target = self.checker.target
+        if self._anchor is None:
+            time_alone(target, job, attempt.timing)
+            is_faster = True
+        else:
+            rival, its_job = self._anchor
+            is_faster = race(target, job, attempt.timing, its_job, rival.timing, can_win)
+        if can_win and (is_faster or self.winner is None):
+            self.winner = attempt
+        if self.winner is attempt or self._anchor is None:
+            self._anchor = attempt, job
+
+    def _diagnose(self, attempt: Attempt, remedy_for: Instance | None) -> list[Diagnosis]:
+        assert attempt.failure is not None
+        self._clock.report(f"Finding the ops at fault in {attempt.name}")
+        attempt.diagnoses = list(attempt.failure.diagnose(self.checker, remedy_for))
+        return attempt.diagnoses
+
+    def _remedy(self, attempt: Attempt, instance: Instance) -> bool:
+        """Keeps the solver from a file that failed. False if there is no way left to."""
+        assert attempt.failure is not None
+        if attempt.remedies > 1 or sum(own.remedies for own in self.attempts) >= _MOST_REMEDIES:
+            self.ending = "trials"
+            return False
+        if attempt.remedies:  # the fault is in ops that no candidate stands for
+            found = attempt.diagnoses = [attempt.failure.unexplained(is_remedied=True)]
+        else:
+            found = self._diagnose(attempt, instance)
+        attempt.remedies += 1
+        for device, ban in (ban for diagnosis in found for ban in diagnosis.bans):
+            self.bans.setdefault(device, []).append(ban)
+        self.request = with_faults(self.request, self.bans)
+        self._pool.clear()
+        return True

@@ -1,0 +1,225 @@
+"""Raises a placement into per-device functions, in an order that runs."""
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from tac_opt.backends.claims import needs_separators
+from tac_opt.backends.gpu.separators import separated
+from tac_opt.formulation.constraints.rules import CustomOptions
+from tac_opt.formulation.instance import Instance, custom_options
+from tac_opt.graph.arena import overwritten_too_soon
+from tac_opt.graph.extraction import interfaces
+from tac_opt.graph.names import name_uniquely
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.model import FLOAT, HOST_DTYPES, Model, Op, Subgraph, Tensor
+from tac_opt.placement import CPU, Score
+from tac_opt.planner.lowering.ops import Lowering
+from tac_opt.transforms.rewrite import like
+from tac_opt.transforms.rewrites.copies import copy_op
+
+
+@dataclass(slots=True, eq=False)
+class Function:
+    """A partition or CPU stretch, or a run of its ops where they may not all share a function."""
+
+    subgraph: int
+    device: str
+    inference_type: str  # the commonest among its ops
+    custom_options: CustomOptions | None = None
+    members: list[int] = field(default_factory=list)  # the placed ops that it stands for
+    ops: list[Op] = field(default_factory=list)  # what really runs
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    number: int = 0
+    partition: int = 0
+    returns: dict[int, Tensor] = field(default_factory=dict)  # copies, by the output they replace
+
+    @property
+    def interface_name(self) -> str:
+        return f"func_{self.number}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.interface_name}_{self.device}_{self.inference_type}"
+
+
+def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> list[Function]:
+    """Every subgraph's functions, in execution order."""
+    options = custom_options(instance.rules)
+    # Upstream clusters by type. Each cluster would hold another copy of shared weights.
+    by_type = [
+        instance.request.profile.follows_upstream and not (d.counts_weights or d.caps_sizes)
+        for d in instance.devices
+    ]
+    kinds = [
+        (own.inference_type * by_type[own.site.device], options.get(op))
+        for op, own in enumerate(lowering.chosen)
+    ]
+    functions: list[Function] = []
+    merging = {device.name for device in instance.devices if needs_separators(device)}
+    request, partition = instance.request, 0
+    is_compiled = request.one_file and "compiled-model" in request.runtimes
+    is_accelerated = any(not instance.devices[own.site.device].is_cpu for own in lowering.chosen)
+    copying = {
+        entry.subgraph for entry in instance.model.entries() if is_compiled and is_accelerated
+    }
+    for subgraph, graph in enumerate(instance.model.subgraphs):
+        first = len(functions)
+        for stage in _stages(instance, placed, subgraph, kinds, lowering):
+            for function in stage:
+                function.number, function.partition = len(functions), partition
+                functions.append(function)
+            partition += bool(stage)
+        if subgraph in copying:
+            for function in _copy_outputs(instance, subgraph, functions[first:]):
+                function.number, function.partition = len(functions), partition
+                functions.append(function)
+                partition += 1
+            graph = _returning(graph, functions[first:])
+        _protect_views(instance, graph, functions[first:])
+        _find_interfaces(graph, functions[first:])
+        for function in (function for function in functions[first:] if function.device in merging):
+            function.ops = separated(function.ops, function.outputs)
+        name_uniquely(graph, (op for function in functions[first:] for op in function.ops))
+    return functions
+
+
+def _copy_outputs(instance: Instance, subgraph: int, functions: list[Function]) -> list[Function]:
+    """CompiledModel binds one buffer to a tensor. So an output that is also an input, or another
+    output, needs a tensor of its own. Returns the function that it had to add, if any."""
+    graph, added = instance.model.subgraphs[subgraph], list[Function]()
+    devices, taken = {device.name: device for device in instance.devices}, set(graph.inputs)
+    host = instance.devices[CPU]
+    for position, tensor in enumerate(graph.outputs):
+        if tensor in taken and tensor.dtype not in HOST_DTYPES:
+            copy = copy_op(tensor, replace(like(tensor, ""), name=tensor.name))
+            last = next(reversed(added or functions), None)
+            if last is None or not (last.device == host.name or _takes(devices[last.device], copy)):
+                added.append(last := Function(subgraph, host.name, FLOAT))
+            last.ops.append(copy)
+            last.returns[position] = copy.outputs[0]
+        taken.add(tensor)
+    return added
+
+
+def _protect_views(instance: Instance, graph: Subgraph, functions: list[Function]) -> None:
+    """Gives an op a copy to overwrite where a CPU would spoil a tensor that is read later."""
+    ops = [op for function in functions for op in function.ops]
+    spoiled = overwritten_too_soon(ops, graph.inputs, graph.outputs)
+    devices = {device.name: device for device in instance.devices}
+    for function in functions if spoiled else ():
+        ops, function.ops = function.ops, []
+        for op in ops:
+            if source := spoiled.get(op):
+                copy = copy_op(source, like(source, "copy"))
+                if devices[function.device].refusal(copy) is None:
+                    inputs = tuple(copy.outputs[0] if own is source else own for own in op.inputs)
+                    function.ops += [copy, replace(op, inputs=inputs)]
+                    continue
+            function.ops.append(op)
+
+
+def _takes(device: Hardware, copy: Op) -> bool:
+    return needs_separators(device) and device.refusal(copy) is None
+
+
+def _returning(graph: Subgraph, functions: Sequence[Function]) -> Subgraph:
+    copies = {at: copy for function in functions for at, copy in function.returns.items()}
+    outputs = [copies.get(position, tensor) for position, tensor in enumerate(graph.outputs)]
+    return replace(graph, outputs=outputs) if copies else graph
+
+
+def with_copied_outputs(model: Model, functions: Sequence[Function]) -> Model:
+    """The model that returns what the functions' `returns` hold."""
+    if not any(function.returns for function in functions):
+        return model
+    graphs = [
+        _returning(graph, [function for function in functions if function.subgraph == number])
+        for number, graph in enumerate(model.subgraphs)
+    ]
+    signatures = []
+    for signature in model.signatures:
+        old, new = model.subgraphs[signature.subgraph].outputs, graphs[signature.subgraph].outputs
+        left, outputs = list(zip(old, new, strict=True)), {}
+        for name, tensor in signature.outputs.items():
+            pair = next((pair for pair in left if pair[0] is tensor), (tensor, tensor))
+            left, outputs[name] = [other for other in left if other is not pair], pair[1]
+        signatures.append(replace(signature, outputs=outputs))
+    return replace(model, subgraphs=graphs, signatures=signatures)
+
+
+def _stages(
+    instance: Instance,
+    placed: Score,
+    subgraph: int,
+    kinds: list[tuple[str, CustomOptions | None]],
+    lowering: Lowering,
+) -> list[list[Function]]:
+    """The functions of each CPU stretch and each partition, which alternate."""
+    ops, schedule = instance.flow.subgraphs[subgraph], placed.schedules[subgraph]
+    stages: list[list[Function]] = [[] for _ in range(2 * len(schedule.lanes) + 1)]
+    host = instance.devices[CPU].name
+
+    def stage_of(op: int) -> int:
+        return schedule.stages[op - ops.start]
+
+    def host_function(stage: int) -> Function:
+        if not stages[stage]:
+            stages[stage].append(Function(subgraph, host, FLOAT))
+        return stages[stage][-1]
+
+    for stage, together in groupby(sorted(ops, key=stage_of), stage_of):
+        device = instance.devices[schedule.lanes[stage // 2].device].name if stage % 2 else host
+        for members in _runs(list(together), kinds, instance.flow.predecessors):
+            types = Counter(lowering.chosen[op].inference_type for op in members)
+            commonest, options = max(types, key=types.__getitem__), kinds[members[0]][1]
+            function = Function(subgraph, device, commonest, options, members)
+            if stages[stage] and not stages[stage][-1].members:
+                function.ops = stages[stage].pop().ops
+            stages[stage].append(function)
+            for op in members:
+                lowered = lowering.lower(op)
+                function.ops += lowered.ops
+                if lowered.host_before:
+                    host_function(stage - 1).ops += lowered.host_before
+                if lowered.host_after:
+                    host_function(stage + 1).ops += lowered.host_after
+    return stages
+
+
+def _runs(
+    ops: list[int], kinds: list[tuple[str, CustomOptions | None]], predecessors: list[list[int]]
+) -> Iterator[list[int]]:
+    """Splits one stage into runs of one kind, each as long as dependencies allow."""
+    if len({kinds[op] for op in ops}) == 1:
+        yield ops
+        return
+    successors: dict[int, list[int]] = {op: [] for op in ops}
+    waiting = dict.fromkeys(ops, 0)
+    ready: dict[Hashable, list[int]] = {}
+    for op in ops:
+        for earlier in predecessors[op]:
+            if earlier in successors:
+                successors[earlier].append(op)
+                waiting[op] += 1
+        if not waiting[op]:
+            ready.setdefault(kinds[op], []).append(op)
+    while any(ready.values()):
+        queue, run = min(filter(None, ready.values())), []
+        while queue:
+            run.append(heapq.heappop(queue))
+            for later in successors[run[-1]]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready.setdefault(kinds[later], []), later)
+        yield run
+
+
+def _find_interfaces(graph: Subgraph, functions: list[Function]) -> None:
+    groups = [function.ops for function in functions]
+    lowered = replace(graph, ops=[op for group in groups for op in group])
+    for function, interface in zip(functions, interfaces(lowered, groups), strict=True):
+        function.inputs, function.outputs = interface

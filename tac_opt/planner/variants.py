@@ -1,0 +1,93 @@
+"""The forms of a model's graph that compete for the plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tac_opt.formulation.constraints.rules import allowed_devices
+from tac_opt.formulation.instance import (
+    Instance,
+    Known,
+    custom_options,
+    form_that_allows,
+    formulate,
+    formulate_as_stored,
+)
+from tac_opt.formulation.request import Request
+from tac_opt.planner.kernels import loadable_forms
+from tac_opt.planner.lowering.footprints import with_footprints
+
+
+@dataclass(frozen=True)
+class GraphVariants:
+    """Forms that are alike are the same object."""
+
+    stored: Instance
+    clean: Instance
+    fitted: dict[int, Instance]  # by accelerator, for the first of each kind
+
+    @classmethod
+    def of(cls, request: Request, known: Known) -> "GraphVariants":
+        stored = with_footprints(formulate_as_stored(request, known))
+        forms = [stored]
+
+        def form(target: int | None) -> Instance:
+            if request.forms.get(target, custom_options(request.rules)).flow is request.flow:
+                return stored
+            # Narrowing ties ops together, so then an op's candidates depend on its graph.
+            earlier = {**known}
+            for own in (own for own in forms if own.narrower is None):
+                earlier |= candidates_by_op(own)
+            new = with_footprints(formulate(request, earlier, target))
+            forms.append(next((own for own in forms if _are_alike(own, new)), new))
+            return forms[-1]
+
+        # Identical devices want the same form.
+        accelerators = list(dict.fromkeys(map(request.first_of_its_kind, request.accelerators)))
+        if request.rewrites is None:
+            return cls(stored, stored, dict.fromkeys(accelerators, stored))
+        clean = form(None)
+        return cls(
+            stored, clean, {n: form(n) if _refuses(clean, n) else clean for n in accelerators}
+        )
+
+    def contenders(self, known: Known) -> list[Instance]:
+        """Every form that might place most cheaply, with the most changed first."""
+        request = self.stored.request
+        whole = list({id(own): own for own in [*self.fitted.values(), self.clean]}.values())
+        allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
+        spared = [with_footprints(form_that_allows(own, allowed, known)) for own in whole]
+        stored = [self.stored] * self._may_hurt_to_clean()
+        return loadable_forms(list({id(own): own for own in [*whole, *spared, *stored]}.values()))
+
+    def _may_hurt_to_clean(self) -> bool:
+        clean, stored = self.clean, self.stored
+        if clean is stored:
+            return False
+        if any(device.counts_weights or device.caps_sizes for device in clean.devices):
+            return True
+        if clean.candidates.sites != stored.candidates.sites or clean.candidates.without_kernel:
+            return True
+        costs = np.zeros_like(stored.candidates.costs)
+        np.add.at(costs, list(clean.op_map.origins), clean.candidates.costs)
+        return bool((costs > stored.candidates.costs).any())
+
+
+def candidates_by_op(instance: Instance) -> Known:
+    return dict(zip(instance.flow.ops, instance.candidates.by_op, strict=True))
+
+
+def _refuses(instance: Instance, device: int) -> bool:
+    if device in instance.request.failures:
+        return False  # no form would help
+    return not all(own.runs_plainly_on(device) for own in instance.candidates.by_op)
+
+
+def _are_alike(one: Instance, other: Instance) -> bool:
+    if (one.op_map.changes, [*one.op_map.origins]) != (
+        other.op_map.changes,
+        [*other.op_map.origins],
+    ):
+        return False
+    pairs = zip(one.flow.activations, other.flow.activations, strict=False)
+    return all(a.shape == b.shape for a, b in pairs)

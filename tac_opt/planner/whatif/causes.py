@@ -1,0 +1,63 @@
+"""Sorts what each accelerator refuses by cause: what the rewrites remove, and what remains."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tac_opt.formulation.cost_sources import cost_sources
+from tac_opt.formulation.instance import Instance
+from tac_opt.hardwares.conditions import Refusal
+from tac_opt.planner.rewriting import rewrite_names
+from tac_opt.planner.search import Found
+from tac_opt.schemas.explanation import Place, RemovedBlocker
+from tac_opt.transforms.cleanup import LOWEST_VERSION
+
+
+class Refused(NamedTuple):
+    """An op that no rewrite gets onto a device."""
+
+    device: int
+    kind: str  # as profiles spell it
+    place: Place
+    refusal: Refusal
+
+
+def remaining(found: Found) -> Iterator[Refused]:
+    """Each device is judged on the graph as it is fitted to that device."""
+    for device, instance in found.variants.fitted.items():
+        places = instance.places()
+        for op, candidates in enumerate(instance.candidates.by_op):
+            kind, refusal = instance.flow.ops[op].profile_name, candidates.refusals.get(device)
+            if candidates.is_fixed or kind.startswith("BUILTIN_"):
+                continue  # no profile can offer these
+            if refusal and instance.problem.allowed[op, device]:
+                yield Refused(device, kind, places[op], refusal)
+
+
+def removed(found: Found) -> Iterator[RemovedBlocker]:
+    request = found.instance.request
+    places = request.flow.places()
+    for device, instance in found.variants.fitted.items():
+        by_cause: dict[str, list[tuple[int, list[str]]]] = {}
+        for op, refusal, names in _lifted(found.stored, instance, device):
+            by_cause.setdefault(refusal.cause or refusal.reason, []).append((op, names))
+        for cause, own in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+            kinds = dict.fromkeys(request.flow.ops[op].kind for op, _ in own)
+            # A version is lowered in passing, unless nothing else was done.
+            telling = ([n for n in names if n != LOWEST_VERSION] or names for _, names in own)
+            rewrites = dict.fromkeys(name for names in telling for name in names)
+            ops = [places[op] for op, _ in own]
+            yield RemovedBlocker(request.devices[device].kind, cause, [*kinds], ops, [*rewrites])
+
+
+def _lifted(
+    stored: Instance, fitted: Instance, device: int
+) -> Iterator[tuple[int, Refusal, list[str]]]:
+    """The input's ops that the device takes only once they are rewritten."""
+    source = cost_sources(stored.request)[device]
+    offers = [own.cheapest_on(device) for own in fitted.candidates.by_op]
+    for number, (op, own) in enumerate(zip(stored.flow.ops, stored.candidates.by_op, strict=True)):
+        if own.runs_plainly_on(device) or not all(offers[n] for n in fitted.op_map.parts(number)):
+            continue
+        refusal = own.refusals.get(device) or source.answer(source.device.as_computed(op)).refusal
+        if names := rewrite_names(fitted, number, offers):
+            yield number, refusal or Refusal("the cost file lists it as refused"), names

@@ -1,1 +1,0 @@
-"""Marks in one file that make a stock runtime divide it as the plan does."""
