@@ -108,7 +108,7 @@ class Tensor:
     dynamic: bool = False  # its shape is known only while the model runs
     companions: tuple[Tensor | None, ...] = ()  # scales and zero points of blockwise quantization
     extras: Any = None  # the file's rarely used fields, which only the writer reads
-    marks: frozenset[str] = frozenset()  # what rules must know of the ops around it
+    annotations: frozenset[str] = frozenset()  # what rules must know of the ops around it
     # What a file gets in place of `shape_signature`, if that has open sizes which none records.
     stored_signature: tuple[int, ...] | None = None
 

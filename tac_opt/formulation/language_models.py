@@ -42,15 +42,15 @@ def keep_ops(flow: Dataflow) -> frozenset[int]:
     model, numbers = flow.model, magic_numbers(flow.model)
     for index in model.called_by(filter(is_native, flow.ops)):
         for tensor in (tensor for op in model.subgraphs[index].ops for tensor in op.tensors):
-            tensor.marks |= {KEPT, _DECOMPOSED}
+            tensor.annotations |= {KEPT, _DECOMPOSED}
     for tensor in (tensor for op in flow.ops for tensor in op.tensors) if numbers else ():
         if any(size % number == 0 for size in tensor.shape for number in numbers):
-            tensor.marks |= {KEPT}
+            tensor.annotations |= {KEPT}
     return frozenset(n for n, op in enumerate(flow.ops) if is_native(op) or is_kept(op))
 
 
 def is_kept(op: Op) -> bool:
-    return any(KEPT in tensor.marks for tensor in op.tensors)
+    return any(KEPT in tensor.annotations for tensor in op.tensors)
 
 
 class LanguageModelGpu(Hardware):
@@ -58,7 +58,7 @@ class LanguageModelGpu(Hardware):
     about an op's result counts only against the forms that tac-opt would add."""
 
     def refusal(self, op: Op) -> Refusal | None:
-        if is_native(op) or any(_DECOMPOSED in tensor.marks for tensor in op.tensors):
+        if is_native(op) or any(_DECOMPOSED in tensor.annotations for tensor in op.tensors):
             return None
         return self._stock.refusal(op) if op.index >= 0 else super().refusal(op)
 

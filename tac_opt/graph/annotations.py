@@ -48,7 +48,7 @@ _KEEP_MASKS = _KEEP_INFINITIES.union(
 )
 
 
-def mark_neighbours(model: Model) -> None:
+def annotate(model: Model) -> None:
     kinds = {op.type for _, op in model.all_ops()}
     for types, mark in (
         (_PADDINGS, _mark_paddings),
@@ -60,8 +60,8 @@ def mark_neighbours(model: Model) -> None:
         if not kinds.isdisjoint(types):
             mark([op for _, op in model.all_ops() if op.operands and op.outputs])
     for graph in model.subgraphs:
-        for tensor in (tensor for tensor in graph.outputs if tensor.marks & PADDED):
-            tensor.marks |= {EXPOSED}
+        for tensor in (tensor for tensor in graph.outputs if tensor.annotations & PADDED):
+            tensor.annotations |= {EXPOSED}
         if "MAX_POOL_2D" in kinds:
             _mark_pooled_paddings(graph)
             _mark_sunken_pools(graph)
@@ -87,7 +87,7 @@ def _mark_pooled_paddings(graph: Subgraph) -> None:
             if len(amounts) == 8 and not any(amounts[:2] + amounts[6:]):
                 widths[op.outputs[0]] = max(amounts)
     for tensor in widths.keys() - graph.outputs:
-        tensor.marks = tensor.marks - PADDED | {POOLED}
+        tensor.annotations = tensor.annotations - PADDED | {POOLED}
 
 
 def _reach(pool: Op) -> int:
@@ -129,7 +129,7 @@ def _mark_masks(graph: Subgraph) -> None:
     starts = [t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs]
     masks = leading.intersection([*graph.inputs, *starts]) | _infinite(leading)
     for tensor in _spread(masks, leading, graph):
-        tensor.marks |= {MASKED}
+        tensor.annotations |= {MASKED}
 
 
 def _mark_flooded_products(graph: Subgraph) -> None:
@@ -138,7 +138,7 @@ def _mark_flooded_products(graph: Subgraph) -> None:
     for op in graph.ops if flooded else ():
         if op.type in _PRODUCTS and not flooded.isdisjoint(op.operands):
             for tensor in op.outputs:
-                tensor.marks |= {FLOODED}
+                tensor.annotations |= {FLOODED}
 
 
 def _mark_sunken_pools(graph: Subgraph) -> None:
@@ -154,7 +154,7 @@ def _mark_sunken_pools(graph: Subgraph) -> None:
             is_narrow = max(padding.integers(1), default=_reach(pool)) < _reach(pool)
             source = padding.operands[0] if is_narrow else source
         for tensor in pool.outputs if source in masked else ():
-            tensor.marks |= {SUNKEN}
+            tensor.annotations |= {SUNKEN}
 
 
 def _mark_rescaled(ops: list[Op]) -> None:
@@ -162,7 +162,7 @@ def _mark_rescaled(ops: list[Op]) -> None:
         scalings = [tensor.quantization for tensor in op.tensors if tensor.quantization]
         if not all(_is_near(scalings[0], other) for other in scalings[1:]):
             for tensor in op.outputs:
-                tensor.marks |= {RESCALED}
+                tensor.annotations |= {RESCALED}
 
 
 def _is_near(a: Quantization, b: Quantization) -> bool:
@@ -177,16 +177,16 @@ def _mark_summed_products(ops: list[Op]) -> None:
     products = {op.outputs[0] for op in ops if op.type == "FULLY_CONNECTED"}
     for op in ops:
         for tensor in products.intersection(op.operands) if op.type in ("ADD", "ADD_N") else ():
-            tensor.marks |= {SUMMED}
+            tensor.annotations |= {SUMMED}
 
 
 def _mark_paddings(ops: list[Op]) -> None:
     """The mark passes through a RESHAPE, which an accelerator may drop."""
     for op in ops:
         if op.type in _PADDINGS:
-            op.outputs[0].marks |= _PADDINGS[op.type]
+            op.outputs[0].annotations |= _PADDINGS[op.type]
         elif op.type == "RESHAPE":
-            op.outputs[0].marks |= op.operands[0].marks & PADDED
+            op.outputs[0].annotations |= op.operands[0].annotations & PADDED
 
 
 def _mark_folded_back(ops: list[Op]) -> None:
@@ -198,7 +198,7 @@ def _mark_folded_back(ops: list[Op]) -> None:
             products[result] = origins[source]
         elif op.type == "RESHAPE":
             if products.get(source) == result.shape:
-                source.marks |= {FOLDED_BACK}
+                source.annotations |= {FOLDED_BACK}
             if source.shape[-1:] != result.shape[-1:]:
                 origins[result] = source.shape
 
@@ -216,4 +216,4 @@ def _mark_rejoined_pieces(ops: list[Op]) -> None:
                 pieces[op.outputs[0]] = read.pop()
             elif len(read) > 1 and len({splits[piece] for piece in read}) == 1:
                 for piece in read:
-                    piece.marks |= {REJOINED}
+                    piece.annotations |= {REJOINED}

@@ -30,7 +30,7 @@ def single_float(tensor: Tensor | None) -> float | None:
 
 
 def _tensor_signature(tensor: Tensor) -> Hashable:
-    flags = (tensor.is_variable, tensor.dynamic, tensor.marks)
+    flags = (tensor.is_variable, tensor.dynamic, tensor.annotations)
     plain = (tensor.dtype, tensor.shape, tensor.shape_signature, tensor.stored_signature, flags)
     quantization = tensor.quantization
     if quantization is None and not tensor.is_constant:

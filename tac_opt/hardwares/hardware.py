@@ -152,7 +152,7 @@ class Hardware:
 
 def _dequantized(tensor: Tensor) -> Tensor:
     wide = as_float(tensor)
-    wide.marks |= {WIDENED, tensor.dtype}
+    wide.annotations |= {WIDENED, tensor.dtype}
     return wide
 
 

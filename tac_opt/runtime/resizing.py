@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.base.isolation import NativeError
-from tac_opt.graph.annotations import mark_neighbours
+from tac_opt.graph.annotations import annotate
 from tac_opt.graph.shapes import (
     close_open_sizes,
     has_doubtful_shapes,
@@ -42,7 +42,7 @@ def read_sized_model(
         _resize(model, _find_inputs(model, input_shapes), clock)
     elif not trusts_file and has_doubtful_shapes(model):
         _correct_shapes(model, clock)
-    mark_neighbours(model)
+    annotate(model)
     return model
 
 
@@ -51,7 +51,7 @@ def fix_sizes(model: Model, clock: Clock) -> None:
     if shapeless_tensors(model) or any(t.dynamic for _, op in model.all_ops() for t in op.outputs):
         _correct_shapes(model, clock)
     close_inputs(model, [*open_inputs(model).values()])
-    mark_neighbours(model)
+    annotate(model)
 
 
 def close_inputs(model: Model, inputs: Sequence[Tensor]) -> None:

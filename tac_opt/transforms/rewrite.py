@@ -90,7 +90,7 @@ def reshaped(
     if source.data is not None and not (source.sparse or source.companions):
         return replace(source, shape=shape, shape_signature=(), index=-1, extras=None)
     target = like(source, "reshaped", reshape)
-    target.marks = source.marks
+    target.annotations = source.annotations
     weight_op = source.weight_op
     if weight_op is not None and weight_op.operands[0].is_readable:
         halves = reshaped(weight_op.operands[0], reshape, ops)

@@ -265,7 +265,7 @@ def constant_padding(draw, g):
 
 def reading_a_padding(draw, g):
     x = g.input(draw(shapes(4)), draw(st.sampled_from(["float32", "int8", "uint8"])))
-    x.marks = frozenset({VALUE_PADDED})
+    x.annotations = frozenset({VALUE_PADDED})
     window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
     if draw(st.booleans()):
         return g.op("AVERAGE_POOL_2D", x, **window)
@@ -394,7 +394,7 @@ def prelu(draw, g):
 
 def masked_softmax(draw, g):
     x = g.input(draw(shapes(1)))
-    x.marks = frozenset({MASKED})
+    x.annotations = frozenset({MASKED})
     g.op("SOFTMAX", x, beta=1.0)
 
 

@@ -42,7 +42,7 @@ def separated(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
 
 def _finite(padding: Op) -> Op:
     """Apart from its pool, it needs a value that a shader can hold. No pool picks that either."""
-    if POOLED not in padding.outputs[0].marks:
+    if POOLED not in padding.outputs[0].annotations:
         return padding
     least = Tensor.constant(f"{padding.name}/least", np.array(LEAST_FLOAT, np.float32))
     return padding.with_tensors({padding.operands[2]: least})
@@ -154,7 +154,7 @@ def _pads(op: Op) -> bool:
 def _misreads_padding(padding: Op, reader: Op) -> bool:
     """Once merged, a padding is zeros to a layer or an ADD, and nothing to a pool."""
     if reader.type.endswith("POOL_2D"):
-        return POOLED not in padding.outputs[0].marks
+        return POOLED not in padding.outputs[0].annotations
     if _pads(reader):  # which may be merged first
         return "PADV2" in (padding.type, reader.type)
     if padding.type == "PADV2":

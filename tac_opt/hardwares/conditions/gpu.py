@@ -25,7 +25,7 @@ def gpu_input_width(op: Op) -> bool:
 )
 def gpu_quantized_rows(op: Op) -> bool:
     weights = op.input(1)
-    if weights is None or not (weights.is_quantized or WIDENED in weights.marks):
+    if weights is None or not (weights.is_quantized or WIDENED in weights.annotations):
         return True
     return input_shape(op)[:1] != (1,) or math.prod(result_shape(op)[:1]) == 1
 

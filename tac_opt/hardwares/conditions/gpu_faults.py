@@ -73,8 +73,8 @@ def gpu_constant_layout(op: Op) -> bool:
 def gpu_padded_input(op: Op) -> bool:
     """A merged padding is zeros to a convolution or an ADD, left out of a pool, and no output."""
     if op.type.endswith("POOL_2D"):
-        return not any(tensor.marks & PADDED for tensor in op.operands)
-    return not any(tensor.marks & {VALUE_PADDED, EXPOSED} for tensor in op.operands)
+        return not any(tensor.annotations & PADDED for tensor in op.operands)
+    return not any(tensor.annotations & {VALUE_PADDED, EXPOSED} for tensor in op.operands)
 
 
 @check(
@@ -83,7 +83,7 @@ def gpu_padded_input(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_rejoined_pieces(op: Op) -> bool:
-    return not any(REJOINED in tensor.marks for tensor in op.outputs)
+    return not any(REJOINED in tensor.annotations for tensor in op.outputs)
 
 
 @check(
@@ -92,7 +92,7 @@ def gpu_rejoined_pieces(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_widened_ranks(op: Op) -> bool:
-    widened = (t for t in op.operands if WIDENED in t.marks and not t.is_constant)
+    widened = (t for t in op.operands if WIDENED in t.annotations and not t.is_constant)
     return len({len(tensor.shape) for tensor in widened}) < 2
 
 
@@ -200,7 +200,7 @@ def gpu_kept_rows(op: Op) -> bool:
 )
 def gpu_hybrid_residual(op: Op) -> bool:
     """Reported as google-ai-edge/LiteRT#9277, where rank 2 compiles."""
-    is_summed = any(SUMMED in tensor.marks for tensor in op.outputs)
+    is_summed = any(SUMMED in tensor.annotations for tensor in op.outputs)
     return not (is_summed and op.inference_type == HYBRID and len(input_shape(op)) == 3)
 
 
@@ -307,7 +307,7 @@ def gpu_power(op: Op) -> bool:
 )
 def gpu_finite_padding(op: Op) -> bool:
     """A pool's padding is merged into it, or else made finite with the separators."""
-    is_pooled = any(POOLED in tensor.marks for tensor in op.outputs)
+    is_pooled = any(POOLED in tensor.annotations for tensor in op.outputs)
     return is_pooled or math.isfinite(single_float(op.input(2)) or 0)
 
 
@@ -317,7 +317,7 @@ def gpu_finite_padding(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_masked_softmax(op: Op) -> bool:
-    return not any(MASKED in tensor.marks for tensor in op.operands)
+    return not any(MASKED in tensor.annotations for tensor in op.operands)
 
 
 @check(
@@ -343,12 +343,14 @@ def _held_bytes(op: Op, tensor: Tensor) -> int:
     is_fault=True,
 )
 def gpu_widened_ties(op: Op) -> bool:
-    return not any(WIDENED in tensor.marks for tensor in op.operands)
+    return not any(WIDENED in tensor.annotations for tensor in op.operands)
 
 
 @check("it would fail to compile this for a vector of uint8", "RESHAPE it to a row", is_fault=True)
 def gpu_unsigned_vector(op: Op) -> bool:
-    return not any("uint8" in tensor.marks and len(tensor.shape) == 1 for tensor in op.operands)
+    return not any(
+        "uint8" in tensor.annotations and len(tensor.shape) == 1 for tensor in op.operands
+    )
 
 
 @check(
@@ -367,7 +369,7 @@ def gpu_batched_alpha(op: Op) -> bool:
 )
 def gpu_stored_integers(op: Op) -> bool:
     casts_quantized = op.type == "CAST" and any(tensor.is_quantized for tensor in op.tensors)
-    return not (casts_quantized or any(RESCALED in tensor.marks for tensor in op.outputs))
+    return not (casts_quantized or any(RESCALED in tensor.annotations for tensor in op.outputs))
 
 
 @check(
@@ -376,7 +378,7 @@ def gpu_stored_integers(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_least_maximum(op: Op) -> bool:
-    return not any(SUNKEN in tensor.marks for tensor in op.outputs)
+    return not any(SUNKEN in tensor.annotations for tensor in op.outputs)
 
 
 @check(
@@ -385,7 +387,7 @@ def gpu_least_maximum(op: Op) -> bool:
     is_fault=True,
 )
 def gpu_finite_product(op: Op) -> bool:
-    return not any(FLOODED in tensor.marks for tensor in op.outputs)
+    return not any(FLOODED in tensor.annotations for tensor in op.outputs)
 
 
 @check("it would crash on a constant of no elements", "remove that input", is_fault=True)

@@ -96,7 +96,7 @@ def hexagon_dequantized_weights(op: Op) -> bool:
     "use BATCH_MATMUL, or give the result another shape",
 )
 def hexagon_folded_rows(op: Op) -> bool:
-    return not any(FOLDED_BACK in tensor.marks for tensor in op.outputs)
+    return not any(FOLDED_BACK in tensor.annotations for tensor in op.outputs)
 
 
 @check("it multiplies at rank 5 only if both sides have it", "merge the batch axes")

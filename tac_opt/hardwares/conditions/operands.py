@@ -21,7 +21,7 @@ def result_shape(op: Op) -> tuple[int, ...]:
 
 def stored_dtype(tensor: Tensor | None) -> str | None:
     """What the file holds, even if the device has widened it."""
-    return min(tensor.marks & DTYPE_BITS.keys(), default=tensor.dtype) if tensor else None
+    return min(tensor.annotations & DTYPE_BITS.keys(), default=tensor.dtype) if tensor else None
 
 
 def as_image(shape: tuple[int, ...]) -> tuple[int, ...]:

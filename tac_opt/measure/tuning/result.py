@@ -39,21 +39,21 @@ def winning_outcome(
     tuner: Tuner, winner: Attempt, factors: Factors
 ) -> tuple[Outcome, float | None]:
     """Also what one file costs over separate ones. The solver only bounds what is still to gain."""
-    clock, entrant = Clock(_LAST_SOLVE_SECONDS), winner.entrant
+    clock, trial_file = Clock(_LAST_SOLVE_SECONDS), winner.trial_file
     request = replace(tuner.request, devices=corrected(tuner.request.devices, factors))
     best = _best_or_none(request, clock)
     rivals = best.variants if best else GraphVariants.of(request, NOTHING_KNOWN)
     baselines = best.baselines if best else score_baselines(rivals.stored)
     # A plan may have been found under other factors. A baseline has devices of its own.
-    devices = entrant.found.instance.devices if entrant.baseline else tuner.request.devices
-    instance = with_devices(entrant.found.instance, corrected(devices, factors))
-    placed = score(instance.problem, entrant.found.best.sites, entrant.found.best.schedules)
-    placed = placed if entrant.baseline else with_marks(instance, placed)
+    devices = trial_file.found.instance.devices if trial_file.baseline else tuner.request.devices
+    instance = with_devices(trial_file.found.instance, corrected(devices, factors))
+    placed = score(instance.problem, trial_file.found.best.sites, trial_file.found.best.schedules)
+    placed = placed if trial_file.baseline else with_marks(instance, placed)
     bound = min(best.lower_bound if best else 0, placed.total)
     proof = best.solution.proved_by if best and bound >= placed.total else None
     solution = Solution(placed, bound, proof)
-    found = Found(instance, solution, bound, rivals, baselines, entrant.found.accuracy)
-    outcome = entrant.outcome(found, op_reasons(found, clock))
+    found = Found(instance, solution, bound, rivals, baselines, trial_file.found.accuracy)
+    outcome = trial_file.outcome(found, op_reasons(found, clock))
     assert outcome.one_file and winner.outcome.one_file  # noqa: PT018
     as_timed = replace(winner.outcome.one_file, marks=outcome.one_file.marks)
     return replace(outcome, one_file=as_timed), cost_of_one_file(best, clock) if best else None
@@ -127,19 +127,23 @@ def summarize(tuner: Tuner, winner: Attempt, factors: Factors, faults: list[Faul
 def _trials(tuner: Tuner, factors: Factors) -> Iterator[Trial]:
     is_checked = tuner.checker.target.returns_outputs
     for attempt, us in zip(tuner.attempts, tuner.measured(), strict=True):
-        entrant, spread, file = attempt.entrant, attempt.timing.spread, attempt.outcome.one_file
+        trial_file, spread, file = (
+            attempt.trial_file,
+            attempt.timing.spread,
+            attempt.outcome.one_file,
+        )
         assert file is not None
         yield Trial(
             name=attempt.name,
             predicted=round(attempt.predicted, 3),
             measured=us and round(us, 3),
             correct=False if attempt.finding.fault else is_checked or None,
-            corrected=round(sum(x * factors.get(p, 1) for p, x in entrant.parts.items()), 3),
+            corrected=round(sum(x * factors.get(p, 1) for p, x in trial_file.parts.items()), 3),
             spread=spread and round(spread, 4),
             batches=len(attempt.timing.batches),
             accelerators=accelerators_of(file),
             accelerated=attempt.outcome.plan.accelerated or 0,
-            is_baseline=entrant.baseline is not None,
+            is_baseline=trial_file.baseline is not None,
             feasible=attempt.is_eligible,
             fault=attempt.finding.fault,
             problem=attempt.finding.detail or attempt.doubt,
@@ -150,7 +154,7 @@ def _corrections(tuner: Tuner, factors: Factors) -> dict[str, dict[str, float]]:
     """Of the prices that the timed files paid, weighted by what they paid."""
     paid: dict[str, dict[str, list[float]]] = {}
     for attempt in (own for own in tuner.attempts if own.timing.batches and factors):
-        for price, part in attempt.entrant.parts.items():
+        for price, part in attempt.trial_file.parts.items():
             kind = _SHOWN_AS.get(price.kind, "ops")
             sums = paid.setdefault(price.device, {}).setdefault(kind, [0.0, 0.0])
             sums[0], sums[1] = sums[0] + part * factors.get(price, 1), sums[1] + part

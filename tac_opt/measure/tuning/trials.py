@@ -19,10 +19,10 @@ from tac_opt.solver.state import Solution
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class TrialFile:
     found: Found
     parts: dict[Price, float]  # of its total, at the prices with which tuning began
-    key: Hashable  # equal for entrants that are the same file
+    key: Hashable  # equal for trial_files that are the same file
     baseline: str | None = None
     stock_devices: Sequence[int] = ()  # that a baseline asks for
     feasible: bool = True
@@ -38,13 +38,13 @@ class Entrant:
         return replace(outcome, one_file=file)
 
 
-def planned(found: Found, factors: Factors) -> Entrant:
+def planned(found: Found, factors: Factors) -> TrialFile:
     """`factors` are those with which it was found."""
     instance, placed = found.instance, found.best
-    return Entrant(found, price_parts(instance, placed, factors), key_of(instance, placed))
+    return TrialFile(found, price_parts(instance, placed, factors), key_of(instance, placed))
 
 
-def stock_entrants(request: Request) -> Iterator[Entrant]:
+def stock_files(request: Request) -> Iterator[TrialFile]:
     """The CPU, each accelerator, and all together. A stock runtime knows of no constraint."""
     cpu, *accelerators = request.devices
     devices = [cpu, *map(unwary, accelerators)]
@@ -61,7 +61,7 @@ def stock_entrants(request: Request) -> Iterator[Entrant]:
         marks, uses_all = _marks_needed(bound, placed), placed.partitions.keys() == set(asked)
         is_exact = uses_all and not marks
         is_bound = bool(request.rules) or any(devices[n].spec.max_partitions == 0 for n in asked)
-        yield Entrant(
+        yield TrialFile(
             Found(bound, Solution(placed, 0, None), 0, GraphVariants(bound, bound, {}), {}),
             price_parts(bound, placed, {}),
             key_of(bound, placed) if is_exact else name,

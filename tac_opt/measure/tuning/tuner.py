@@ -15,7 +15,7 @@ from tac_opt.measure.tuning.overheads import time_overheads
 from tac_opt.measure.tuning.posterior import Observation, Posterior
 from tac_opt.measure.tuning.prices import Factors, corrected, prices_of
 from tac_opt.measure.tuning.race import Timing, measured_us, race, time_alone
-from tac_opt.measure.tuning.trials import Entrant, key_of, planned, stock_entrants
+from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_files
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.runtime.targets.job import Feed, Job
@@ -30,10 +30,10 @@ _MOST_REMEDIES = 12
 
 @dataclass(eq=False)
 class Attempt:
-    """An entrant that has run."""
+    """An trial_file that has run."""
 
     name: str
-    entrant: Entrant
+    trial_file: TrialFile
     outcome: Outcome
     predicted: float
     finding: Finding
@@ -45,7 +45,7 @@ class Attempt:
 
     @property
     def is_eligible(self) -> bool:
-        return self.entrant.feasible and self.doubt is None
+        return self.trial_file.feasible and self.doubt is None
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ class Tuner:
         self._feeds, self._clock = feeds, clock
         self._anchor: tuple[Attempt, Job] | None = None  # what the next file is timed against
         self._overheads: list[Observation] = []
-        self._pool: dict[Hashable, Entrant] = {}  # plans that were found, and not yet tried
+        self._pool: dict[Hashable, TrialFile] = {}  # plans that were found, and not yet tried
 
     def run(self) -> None:
         """Whatever stops it, the `winner` so far stays."""
         try:
-            for entrant in stock_entrants(self.request):
+            for trial_file in stock_files(self.request):
                 if self._has_trials_left():
-                    self._attempt(entrant, entrant.found.best.total)
+                    self._attempt(trial_file, trial_file.found.best.total)
             if self.rules.timing:
                 self._explore()
             else:
@@ -100,9 +100,9 @@ class Tuner:
         present = [device.name for number, device in devices if number not in self.request.failures]
         pairs = zip(self.attempts, self.measured(), strict=True)
         seen = [
-            Observation(own.entrant.parts, us, own.timing.error)
+            Observation(own.trial_file.parts, us, own.timing.error)
             for own, us in pairs
-            if us is not None and own.entrant.is_as_priced
+            if us is not None and own.trial_file.is_as_priced
         ]
         return Posterior(prices_of(present), self._overheads + seen, self.rules.seed)
 
@@ -111,8 +111,10 @@ class Tuner:
         return measured_us([attempt.timing for attempt in self.attempts])
 
     def _take_cheapest(self) -> None:
-        while (entrant := self._solve({}, self._clock)) is not None:
-            attempt = self._tried(entrant.key) or self._attempt(entrant, entrant.found.best.total)
+        while (trial_file := self._solve({}, self._clock)) is not None:
+            attempt = self._tried(trial_file.key) or self._attempt(
+                trial_file, trial_file.found.best.total
+            )
             if attempt.failure is None:
                 self.winner = attempt
                 return
@@ -120,18 +122,20 @@ class Tuner:
     def _explore(self) -> None:
         """The plan that `solve` would ship comes first."""
         self._time_overheads()
-        entrant, posterior = self._solve({}, self._clock), None
+        trial_file, posterior = self._solve({}, self._clock), None
         while True:
-            if entrant is not None and not self._tried(entrant.key):
+            if trial_file is not None and not self._tried(trial_file.key):
                 if not self._has_trials_left():
                     return
                 predicted = (
-                    posterior.predict(entrant.parts) if posterior else entrant.found.best.total
+                    posterior.predict(trial_file.parts)
+                    if posterior
+                    else trial_file.found.best.total
                 )
-                attempt = self._attempt(entrant, predicted)
-                if attempt.failure and not self._remedy(attempt, entrant.found.instance):
+                attempt = self._attempt(trial_file, predicted)
+                if attempt.failure and not self._remedy(attempt, trial_file.found.instance):
                     return
-            if (entrant := self._most_promising(posterior := self.posterior())) is None:
+            if (trial_file := self._most_promising(posterior := self.posterior())) is None:
                 return
 
     def _has_trials_left(self) -> bool:
@@ -148,13 +152,13 @@ class Tuner:
                 self._clock.report(f"Timing the {device.name}'s launch and transfers")
                 self._overheads += time_overheads(self.checker, device, ACCELERATORS[way])
 
-    def _most_promising(self, posterior: Posterior) -> Entrant | None:
+    def _most_promising(self, posterior: Posterior) -> TrialFile | None:
         """Of the optima under the likeliest prices, and under others that might be true."""
         self._clock.report("Solving with corrected prices")
         likeliest = self._solve(posterior.factors, self._clock)
         if likeliest is None or self.winner is None:
             return None if likeliest is None or self._tried(likeliest.key) else likeliest
-        best, us = self.winner.entrant, self.measured()[self.attempts.index(self.winner)]
+        best, us = self.winner.trial_file, self.measured()[self.attempts.index(self.winner)]
         edge = (us or 0) / (posterior.predict(best.parts) or 1)
         for draws in _BOLDNESS:
             for boldness in draws:
@@ -167,7 +171,7 @@ class Tuner:
                 return max(gains, key=gains.__getitem__)
         return None
 
-    def _solve(self, factors: Factors, clock: Clock) -> Entrant | None:
+    def _solve(self, factors: Factors, clock: Clock) -> TrialFile | None:
         """The best plan that is not known to fail. It also joins the pool."""
         while True:
             self._clock.check()
@@ -190,23 +194,25 @@ class Tuner:
                 return None
 
     def _tried(self, key: Hashable) -> Attempt | None:
-        return next((own for own in self.attempts if own.entrant.key == key), None)
+        return next((own for own in self.attempts if own.trial_file.key == key), None)
 
-    def _attempt(self, entrant: Entrant, predicted: float) -> Attempt:
-        count = sum(own.entrant.baseline is None for own in self.attempts)
-        name = entrant.baseline or f"plan {count + 1}"
+    def _attempt(self, trial_file: TrialFile, predicted: float) -> Attempt:
+        count = sum(own.trial_file.baseline is None for own in self.attempts)
+        name = trial_file.baseline or f"plan {count + 1}"
         self._clock.report(f"Trying {name}")
-        found, is_stock = entrant.found, entrant.baseline is not None
-        outcome = entrant.outcome(found, [""] * len(found.best.sites))
+        found, is_stock = trial_file.found, trial_file.baseline is not None
+        outcome = trial_file.outcome(found, [""] * len(found.best.sites))
         subject, placed = subject_of(outcome, self._feeds, is_stock)
         job = self.checker.job(subject.file, subject.accelerators, self._feeds)
         finding = self.checker.check(subject, job)
-        if not (finding.fault or entrant.baseline) and (cause := self.rules.mismatch(job.content)):
+        if not (finding.fault or trial_file.baseline) and (
+            cause := self.rules.mismatch(job.content)
+        ):
             finding = Finding("wrong", cause)
-        attempt = Attempt(name, entrant, outcome, predicted, finding)
+        attempt = Attempt(name, trial_file, outcome, predicted, finding)
         self.attempts.append(attempt)
-        if entrant.known_faults and not self.checker.target.returns_outputs:
-            attempt.doubt = f"may get {first_few(entrant.known_faults)} wrong, so it cannot win"
+        if trial_file.known_faults and not self.checker.target.returns_outputs:
+            attempt.doubt = f"may get {first_few(trial_file.known_faults)} wrong, so it cannot win"
         can_win = attempt.is_eligible and not finding.fault
         try:
             if self.rules.timing and finding.runs:

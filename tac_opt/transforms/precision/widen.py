@@ -91,7 +91,7 @@ def as_float(tensor: Tensor) -> Tensor:
         return memoryview(dequantized(tensor, tensor.values()).tobytes())
 
     wide = Tensor(f"{tensor.name}_float32", "float32", tensor.shape, dynamic=tensor.dynamic)
-    wide.shape_signature, wide.marks = tensor.shape_signature, tensor.marks
+    wide.shape_signature, wide.annotations = tensor.shape_signature, tensor.annotations
     wide.stored_signature = tensor.stored_signature
     wide.data = tensor.data and Buffer(wide.nbytes, load, tensor.data.outside)
     return wide

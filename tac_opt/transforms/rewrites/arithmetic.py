@@ -232,7 +232,9 @@ class ClampSoftmax(_FloatRewrite):
     op_types = ("SOFTMAX",)
 
     def mismatch(self, op: Op) -> str | None:
-        return super().mismatch(op) if MASKED in op.operands[0].marks else "no mask leads to it"
+        return (
+            super().mismatch(op) if MASKED in op.operands[0].annotations else "no mask leads to it"
+        )
 
     def build(self, op: Op) -> list[Op]:
         finite = like(op.operands[0], f"for_{op.name}")
@@ -252,7 +254,7 @@ class ScaleSoftmax(_FloatRewrite):
 
     def build(self, op: Op) -> list[Op]:
         data = op.operands[0]
-        scaled = replace(like(data, f"for_{op.name}"), marks=data.marks & {MASKED})
+        scaled = replace(like(data, f"for_{op.name}"), annotations=data.annotations & {MASKED})
         product = make("MUL", (data, _number(scaled, "beta", op.options["beta"])), scaled)
         return [product, make("SOFTMAX", [scaled], op.outputs[0], beta=1.0)]
 

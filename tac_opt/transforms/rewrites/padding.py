@@ -128,7 +128,7 @@ class CopyPaddedInput(Rewrite):
 
 
 def _padded_inputs(op: Op) -> list[Tensor]:
-    return [tensor for tensor in op.operands if tensor.marks & PADDED]
+    return [tensor for tensor in op.operands if tensor.annotations & PADDED]
 
 
 class PadTopK(Rewrite):
