@@ -21,7 +21,7 @@ from tac_opt.formulation.request import make_request
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import TYPE_NAMES
 from tac_opt.placement import CPU, Score, score
-from tac_opt.planner.baselines.delegate import delegate_sites
+from tac_opt.planner.prediction import delegate_sites
 
 
 @dataclass(frozen=True)

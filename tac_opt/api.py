@@ -1,10 +1,12 @@
 """The functions behind the commands."""
 
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, cast
 
 from tac_opt.base import Clock, InputError, PathLike, check_outputs, suggest
@@ -65,7 +67,7 @@ def solve_outcome(
         from tac_opt.export.deployment import check_deployable
 
         check_outputs([file, output], [model, *input_files(settings)])
-        check_deployable(request, model, file, output)
+        check_deployable(request, file, output)
     asked_about = [find_op(request.flow, text) for text in explained_ops or ()]
     if file is None:
         outcome = make_plan(request, clock)
@@ -87,21 +89,19 @@ def _deployed(
     from tac_opt.checking.repair import right_outcome
     from tac_opt.export.deployment import deploy
 
-    def anew() -> Clock:
-        return Clock(settings.get("time_limit"), settings.get("progress"))
+    def plan_again(simpler: Request) -> Outcome:
+        return make_plan(simpler, _clock(settings))
 
-    checks_it = settings.get("check", True)
-    inspector = Inspector(request, model, settings.get("inputs"), clock) if checks_it else None
-    first = make_plan(request, clock)
-    extra_cost = cost_of_one_file(first.found, clock)
-    outcome, checks, repairs = right_outcome(
-        request, first, lambda simpler: make_plan(simpler, anew()), inspector
-    )
-    if outcome is not first:
-        extra_cost = cost_of_one_file(outcome.found, anew())
-    clock.report("Compiling" if (compiled := bool(settings.get("compile"))) else "Deploying")
-    deployment = deploy(outcome, model, file, compiled, extra_cost)
-    deployment.checks, deployment.repairs = checks, repairs
+    with tempfile.TemporaryDirectory() as folder:
+        inspector = None
+        if settings.get("check", True):
+            inspector = Inspector(request, model, settings.get("inputs"), Path(folder), clock)
+        first = make_plan(request, clock)
+        outcome, inspection, repairs = right_outcome(request, first, plan_again, inspector)
+        extra_cost = cost_of_one_file(outcome.found, _clock(settings))
+        clock.report("Compiling" if (compiled := bool(settings.get("compile"))) else "Deploying")
+        deployment = deploy(outcome, file, compiled, extra_cost, inspection.file)
+    deployment.checks, deployment.repairs = inspection.checks, repairs
     return outcome
 
 
@@ -132,10 +132,12 @@ def tune_outcome(
         raise InputError(f"--max-trials: {trials} would try nothing; ask for 1 or more")
     clock, (costs_file, fault_files) = _clock(settings), tuning_files(settings)
     seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
-    own = TuneSettings.__optional_keys__ - Settings.__optional_keys__
-    solving = cast(Settings, {key: value for key, value in settings.items() if key not in own})
+    tuning_keys = TuneSettings.__optional_keys__ - Settings.__optional_keys__
+    solving = cast(
+        Settings, {key: value for key, value in settings.items() if key not in tuning_keys}
+    )
     request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
-    check_deployable(request, model, file, output)
+    check_deployable(request, file, output)
     check_outputs([file, output, costs_file, *chain(*fault_files)], sources)
     check_writable(file)
     check_writable(costs_file)
@@ -193,7 +195,7 @@ def verify(
     with _checker(where, Patience(time_limit, "allow a longer --time-limit")) as checker:
         names = device_names({"devices": devices})
         return with_devices(
-            on_cpu(), folder, checker, names, lambda *own: isolated(draw_feeds, *own, *asked)
+            on_cpu(), folder, checker, names, lambda *source: isolated(draw_feeds, *source, *asked)
         )
 
 
@@ -215,9 +217,7 @@ def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"
 
 
 def _clock(settings: Settings) -> Clock:
-    clock = Clock(_seconds(settings.get("time_limit"), "--time-limit"), settings.get("progress"))
-    clock.report("Reading the model")
-    return clock
+    return Clock(_seconds(settings.get("time_limit"), "--time-limit"), settings.get("progress"))
 
 
 def _seconds(seconds: float | None, flag: str) -> float | None:

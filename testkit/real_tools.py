@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
-from tac_opt.backends.qualcomm.toolchain import installed_toolchain
+from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.graph.dataflow import host_only_reason

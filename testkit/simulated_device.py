@@ -22,7 +22,7 @@ from tac_opt.graph.calls import UNDELEGATED, without_cpu_calls
 from tac_opt.graph.shapes import mark_dynamic
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.placement import score
-from tac_opt.planner.baselines.delegate import delegate_sites
+from tac_opt.planner.prediction import delegate_sites
 from tac_opt.runtime.targets.target import Patience, Target
 from tac_opt.tflite.reader import parse_model
 

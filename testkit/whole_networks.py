@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
-from tac_opt.backends.qualcomm.toolchain import installed_toolchain
+from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base import Array
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.graph.extraction import extract

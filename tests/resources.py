@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tac_opt.backends.qualcomm.toolchain import HOW_TO_INSTALL, cached_toolchain
+from tac_opt.backends.qualcomm.installation import HOW_TO_INSTALL, cached_toolchain
 from tac_opt.model import Model
 from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
 from tac_opt.tflite.writer import model_bytes

@@ -67,7 +67,7 @@ def outdated(op: Op, is_claimed: Callable[[Op], bool]) -> Op | None:
     """The op at the first version that the CPU knows and the GPU does not."""
     versions = range(op.version + 1, latest_version(op.type) + 1)
     later = (replace(op, version=version) for version in versions)
-    return next((own for own in later if not is_claimed(own)), None)
+    return next((version_of_op for version_of_op in later if not is_claimed(version_of_op)), None)
 
 
 def shielded(op: Op, graphs: list[Subgraph]) -> Op:

@@ -1,5 +1,6 @@
 """A plan's file on the real GPU, NPU compiler or TFLite Micro, where this machine has it."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,16 +9,18 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from tac_opt.base import MIB, Clock, InputError, TimeLimitError
+from tac_opt.backends.registry import backend_of
+from tac_opt.backends.runtimes import COMPILED_MODEL, MICRO
+from tac_opt.backends.toolchain import Toolchain
+from tac_opt.base import Clock, InputError, TimeLimitError
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.isolation import NativeError
 from tac_opt.checking.checker import UNTESTABLE, Checker, Finding, Subject
 from tac_opt.checking.faults import Ban, Failure, subject_of
 from tac_opt.checking.tool_targets import CompilerTarget, MicroTarget
-from tac_opt.export.compiling import follow_plan, npu_compiler
+from tac_opt.export.compiling import open_compiler
 from tac_opt.export.deployment import deployed_model
-from tac_opt.formulation.runtimes import COMPILED_MODEL, MICRO
-from tac_opt.graph.extraction import weight_bytes
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime import micro
@@ -29,8 +32,6 @@ from tac_opt.schemas.plan import FileCheck
 
 DEVICE_SECONDS = 45  # for one sample
 _DIAGNOSIS_SECONDS = 180
-# Qualcomm's compiler divides a model at once, but takes about a second for each of these.
-_COMPILED_OPS, _COMPILED_BYTES, _MOST_COMPILING_SECONDS = 250, 12 * MIB, 6
 _NO_FEEDS = "the input gave no results on the CPU to compare with"
 
 Feeds = Callable[[], list[Feed]]  # drawn only if they are needed; empty if the input does not run
@@ -41,14 +42,13 @@ class Verdict(NamedTuple):
     diagnose: Callable[[], list[Ban]] = list  # finds what the next plan must avoid, which is slow
 
 
-def on_gpu(outcome: Outcome, feeds: Feeds, has_samples: bool, clock: Clock) -> Iterator[Verdict]:
+def on_gpu(
+    outcome: Outcome, device: Hardware, feeds: Feeds, has_samples: bool, clock: Clock
+) -> Iterator[Verdict]:
     """In float32, and on real samples in float16 too: random ones say nothing of overflow."""
-    assert outcome.one_file is not None
-    device = outcome.instance.devices[outcome.one_file.devices["gpu"]]
     result = partial(FileCheck, COMPILED_MODEL.name, "GPU")
     with LocalTarget(_patience()) as gpu, LocalTarget(_patience()) as host:
-        is_classic = (device.spec.rule_set or "").lower() == "gpu-delegate"
-        if lack := "no build of the classic delegate runs here" if is_classic else gpu.lacks("GPU"):
+        if lack := backend_of(device).not_run(device) or gpu.lacks("GPU"):
             yield Verdict(result(None, detail=lack))
             return
         if not (drawn := feeds()):
@@ -64,7 +64,7 @@ def on_gpu(outcome: Outcome, feeds: Feeds, has_samples: bool, clock: Clock) -> I
             clock.report(f"Checking the file on the GPU, in {precision}")
             gpu.patience = host.patience = _patience(DEVICE_SECONDS * rounds)
             try:
-                tested, finding = _gpu_finding(checker, gpu, outcome, subject)
+                tested, finding = _gpu_finding(checker, gpu, outcome, device, subject)
             except TimeLimitError:
                 waited = f"a run in {precision} did not end within {DEVICE_SECONDS * rounds} s"
                 yield Verdict(result(None, detail=waited))
@@ -77,22 +77,22 @@ def on_gpu(outcome: Outcome, feeds: Feeds, has_samples: bool, clock: Clock) -> I
 
 
 def _gpu_finding(
-    checker: Checker, gpu: LocalTarget, outcome: Outcome, subject: Subject
+    checker: Checker, gpu: LocalTarget, outcome: Outcome, device: Hardware, subject: Subject
 ) -> tuple[Subject, Finding]:
     """Also the subject whose pieces would show the fault."""
-    assert outcome.one_file is not None
-    if len(outcome.one_file.devices) > 1:
+    if len(outcome.file.accelerators) > 1:
         # Here the GPU would take the NPU's ops too, so it gets its own as a model of their own.
         alone = replace(subject, accelerators=("GPU",))
         parts = checker.pieces(alone, alone.on_gpu, for_any_piece=False)
         findings = [checker.check_piece(alone, pieces, pieces.ops) for pieces in parts]
         if any(finding is UNTESTABLE for finding in findings):
             raise RuntimeFailure("the GPU's ops do not run on their own")
-        return alone, next((own for own in findings if own.fault), findings[0])
+        return alone, next((found for found in findings if found.fault), findings[0])
     job = checker.job(subject.file, subject.accelerators, subject.feeds)
     if (finding := checker.check(subject, job)).fault:
         return subject, finding
-    taken, planned = (sorted(own)[::-1] for own in (gpu.gpu_division(job), _division(outcome)))
+    taken = sorted(gpu.gpu_division(job), reverse=True)
+    planned = sorted(_division(outcome, device.name), reverse=True)
     # A GPU that takes more than the rules know does no harm, unless the user held ops back.
     takes_no_less = all(a >= b for a, b in zip_longest(taken, planned, fillvalue=0))
     if taken == planned or (takes_no_less and not outcome.instance.rules):
@@ -103,11 +103,10 @@ def _gpu_finding(
     return replace(subject, accelerators=("GPU",)), astray
 
 
-def _division(outcome: Outcome) -> list[int]:
+def _division(outcome: Outcome, name: str) -> list[int]:
     """As `gpu_division` has it, by the plan."""
-    assert outcome.one_file is not None
-    name, counts = outcome.instance.devices[outcome.one_file.devices["gpu"]].name, []
-    for stages in outcome.one_file.stages:
+    counts = []
+    for stages in outcome.file.stages:
         homes = [device for device, ops in stages for op in ops if not _is_half(op)]
         if count := homes.count(name):
             counts.append(WHOLE if count == len(homes) else count)
@@ -119,19 +118,18 @@ def _is_half(op: Op) -> bool:
     return op.is_weight_op and op.type == "DEQUANTIZE" and op.operands[0].dtype == "float16"
 
 
-def on_compiler(outcome: Outcome, feeds: Feeds, folder: Path, clock: Clock) -> Iterator[Verdict]:
+def on_compiler(
+    outcome: Outcome, device: Hardware, toolchain: Toolchain, feeds: Feeds, clock: Clock
+) -> Iterator[Verdict]:
     """Whether the NPU's compiler takes just the planned ops. It computes no outputs."""
-    assert outcome.one_file is not None
-    is_vela = "vela" in outcome.one_file.devices
-    result = partial(FileCheck, (MICRO if is_vela else COMPILED_MODEL).name, "NPU")
-    ops = [op for _, op in outcome.one_file.model.all_ops()]
-    seconds = len(ops) / _COMPILED_OPS + weight_bytes(ops) / _COMPILED_BYTES
-    only_divides = not is_vela and seconds > _MOST_COMPILING_SECONDS
+    backend, file = backend_of(device), replace(outcome.file, model=deployed_model(outcome))
+    result = partial(FileCheck, backend.runtimes[0].name, backend.accelerator)
     try:
-        compiler = npu_compiler(outcome, DEVICE_SECONDS / 3)
+        compiler = open_compiler(outcome, device, toolchain, DEVICE_SECONDS / 3)
         clock.report(f"Checking the file with {compiler.name}")
-        step = "partition" if only_divides else "apply"
-        follow_plan(compiler, outcome, deployed_model(outcome), folder / "compiled.tflite", step)
+        only_divides = compiler.is_slow_on(file.model)
+        with tempfile.TemporaryDirectory() as folder:
+            compiler.compile_plan(file, device.name, Path(folder, "compiled.tflite"), only_divides)
     except (InputError, TimeLimitError) as lack:
         yield Verdict(result(None, detail=str(lack).replace("--compile needs", "that needs")))
         return

@@ -9,7 +9,7 @@ from tac_opt.checking.culprits import Culprit, find_culprits
 from tac_opt.checking.deviation import in_words
 from tac_opt.checking.pieces import Piece
 from tac_opt.checking.remedies import ON_CPU, Remedy, find_remedy, rescaling, unscaled_norm_ops
-from tac_opt.export.deployment import accelerators_of, deployed_model
+from tac_opt.export.deployment import deployed_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.model import Op
 from tac_opt.placement import CPU
@@ -38,16 +38,15 @@ def subject_of(
 ) -> tuple[Subject, dict[Op, int]]:
     """The plan's file, to be checked; and for each op of its plain model, the instance's op that it
     runs for. A stock file is the input, as a runtime divides it by itself."""
-    assert outcome.one_file is not None
     instance, sites = outcome.instance, outcome.found.best.sites
     if is_stock:
         plain, placed = instance.model, {op: n for n, op in enumerate(instance.flow.ops)}
     else:
         plain, placed = traced_model(instance, sites)
-    homes, gpu = instance.problem.site_devices[sites], outcome.one_file.devices.get("gpu")
+    homes, kinds = instance.problem.site_devices[sites].tolist(), outcome.file.accelerators
     accelerated = {op for op, number in placed.items() if homes[number] != CPU}
-    on_gpu = {op for op in accelerated if homes[placed[op]] == gpu}
-    file, asked = deployed_model(outcome), tuple(accelerators_of(outcome.one_file))
+    on_gpu = {op for op in accelerated if kinds.get(homes[placed[op]]) == "GPU"}
+    file, asked = deployed_model(outcome), tuple(outcome.file.asked_for)
     return Subject(file, asked, plain, accelerated, on_gpu, feeds), placed
 
 
@@ -118,7 +117,7 @@ class Failure:
             detail=detail,
             forms=list(first.forms),
             places=[self._input_ops(culprit.ops) for culprit in alike],
-            remedy=" or ".join(dict.fromkeys(own.name for own in remedies)) or None,
+            remedy=" or ".join(dict.fromkeys(mending.name for mending in remedies)) or None,
         )
         return Diagnosis(fault, self._subject.accelerators, first.test.piece(first.ops), bans)
 
@@ -127,8 +126,8 @@ class Failure:
     ) -> list[Remedy]:
         """What mends one is taken to mend its like. The next trial will tell."""
         number = max(self._homes[self._placed[op]] for op in alike[0].ops)
-        device, own = self._instance.devices[number], (rewrites or {}).get(number, [])
-        usual = cache(lambda: find_remedy(alike[0], device, own))
+        device, offered = self._instance.devices[number], (rewrites or {}).get(number, [])
+        usual = cache(lambda: find_remedy(alike[0], device, offered))
         in_norms = unscaled_norm_ops(self._instance) if rewrites is not None else set()
         return [
             rescaling(culprit)
@@ -141,9 +140,9 @@ class Failure:
     def _bans(self, op: Op, forms: set[str | None], cause: str) -> list[Ban]:
         if (home := self._homes[self._placed[op]]) == CPU:
             return []
-        (own,), device = self._input_ops([op]), self._instance.devices[home].name
+        (faulty,), device = self._input_ops([op]), self._instance.devices[home].name
         ordered = sorted(forms, key=str)
-        return [(device, OpFault(own.subgraph, own.index, cause, form)) for form in ordered]
+        return [(device, OpFault(faulty.subgraph, faulty.index, cause, form)) for form in ordered]
 
     def _input_ops(self, ops: Sequence[Op]) -> list[FaultyOp]:
         flow, origins = self._instance.request.flow, self._instance.op_map.origins

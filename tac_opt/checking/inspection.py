@@ -1,7 +1,6 @@
 """Runs a plan's file beside its input, on each runtime and device for it that this machine has."""
 
 import math
-import tempfile
 import textwrap
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tac_opt.backends.runtimes import INTERPRETER, LITERT_LM, MICRO
 from tac_opt.base import MIB, Clock, PathLike, TacOptError, plural, shorten
 from tac_opt.base.files import split_at_file
 from tac_opt.base.isolation import NativeMemoryError, NativeTimeoutError, Worker, run_isolated
@@ -21,10 +21,10 @@ from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
 from tac_opt.checking.verification import compare
+from tac_opt.export.compiling import compiled_device
 from tac_opt.export.deployment import write_deployed
 from tac_opt.formulation.effort import memory_to_run, too_costly_to_run
 from tac_opt.formulation.request import Request
-from tac_opt.formulation.runtimes import INTERPRETER, LITERT_LM, MICRO
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.planner.pipeline import Outcome
@@ -50,6 +50,7 @@ _on_cpu = partial(FileCheck, INTERPRETER.name, "CPU")
 class Inspection(NamedTuple):
     checks: list[FileCheck]  # of which only the last can have failed
     bans: list[Ban]  # what the next plan must avoid, if that fault was narrowed down
+    file: Path | None = None  # the bare model that passed, until the next inspection
 
     @property
     def failure(self) -> FileCheck | None:
@@ -66,8 +67,9 @@ class Inspector:
     """For the files of one request. Reads the `inputs` at once, so that bad ones fail early."""
 
     def __init__(
-        self, request: Request, model: PathLike, inputs: PathLike | None, clock: Clock
+        self, request: Request, model: PathLike, inputs: PathLike | None, folder: Path, clock: Clock
     ) -> None:
+        self._file = folder / "deployed.tflite"
         self._request, self._model, self._inputs, self._clock = request, model, inputs, clock
         self._ports = signature_ports(stored := request.flow.model)
         samples = load_samples(inputs, self._ports)[1] if inputs else []
@@ -81,42 +83,39 @@ class Inspector:
 
     def inspect(self, outcome: Outcome, diagnoses: bool) -> Inspection:
         """Stops at the first check that fails, and if it `diagnoses`, finds the ops at fault."""
+        if cause := too_costly_to_run(self._request.flow.model):
+            detail = f"the input is too costly to run anywhere: {cause}"
+            return Inspection([_on_cpu(None, detail=detail)], [])
+        write_deployed(outcome, self._file)
         checks = []
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            closing(self._verdicts(outcome, Path(folder))) as verdicts,
-        ):
+        with closing(self._verdicts(outcome)) as verdicts:
             for check, diagnose in verdicts:
                 check.detail = textwrap.shorten(check.detail, _LONGEST_CAUSE, placeholder=" …")
                 checks.append(check)
                 if check.passed is False:
                     return Inspection(checks, diagnose() if diagnoses else [])
-        return Inspection(checks, [])
+        return Inspection(checks, [], self._file)
 
-    def _verdicts(self, outcome: Outcome, folder: Path) -> Generator[Verdict, None, None]:
-        assert outcome.one_file is not None
-        loaders, used, clock = self._request.loaders, outcome.one_file.devices, self._clock
-        if cause := too_costly_to_run(self._request.flow.model):
-            yield Verdict(_on_cpu(None, detail=f"the input is too costly to run anywhere: {cause}"))
-            return
-        write_deployed(outcome, self._model, file := folder / "deployed.tflite")
-        on_cpu = list(self._against_input(outcome, file))
+    def _verdicts(self, outcome: Outcome) -> Generator[Verdict, None, None]:
+        loaders, used, clock = self._request.loaders, outcome.file.accelerators, self._clock
+        on_cpu = list(self._against_input(outcome, self._file))
         yield from map(Verdict, on_cpu)
 
         def feeds() -> list[Feed]:
             return self._feeds if on_cpu[0].passed else []
 
-        if used.keys() - {"gpu"}:
-            yield from accelerators.on_compiler(outcome, feeds, folder, clock)
+        gpu = next((outcome.instance.devices[n] for n in used if used[n] == "GPU"), None)
+        if compiled := compiled_device(outcome):
+            yield from accelerators.on_compiler(outcome, *compiled, feeds, clock)
         if LITERT_LM in loaders.planned:
-            yield from map(Verdict, self._on_litert_lm(outcome, folder))
-        elif "gpu" in used:
-            yield from accelerators.on_gpu(outcome, feeds, bool(self._inputs), clock)
+            yield from map(Verdict, self._on_litert_lm(outcome))
+        elif gpu:
+            yield from accelerators.on_gpu(outcome, gpu, feeds, bool(self._inputs), clock)
         elif MICRO in loaders.planned and not used:
             yield accelerators.on_micro(outcome, feeds, clock)
         for runtime in (runtime for runtime in loaders.planned if runtime.not_run):
-            device = "GPU" if "gpu" in used else "CPU"
-            if runtime is not INTERPRETER or device == "GPU":
+            if runtime is not INTERPRETER or gpu:
+                device = "GPU" if gpu else "CPU"
                 yield Verdict(FileCheck(runtime.name, device, None, detail=runtime.not_run))
 
     def _against_input(self, outcome: Outcome, file: Path) -> Iterator[FileCheck]:
@@ -172,16 +171,17 @@ class Inspector:
         )
         return at_stored_sizes(self._request.flow.model, feeds, self._inputs)
 
-    def _on_litert_lm(self, outcome: Outcome, folder: Path) -> Iterator[FileCheck]:
+    def _on_litert_lm(self, outcome: Outcome) -> Iterator[FileCheck]:
         """`CompiledModel` alone cannot run its composites, so only the real thing can judge."""
-        container, allowed = split_at_file(self._model)[0], self._request.loaders.backends
+        container, allowed = split_at_file(self._model)[0], self._request.loaders.allowed
+        repacked = self._file.with_name(container.name)
         lack = (
             None if litert_lm.is_installed() else f"it is not installed: {litert_lm.HOW_TO_INSTALL}"
         )
         if container.suffix.lower() != ".litertlm":
             lack = "it loads only a whole .litertlm"
         elif lack is None:
-            write_deployed(outcome, self._model, folder / container.name)
+            write_deployed(outcome, repacked, self._file)
         for backend in (name for name in ("CPU", "GPU") if name.lower() in (allowed or "cpu gpu")):
             result = partial(FileCheck, LITERT_LM.name, backend)
             if lack:
@@ -189,9 +189,7 @@ class Inspector:
                 continue
             self._clock.report(f"Checking the file on LiteRT-LM's {backend}")
             seconds = DEVICE_SECONDS / 2 + self._seconds
-            text, expected = (
-                _text(p, backend, seconds) for p in (folder / container.name, container)
-            )
+            text, expected = (_text(p, backend, seconds) for p in (repacked, container))
             if isinstance(text, str) and not isinstance(expected, str):
                 yield result(True, detail="it writes text, where the input does not")
             elif isinstance(text, NativeTimeoutError) or not isinstance(expected, str):

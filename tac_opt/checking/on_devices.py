@@ -6,20 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
-from tac_opt.backends.gpu.marker import ops_on_gpu
 from tac_opt.base import InputError, PathLike, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
 from tac_opt.checking.checker import Checker, Finding, Subject
 from tac_opt.checking.checks import Check, DeviceVerification, Verification
 from tac_opt.checking.feeds import at_stored_sizes, function_inputs
-from tac_opt.graph.calls import without_cpu_calls
-from tac_opt.hardwares.profile import find_device, load_profile
+from tac_opt.hardwares.profile import find_device
+from tac_opt.planner.prediction import predict
 from tac_opt.runtime.deployed import DeployedFile, is_deployed_file
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, Feed, feed_of
 from tac_opt.schemas.plan import MODEL_FILE
-from tac_opt.schemas.settings import DEFAULT_PROFILE
 from tac_opt.tflite.reader import read_model
 
 Draw: TypeAlias = Callable[[Path | bytes, str], list[Feed]]  # from a model and its label
@@ -43,13 +41,15 @@ def with_devices(
         subjects = dict(_functions(path, checker, draw, notes))
     findings = {name: checker.check(subject) for name, subject in subjects.items()}
     outputs = [check for item in findings.items() for check in _checks(*item, len(findings) > 1)]
-    used = [own for own in _ACCELERATORS if any(own in s.accelerators for s in subjects.values())]
+    used = [
+        kind for kind in _ACCELERATORS if any(kind in s.accelerators for s in subjects.values())
+    ]
     if any(finding.in_stages for finding in findings.values()):
         notes.append(
             "The model amplifies rounding, as a choice or an 8-bit layer does. So where an "
             "output has no tolerance, the ops before it were judged in stages, on the CPU's values."
         )
-    problems = (f"{name} {own.detail}" for name, own in findings.items() if own.fault)
+    problems = (f"{name} {result.detail}" for name, result in findings.items() if result.fault)
     result = DeviceVerification(
         target.name,
         target.system,
@@ -74,17 +74,18 @@ def _whole_file(
 ) -> Subject:
     file = DeployedFile(path)
     named = [find_device(name, _ACCELERATORS, "--devices") for name in devices or ()]
-    asked = tuple(own for own in _ACCELERATORS if own in (named or file.plan.devices) + ["CPU"])
+    asked = tuple(kind for kind in _ACCELERATORS if kind in (named or file.plan.devices) + ["CPU"])
     for lack in filter(None, map(checker.target.lacks, asked)):
         raise TargetError(f"--on-devices: {lack}; choose another --target")
-    feeds, plain = draw(file.source, file.label), without_cpu_calls(file.model)
+    stored, _, homes, _ = predict(file.model, {"devices": asked})
+    feeds, plain = draw(file.source, file.label), stored.model
     if asked != ON_CPU:
         feeds = at_stored_sizes(plain, feeds, "--inputs")
-    ops = {op for _, op in plain.all_ops()}
-    on_npu = ops.intersection(op for _, op in file.model.all_ops()) if "NPU" in asked else set()
-    gpu = load_profile(DEFAULT_PROFILE).devices["GPU"]
-    graphs = plain.subgraphs if "GPU" in asked else []
-    on_gpu = {op for graph in graphs for op in ops_on_gpu(graph, gpu, ops - on_npu)}
+    # A cost file may have shown that the NPU takes more than its rules know.
+    shown = {op for _, op in file.model.all_ops()} if "NPU" in asked else set()
+    on_npu = shown.intersection(op for _, op in plain.all_ops())
+    placed = zip(stored.flow.ops, homes, strict=True)
+    on_gpu = {op for op, home in placed if stored.devices[home].name == "GPU"} - on_npu
     return Subject(file.model, asked, plain, on_gpu | on_npu, on_gpu, feeds)
 
 
@@ -97,8 +98,10 @@ def _functions(
     kinds = {function.name: runner.plan.kind_of(function.device) for function in functions}
     away = dict.fromkeys(kind for kind in kinds.values() if kind != "CPU")
     lacks = {
-        own: target.lacks(own) if own in _ACCELERATORS else f"no target runs the {own}"
-        for own in away
+        accelerator: target.lacks(accelerator)
+        if accelerator in _ACCELERATORS
+        else f"no target runs the {accelerator}"
+        for accelerator in away
     }
     if away and all(lacks.values()):
         raise TargetError(f"--on-devices: {next(iter(lacks.values()))}; choose another --target")
@@ -114,5 +117,8 @@ def _functions(
         model = read_model(runner.path_of(function))
         ops = set(model.subgraphs[0].ops if away else ())
         asked = ON_GPU_ALONE if kind == "GPU" else ("NPU", "CPU") if away else ON_CPU
-        own = [feed_of(model, values) for values in inputs[function.name]]
-        yield function.name, Subject(model, asked, model, ops, ops if "GPU" in asked else (), own)
+        function_feeds = [feed_of(model, values) for values in inputs[function.name]]
+        yield (
+            function.name,
+            Subject(model, asked, model, ops, ops if "GPU" in asked else (), function_feeds),
+        )

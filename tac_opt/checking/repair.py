@@ -8,8 +8,8 @@ from dataclasses import replace
 from tac_opt.base import InfeasibleError, first_few
 from tac_opt.base.errors import MismatchError
 from tac_opt.checking.inspection import Inspection, Inspector
+from tac_opt.export.deployment import lost_runtime
 from tac_opt.formulation.request import Request, listed_faults, with_faults
-from tac_opt.formulation.runtimes import lost_gpu
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import FileCheck
@@ -22,15 +22,15 @@ def right_outcome(
     outcome: Outcome,
     plan: Callable[[Request], Outcome],
     inspector: Inspector | None,
-) -> tuple[Outcome, list[FileCheck], list[str]]:
-    """Also its checks, and what was wrong with the files before it. Raises MismatchError if
+) -> tuple[Outcome, Inspection, list[str]]:
+    """Also its inspection, and what was wrong with the files before it. Raises MismatchError if
     there is none. `outcome` is what `plan` makes of the `request`."""
     first, repairs = outcome.plan, list[str]()
     bans = listed_faults(request.measured.file if request.measured else None)
     while True:
         inspection = _inspected(outcome, inspector, diagnoses=len(repairs) < _MOST_REPAIRS)
         if (failure := inspection.failure) is None:
-            return outcome, inspection.checks, repairs
+            return outcome, inspection, repairs
         fault = f"for the {failure.device} {failure.detail}"
         if not inspection.bans:
             break
@@ -53,7 +53,7 @@ def right_outcome(
             if simpler.plan.cost.total > first.lower_bound:  # a right file between them may exist
                 simpler.plan.status, simpler.plan.proved_by = "feasible", None
                 simpler.plan.lower_bound = min(first.lower_bound, simpler.plan.lower_bound)
-            return simpler, inspection.checks, [*repairs, f"A file {fault}; this one {lack}."]
+            return simpler, inspection, [*repairs, f"A file {fault}; this one {lack}."]
     remedy = "loosen the pins and filters" if request.rules else "keep the input as it is"
     raise MismatchError(
         f"--deploy: nothing was written: the best file {fault}, and no other that meets the "
@@ -63,12 +63,10 @@ def right_outcome(
 
 def _inspected(outcome: Outcome, inspector: Inspector | None, diagnoses: bool) -> Inspection:
     """What the rules tell needs no run. Where the user's own rules split a model, they win."""
-    assert outcome.one_file is not None
-    request = outcome.instance.request
-    runtime = lost_gpu(request.loaders, request.devices, request.flow.model, outcome.one_file.model)
-    if runtime is not None and not request.rules:
+    if not outcome.instance.request.rules and (lost := lost_runtime(outcome)):
+        runtime, accelerator = lost
         detail = f"has ops that {runtime.title} refuses, unlike the input"
-        return Inspection([FileCheck(runtime.name, "GPU", False, detail=detail)], [])
+        return Inspection([FileCheck(runtime.name, accelerator, False, detail=detail)], [])
     return inspector.inspect(outcome, diagnoses) if inspector else Inspection([], [])
 
 
@@ -100,6 +98,5 @@ def _simpler_outcomes(
 
 def _content(outcome: Outcome) -> object:
     """Equal for two plans that give the same file."""
-    assert outcome.one_file is not None
     ops = [(op.device, op.inference_type, op.rewrite) for op in outcome.plan.ops]
-    return ops, outcome.one_file.marks
+    return ops, outcome.file.marks

@@ -6,7 +6,7 @@ import click
 
 from tac_opt.base import check_outputs
 from tac_opt.cli import flags, terminal
-from tac_opt.schemas.settings import Settings, device_names, profile_name, profile_notes
+from tac_opt.schemas.settings import Settings, device_names, profile_name
 
 
 @click.command()
@@ -22,11 +22,10 @@ def ops(model: str, **settings: Unpack[Settings]) -> None:
 
     flow = trace(read_model(model))
     names = device_names(settings)
-    chosen = profile_name(settings)
-    devices = load_profile(chosen, wanted=names or ()).select(names)
+    devices = load_profile(profile_name(settings), wanted=names or ()).select(names)
     rules = read_rules(flow, devices, settings)
     click.echo("\n".join(op_lines(flow, rules)))
-    terminal.warn([*profile_notes(settings, chosen), *rule_warnings(rules, flow)])
+    terminal.warn(rule_warnings(rules, flow))
 
 
 @click.command()

@@ -94,16 +94,12 @@ def measure(
 
             measurement = import_profile(graph, profile, devices[0] if devices else "CPU")
         elif vela or qualcomm:
-            from tac_opt.backends.ethos_u.compiler import Vela
-            from tac_opt.backends.qualcomm.compiler import Qualcomm
-            from tac_opt.backends.qualcomm.toolchain import installed_toolchain
+            from tac_opt.backends.registry import toolchains
             from tac_opt.measure.compiled import ask_compiler
 
-            compiler = (
-                Vela(accelerator_config, clock_mhz, op_time_limit)
-                if vela
-                else Qualcomm(installed_toolchain(), chip, op_time_limit)
-            )
+            name, chip = ("vela", accelerator_config) if vela else ("qualcomm", chip)
+            tools = toolchains()[name]
+            compiler = tools.compiler(chip, op_time_limit, f"--{name}", megahertz=clock_mhz)
             measurement = ask_compiler(graph, compiler, progress)
         else:
             from tac_opt.measure.stopwatch import Stopwatch
@@ -169,13 +165,15 @@ def _starting_costs(
 
 
 def _summary(device: DeviceCosts) -> str:
+    from tac_opt.backends.registry import toolchain_behind
+
     times = [op.us for op in device.ops if op.us is not None]
     refused = sum(op.refusal is not None for op in device.ops)
     blank = sum(op.us is None and op.refusal is None for op in device.ops)
     parts = [f"{plural(len(times), 'op')} in {amount(sum(times))} us"]
-    if device.is_estimate:
+    if (tools := toolchain_behind(device)) and tools.gives_times:
         parts[0] += " by the compiler's estimates"
-    if device.compiler == "Qualcomm":  # which gives no times
+    elif tools:
         parts, blank = [f"{plural(blank, 'op')} taken"], 0
     parts += [f"{refused:,} refused"] * bool(refused) + [f"{blank:,} with no figure"] * bool(blank)
     if device.forms:

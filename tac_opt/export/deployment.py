@@ -5,40 +5,38 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from tac_opt.backends.claims import steered_devices
+from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
+from tac_opt.backends.runtimes import COMPILED_MODEL, MEDIAPIPE, MICRO, Runtime
+from tac_opt.backends.snippets import app_snippets, micro_lines
 from tac_opt.base import InputError, PathLike, reporting
 from tac_opt.base.files import atomic_file, real_path, spooled
-from tac_opt.export.compiling import compile_for_npu, partition_count
-from tac_opt.export.snippets import app_snippets, micro_snippets
+from tac_opt.export.compiling import compile_file
 from tac_opt.export.whole import writable_model
 from tac_opt.formulation.instance import custom_options
 from tac_opt.formulation.request import Request
-from tac_opt.formulation.runtimes import COMPILED_MODEL, MEDIAPIPE, MICRO, lost_gpu
+from tac_opt.graph.names import name_uniquely
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.model import Buffer, Model
-from tac_opt.planner.marking import OneFile
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
 from tac_opt.schemas.stamp import Stamp, stamped
 from tac_opt.tflite.containers import litertlm
 from tac_opt.tflite.containers.member import HEAD_BYTES
-from tac_opt.tflite.containers.opening import Located, locate_model
+from tac_opt.tflite.containers.opening import Located
 from tac_opt.tflite.containers.repacking import repack
 from tac_opt.tflite.releases import oldest_runtime, parse_release, release_name
 from tac_opt.tflite.writer import write_model
 
-ACCELERATORS = {"plugin": "NPU", "vela": "NPU", "gpu": "GPU"}
 _CONTAINER_SUFFIXES = (".task", ".litertlm", ".zip")
 _RELEASE_RECORD = "min_runtime_version"
 
 
-def check_deployable(
-    request: Request, model: PathLike, file: PathLike, folder: PathLike | None
-) -> None:
+def check_deployable(request: Request, file: PathLike, folder: PathLike | None) -> None:
     """Refuses, before the search, what could not be written after it. `folder` is the export's."""
     _check_one_call(request)
     if len(request.devices) > 1 and not steered_devices(request.devices):
@@ -55,8 +53,11 @@ def check_deployable(
     ):
         raise InputError(f"{file} is a part of the export to {folder}; choose another name")
     suffix = Path(file).suffix.lower()
-    if suffix in _CONTAINER_SUFFIXES and not _is_inside(locate_model(model), suffix):
-        raise InputError(f"--deploy: {model} is not inside a {suffix} file; name a .tflite file")
+    assert request.source is not None
+    if suffix in _CONTAINER_SUFFIXES and not _is_inside(request.source, suffix):
+        raise InputError(
+            f"--deploy: {request.source.label} is not inside a {suffix} file; name a .tflite file"
+        )
 
 
 def _check_one_call(request: Request) -> None:
@@ -79,81 +80,82 @@ def _is_inside(found: Located, suffix: str) -> bool:
     return litertlm.matches(bytes(found.containers[0][:HEAD_BYTES])) == (suffix == ".litertlm")
 
 
-def accelerators_of(marked: OneFile) -> list[str]:
-    """What the app must ask for."""
-    return [*(name for way, name in ACCELERATORS.items() if way in marked.devices), "CPU"]
-
-
 def deployed_model(outcome: Outcome) -> Model:
     """As it is written, unless it is compiled."""
-    plan, marked, stored = outcome.plan, outcome.one_file, outcome.instance.request.flow.model
-    assert marked is not None
-    stamp = Stamp(accelerators_of(marked), [own.total or 0 for own in plan.signatures], plan.unit)
-    whole = _with_release(writable_model(outcome, marked.model), stored)
+    plan, file, stored = outcome.plan, outcome.file, outcome.instance.request.flow.model
+    # Only now, since the search's other placements share the tensors that passes add.
+    for graph, stages in zip(file.model.subgraphs, file.stages, strict=False):
+        name_uniquely(graph, (op for stage in stages for op in stage.ops))
+    stamp = Stamp(file.asked_for, [entry.total or 0 for entry in plan.signatures], plan.unit)
+    whole = _with_release(writable_model(outcome, file.model), stored)
     return replace(whole, description=stamped(whole.description, stamp))
 
 
 def deploy(
-    outcome: Outcome, model: PathLike, file: PathLike, compiled: bool, extra_cost: float | None
+    outcome: Outcome,
+    path: PathLike,
+    compiled: bool,
+    extra_cost: float | None,
+    checked: Path | None = None,
 ) -> Deployment:
-    """Also makes the result the plan's `deploy`. `model` is the input's path."""
-    plan, marked, request = outcome.plan, outcome.one_file, outcome.instance.request
-    assert marked is not None
-    compilation = write_deployed(outcome, model, file, compiled)
-    accelerators, snippets = accelerators_of(marked), {}
-    if "vela" in marked.devices:
-        snippets = micro_snippets(compilation.sram_bytes if compilation else None, has_npu=True)
-    elif MICRO in request.loaders.planned:
-        snippets = micro_snippets(micro_arena_bytes(marked.model), has_npu=False)
-    elif COMPILED_MODEL in request.loaders.planned:
-        snippets = app_snippets(Path(file).name.encode(errors="replace").decode(), accelerators)
+    """Writes the file, and makes the result the plan's `deploy`. `checked` holds the bare model,
+    if the check has written it already."""
+    plan, file, request = outcome.plan, outcome.file, outcome.instance.request
+    with reporting(path, "write"), tempfile.TemporaryDirectory() as folder:
+        bare = Path(folder, "deployed.tflite")
+        compilation = compile_file(outcome, deployed_model(outcome), bare) if compiled else None
+        write_deployed(outcome, path, bare if compilation else checked)
     plan.deploy = Deployment(
-        file=os.fspath(file).encode(errors="replace").decode(),
-        accelerators=accelerators,
+        file=os.fspath(path).encode(errors="replace").decode(),
+        accelerators=file.asked_for,
         runtimes=list(request.runtimes),
         cost_of_one_file=extra_cost,
-        marks=marked.marks,
-        size=Path(file).stat().st_size,
-        oldest_runtime=release_name(oldest_runtime(marked.model)),
+        marks=file.marks,
+        size=Path(path).stat().st_size,
+        oldest_runtime=release_name(oldest_runtime(file.model)),
         input_oldest_runtime=release_name(oldest_runtime(request.flow.model)),
         compilation=compilation,
-        snippets={} if _container(model, file) else snippets,
+        snippets={} if _container(request, path) else _snippets(outcome, path, compilation),
     )
-    plan.notes += _notes(outcome, marked, compiled)
-    plan.warnings += _warnings(outcome, marked, compiled)
+    plan.notes += _notes(outcome)
+    if compiled and compilation is None:
+        plan.notes.append("The plan uses no NPU, so there was nothing to compile.")
+    plan.warnings += _warnings(outcome, compiled)
     return plan.deploy
 
 
-def write_deployed(
-    outcome: Outcome, model: PathLike, file: PathLike, compiled: bool = False
-) -> Compilation | None:
-    """Atomically, and inside the input's container unless `file` is named as a bare model."""
-    assert outcome.one_file is not None
-    whole, container, compilation = deployed_model(outcome), _container(model, file), None
-    with reporting(file, "write"), tempfile.TemporaryDirectory() as folder:
-        real_path(file).parent.mkdir(parents=True, exist_ok=True)
-        bare = Path(folder, "deployed.tflite")
-        if compiled and "NPU" in accelerators_of(outcome.one_file):
-            compilation = compile_for_npu(outcome, whole, bare)
-
-        def write_bare(target: BinaryIO) -> None:
-            if compilation is None:
-                write_model(whole, target)
+def write_deployed(outcome: Outcome, path: PathLike, bare: Path | None = None) -> None:
+    """Atomically, and inside the input's container unless `path` is named as a bare model. The
+    model is the plan's, or else the one that `bare` holds."""
+    write = partial(_copy, bare) if bare else partial(write_model, deployed_model(outcome))
+    with reporting(path, "write"):
+        real_path(path).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as target:
+            if container := _container(outcome.instance.request, path):
+                repack(container, spooled(write), target)
             else:
-                with bare.open("rb") as source:
-                    shutil.copyfileobj(source, target)
-
-        with atomic_file(file) as target:
-            if container is None:
-                write_bare(target)
-            else:
-                repack(container, spooled(write_bare), target)
-    return compilation
+                write(target)
 
 
-def _container(model: PathLike, file: PathLike) -> Located | None:
-    found = None if Path(file).suffix.lower() == ".tflite" else locate_model(model)
-    return found if found and found.route else None
+def lost_runtime(outcome: Outcome) -> tuple[Runtime, str] | None:
+    """A runtime and its accelerator that would run the input, and not the plan's file."""
+    request = outcome.instance.request
+    devices = {b: request.devices[n] for n, b in steered_devices(request.devices).items()}
+    models = request.flow.model, outcome.file.model
+    for backend in BACKENDS.values():
+        if runtime := backend.lost_runtime(request.loaders, devices.get(backend), *models):
+            return runtime, backend.accelerator
+    return None
+
+
+def _copy(path: Path, target: BinaryIO) -> None:
+    with path.open("rb") as source:
+        shutil.copyfileobj(source, target)
+
+
+def _container(request: Request, path: PathLike) -> Located | None:
+    is_bare = Path(path).suffix.lower() == ".tflite"
+    return request.source if request.source and request.source.route and not is_bare else None
 
 
 def _with_release(model: Model, stored: Model) -> Model:
@@ -170,31 +172,40 @@ def _with_release(model: Model, stored: Model) -> Model:
     return replace(model, metadata=[(name, renewed(name, data)) for name, data in model.metadata])
 
 
-def _notes(outcome: Outcome, marked: OneFile, compiled: bool) -> Iterator[str]:
-    instance = outcome.instance
-    loaders, stored = instance.request.loaders, instance.request.flow.model
-    if MEDIAPIPE in loaders.possible:
+def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None) -> dict[str, str]:
+    file, request = outcome.file, outcome.instance.request
+    for number in file.accelerators:
+        if snippets := backend_of(request.devices[number]).snippets(compilation):
+            return snippets
+    if MICRO in request.loaders.planned:
+        arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
+        return {"C++": micro_lines(arena)}
+    if COMPILED_MODEL in request.loaders.planned:
+        return app_snippets(Path(path).name.encode(errors="replace").decode(), file.asked_for)
+    return {}
+
+
+def _notes(outcome: Outcome) -> Iterator[str]:
+    request = outcome.instance.request
+    if MEDIAPIPE in request.loaders.possible:
         yield (
             "MediaPipe may load this model, so the file keeps one subgraph; "
             "--runtime compiled-model lifts that limit."
         )
-    elif len(stored.subgraphs) == 1 < len(marked.model.subgraphs):
+    elif len(request.flow.model.subgraphs) == 1 < len(outcome.file.model.subgraphs):
         yield (
             "Unlike the input, the file has several subgraphs, which MediaPipe refuses; "
             "--runtime mediapipe keeps one."
         )
-    if compiled and not marked.devices.keys() - {"gpu"}:
-        yield "The plan uses no NPU, so there was nothing to compile."
 
 
-def _warnings(outcome: Outcome, marked: OneFile, compiled: bool) -> Iterator[str]:
+def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
     instance = outcome.instance
     if custom_options(instance.rules):
         yield "one file cannot carry the filters' custom options; only -o exports them"
-    request = instance.request
-    if runtime := lost_gpu(request.loaders, request.devices, request.flow.model, marked.model):
-        yield f"{runtime.title}'s GPU takes the input whole, but not this file; use its CPU"
-    if "vela" in marked.devices and not compiled:
-        name = instance.devices[marked.devices["vela"]].name
-        if partition_count(marked, name) < sum(map(len, marked.stages)):
-            yield "Vela would divide this file afresh; add --compile to make it follow the plan"
+    if lost := lost_runtime(outcome):
+        runtime, accelerator = lost
+        yield f"{runtime.title}'s {accelerator} takes the input whole, but not this file; use its CPU"
+    for device in (instance.devices[n] for n in outcome.file.accelerators if not compiled):
+        if warning := backend_of(device).uncompiled_warning(outcome.file, device):
+            yield warning

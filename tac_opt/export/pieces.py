@@ -44,7 +44,7 @@ def check_separable(outcome: Outcome, functions: list[Function]) -> None:
                 "convert the model so that it passes the value"
             )
     effects = {f: state.effects(f.ops, without=state.early) for f in functions}
-    changing = set[Resource]().union(*(own.writes for own in effects.values()))
+    changing = set[Resource]().union(*(effect.writes for effect in effects.values()))
     changing -= (shared := {variable.resource for variable in outcome.variables})
     changing -= {r for r in state.effects(state.early.values()).writes if r.kind == "hash table"}
     changing = {resource for resource in changing if constant_import(state, resource) is None}

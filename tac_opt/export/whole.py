@@ -5,7 +5,7 @@ from dataclasses import replace
 from tac_opt.base import InputError
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph
-from tac_opt.planner.lowering.subgraphs import with_ops
+from tac_opt.planner.lowering.files import with_ops
 from tac_opt.planner.pipeline import Outcome
 
 # These records address ops and tensors by position, in formats that only their makers can redo.

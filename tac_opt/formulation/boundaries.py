@@ -132,8 +132,8 @@ def price_boundaries(
     times = _times_made(flow, runs)
     distinct: dict[_Row, int] = {}
     rows = [
-        distinct.setdefault((other_dtypes(t), t.dtype, t.elements, inner, own, n), len(distinct))
-        for t, inner, own, n in zip(tensors, is_inner.tolist(), clamp_prices, times, strict=True)
+        distinct.setdefault((other_dtypes(t), t.dtype, t.elements, inner, clamp, n), len(distinct))
+        for t, inner, clamp, n in zip(tensors, is_inner.tolist(), clamp_prices, times, strict=True)
     ]
     # A step is paid once for each tensor, wherever it starts and however many readers need it.
     columns: dict[tuple[object, ...], int] = {}

@@ -66,8 +66,8 @@ class OpCandidates:
     )
 
     def cheapest_on(self, device: int) -> Candidate | None:
-        there = (own for site, own in self.by_site.items() if site.device == device)
-        return min(there, key=lambda own: own.cost, default=None)
+        there = (candidate for site, candidate in self.by_site.items() if site.device == device)
+        return min(there, key=lambda candidate: candidate.cost, default=None)
 
     def runs_plainly_on(self, device: int) -> bool:
         """Whether the device takes it with no rewrite."""
@@ -92,7 +92,7 @@ class CandidateTable:
     def chosen(self, sites: Array) -> list[Candidate]:
         """The candidate that each op takes in a placement."""
         pairs = zip(self.by_op, sites.tolist(), strict=True)
-        return [own.by_site[self.sites[site]] for own, site in pairs]
+        return [offered.by_site[self.sites[site]] for offered, site in pairs]
 
 
 def list_candidates(
@@ -111,13 +111,15 @@ def list_candidates(
         is_unique = number in measured or number in faults or narrower is not None
         op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
         if op_rows[-1] == len(distinct):
-            own, its = measured.get(number, {}), sources
+            entries, its = measured.get(number, {}), sources
             if number in faults:
                 its = [replace(j, faults=faults[number].get(n, {})) for n, j in enumerate(sources)]
-            distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, own))
+            distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, entries))
 
     stored = [Site(device) for device in range(len(request.devices))]
-    sites = stored + sorted({site for own in distinct for site in own.by_site} - set(stored))
+    sites = stored + sorted(
+        {site for offered in distinct for site in offered.by_site} - set(stored)
+    )
     if len(sites) > _MOST_SITES:
         raise InputError(
             f"ops can run in {len(sites)} ways, by device and type, and the limit is "
@@ -163,7 +165,9 @@ def _ask_devices(
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
                 answer = _ask(source, site, running, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
-                    by_site |= {own.site: own for own in _forms(answer, device, request)}
+                    by_site |= {
+                        candidate.site: candidate for candidate in _forms(answer, device, request)
+                    }
                 elif dtype != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest dtype has the most telling reason
         is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
@@ -200,7 +204,7 @@ def _on_its_chip(
     """With no such chip in use, a compiled op is listed under the CPU, and the plan warns of it.
     Upstream's profile instead takes it for any custom op."""
     homes = [number for number, device in enumerate(request.devices) if device.lists(op)]
-    if not homes and request.profile.follows_upstream:
+    if not homes and request.profile.conventions.compiled_ops_are_custom:
         return None
     by_site = {}
     for number in homes or [CPU]:
@@ -265,13 +269,15 @@ def _ask(
 
     def part_cost(part: Op) -> float:
         """The rules do not speak for a real tool that has refused the op."""
-        own = source.answer(as_run(part))
-        return own.cost if own.is_real or not answer.is_real else math.inf
+        part_answer = source.answer(as_run(part))
+        return part_answer.cost if part_answer.is_real or not answer.is_real else math.inf
 
     # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
     # A CPU's rewrites only stand in for kernels that it lacks.
     if rewrites and (answer.refusal or not (answer.is_real or device.is_cpu)):
-        recipe = best_recipe(written, part_cost, [own for own in rewrites if not own.retypes])
+        recipe = best_recipe(
+            written, part_cost, [rewrite for rewrite in rewrites if not rewrite.retypes]
+        )
         if recipe is None and answer.refusal:  # a last resort, since the file grows
             recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:

@@ -52,9 +52,11 @@ def _price_and_size(device: Hardware, op: Op, stored: Tensor) -> tuple[float, in
     _, *added = clamped(device, wide, stored, wide.outputs[op.outputs.index(stored)])
     prices = (
         device.conversion_cost(stored.elements)
-        if own.type in ("QUANTIZE", "DEQUANTIZE")
-        else estimate(own, device) * device.op_scale(own)
-        for own in added
+        if added_op.type in ("QUANTIZE", "DEQUANTIZE")
+        else estimate(added_op, device) * device.op_scale(added_op)
+        for added_op in added
     )
-    nbytes = sum(tensor.nbytes for own in added for tensor in own.operands if tensor.is_constant)
+    nbytes = sum(
+        tensor.nbytes for added_op in added for tensor in added_op.operands if tensor.is_constant
+    )
     return round_price(sum(map(round_price, prices))), nbytes

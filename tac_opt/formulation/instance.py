@@ -11,8 +11,8 @@ from tac_opt.formulation.boundaries import Site, price_boundaries, repeated
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
+from tac_opt.formulation.file_limits import file_limits
 from tac_opt.formulation.memory import weight_terms
-from tac_opt.formulation.one_file import one_file_limits
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
 from tac_opt.formulation.sizes import size_caps
@@ -25,6 +25,7 @@ from tac_opt.model import Model, Op, Tensor
 from tac_opt.placement import (
     CPU,
     Launches,
+    Limit,
     OpCosts,
     PartitionCap,
     Problem,
@@ -55,6 +56,7 @@ class Instance:
     problem: Problem
     target: int | None  # the device that the graph is fitted to
     runs: list[int]  # by subgraph. Only the `Candidate`s themselves have the prices of one run
+    file_limits: tuple[Limit, ...]  # those of the problem that only a single file has
 
     @property
     def model(self) -> Model:
@@ -78,8 +80,10 @@ class Instance:
         return self.request.flow.describe(self.op_map.origins[op])
 
     def refusal(self, candidates: OpCandidates, device: int) -> str:
-        own = self.devices[device]
-        name = own.name if own.is_cpu else own.kind  # the host is unlike the other CPUs
+        refusing = self.devices[device]
+        name = (
+            refusing.name if refusing.is_cpu else refusing.kind
+        )  # the host is unlike the other CPUs
         return f"the {name} refuses it: {candidates.refusals[device].reason}"
 
 
@@ -102,6 +106,16 @@ def with_devices(instance: Instance, devices: list[Hardware]) -> Instance:
     """The same graph, at other prices."""
     request, form = replace(instance.request, devices=devices), Form(instance.flow, instance.op_map)
     return _price(request, form, NOTHING_KNOWN, instance.target)
+
+
+def for_separate_files(instance: Instance) -> Instance:
+    """The same graph at the same prices, without what one file requires."""
+    request, problem = replace(instance.request, one_file=False), instance.problem
+    terms = tuple(term for term in problem.terms if term not in instance.file_limits)
+    allowed = allowed_devices(instance.rules, problem.op_count, len(request.devices))
+    groups = _call_groups(request, instance.flow, instance.rules, allowed)
+    problem = replace(problem, terms=terms, groups=groups)
+    return replace(instance, request=request, problem=problem, file_limits=())
 
 
 def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
@@ -131,19 +145,20 @@ def _price(request: Request, form: Form, known: Known, target: int | None) -> In
     site_devices = np.array([site.device for site in table.sites])
     allowed = allowed_devices(rules, len(flow.ops), len(request.devices))
     cpus = len(request.devices) - len(request.accelerators)
+    limits = tuple(file_limits(request, flow, table)) if request.one_file else ()
     problem = Problem(
         site_devices=site_devices,
         allowed=allowed[:, site_devices],
         changed=table.changed | ((site_devices != CPU) & (site_devices < cpus)),
         subgraphs=flow.subgraphs,
         predecessors=flow.predecessors,
-        terms=tuple(_terms(request, form, table, narrower, runs)),
+        terms=(*_terms(request, form, table, narrower, runs), *limits),
         groups=_call_groups(request, flow, rules, allowed),
         cpus=cpus,
         identical=_identical(request),
         throughput=request.throughput,
     )
-    return Instance(request, flow, op_map, rules, narrower, table, problem, target, runs)
+    return Instance(request, flow, op_map, rules, narrower, table, problem, target, runs, limits)
 
 
 def _terms(
@@ -152,16 +167,16 @@ def _terms(
     """Every cost and limit. One that cannot matter is left out, so that more reductions apply."""
     flow, devices = form.flow, request.devices
     clamps = list(list_clamps(flow, table, devices))
-    free_dtypes = ["int16"] if request.profile.follows_upstream else []
+    free_dtypes = ["int16"] if request.profile.conventions.free_int16_conversions else []
     yield OpCosts(table.costs)
     yield price_boundaries(flow, table.sites, devices, request.io_device, clamps, free_dtypes, runs)
     if any(prices := [round_price(device.spec.launch_cost) for device in devices]):
-        yield Launches(np.array(prices, float), {n: own for n, own in enumerate(runs) if own > 1})
+        yield Launches(
+            np.array(prices, float), {n: count for n, count in enumerate(runs) if count > 1}
+        )
     for number, device in enumerate(devices):
         if (most := device.spec.max_partitions) is not None:
             yield PartitionCap(f"the {device.name} partition cap", number, most)
-    if request.one_file:
-        yield from one_file_limits(flow, table, devices, request.loaders)
     yield from weight_terms(flow, table, devices, narrower, clamps)
     yield from size_caps(form, table, devices, narrower)
     if request.throughput is not None:
@@ -197,7 +212,7 @@ def _call_groups(
     are_free = not any(
         d.spec.launch_cost or d.counts_weights or d.caps_sizes for d in request.devices
     )
-    if are_free and request.profile.follows_upstream:
+    if are_free and request.profile.conventions.clusters_by_type:
         return {}  # upstream's clusters then divide a partition, at no cost
     kinds: dict[int, Hashable] = {} if request.one_file else {**custom_options(rules)}
     kinds |= {n: op for n, op in enumerate(flow.ops) if op.custom_code and compiled_for(op)}
@@ -224,8 +239,8 @@ def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
         for part in alike:
             new = form.flow.ops[part]
             is_same = new is old or (new.version, form_key(new)) == (old.version, form_key(old))
-            if own := {site: e for site, e in entries.items() if is_same or not e.refusal}:
-                kept[part] = own
+            if holding := {site: e for site, e in entries.items() if is_same or not e.refusal}:
+                kept[part] = holding
     return kept
 
 
@@ -235,8 +250,8 @@ def _faults(request: Request, op_map: OpMap) -> dict[int, Faults]:
     for op, faults in request.faults.items():
         if RESCALE_NORM not in op_map.changes.get(op, ()):
             faults = {
-                device: {None if form == UNSCALED else form: why for form, why in own.items()}
-                for device, own in faults.items()
+                device: {None if form == UNSCALED else form: why for form, why in by_form.items()}
+                for device, by_form in faults.items()
             }
         by_part |= dict.fromkeys(op_map.parts(op), faults)
     return by_part

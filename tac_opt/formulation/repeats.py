@@ -17,7 +17,7 @@ from tac_opt.transforms.cleanup import Form
 def runs_in(request: Request, form: Form) -> list[int]:
     """By subgraph, over one call of each signature."""
     model = form.flow.model
-    if len(model.subgraphs) == 1 or request.profile.follows_upstream:
+    if len(model.subgraphs) == 1 or request.profile.conventions.subgraphs_run_once:
         return [1] * len(model.subgraphs)
     return count_runs(model, _trips(request, form), outermost(model))
 
@@ -25,7 +25,7 @@ def runs_in(request: Request, form: Form) -> list[int]:
 def runs_of_call(request: Request, form: Form, entry: Signature) -> list[int]:
     """By subgraph, in one call of that signature."""
     model = form.flow.model
-    if request.profile.follows_upstream:
+    if request.profile.conventions.subgraphs_run_once:
         reached = reached_by(model, entry)
         return [int(number in reached) for number in range(len(model.subgraphs))]
     return count_runs(model, _trips(request, form), [entry.subgraph])
@@ -44,7 +44,7 @@ def measured_once(request: Request) -> Mapping[int, Mapping[Site, OpCost]]:
     if request.measured is None:
         return {}
     flow, entries, host = request.flow, dict(request.measured.by_op), Site(CPU)
-    numbers = {flow.ops[n]: n for n, own in entries.items() if host in own}
+    numbers = {flow.ops[n]: n for n, by_site in entries.items() if host in by_site}
     times = {op: us for op, n in numbers.items() if (us := entries[n][host].us) is not None}
 
     def time_of(subgraph: int) -> float:

@@ -8,28 +8,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from tac_opt.backends.language_models import keep_ops
+from tac_opt.backends.registry import backend_of_rules, toolchain_behind
+from tac_opt.backends.runtimes import LITERT_LM, Loaders
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
 from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.cost_file import load_costs
 from tac_opt.formulation.forms import Findings, Forms
-from tac_opt.formulation.language_models import keep_ops
+from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, unused_accelerators
 from tac_opt.formulation.resizes import placeholder_obstacles
-from tac_opt.formulation.runtimes import LITERT_LM, Loaders, find_loaders
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.entry_points import only_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
-from tac_opt.hardwares.profile import Profile, find_devices, load_profile
+from tac_opt.hardwares.profile import Profile, elsewhere, find_devices, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.resizing import fix_sizes, read_sized_model
 from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault
-from tac_opt.schemas.plan import MarkKind
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
     OBJECTIVES,
@@ -38,7 +39,6 @@ from tac_opt.schemas.settings import (
     checked_error,
     device_names,
     profile_name,
-    profile_notes,
 )
 from tac_opt.tflite.containers.opening import Located, locate_model
 from tac_opt.transforms.precision.narrow import Span
@@ -50,7 +50,6 @@ if TYPE_CHECKING:
 MEASURE_AGAIN = "change or remove the op, and measure again"
 Entry = TypeVar("Entry", OpCost, OpFault)
 Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`
-_RULE_SET_COMPILERS = {"hexagon": "Qualcomm", "ethos-u55": "Vela"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,7 @@ class Request:
     """Ops are numbered as in `flow`. A variation of a solve is a `replace` of its request."""
 
     name: str
+    source: Located | None  # where the model lies, if an app is to load it
     flow: Dataflow  # of the model as stored
     forms: Forms
     profile: Profile
@@ -90,10 +90,9 @@ class Request:
     precision: Precision | None
     one_file: bool  # whether the plan must be one that a single file can enforce
     loaders: Loaders
-    mark_kinds: frozenset[MarkKind]  # those that the file may have
+    mark_kinds: frozenset[str]  # those that the file may have
     presolve: bool
     warnings: list[str]
-    notes: list[str]
 
     @property
     def runtimes(self) -> tuple[str, ...]:
@@ -107,11 +106,13 @@ class Request:
         return [number for number in devices if not self.devices[number].is_cpu]
 
     def first_of_its_kind(self, device: int) -> int:
-        return [own.kind for own in self.devices].index(self.devices[device].kind)
+        return [other.kind for other in self.devices].index(self.devices[device].kind)
 
 
 def load_request(path: PathLike, settings: Settings, clock: Clock | None = None) -> Request:
     """The one stage that opens the user's files."""
+    clock = clock or Clock()
+    clock.report("Reading the model")
     for key in settings.keys() - Settings.__optional_keys__:
         raise TypeError(f"unknown setting {key!r}; {suggest(key, Settings.__annotations__)}")
     shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}
@@ -124,11 +125,11 @@ def load_request(path: PathLike, settings: Settings, clock: Clock | None = None)
                 f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
             )
         shapes = costs.input_shapes
-    profile = _profile(profile_name(settings, costs.devices if costs else ()), settings, costs)
-    model = read_sized_model(path, shapes, clock, trusts_file=profile.follows_upstream)
+    profile = _profile(settings, costs)
+    model = read_sized_model(path, shapes, clock, profile.conventions.trusts_stored_shapes)
     is_for_app = settings.get("deploy") is not None or settings.get("runtime")
-    found = locate_model(path) if is_for_app else None
-    return make_request(model, Path(path).name, settings, costs, clock, found)
+    source = locate_model(path) if is_for_app else None
+    return make_request(model, Path(path).name, settings, costs, clock, source, profile)
 
 
 def make_request(
@@ -137,23 +138,22 @@ def make_request(
     settings: Settings,
     costs: Costs | None = None,
     clock: Clock | None = None,
-    found: Located | None = None,
+    source: Located | None = None,
+    profile: Profile | None = None,
 ) -> Request:
-    """For a model that is in memory already, at the shapes at which `costs` were measured.
-    `found` is where it lies, which tells what will load it."""
+    """For a model that is in memory already, at the shapes at which `costs` were measured."""
     if (solver := settings.get("solver", "auto").lower()) not in SOLVERS:
         raise InputError(f"--solver: there is no {solver!r}; {suggest(solver, SOLVERS)}")
     clock = clock or Clock()
     if (key := settings.get("signature")) is not None:
         model = only_signature(model, key)
-    chosen = profile_name(settings, costs.devices if costs else ())
-    profile, flow = _profile(chosen, settings, costs), trace(model)
+    profile, flow = profile or _profile(settings, costs), trace(model)
     throughput, devices = _throughput(settings), profile.select(device_names(settings))
     devices = _capped(devices, settings.get("max_partitions"), throughput is not None)
     rules = read_rules(flow, devices, settings, clock)
-    loaders = find_loaders(settings, model, found, devices, rules)
-    devices, kept = loaders.as_loaded(devices, model), frozenset[int]()
-    failures = _failures(model, devices, costs) | loaders.obstacles(devices)
+    loaders = find_loaders(settings, model, source, devices, rules)
+    devices, kept = as_loaded(loaders, devices, model), frozenset[int]()
+    failures = model_failures(model, devices, costs) | unused_accelerators(loaders, devices)
     if LITERT_LM in loaders.planned:
         # It unpacks quantized weights itself, and keeps its cache where the graph runs.
         settings = settings | Settings(keep_types=True, io_device="free")
@@ -168,6 +168,7 @@ def make_request(
     warnings += _other_chips(costs, devices) if costs else []
     request = Request(
         name=name.encode(errors="replace").decode(),
+        source=source,
         flow=flow,
         forms=Forms(flow, devices, kept=kept, findings=Findings(clock)),
         profile=profile,
@@ -183,10 +184,9 @@ def make_request(
         precision=_precision(model, settings, clock),  # last, because it runs the model
         one_file=settings.get("deploy") is not None,
         loaders=loaders,
-        mark_kinds=loaders.mark_kinds,
+        mark_kinds=allowed_marks(loaders),
         presolve=solver == "auto",
         warnings=warnings,
-        notes=profile_notes(settings, chosen),
     )
     return with_faults(request, listed_faults(costs), settings.get("costs"))
 
@@ -204,34 +204,39 @@ def _throughput(settings: Settings) -> Throughput | None:
     return Throughput(most) if objective == "throughput" else None
 
 
-def _profile(name: PathLike, settings: Settings, costs: Costs | None) -> Profile:
-    wanted = device_names(settings) or ()
-    fitted = {device: own.overrides() for device, own in costs.devices.items()} if costs else {}
+def _profile(settings: Settings, costs: Costs | None) -> Profile:
+    name, wanted = profile_name(settings), device_names(settings) or ()
+    fitted = (
+        {device: listed.overrides() for device, listed in costs.devices.items()} if costs else {}
+    )
     profile = load_profile(name, settings.get("overrides"), wanted, fitted)
     if costs and profile.unit != "us":
         raise InputError(f"--costs holds microseconds, but profile {name} counts in {profile.unit}")
     if absent := [device for device in fitted if device not in profile.devices]:
         raise InputError(
             f"{settings['costs']}: has costs for {absent[0]}, which profile {name} lacks; "
-            "choose its profile with --profile"
+            + (elsewhere(absent[0]) or "choose its profile with --profile")
         )
-    for device, own in costs.devices.items() if costs else ():
-        if own.tuned and own.tuned.profile.lower() != profile.name.lower():
+    for device, listed in costs.devices.items() if costs else ():
+        if listed.tuned and listed.tuned.profile.lower() != profile.name.lower():
             raise InputError(
-                f"{settings['costs']}: corrects the prices of profile {own.tuned.profile}, not "
+                f"{settings['costs']}: corrects the prices of profile {listed.tuned.profile}, not "
                 f"those of {profile.name}; choose that one with --profile"
             )
-        rule_set = (profile.devices[device].spec.rule_set or "").lower()
-        if own.compiler and _RULE_SET_COMPILERS.get(rule_set, own.compiler) != own.compiler:
+        asked, expected = (
+            toolchain_behind(listed),
+            backend_of_rules(profile.devices[device]).toolchain,
+        )
+        if asked and expected and asked is not expected:
             raise InputError(
-                f"{settings['costs']}: its {device} is from {own.source}, and that of profile "
+                f"{settings['costs']}: its {device} is from {listed.source}, and that of profile "
                 f"{name} is another maker's; choose its profile with --profile"
             )
     return profile
 
 
 def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
-    asked = {name: own.chip for name, own in costs.devices.items() if own.chip}
+    asked = {name: listed.chip for name, listed in costs.devices.items() if listed.chip}
     return [
         f"the compiler judged the {device.name} of {asked[device.kind]}, but the profile prices "
         f"that of {device.spec.chip}"
@@ -241,13 +246,15 @@ def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
     ]
 
 
-def _failures(model: Model, devices: list[Hardware], costs: Costs | None) -> dict[int, Refusal]:
+def model_failures(
+    model: Model, devices: list[Hardware], costs: Costs | None = None
+) -> dict[int, Refusal]:
     """Whether a compiler fails on the whole model, it knows better than the rules do."""
     found: dict[int, Refusal | None] = {}
     for number, device in enumerate(devices):
-        own = costs.devices.get(device.kind) if costs else None
-        if own is not None and own.chip is not None:
-            found[number] = Refusal(own.failure, MEASURE_AGAIN) if own.failure else None
+        listed = costs.devices.get(device.kind) if costs else None
+        if listed is not None and listed.chip is not None:
+            found[number] = Refusal(listed.failure, MEASURE_AGAIN) if listed.failure else None
         elif not device.is_cpu:
             found[number] = device.model_failure(model)
     return {number: failure for number, failure in found.items() if failure}
@@ -285,7 +292,9 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
         return bool(settings.get("lossy_rewrites")) or not rewrite.lossy
 
     return {
-        number: [own() for own in map(find_rewrite, device.spec.rewrites) if is_allowed(own)]
+        number: [
+            rewrite() for rewrite in map(find_rewrite, device.spec.rewrites) if is_allowed(rewrite)
+        ]
         for number, device in enumerate(devices)
     }
 
@@ -294,7 +303,7 @@ def _measured(
     costs: Costs, flow: Dataflow, devices: list[Hardware], path: PathLike | None
 ) -> Measured:
     by_op: dict[int, dict[Site, OpCost]] = {}
-    for device, kind in enumerate(own.kind for own in devices):
+    for device, kind in enumerate(hardware.kind for hardware in devices):
         entries = costs.devices[kind].ops if kind in costs.devices else []
         for number, entry in _numbered(flow, entries, f"{path}: {kind}"):
             site = Site(device, WIDENED if entry.widened else STORED)
@@ -304,7 +313,7 @@ def _measured(
 
 def listed_faults(costs: Costs | None) -> dict[str, list[OpFault]]:
     """By device."""
-    return {name: list(own.faults) for name, own in costs.devices.items()} if costs else {}
+    return {name: list(listed.faults) for name, listed in costs.devices.items()} if costs else {}
 
 
 def with_faults(
@@ -313,7 +322,7 @@ def with_faults(
     """In place of those that it has."""
     faults: dict[int, Faults] = {}
     overflowing: dict[int | None, frozenset[int]] = {}
-    for device, name in enumerate(own.kind for own in request.devices):
+    for device, name in enumerate(hardware.kind for hardware in request.devices):
         entries = list(_numbered(request.flow, listed.get(name, ()), f"{path}: {name}"))
         for op, entry in entries:
             refusal = Refusal(entry.cause, "change the op, and tune again")
@@ -326,7 +335,7 @@ def _numbered(flow: Dataflow, entries: Sequence[Entry], where: str) -> Iterator[
     """Leaves out those of the subgraphs that --signature has emptied."""
     numbers = flow.numbers() if entries else {}
     left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
-    for entry in (own for own in entries if own.subgraph not in left_out):
+    for entry in (listed for listed in entries if listed.subgraph not in left_out):
         if (number := numbers.get((entry.subgraph, entry.index))) is None:
             raise InputError(
                 f"{where} lists op {entry.subgraph}:{entry.index}, which is not a placed op of "

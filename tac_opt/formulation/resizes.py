@@ -64,7 +64,9 @@ class Resizes:
         return [*map(self._sizing, dict.fromkeys(map(frozenset, choices)))]
 
     def _sizing(self, axes: frozenset[Axis]) -> Sizing:
-        signatures = _signatures([own for own in self.accepted if axes.isdisjoint(own.axes)])
+        signatures = _signatures(
+            [resize for resize in self.accepted if axes.isdisjoint(resize.axes)]
+        )
         checked = {tensor: signatures.get(tensor, tensor.sizes) for tensor, _ in axes}
         unchecked = _signatures(self.accepted)
         signatures |= {t: unchecked.get(t, t.shape_signature) for t in checked}
@@ -132,7 +134,7 @@ class _Trials:
         """An absent shape was filled in at loading, if anything depends on it."""
         stored, results = self._stored, (t for op in self._graph.ops for t in op.outputs)
         fixed = (t for t in results if t in stored.settled and t.shape and not t.shape_signature)
-        return {t: own for t in fixed if (own := stored.shapes.get(t, t.shape)) != t.shape}
+        return {t: shape for t in fixed if (shape := stored.shapes.get(t, t.shape)) != t.shape}
 
     def accepted(self) -> Iterator[Resize]:
         grown: set[Axis] = set()  # an axis that shrinks to 1 may only be broadcast
@@ -151,17 +153,17 @@ class _Trials:
         groups: dict[tuple[Axis, ...], None] = {}
         for family in (frozenset(inputs), *_families(self._graph.ops, inputs)):
             alike: dict[tuple[str, int], list[Axis]] = {}
-            for tensor, axis in (own for own in axes if own[0] in family):
+            for tensor, axis in (axis for axis in axes if axis[0] in family):
                 size = tensor.shape[axis]
                 for key in (("at", axis), (f"at {axis} of", size), ("of", size)):
                     alike.setdefault(key, []).append((tensor, axis))
-            groups |= dict.fromkeys(tuple(own) for own in alike.values() if len(own) > 1)
+            groups |= dict.fromkeys(tuple(group) for group in alike.values() if len(group) > 1)
             if len(groups) > _MAX_GROUPS:
                 break
         singles = [(axis,) for axis in axes[:_MAX_SINGLE_AXES]]
-        batch = tuple(own for own in axes if own[1] == 0)
-        for own in filter(None, dict.fromkeys([batch, *singles, *islice(groups, _MAX_GROUPS)])):
-            yield own, _other_shapes(own)
+        batch = tuple(axis for axis in axes if axis[1] == 0)
+        for group in filter(None, dict.fromkeys([batch, *singles, *islice(groups, _MAX_GROUPS)])):
+            yield group, _other_shapes(group)
         for image in (t for t in inputs[:_MAX_GROUPS] if len(t.shape) == FULL_RANK):
             for at in (1, 2):  # with channels last, and first
                 height, width = image.shape[at : at + 2]
@@ -198,7 +200,7 @@ class _Trials:
         """Not if a tensor vanishes, if ATAN2 reads past the end of a smaller operand, or if a
         convolution takes more channels as further groups."""
         stored, shapes = self._stored.shapes, found.shapes
-        if any(min(own, default=1) < 1 <= math.prod(stored[t]) for t, own in shapes.items()):
+        if any(min(shape, default=1) < 1 <= math.prod(stored[t]) for t, shape in shapes.items()):
             return False
         for op in (op for op in self._graph.ops if op.type == "ATAN2"):
             if len({shapes.get(t, t.shape) for t in op.operands}) > 1:
@@ -214,7 +216,10 @@ class _Trials:
             if shape != stored[tensor] and (tensor in known or tensor in shapes)
         }
         axes = {
-            (t, n) for t, own in shapes.items() for n, size in enumerate(own) if size != t.shape[n]
+            (t, n)
+            for t, shape in shapes.items()
+            for n, size in enumerate(shape)
+            if size != t.shape[n]
         }
         if any(tensor.sizes[axis] != OPEN for tensor, axis in axes):  # or else the record holds
             self._open_unknown(known, opened)
@@ -229,7 +234,7 @@ class _Trials:
             ):
                 continue
             bodies = (self._model.subgraphs[n] for n in self._model.called_by([op]))
-            inner = [t for body in bodies for own in body.ops for t in own.tensors]
+            inner = [t for body in bodies for inner in body.ops for t in inner.tensors]
             given = op.integers(1) or op.options.get("new_shape") if op.type == "RESHAPE" else ()
             loses_rank = (op.type == "SQUEEZE" and not op.options.get("squeeze_dims")) or any(
                 len(opened.get(t, t.shape)) != len(t.shape) for t in op.operands
@@ -265,4 +270,6 @@ def _other_shapes(axes: Collection[Axis]) -> Iterator[dict[Tensor, Shape]]:
     for sizes in dict.fromkeys(zip(*changes, strict=True)):
         if [*sizes] != stored and max(sizes) < 2**31:
             new = dict(zip(axes, sizes, strict=True))
-            yield {t: tuple(new.get((t, n), own) for n, own in enumerate(t.shape)) for t, _ in axes}
+            yield {
+                t: tuple(new.get((t, n), size) for n, size in enumerate(t.shape)) for t, _ in axes
+            }

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tac_opt.backends.language_models import is_kept
 from tac_opt.base import InputError
-from tac_opt.formulation.language_models import is_kept
 from tac_opt.model import Op
 from tac_opt.tflite.schema import OP_CODES
 from tac_opt.transforms.rewrite import Rewrite
@@ -46,7 +46,7 @@ class Recipe:
                 "in names and weights; make it independent of those, or pass --no-rewrites"
             )
         pairs = zip(built, self.parts, strict=True)
-        return [new for own, part in pairs for new in (part.apply(own) if part else [own])]
+        return [new for built, part in pairs for new in (part.apply(built) if part else [built])]
 
 
 def best_recipe(

@@ -54,8 +54,8 @@ def _caps_of(
     floats, spec, ops = FloatCopies(), device.spec, form.flow.ops
     candidates: dict[tuple[int, int], Candidate] = {
         (op, table.sites.index(site)): candidate
-        for op, own in enumerate(table.by_op)
-        for site, candidate in own.by_site.items()
+        for op, offered in enumerate(table.by_op)
+        for site, candidate in offered.by_site.items()
         if site.device == number
     }
     written = {use: written_ops(ops[use[0]], c, narrower, floats) for use, c in candidates.items()}
@@ -79,11 +79,11 @@ def _caps_of(
         counts = by_use(lambda use: max(len(written[use]), listed[use[0]]))
         yield cap("max_partition_ops", spec.max_partition_ops, counts)
     if spec.max_partition_bytes is not None:
-        held = {use: buffers(own) for use, own in written.items()}
+        held = {use: buffers(ops) for use, ops in written.items()}
         users = Counter(
-            key for _, key in {(op, key) for (op, _), own in held.items() for key in own}
+            key for _, key in {(op, key) for (op, _), keys in held.items() for key in keys}
         )
-        views = views_in([*ops, *(op for own in written.values() for op in own)])
+        views = views_in([*ops, *(op for ops in written.values() for op in ops)])
         is_micro = devices[CPU].is_micro
 
         def lasting(op: Op) -> int:

@@ -36,6 +36,7 @@ class Hardware:
         self.name = name
         self.kind = name  # its table in the profile, which identical devices share
         self.spec = spec
+        self.rule_set = (spec.rule_set or "").lower()
         self.host = host or self
         allows_floats = spec.types is None or "float32" in spec.types
         self.holds_floats = allows_floats if spec.holds_floats is None else spec.holds_floats
@@ -45,7 +46,7 @@ class Hardware:
         self.value_identity = VALUE_IDENTITY_OPS if identity is None else frozenset(identity)
         self.needs_statistics = STATISTICS_OPS if statistics is None else frozenset(statistics)
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
-        self._family_scale = {str(name): own for name, own in spec.family_scale.items()}
+        self._family_scale = {str(name): scale for name, scale in spec.family_scale.items()}
         self._support = Support(spec)
         self._pricing = Pricing(spec)
 
@@ -60,7 +61,7 @@ class Hardware:
     @property
     def is_micro(self) -> bool:
         """Whether it is a CPU under TFLite Micro, which unlike LiteRT's cannot run every op."""
-        return self.is_cpu and (self.spec.rule_set or "").lower() == MICRO
+        return self.is_cpu and self.rule_set == MICRO
 
     @property
     def caps_sizes(self) -> bool:

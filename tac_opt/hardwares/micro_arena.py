@@ -69,7 +69,7 @@ def micro_arena_bytes(model: Model) -> int:
     buffers, count = _buffers(model, tensors), sum(map(len, tensors))
     tail = _ALLOCATOR_BYTES + _SUBGRAPH_BYTES * len(tensors) + _TENSOR_BYTES * count
     tail += _PORT_BYTES * len([*main.inputs, *main.outputs]) + sum(map(lasting_bytes, ops))
-    tail += sum(_aligned(t.nbytes) for own in tensors for t in own if t.is_variable)
+    tail += sum(_aligned(t.nbytes) for of_graph in tensors for t in of_graph if t.is_variable)
     tail += _resource_bytes(model)
     requests = sum(len(scratch_requests(op)) for op in ops)
     planning = _PLANNING_BYTES * (count + requests) + _PLACING_BYTES * len(buffers)
@@ -193,7 +193,7 @@ def _buffers(model: Model, tensors: list[list[Tensor]]) -> list[_Buffer]:
         for op in graph.ops:
             start = step = step + 1
             mark(list(op.outputs), [])
-            for callee in (own for own in op.called_subgraphs if own not in callers):
+            for callee in (callee for callee in op.called_subgraphs if callee not in callers):
                 step += 1
                 walk(callee, (*callers, callee))
             mark([], op.tensors)
@@ -217,7 +217,7 @@ def _buffers(model: Model, tensors: list[list[Tensor]]) -> list[_Buffer]:
 def _head(buffers: list[_Buffer]) -> int:
     """After those with an offset, the largest go first, and the later of equals, each into the
     lowest gap that holds it."""
-    ordered = sorted(buffers, key=lambda own: (own.offset != _UNPLANNED, own.size))[::-1]
+    ordered = sorted(buffers, key=lambda buffer: (buffer.offset != _UNPLANNED, buffer.size))[::-1]
     firsts, lasts = (np.array([buffer[side] for buffer in ordered]) for side in (0, 1))
     places: list[tuple[int, int]] = []
     for count, (first, last, size, given) in enumerate(ordered):

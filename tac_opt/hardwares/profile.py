@@ -20,6 +20,7 @@ from tac_opt.hardwares.spec import (
     MICRO,
     PRICE_KEYS,
     PROFILE_FORMAT,
+    Conventions,
     DeviceSpec,
     PriceRow,
     ProfileSpec,
@@ -31,6 +32,7 @@ from tac_opt.transforms.substitutes import SUBSTITUTES
 PROFILES = Path(__file__).parent / "profiles"
 RULE_SETS = Path(__file__).parent / "rule_sets"
 MAX_PROFILE_BYTES = 1 * MIB
+_HOMES = {"NNAPI": "phone", "EDGETPU": "coral"}
 _MICRO_REWRITES = [
     *SUBSTITUTES,
     *"ExpandDimsToReshape LowerPackIntoConcatReshape StridedSliceToSlice UnrollSplit UnrollSplitV "
@@ -48,11 +50,7 @@ class Profile:
     unit: str
     devices: dict[str, Hardware]
     default_devices: list[str]
-
-    @property
-    def follows_upstream(self) -> bool:
-        """Whether it is `tac`, or made from it, and so shares that tool's conventions."""
-        return self.unit == "tac"
+    conventions: Conventions
 
     def after_tuning(self) -> "Profile":
         """Its description no longer names the hardware that the prices stand for."""
@@ -85,7 +83,9 @@ def on_micro(cpu: Hardware) -> Hardware:
 
 def find_devices(name: str, devices: Sequence[Hardware], where: str) -> list[int]:
     """The numbers of the device with that name, or of all of that kind."""
-    known = list(dict.fromkeys(own for device in devices for own in (device.kind, device.name)))
+    known = list(
+        dict.fromkeys(spelling for device in devices for spelling in (device.kind, device.name))
+    )
     found = find_device(name, known, where)
     return [n for n, device in enumerate(devices) if found in (device.kind, device.name)]
 
@@ -93,10 +93,14 @@ def find_devices(name: str, devices: Sequence[Hardware], where: str) -> list[int
 def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str) -> str:
     """The name as profiles spell it, or an InputError that starts with `where`."""
     if (folded := name.strip().upper()) not in known:
-        raise InputError(
-            f"{where}: no device {name!r} among {', '.join(known)}; " + suggest(name, known)
-        )
+        remedy = elsewhere(folded) or suggest(name, known)
+        raise InputError(f"{where}: no device {name!r} among {', '.join(known)}; {remedy}")
     return folded
+
+
+def elsewhere(device: str) -> str | None:
+    """Where to find a device that the default profile lacks."""
+    return f"--profile {_HOMES[device]} has it" if device in _HOMES else None
 
 
 def built_in_profiles() -> dict[str, Path]:
@@ -157,11 +161,15 @@ def load_profile(
         specs[device] = _device_spec(device, tables[device], where)
 
     host = classes[HOST](HOST, specs.pop(HOST), None)
-    devices = {HOST: host} | {d: classes[d](d, own, host) for d, own in specs.items()}
+    devices = {HOST: host} | {
+        d: classes[d](d, device_spec, host) for d, device_spec in specs.items()
+    }
     listed = spec.default_devices or devices
     defaults = [find_device(device, devices, f"{name}: default_devices") for device in listed]
     unit = spec.unit.lower() if spec.unit.lower() in ("us", "tac") else spec.unit
-    return Profile(profile_path(name).stem, spec.description, unit, devices, defaults)
+    implied = dict.fromkeys(Conventions.__struct_fields__, unit == "tac")
+    conventions = _validate(implied | spec.conventions, Conventions, f"{name}: [conventions]")
+    return Profile(profile_path(name).stem, spec.description, unit, devices, defaults, conventions)
 
 
 def _read(name: PathLike) -> ProfileSpec:
@@ -179,10 +187,12 @@ def _read(name: PathLike) -> ProfileSpec:
         remedy = suggest(spec.extends, built_in_profiles())
         raise InputError(f"{name}: `extends` takes a built-in profile; {remedy}")
     base = _read(spec.extends)
-    own = {device.upper(): table for device, table in spec.devices.items()}
-    added = [device for device in own if device not in base.devices]
+    changes = {device.upper(): table for device, table in spec.devices.items()}
+    added = [device for device in changes if device not in base.devices]
     spec.default_devices = spec.default_devices or added + (base.default_devices or [])
-    spec.devices = base.devices | {d: _changed(base.devices.get(d, {}), own[d]) for d in own}
+    spec.devices = base.devices | {
+        d: _changed(base.devices.get(d, {}), changes[d]) for d in changes
+    }
     spec.description = spec.description or f"{base.description}, with your changes"
     spec.unit = document.get("unit", base.unit)
     return spec
@@ -287,8 +297,8 @@ def _validate(table: object, schema: type[Spec], where: str) -> Spec:
         place = f"{where}: {path.rstrip('`')}" if path else where
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
             keys = [key for kind in Table.__subclasses__() for key in kind.__struct_fields__]
-            own = schema.__struct_fields__ if not path else keys
-            problem = f"unknown key {unknown[1]!r}; {suggest(unknown[1], own)}"
+            known = schema.__struct_fields__ if not path else keys
+            problem = f"unknown key {unknown[1]!r}; {suggest(unknown[1], known)}"
         elif re.match(r"Expected `float` [<>]", problem):
             problem = f"must be a finite number in range, not negative or NaN ({problem})"
         raise InputError(f"{place}: {problem}") from None

@@ -13,7 +13,6 @@ HOST = "CPU"
 MICRO = "tflite-micro"  # the one rule set for a CPU
 Ratio = Annotated[float, Meta(ge=1 / MAX_PRICE, le=MAX_PRICE)]
 MAX_DEVICES = 12
-Steering = Literal["gpu", "plugin", "vela", "none"]
 
 
 class PriceRow(Table):
@@ -92,7 +91,7 @@ class DeviceSpec(Table):
     max_partition_cost: Price | None = None
     max_partition_ops: Count | None = None
     max_partition_bytes: Count | None = None
-    steering: Steering | None = None  # how one file tells it what to run; None: by its rule set
+    steering: str | None = None  # the backend through which one file steers it; None: by its rules
     # The `delegate` baseline
     delegate_partitions: Count = 1
     refuses_dynamic_graphs: bool = False
@@ -115,10 +114,22 @@ def size_keys(spec: DeviceSpec) -> list[str]:
     return [key for key in keys if getattr(spec, key) is not None]
 
 
+class Conventions(Table):
+    """The ways in which upstream TAC counts otherwise than a real device."""
+
+    free_int16_conversions: bool = False
+    clusters_by_type: bool = False  # a function holds ops of one inference type
+    compiled_ops_are_custom: bool = False  # they may go wherever a custom op may
+    subgraphs_run_once: bool = False
+    trusts_stored_shapes: bool = False
+    delegates_keep_to_rules: bool = False  # so the baselines take no op that a rule calls a fault
+
+
 class ProfileSpec(Table):
     format: int = PROFILE_FORMAT
     extends: str | None = None  # a built-in profile
     description: str = ""
     unit: str = "us"
+    conventions: dict[str, bool] = {}  # changes to those that the unit implies
     default_devices: list[str] | None = None
     devices: dict[str, dict[str, object]] = {}  # validated one by one, to name the one at fault

@@ -206,8 +206,8 @@ def _rank(limit: int, op: Op) -> Refusal | None:
 
 
 def _rank_by_dtype(limits: dict[str, int], op: Op) -> Refusal | None:
-    own = [limits[tensor.dtype] for tensor in activations(op) if tensor.dtype in limits]
-    return _rank(min(own), op) if own else None
+    ranks = [limits[tensor.dtype] for tensor in activations(op) if tensor.dtype in limits]
+    return _rank(min(ranks), op) if ranks else None
 
 
 def _batch(limit: int, op: Op) -> Refusal | None:

@@ -108,6 +108,7 @@ class RuleSet(Table):
 
     description: str
     rules: list[SupportRule]
+    caveat: str = ""  # a note for every plan that relies on them
     chips: list[str] = []  # those that it was checked for, if it tells them apart
     model_checks: list[str] = []
 

@@ -32,17 +32,19 @@ _UNITS = 10_000  # whole units in a squared error of the budget's size
 _ROUNDING_NOISE = 1e-5  # what float rewrites alone can cause; it counts as no error
 
 
-def judged(instance: Instance, baselines: dict[str, Score], clock: Clock) -> dict[str, Score]:
-    """Runs the baselines that lose accuracy, and marks those that are beyond the budget."""
-    budget, marked = _budget(instance), dict(baselines)
+def held_to_budget(
+    instance: Instance, baselines: dict[str, Score], clock: Clock
+) -> dict[str, Score]:
+    """Runs the baselines that lose accuracy, and flags those that are beyond the budget."""
+    budget, flagged = _budget(instance), dict(baselines)
     for name, placed in baselines.items():
         if any(candidate.is_lossy for candidate in instance.candidates.chosen(placed.sites)):
             broken: str | None = f"{BUDGET_NAME}, perhaps: it was not run"
             with clock.stoppable():
                 broken = None if _passes(_trial(instance, placed, clock), budget) else BUDGET_NAME
             if broken:
-                marked[name] = replace(placed, violations=[*placed.violations, Violation(broken)])
-    return marked
+                flagged[name] = replace(placed, violations=[*placed.violations, Violation(broken)])
+    return flagged
 
 
 def within_budget(
@@ -69,7 +71,7 @@ def within_budget(
             "filters or lossy rewrites that force ops to change"
         )
     problem, solution, trial = search.chosen
-    distinct = {(own.total, own.error): own for own in search.trials}
+    distinct = {(tried.total, tried.error): tried for tried in search.trials}
     ordered = [distinct[key] for key in sorted(distinct)]
     accuracy = Accuracy(budget, trial.error, solution is not free, ordered)
     return replace(instance, problem=problem), solution, accuracy
@@ -91,13 +93,17 @@ class _Search:
             return
         uses, error = _lossy_uses(self.instance), self.trials[0].error
         # The lossless plan comes first, so that there is one to return if time runs out.
-        self._try(*self._solve(Budget(BUDGET_NAME, None, 0, [(1, own) for own in uses])), budget)
+        self._try(
+            *self._solve(Budget(BUDGET_NAME, None, 0, [(1, group) for group in uses])), budget
+        )
         if budget:
             # An op that there was no time for is taken to add its share of the whole error.
             typical = error / math.sqrt(max(self.trials[0].retyped_ops, 1))
             errors = [*_sensitivities(self.instance, uses, self.clock), *[typical] * len(uses)]
             scale = max(budget, _ROUNDING_NOISE)
-            sizes = [1 + int(min(own / scale, 1000) ** 2 * _UNITS) for own in errors]
+            sizes = [
+                1 + int(min(sensitivity / scale, 1000) ** 2 * _UNITS) for sensitivity in errors
+            ]
             noise = Budget(BUDGET_NAME, None, 0, list(zip(sizes, uses, strict=False)))
             self._bisect(noise, noise.used(free.best.sites), (budget / error) ** 2, budget)
         for baseline in sorted(self.known, key=lambda placed: placed.rank):
@@ -178,11 +184,11 @@ def _sensitivities(
     placements = np.tile(instance.problem.host_sites.astype(np.int8), (len(uses), 1))
     for placement, ((op, site), *_) in zip(placements, uses, strict=True):
         placement[op] = site
-    own, errors = clock.share(_SENSITIVITY_SHARE), []
+    share, errors = clock.share(_SENSITIVITY_SHARE), []
     batch = len(uses) if math.isinf(clock.remaining) else _TIMED_BATCH
-    with own.stoppable():
+    with share.stoppable():
         clock.report(f"Measuring the sensitivities of {len(uses):,} ops")
-        for error in _errors(instance, list(placements), own, batch, _SENSITIVITY_SAMPLES):
+        for error in _errors(instance, list(placements), share, batch, _SENSITIVITY_SAMPLES):
             errors.append(error)
             clock.report(f"Measuring sensitivities: {len(errors):,} of {len(uses):,}")
     return errors

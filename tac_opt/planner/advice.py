@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tac_opt.backends.claims import steered_devices
+from tac_opt.backends.registry import backend_of
 from tac_opt.base import Array, amount, first_few, plural
 from tac_opt.base.text import percent
+from tac_opt.formulation.file_limits import unusable
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.one_file import unusable
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.work import work_of
 from tac_opt.model import FLOAT, HYBRID, Op
@@ -21,7 +21,7 @@ _MOST = 0.5  # of the arithmetic
 def arithmetic_shares(ops: Sequence[Op], runs: Array | float = 1) -> Array:
     """By op. Moving data is no arithmetic; in a model that does nothing else, ops count alike."""
     work = map(work_of, ops)
-    counts = np.array([own.operations * (own.family != "movement") for own in work], float)
+    counts = np.array([of_op.operations * (of_op.family != "movement") for of_op in work], float)
     counts *= runs
     return np.asarray(
         counts / counts.sum() if counts.any() else np.ones(len(ops)) / (len(ops) or 1)
@@ -48,11 +48,11 @@ def one_file_obstacles(fitted: Mapping[int, Instance], placed: Score) -> dict[st
             continue
         obstacle = unusable(instance.flow, instance.devices, number)
         there = problem.usable & (problem.site_devices == number)
-        if not obstacle and (runtime := request.loaders.needs_whole_gpu):
+        if not obstacle and (runtime := request.loaders.unsplit(backend_of(device).runtimes)):
             kinds = [
                 op.kind for op, may in zip(instance.flow.ops, there, strict=True) if not may.any()
             ]
-            if kinds and number == steered_devices(instance.devices).get("gpu"):
+            if kinds:
                 named = first_few([*dict.fromkeys(kinds)], 3)
                 obstacle = f"{runtime.title} needs every op there, and it may not run {named}"
         if obstacle:
@@ -75,7 +75,7 @@ def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) ->
             "`tac-opt explain` prices each."
         ]
     if instance.request.failures.keys() >= fitted.keys():
-        return [words for device, own in fitted.items() if (words := _obstacle(own, device))]
+        return [words for device, form in fitted.items() if (words := _obstacle(form, device))]
     launches = launch_costs(problem)
     quickest = problem.cpus + int(launches[problem.cpus :].argmin())
     if placed.total < launches[quickest]:
@@ -84,7 +84,7 @@ def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) ->
             f"{instance.devices[quickest].name} ({amount(launches[quickest])}). Only more work in "
             "each call, such as a larger batch, would change that."
         ]
-    found = [words for device, own in fitted.items() if (words := _obstacle(own, device))]
+    found = [words for device, form in fitted.items() if (words := _obstacle(form, device))]
     if problem.limits:
         found.append("Raising the limits may change that; `tac-opt explain` prices each.")
     return found or [
@@ -99,7 +99,7 @@ def _obstacle(instance: Instance, number: int) -> str | None:
     if failure := instance.request.failures.get(number):
         hint = f" To change that, {failure.hint}." if failure.hint else ""
         return f"The {device.name} is not used: {failure.reason}.{hint}"
-    if not (refused := [n for n, own in enumerate(by_op) if number in own.refusals]):
+    if not (refused := [n for n, offered in enumerate(by_op) if number in offered.refusals]):
         return None
     shares, weights = _shares(instance), Counter[Refusal]()
     for op in refused:

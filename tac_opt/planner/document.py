@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tac_opt.backends.registry import toolchain_behind
 from tac_opt.base import first_few, plural
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.constraints.loading import selections
@@ -17,8 +18,7 @@ from tac_opt.model import COMPOSITE
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.advice import accelerated_share
-from tac_opt.planner.baselines.merges import wrongly_merged
-from tac_opt.planner.baselines.stock import RIGHT_RESULTS, stock_baselines
+from tac_opt.planner.baselines import RIGHT_RESULTS, stock_baselines
 from tac_opt.planner.lowering.raising import Function
 from tac_opt.planner.lowering.state import ValueIds
 from tac_opt.planner.notes import plan_notes
@@ -54,7 +54,9 @@ def write_plan(
         model=request.name,
         profile=request.profile.name,
         assumed=_assumed(request),
-        devices=[device.name for device in sorted(instance.devices, key=lambda own: own.is_cpu)],
+        devices=[
+            device.name for device in sorted(instance.devices, key=lambda hardware: hardware.is_cpu)
+        ],
         kinds={d.name: d.kind for d in instance.devices if d.name != d.kind},
         objective="throughput" if request.throughput else "latency",
         status="optimal" if found.is_optimal else "feasible",
@@ -76,7 +78,7 @@ def write_plan(
         constants=_constant_outputs(instance),
         state=[],
         rules=selections(request.rules, request.flow),
-        notes=[*request.notes, *rewriting_notes(rewriting, ops), *plan_notes(found)],
+        notes=[*rewriting_notes(rewriting, ops), *plan_notes(found)],
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
@@ -91,7 +93,10 @@ def tidy(value: float) -> float:
 
 
 def _cost_fields(placed: Score) -> dict[str, float]:
-    return {"total": tidy(placed.total), **{part: tidy(own) for part, own in placed.parts.items()}}
+    return {
+        "total": tidy(placed.total),
+        **{part: tidy(price) for part, price in placed.parts.items()},
+    }
 
 
 def _period(placed: Score) -> float | None:
@@ -104,13 +109,12 @@ def _loads(instance: Instance, placed: Score) -> dict[str, float]:
 
 
 def _baselines(found: Found) -> Iterator[tuple[str, schema.Baseline]]:
-    stored = found.stored
-    differing = stock_baselines(stored, found.baselines)
-    for name, cautious in found.baselines.items():
-        stock = differing.get(name)
-        placed, wrong = (stock.score, stock.wrong) if stock else (cautious, [])
-        merged = wrongly_merged(stored, placed) if name.startswith("delegate") else []
-        yield name, _baseline(stored, placed, [*wrong, *merged], stock.devices if stock else None)
+    predictions = stock_baselines(found.stored, found.baselines)
+    for name, placed in found.baselines.items():
+        if stock := predictions.get(name):
+            yield name, _baseline(found.stored, stock.score, stock.wrong, stock.devices)
+        else:
+            yield name, _baseline(found.stored, placed)
 
 
 def _baseline(
@@ -124,7 +128,7 @@ def _baseline(
         instance.flow.ops[op] for op in instance.candidates.without_kernel if homes[op] == CPU
     )
     wrong = [*dict.fromkeys([*wrong, *(op.kind for op in lacking if op.type != "CUSTOM")])]
-    broken = [RIGHT_RESULTS] * bool(wrong) + [own.name for own in placed.violations]
+    broken = [RIGHT_RESULTS] * bool(wrong) + [violation.name for violation in placed.violations]
     devices = [instance.devices[homes[carrier]].name for carrier in instance.op_map.carriers]
     return schema.Baseline(
         **_cost_fields(placed),
@@ -141,12 +145,15 @@ def _baseline(
 def _assumed(request: Request) -> schema.Assumed:
     """A device with times in the cost file is no longer the profile's."""
     costs = request.measured.file.devices if request.measured else {}
-    timed = {name for name, own in costs.items() if own.has_times}
-    cpu, in_order = request.devices[CPU], sorted(request.devices, key=lambda own: own.is_cpu)
+    timed = {name for name, listed in costs.items() if listed.has_times}
+    cpu, in_order = (
+        request.devices[CPU],
+        sorted(request.devices, key=lambda hardware: hardware.is_cpu),
+    )
     priced = [device for device in in_order if device.kind not in timed]
     threads = costs[cpu.kind].threads if cpu.kind in timed else cpu.spec.threads
     errors = {device.kind: device.spec.median_error for device in priced}
-    is_tuned = any(own.tuned for own in costs.values())
+    is_tuned = any(listed.tuned for listed in costs.values())
     profile = request.profile.after_tuning() if is_tuned else request.profile
     return schema.Assumed(profile.description, threads, errors)
 
@@ -157,13 +164,17 @@ def _from_cost_file(
     """The part of the total that a cost file gives: as a compiler's `estimates`, or as timed."""
     if (measured := instance.request.measured) is None:
         return 0.0
-    own = {n: d for n, d in measured.file.devices.items() if d.is_estimate == estimates}
-    own = {name: device for name, device in own.items() if not device.tuned}  # a fit, not a time
+    listed = {
+        n: d for n, d in measured.file.devices.items() if bool(toolchain_behind(d)) == estimates
+    }
+    listed = {
+        name: device for name, device in listed.items() if not device.tuned
+    }  # a fit, not a time
     names = [device.kind for device in instance.devices]
-    is_listed = np.array([c.measured and names[c.site.device] in own for c in chosen], bool)
+    is_listed = np.array([c.measured and names[c.site.device] in listed for c in chosen], bool)
     total = math.fsum(instance.problem.op_costs.paid(placed.sites)[is_listed].tolist())
     used = instance.request.accelerators_among(placed.partitions)
-    fitted = [own.get(names[device], DeviceCosts("", [])) for device in used]
+    fitted = [listed.get(names[device], DeviceCosts("", [])) for device in used]
     boundaries = Boundaries.of(instance.problem).cost(placed)
     if fitted and all(device.launch_cost is not None for device in fitted):
         total += placed.parts["launches"]
@@ -189,7 +200,7 @@ def _signatures(
 
 
 def _loop_notes(request: Request) -> list[str]:
-    if request.profile.follows_upstream:
+    if request.profile.conventions.subgraphs_run_once:
         return []
     flow, notes = request.flow, []
     loops = [(number, op) for number, op in enumerate(flow.ops) if op.type in LOOPS]

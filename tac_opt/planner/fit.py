@@ -52,7 +52,9 @@ def _misfits(instance: Instance, device: Hardware) -> Iterator[str]:
                 f"and there is room for {size(most * spec.count)}"
             )
     if (most := spec.max_partition_bytes) is not None:
-        ops = [instance.flow.ops[own.start : own.stop] for own in instance.flow.subgraphs]
+        ops = [
+            instance.flow.ops[numbers.start : numbers.stop] for numbers in instance.flow.subgraphs
+        ]
         footprints, found = Footprints(instance, ops), []
         for number in {entry.subgraph for entry in model.entries()}:
             graph = model.subgraphs[number]

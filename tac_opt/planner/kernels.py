@@ -15,7 +15,7 @@ _SHOWN_KINDS = 5
 def loadable_forms(forms: list[Instance]) -> list[Instance]:
     """Those that lack the fewest kernels. A deployed file may lack none."""
     counts = [len(_lacking(instance)) for instance in forms]
-    best = [own for own, count in zip(forms, counts, strict=True) if count == min(counts)]
+    best = [form for form, count in zip(forms, counts, strict=True) if count == min(counts)]
     request = best[0].request
     if request.one_file and (causes := _causes(best[0])):
         lines = ["TFLite Micro could not run the deployed file:", *causes]

@@ -1,116 +1,148 @@
-"""The model that a placement deploys as."""
+"""The cheapest placement once the marks of a deployed file are paid for.
+
+Marks depend on a placement as a whole, so the optimizer does not see them. Placements are taken in
+the order of their price without marks, until the next one could no longer win.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from tac_opt.backends.claims import steered_devices
-from tac_opt.backends.gpu.marker import GpuMarker
-from tac_opt.backends.qualcomm.marks import hide_from_plugin, with_one_idle
-from tac_opt.backends.stages import Stage
+import numpy as np
+
+from tac_opt.backends.marked_file import MarkedFile
+from tac_opt.backends.registry import steered_devices
+from tac_opt.base import Clock, InfeasibleError
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.one_file import unseen_subgraphs
-from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.graph.names import name_uniquely
-from tac_opt.graph.state import ordered_forms
-from tac_opt.hardwares.spec import HOST, Steering
-from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planner.lowering.raising import Function, with_copied_outputs
-from tac_opt.planner.lowering.subgraphs import with_ops
-from tac_opt.schemas.plan import Mark
+from tac_opt.placement import Budget, Problem, Score, score
+from tac_opt.placement.scoring import Violation
+from tac_opt.planner.lowering.files import marked_file
+from tac_opt.planner.lowering.raising import Raised, raise_functions
+from tac_opt.solver.optimize import optimize
+from tac_opt.solver.state import Solution
+
+_MOST_PLACEMENTS = 40
+_MOST_OPS = 2000  # summed over the further placements that are sought
+# Only CP-SAT finds the next best. Where that is slow, the marks' price stays as a small gap.
+_LARGEST_RETRIED = 500  # ops
+_RETRY_EFFORT = 0.1  # in its deterministic seconds
 
 
-@dataclass(frozen=True)
-class OneFile:
-    model: Model
-    marks: list[Mark]
-    stages: list[list[Stage]]  # by subgraph, with the GPU's marks, and the NPU's inlined
-    devices: dict[Steering, int]  # the accelerators that have ops
+class Marked(NamedTuple):
+    """A placement, with the functions and the file that enforce it."""
 
-    @property
-    def price(self) -> float:
-        return math.fsum(mark.cost for mark in self.marks)
+    instance: Instance
+    score: Score  # marks are copies at the edges of partitions, so they count as transfers
+    raised: Raised
+    file: MarkedFile
 
 
-def unmarked(instance: Instance, functions: Sequence[Function], devices: Iterable[int]) -> OneFile:
-    """The model as it is, for the stock runtime to divide among those accelerators."""
-    model, ways = instance.model, {n: way for way, n in steered_devices(instance.devices).items()}
-    stages = [
-        stages_of(graph, [function for function in functions if function.subgraph == number])
-        for number, graph in enumerate(model.subgraphs)
-    ]
-    return OneFile(model, [], stages, {ways[device]: device for device in devices})
+def with_marks(instance: Instance, placed: Score) -> Marked | None:
+    """None if no marks make the runtime follow the placement."""
+    raised = raise_functions(instance, placed)
+    if (file := marked_file(instance, raised.functions)) is None:
+        return None
+    parts = {**placed.parts, "transfers": placed.parts["transfers"] + file.price}
+    return Marked(instance, replace(placed, parts=parts), raised, file)
 
 
-def one_file(instance: Instance, functions: Sequence[Function]) -> OneFile | None:
-    """None if no marks that the request allows make the runtime follow the placement. An app never
-    asks for an accelerator that has no ops, so nothing need be hidden from that."""
-    model = with_copied_outputs(instance.model, functions)
-    used = {function.device for function in functions}
-    steered = steered_devices(instance.devices).items()
-    devices = {way: number for way, number in steered if instance.devices[number].name in used}
-    by_subgraph: list[list[Function]] = [[] for _ in model.subgraphs]
-    ordered = ordered_forms(model)
-    for function in functions:
-        ops = [ordered.get(op, op) for op in function.ops]
-        by_subgraph[function.subgraph].append(replace(function, ops=ops))
-    graphs, stages = list(model.subgraphs), list(map(stages_of, model.subgraphs, by_subgraph))
-    marks: list[Mark] = []
-    kinds = instance.request.mark_kinds
-    if "gpu" in devices:
-        marker = GpuMarker(instance.devices[devices["gpu"]], kinds, bool(instance.rules))
-        for number in sorted({*range(len(stages))} - {*unseen_subgraphs(model, "gpu")}):
-            if (marked := marker.mark(stages[number], number, graphs)) is None:
-                return None
-            stages[number] = marked[0]
-            marks += marked[1]
-        for mark in marks:
-            mark.cost *= instance.runs[mark.subgraph]  # in a loop, it is paid on each pass
-        stages += [[Stage(HOST, shield.ops)] for shield in graphs[len(stages) :]]
-    stages = with_one_idle(stages) if "plugin" in devices else stages
-    unseen, may_call = set(unseen_subgraphs(model, "plugin")), "cpu_call" in kinds
-    for number, graph in enumerate(graphs[: len(stages)]):
-        ops = [op for stage in stages[number] for op in stage.ops]
-        if "plugin" in devices and number not in unseen:
-            npu = instance.devices[devices["plugin"]]
-            stages[number], ops, calls = hide_from_plugin(
-                npu, stages[number], number, graphs, may_call
-            )
-            if calls and not may_call:
-                return None
-            marks += calls
-        name_uniquely(graph, (op for stage in stages[number] for op in stage.ops))
-        graphs[number] = with_ops(graph, ops)
-    return OneFile(replace(model, subgraphs=graphs), marks, stages, devices)
+def baselines_with_marks(stored: Instance, baselines: dict[str, Score]) -> dict[str, Score]:
+    """So that they compete on equal terms. Several are often the same."""
+    keys = {name: (b.sites.tobytes(), b.total, b.feasible) for name, b in baselines.items()}
+    marked = {}
+    for key, placed in {keys[name]: placed for name, placed in baselines.items()}.items():
+        if placed.feasible and not _is_marked_for_free(stored, placed):
+            unenforced = replace(placed, violations=[Violation("what marks can enforce")])
+            marked[key] = found.score if (found := with_marks(stored, placed)) else unenforced
+    return {name: marked.get(keys[name], placed) for name, placed in baselines.items()}
 
 
-def stages_of(graph: Subgraph, functions: Sequence[Function]) -> list[Stage]:
-    """Weights that several stages unpack get a weight op in each, over the same buffer."""
-    stages = [
-        Stage(device, [op for function in own for op in function.ops])
-        for (device, _), own in groupby(functions, lambda f: (f.device, f.partition))
-    ]
-    if len(stages) == 1 and stages[0].ops == [op for op in graph.ops if not op.is_weight_op]:
-        return [Stage(stages[0].device, graph.ops)]
-    taken = set(returned := with_weight_ops([], also=graph.outputs))
-    stages = [Stage(device, _unshared(with_weight_ops(ops), taken)) for device, ops in stages]
-    if not returned:
-        return stages
-    if stages and stages[-1].device == HOST:
-        returned = stages.pop().ops + returned
-    return [*stages, Stage(HOST, returned)]
+def _is_marked_for_free(instance: Instance, placed: Score) -> bool:
+    used = (b for n, b in steered_devices(instance.devices).items() if placed.partitions[n])
+    allowed = instance.request.mark_kinds
+    return all(not b.has_priced_marks and allowed.issuperset(b.mark_kinds) for b in used)
 
 
-def _unshared(ops: list[Op], taken: set[Op]) -> list[Op]:
-    copies: dict[Tensor, Tensor] = {}
-    own = []
-    for op in ops:
-        if is_taken := op in taken:
-            copies[op.outputs[0]] = replace(op.outputs[0], index=-1)
-        elif op.is_weight_op:
-            taken.add(op)
-        own.append(op if copies.keys().isdisjoint(op.tensors) else op.with_tensors(copies))
-        if is_taken:
-            own[-1].outputs[0].weight_op = own[-1]
-    return own
+def cheapest_marked(
+    forms: Sequence[tuple[Instance, Solution]], known: Sequence[Score], clock: Clock
+) -> tuple[Marked, Solution]:
+    """`forms` have their optima without marks, the preferred first. `known` are placements of the
+    first, to fall back on."""
+    solutions = [solution for _, solution in forms]
+    problems = [instance.problem for instance, _ in forms]
+    best: Marked | None = None
+    has_failed = False
+
+    def may_win(placed: Score) -> bool:
+        return placed.feasible and (best is None or placed.total < best.score.total)
+
+    def consider(instance: Instance, placed: Score) -> bool:
+        """Whether its marks are free."""
+        nonlocal best, has_failed
+        marked = with_marks(instance, placed)
+        has_failed |= marked is None
+        if marked and may_win(marked.score):
+            best = marked
+        return marked is not None and marked.score.total == placed.total
+
+    size = max(problems[0].op_count, 1)
+    retries = min(_MOST_PLACEMENTS, _MOST_OPS // size) if size <= _LARGEST_RETRIED else 0
+    for attempt in range(1 + retries):
+        totals = [solution.best.total if solution.best else math.inf for solution in solutions]
+        number = totals.index(min(totals)) if attempt else 0
+        instance, placed = forms[number][0], solutions[number].best
+        if placed is None or not may_win(placed) or (best and clock.expired):
+            break
+        if consider(instance, placed) or attempt == retries:
+            break
+        clock.report("Looking for a plan that needs fewer marks")
+        problems[number] = _excluding(problems[number], placed)
+        presolve = instance.request.presolve
+        solutions[number] = optimize(problems[number], [], clock, presolve, effort=_RETRY_EFFORT)
+        if not solutions[number].proved_by:
+            break
+    bound = max(min(s.lower_bound for s in solutions), min(s.lower_bound for _, s in forms))
+    for placed in filter(may_win, {placed.sites.tobytes(): placed for placed in known}.values()):
+        consider(forms[0][0], placed)
+    for instance, _ in forms if has_failed else ():
+        for safer in easier_to_mark(instance):
+            placed = optimize(safer, [], clock, instance.request.presolve).best
+            if placed and may_win(placed):
+                consider(instance, score(instance.problem, placed.sites))
+    return marked_solution(best, bound, forms[0][1])
+
+
+def easier_to_mark(instance: Instance) -> Iterator[Problem]:
+    """With a device whose marks may fail made to take every op that it can, and then none. The
+    first seldom needs an op hidden, and the second never does."""
+    problem = instance.problem
+    for number, backend in steered_devices(instance.devices).items():
+        if backend.has_priced_marks:
+            there = problem.site_devices == number
+            can = problem.usable[:, there].any(axis=1, keepdims=True)
+            yield replace(problem, allowed=problem.allowed & (there | ~can))
+            yield replace(problem, allowed=problem.allowed & ~there)
+
+
+def marked_solution(
+    best: Marked | None, bound: float, unmarked: Solution
+) -> tuple[Marked, Solution]:
+    """It is proved only if no placement that is left could cost less. Raises InfeasibleError."""
+    if best is None:
+        raise InfeasibleError(
+            "no marks were found that make the runtime follow a plan within the "
+            "constraints; loosen the pins and filters, or export separate files with -o"
+        )
+    total = best.score.total
+    return best, Solution(
+        best.score, min(bound, total), unmarked.proved_by if bound >= total else None
+    )
+
+
+def _excluding(problem: Problem, placed: Score) -> Problem:
+    free = np.flatnonzero(problem.usable.sum(axis=1) > 1).tolist()
+    if not free:
+        return replace(problem, allowed=np.zeros_like(problem.allowed))
+    items = [(1, [(op, int(placed.sites[op]))]) for op in free]
+    return problem.adding(Budget("a placement that was tried", None, len(free) - 1, items))

@@ -8,6 +8,7 @@ from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.compiled import compiled_for
+from tac_opt.hardwares.profile import read_rule_set
 from tac_opt.placement import CPU, PartitionSize, Score, Streaming
 from tac_opt.planner.advice import advice, one_file_obstacles
 from tac_opt.planner.open_sizes import assumed_sizes
@@ -37,7 +38,7 @@ def plan_notes(found: Found) -> list[str]:
         _refused_everywhere(instance, placed),
         _compiled_ops(instance, placed),
         _streamed_weights(instance, placed),
-        _generous_rules(instance, placed),
+        *_caveats(instance, placed),
         assumed_sizes(instance),
         frozen_sizes(instance),
         _dynamic_tensors(instance),
@@ -56,8 +57,8 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
     away = problem.usable & problem.accelerated
     if not away.any():
         return "All ops stay on the CPU: no accelerator may run any of them."
-    own = problem.op_costs.paid(placed.sites)
-    gain = np.maximum(own - np.where(away, problem.op_costs.prices, np.inf).min(axis=1), 0).sum()
+    paid = problem.op_costs.paid(placed.sites)
+    gain = np.maximum(paid - np.where(away, problem.op_costs.prices, np.inf).min(axis=1), 0).sum()
     if placed.loads is not None:
         return "All ops stay on the CPU: a launch and its transfers would take longer than they do."
     if not gain:
@@ -82,15 +83,17 @@ def _bounded_effort(found: Found) -> str | None:
 def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
     """If another accelerator has ops, nothing else says why this one has none."""
     failures = instance.request.failures.items() if placed.partitions else ()
-    return [f"The {instance.devices[n].name} is not used: {own.reason}." for n, own in failures]
+    return [
+        f"The {instance.devices[n].name} is not used: {failure.reason}." for n, failure in failures
+    ]
 
 
 def _faults(stored: Instance, number: int) -> str | None:
     device, faults = stored.devices[number], []
     counts = Counter(map(id, stored.candidates.by_op))  # alike ops share their candidates
-    for op, own in zip(stored.flow.ops, stored.candidates.by_op, strict=True):
-        if (count := counts.pop(id(own), 0)) and not own.runs_plainly_on(number):
-            refusal = own.refusals.get(number) or device.refusal(device.as_computed(op))
+    for op, offered in zip(stored.flow.ops, stored.candidates.by_op, strict=True):
+        if (count := counts.pop(id(offered), 0)) and not offered.runs_plainly_on(number):
+            refusal = offered.refusals.get(number) or device.refusal(device.as_computed(op))
             faults += [op.kind] * count if refusal and refusal.is_fault else []
     if not faults:
         return None
@@ -104,7 +107,7 @@ def _faults(stored: Instance, number: int) -> str | None:
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:
     accelerators = set(instance.request.accelerators)
     pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-    refused = [op.kind for op, own in pairs if accelerators <= own.refusals.keys()]
+    refused = [op.kind for op, offered in pairs if accelerators <= offered.refusals.keys()]
     if not (refused and accelerators & placed.partitions.keys()):
         return None
     kinds = list(dict.fromkeys(refused))
@@ -136,14 +139,9 @@ def _streamed_weights(instance: Instance, placed: Score) -> str | None:
     return " ".join(streamed) or None
 
 
-def _generous_rules(instance: Instance, placed: Score) -> str | None:
-    used = (instance.devices[device] for device in placed.partitions)
-    if not any((device.spec.rule_set or "").lower() == "edgetpu" for device in used):
-        return None
-    return (
-        "The Edge TPU rules are an upper bound: its compiler has limits that are not published, "
-        "and may leave more ops on the CPU. Check its log."
-    )
+def _caveats(instance: Instance, placed: Score) -> list[str]:
+    used = dict.fromkeys(instance.devices[device].rule_set for device in placed.partitions)
+    return [read_rule_set(name).caveat for name in used if name]
 
 
 def _dynamic_tensors(instance: Instance) -> str | None:

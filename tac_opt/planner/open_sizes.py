@@ -55,7 +55,7 @@ def fixed_size_advice(found: Found, clock: Clock) -> list[str]:
 
 def _is_hindered(instance: Instance) -> bool:
     pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-    refused = (op for op, own in pairs if instance.request.accelerators_among(own.refusals))
+    refused = (op for op, offered in pairs if instance.request.accelerators_among(offered.refusals))
     return any(OPEN in t.recorded_signature for op in refused for t in op.tensors)
 
 
@@ -75,4 +75,4 @@ def _flags(model: Model) -> str:
         return ",".join("N" if n in unknown else str(size) for n, size in enumerate(tensor.shape))
 
     named = (f"{name}={sizes(tensor)}" for name, tensor in open_inputs(model).items())
-    return " ".join(f"--input-shape {shlex.quote(own)}" for own in named)
+    return " ".join(f"--input-shape {shlex.quote(assignment)}" for assignment in named)

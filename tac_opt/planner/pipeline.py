@@ -1,7 +1,8 @@
 """The path of a solve. Each stage takes the result of the one before, and nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tac_opt.backends.marked_file import MarkedFile
 from tac_opt.base import Clock
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
@@ -9,10 +10,8 @@ from tac_opt.model import Tensor
 from tac_opt.planner.document import write_plan
 from tac_opt.planner.fit import record_memory
 from tac_opt.planner.kernels import kernel_warnings
-from tac_opt.planner.lowering.ops import Lowering
 from tac_opt.planner.lowering.raising import Function, raise_functions
 from tac_opt.planner.lowering.state import ValueIds, Variable, make_state_explicit
-from tac_opt.planner.marking import OneFile, one_file
 from tac_opt.planner.open_sizes import fixed_size_advice
 from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.resizing import search_resizable
@@ -31,11 +30,16 @@ class Outcome:
     origins: dict[Tensor, Tensor]  # for each retyped copy of an activation, the stored one
     ids: ValueIds
     plan: Plan
-    one_file: OneFile | None  # if the request asks for one
 
     @property
     def instance(self) -> Instance:
         return self.found.instance
+
+    @property
+    def file(self) -> MarkedFile:
+        """Only if the request asks for one file."""
+        assert self.found.marked is not None
+        return self.found.marked.file
 
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
@@ -49,17 +53,16 @@ def make_plan(request: Request, clock: Clock) -> Outcome:
 
 def materialize(found: Found, reasons: list[str]) -> Outcome:
     """Applies the search's choices, and makes none."""
-    instance = found.instance
-    lowering = Lowering(instance, found.best.sites)
-    functions = raise_functions(instance, found.best, lowering)
-    marked = one_file(instance, functions) if instance.request.one_file else None
+    instance, marked = found.instance, found.marked
+    functions, lowering = marked.raised if marked else raise_functions(instance, found.best)
+    functions = [replace(function) for function in functions]  # they get state as ports
     variables = make_state_explicit(instance.model, functions)
     ids = ValueIds(instance.model, variables)
     plan = write_plan(
-        found, lowering.chosen, functions, reasons, ids, marked.marks if marked else []
+        found, lowering.chosen, functions, reasons, ids, marked.file.marks if marked else []
     )
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
     record_memory(instance, functions, variables, plan)
     plan.warnings += kernel_warnings(instance)
     plan.warnings += state_warnings(plan, variables) if found.streams else ()
-    return Outcome(found, functions, variables, lowering.origins, ids, plan, marked)
+    return Outcome(found, functions, variables, lowering.origins, ids, plan)

@@ -103,8 +103,10 @@ def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Ob
         broken = score(problem, sites).violations if sites is not placed.sites else []
         moved = problem.site_devices[sites]
         for op in np.flatnonzero(moved != devices).tolist():
-            own = [limit for limit in broken if limit.device == moved[op]]
-            names = " and ".join(dict.fromkeys(limit.name for limit in own or broken)) or _SIZES
+            of_device = [limit for limit in broken if limit.device == moved[op]]
+            names = (
+                " and ".join(dict.fromkeys(limit.name for limit in of_device or broken)) or _SIZES
+            )
             obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names}")
     if problem.find(Launches):
         moved = problem.site_devices[cheaper_sites(unlimited.without(Launches))]

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tac_opt.backends.claims import steered_devices
+from tac_opt.backends.registry import steered_devices
+from tac_opt.backends.runtimes import LITERT_LM
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, first_few, shorten
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.formulation.resizes import Axis, Resize, Sizing
-from tac_opt.formulation.runtimes import LITERT_LM
 from tac_opt.model import Shape
 from tac_opt.placement import CPU
 from tac_opt.planner.search import Found, search
@@ -101,13 +101,14 @@ def _is_whole(found: Found) -> bool:
 
 
 def _counts_on_sizes(found: Found) -> bool:
-    """Whether it has ops that the input lacks: from passes, rewrites or the GPU's marks."""
+    """Whether it has ops that the input lacks: from passes, rewrites or marks."""
     instance, sites = found.instance, found.best.sites
     if not all(map(_SIZE_FREE_PASSES.issuperset, instance.op_map.changes.values())):
         return True
     devices = set(instance.problem.site_devices[sites].tolist())
-    is_split = len(devices) > 1 and steered_devices(instance.devices).get("gpu") in devices
-    return is_split or any(own.recipe for own in instance.candidates.chosen(sites))
+    backends = (b for number, b in steered_devices(instance.devices).items() if number in devices)
+    is_split = len(devices) > 1 and any(backend.has_priced_marks for backend in backends)
+    return is_split or any(candidate.recipe for candidate in instance.candidates.chosen(sites))
 
 
 def _frozen_axes(instance: Instance) -> frozenset[Axis]:
@@ -123,10 +124,10 @@ def frozen_sizes(instance: Instance) -> str | None:
     entries = instance.request.forms.flow.model.entries()
     inputs = {tensor: name for entry in entries for name, tensor in entry.inputs.items()}
     frozen = [
-        f"{shorten(name, 30)} {list(tensor.shape)} along {'axis' if len(own) == 1 else 'axes'} "
-        + ", ".join(map(str, own))
+        f"{shorten(name, 30)} {list(tensor.shape)} along {'axis' if len(fixed) == 1 else 'axes'} "
+        + ", ".join(map(str, fixed))
         for tensor, name in inputs.items()
-        if (own := [axis for axis in range(len(tensor.shape)) if (tensor, axis) in axes])
+        if (fixed := [axis for axis in range(len(tensor.shape)) if (tensor, axis) in axes])
     ]
     return (
         f"An app can no longer resize the input {first_few(frozen, 3)}: the plan needs fixed sizes "

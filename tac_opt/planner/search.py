@@ -1,33 +1,43 @@
-"""From a request to its best placement: baselines, the optimizer, and the error budget."""
+"""From a request to its best placement and, for one file, the marks that enforce it."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tac_opt.base import Clock, TimeLimitError
-from tac_opt.formulation.instance import NOTHING_KNOWN, Instance, Known, form_that_allows
+from tac_opt.formulation.instance import (
+    NOTHING_KNOWN,
+    Instance,
+    Known,
+    for_separate_files,
+    form_that_allows,
+)
 from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.baselines import score_baselines
 from tac_opt.planner.baselines.streams import StreamBaselines
 from tac_opt.planner.conflicts import infeasibility
 from tac_opt.planner.lowering.footprints import with_footprints
-from tac_opt.planner.one_file import (
+from tac_opt.planner.marking import (
+    Marked,
     baselines_with_marks,
     cheapest_marked,
     easier_to_mark,
     marked_solution,
     with_marks,
 )
-from tac_opt.planner.variants import GraphVariants, candidates_by_op
+from tac_opt.planner.variants import GraphVariants
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
 
 _SHARE = 0.9  # of the time left, so that the forms after this one get a bound too
+_SEPARATE_SHARE = 0.5  # of a form's time, for its optimum without the limits of one file
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Found:
     baselines: dict[str, Score]
     accuracy: Accuracy | None = None
     streams: StreamBaselines | None = None  # with the objective `throughput`
+    marked: Marked | None = None  # for one file
+    separate: Found | None = None  # then also the optimum for separate files, if it was proved
 
     @property
     def stored(self) -> Instance:
@@ -66,21 +78,141 @@ def search(
     request: Request, clock: Clock, known: Known = NOTHING_KNOWN, measure_error: bool = True
 ) -> Found:
     """Raises InfeasibleError or TimeLimitError if it has no placement to return."""
-    found = _cheapest_form(request, clock, known)
-    if request.precision is not None:
-        attempts = _with_fallbacks(found, clock) if request.one_file else [found]
-        for attempt in attempts:
-            found = _within_error_budget(attempt, clock) if measure_error else attempt
-            # Each further placement must be run on the calibration data, so the first will do.
-            marked = with_marks(found.instance, found.best) if request.one_file else found.best
-            if marked.feasible:
-                break
-        if request.one_file:
-            solution = marked_solution(marked, found.solution.lower_bound, found.solution)
-            found = replace(found, solution=solution)
+    contest = _Contest(request, known, clock)
+    forms = contest.run()
+    found = contest.result(forms)
     if not request.one_file:
-        return found
-    return replace(found, baselines=baselines_with_marks(found.stored, found.baselines))
+        return _within_error_budget(found, clock) if measure_error else found
+    found = replace(found, separate=contest.separate_result(forms))
+    if request.precision is None:
+        ranked = [(form.instance, form.solution) for form in sorted(forms, key=_rank)]
+        marked, solution = cheapest_marked(ranked, contest.starts(found.instance), clock)
+        found = replace(found, instance=marked.instance, lower_bound=solution.lower_bound)
+    else:
+        # Each further placement must be run on the calibration data, so the first will do.
+        for attempt in _with_fallbacks(found, clock):
+            found = _within_error_budget(attempt, clock) if measure_error else attempt
+            if first := with_marks(found.instance, found.best):
+                break
+        marked, solution = marked_solution(first, found.solution.lower_bound, found.solution)
+    baselines = baselines_with_marks(found.stored, found.baselines)
+    return replace(found, solution=solution, baselines=baselines, marked=marked)
+
+
+def cost_of_one_file(found: Found, clock: Clock) -> float | None:
+    """What its plan costs above the best one for separate files; None if time ran out."""
+    if found.separate is None:
+        return None
+    try:
+        separate = _within_error_budget(found.separate, clock)
+    except TimeLimitError:
+        return None
+    if clock.expired and not separate.is_optimal:
+        return None
+    return max(0.0, round(found.best.total - separate.best.total, 9))
+
+
+class _Tried(NamedTuple):
+    """One form of the graph, and its optimum before any marks."""
+
+    instance: Instance
+    solution: Solution
+    separate: _Tried | None = None  # the same without the limits of one file, if it has those
+
+
+class _Contest:
+    """Among the forms of a request's graph."""
+
+    def __init__(self, request: Request, known: Known, clock: Clock) -> None:
+        self._request, self._known, self._clock = request, known, clock
+        self._variants = GraphVariants.of(request, known)
+        self._baselines = score_baselines(self._variants.stored)
+        self._contenders = self._variants.contenders(known)
+        self._streams = StreamBaselines.of(self._contenders, clock) if request.throughput else None
+
+    def run(self) -> list[_Tried]:
+        """Solves every form that might win."""
+        forms: list[_Tried] = []
+        for instance in self._contenders:
+            is_last = instance is self._contenders[-1]
+            forms.append(
+                self._solve(instance, forms, self._clock if is_last else self._clock.share(_SHARE))
+            )
+        return self._refined(forms, lambda instance: instance)
+
+    def result(self, forms: list[_Tried]) -> Found:
+        """The best of them, with a bound on all."""
+        instance, solution, _ = min(forms, key=_rank)
+        if solution.best is None and all(form.solution.proved_by for form in forms):
+            instances = [form.instance for form in forms]
+            raise infeasibility(_nearest_to_feasible(instances, self._variants), self._clock)
+        if solution.best is None:
+            is_endless = math.isinf(self._clock.remaining)  # then it stopped at its default effort
+            remedy = "raise a limit, or set a long" if is_endless else "allow a longer"
+            raise TimeLimitError(
+                "the search stopped before it found a placement that meets the constraints; "
+                f"{remedy} --time-limit"
+            )
+        bound = min(form.solution.lower_bound for form in forms)
+        if math.isclose(bound, solution.best.objective, rel_tol=1e-14):
+            bound = solution.best.objective  # the same number, added up in another order
+        # A form with the same period may still have a lower total.
+        open_bounds = [form.solution.lower_bound for form in forms if not form.solution.proved_by]
+        may_tie = bool(self._streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
+        if bound < solution.best.objective or may_tie:
+            solution = replace(solution, lower_bound=bound, proved_by=None)
+        return Found(
+            instance, solution, bound, self._variants, self._baselines, streams=self._streams
+        )
+
+    def separate_result(self, forms: list[_Tried]) -> Found | None:
+        """The `result` without the limits of one file. None unless it is proved."""
+        separate = [form.separate for form in forms if form.separate]
+        if min(separate, key=_rank).solution is not min(forms, key=_rank).solution:
+            separate = self._refined(separate, for_separate_files)
+        found = self.result(separate) if any(form.solution.best for form in separate) else None
+        return found if found and found.is_optimal else None
+
+    def starts(self, instance: Instance) -> list[Score]:
+        """The baselines, as placements of that form."""
+        stored = self._variants.stored
+        starts = [carried_over(placed, stored, instance) for placed in self._baselines.values()]
+        return starts + (self._streams.placing(instance) if self._streams else [])
+
+    def _solve(self, instance: Instance, earlier: list[_Tried], clock: Clock) -> _Tried:
+        problem, presolve = instance.problem, self._request.presolve
+        if not instance.request.one_file:
+            bests = (form.solution.best for form in earlier)
+            cutoff = min((best.objective for best in bests if best), default=math.inf)
+            return _Tried(
+                instance, optimize(problem, self.starts(instance), clock, presolve, cutoff)
+            )
+        # Marks may cost one form its lead, so a deployed file needs the optimum of each. That for
+        # separate files comes first, since it mostly meets the limits of one file too.
+        separate = self._solve(for_separate_files(instance), [], clock.share(_SEPARATE_SHARE))
+        solution, best = separate.solution, separate.solution.best
+        carried = [score(problem, best.sites, best.schedules)] if best else []
+        is_alike = separate.instance.problem.groups == problem.groups
+        if not (is_alike and solution.proved_by and all(placed.feasible for placed in carried)):
+            solution = optimize(
+                problem, self.starts(instance) + carried * is_alike, clock, presolve
+            )
+        return _Tried(instance, solution, separate)
+
+    def _refined(self, forms: list[_Tried], posed: Callable[[Instance], Instance]) -> list[_Tried]:
+        """Ops that ended up beside the op that they feed can be removed after all."""
+        while (winner := min(forms, key=_rank)).solution.best and not self._clock.expired:
+            target = winner.instance.target
+            whole = self._variants.clean if target is None else self._variants.fitted[target]
+            if winner.instance.op_map is whole.op_map:
+                break
+            devices = _devices(winner.instance, winner.solution)
+            on_its_device = np.eye(len(self._request.devices), dtype=bool)[devices]
+            new = with_footprints(form_that_allows(whole, on_its_device, self._known))
+            if any(new.op_map.changes == form.instance.op_map.changes for form in forms):
+                break
+            forms = [self._solve(posed(new), forms, self._clock), *forms]
+        return forms
 
 
 def _with_fallbacks(found: Found, clock: Clock) -> Iterator[Found]:
@@ -93,94 +225,33 @@ def _with_fallbacks(found: Found, clock: Clock) -> Iterator[Found]:
             )
 
 
-def cost_of_one_file(found: Found, clock: Clock) -> float | None:
-    """What its plan costs above the best one for separate files; None if time runs out."""
-    clock.report("Comparing with separate files")
-    request = replace(found.instance.request, one_file=False)
-    known = {**candidates_by_op(found.stored), **candidates_by_op(found.instance)}
-    try:
-        separate = search(request, clock, NOTHING_KNOWN if request.precision else known)
-    except TimeLimitError:
-        return None
-    if clock.expired and not separate.is_optimal:
-        return None
-    return max(0.0, round(found.best.total - separate.best.total, 9))
-
-
 def _within_error_budget(found: Found, clock: Clock) -> Found:
-    from tac_opt.planner.accuracy import judged, within_budget
+    """The same object, if the request has no calibration data."""
+    if (precision := found.instance.request.precision) is None:
+        return found
+    from tac_opt.planner.accuracy import held_to_budget, within_budget
 
-    baselines = judged(found.stored, found.baselines, clock)
+    baselines = held_to_budget(found.stored, found.baselines, clock)
     starts = [
         carried_over(b, found.stored, found.instance) for b in baselines.values() if b.feasible
     ]
-    streams = found.streams and found.streams.judged(
-        lambda instance, placed: judged(instance, {"": placed}, clock)[""]
+    streams = found.streams and found.streams.changed_by(
+        lambda instance, placed: held_to_budget(instance, {"": placed}, clock)[""]
     )
-    starts += [own for own in streams.placing(found.instance) if own.feasible] if streams else []
+    starts += [s for s in streams.placing(found.instance) if s.feasible] if streams else []
     instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
-    precision = found.instance.request.precision
-    bound = found.lower_bound if precision and precision.spans is not None else 0.0
-    return Found(instance, solution, bound, found.variants, baselines, accuracy, streams)
-
-
-def _cheapest_form(request: Request, clock: Clock, known: Known) -> Found:
-    variants = GraphVariants.of(request, known)
-    baselines, contenders = score_baselines(variants.stored), variants.contenders(known)
-    streams = StreamBaselines.of(contenders, clock) if request.throughput else None
-
-    tried: list[_Tried] = []
-
-    def solved(instance: Instance, clock: Clock) -> _Tried:
-        # Marks may cost one form its lead, so a deployed file needs the optimum of each.
-        bests = (own.solution.best for own in tried if not request.one_file)
-        cutoff = min((own.objective for own in bests if own), default=math.inf)
-        starts = [carried_over(own, variants.stored, instance) for own in baselines.values()]
-        starts += streams.placing(instance) if streams else []
-        return _Tried(instance, optimize(instance.problem, starts, clock, request.presolve, cutoff))
-
-    for instance in contenders:
-        tried.append(solved(instance, clock if instance is contenders[-1] else clock.share(_SHARE)))
-    while (winner := min(tried, key=_rank)).solution.best and not clock.expired:
-        # Ops that ended up beside the op that they feed can be removed after all.
-        target = winner.instance.target
-        whole = variants.clean if target is None else variants.fitted[target]
-        if winner.instance is whole:
-            break
-        on_own_device = np.eye(len(request.devices), dtype=bool)[_devices(*winner)]
-        form = with_footprints(form_that_allows(whole, on_own_device, known))
-        if any(form.op_map.changes == own.instance.op_map.changes for own in tried):
-            break
-        tried.insert(0, solved(form, clock))
-    instance, solution = winner
-    if solution.best is None and all(own.solution.proved_by for own in tried):
-        raise infeasibility(_nearest_to_feasible([own.instance for own in tried], variants), clock)
-    if solution.best is None:
-        is_endless = math.isinf(clock.remaining)  # then it stopped at its default effort
-        remedy = "raise a limit, or set a long" if is_endless else "allow a longer"
-        raise TimeLimitError(
-            "the search stopped before it found a placement that meets the constraints; "
-            f"{remedy} --time-limit"
-        )
-    if request.one_file and request.precision is None:
-        starts = [carried_over(own, variants.stored, instance) for own in baselines.values()]
-        instance, marked = cheapest_marked(sorted(tried, key=_rank), starts, clock)
-        return Found(instance, marked, marked.lower_bound, variants, baselines)
-    bound = min(own.solution.lower_bound for own in tried)
-    if math.isclose(bound, solution.best.objective, rel_tol=1e-14):
-        bound = solution.best.objective  # the same number, added up in another order
-    # A form with the same period may still have a lower total.
-    open_bounds = [own.solution.lower_bound for own in tried if not own.solution.proved_by]
-    may_tie = bool(streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
-    if bound < solution.best.objective or may_tie:
-        solution = replace(solution, lower_bound=bound, proved_by=None)
-    return Found(instance, solution, bound, variants, baselines, streams=streams)
-
-
-class _Tried(NamedTuple):
-    instance: Instance
-    solution: Solution
+    bound = found.lower_bound if precision.spans is not None else 0.0
+    return Found(
+        instance,
+        solution,
+        bound,
+        found.variants,
+        baselines,
+        accuracy,
+        streams,
+        separate=found.separate,
+    )
 
 
 def _rank(tried: _Tried) -> tuple[float, float, bool]:
@@ -192,8 +263,8 @@ def _rank(tried: _Tried) -> tuple[float, float, bool]:
 
 def _nearest_to_feasible(forms: list[Instance], variants: GraphVariants) -> Instance:
     """Refusals that a rewrite would lift are not to blame, nor is the removal of a pinned op."""
-    changed = [own for own in forms if own is not variants.stored or own is variants.clean]
-    return min(reversed(changed), key=lambda own: int((~own.problem.usable.any(axis=1)).sum()))
+    changed = [form for form in forms if form is not variants.stored or form is variants.clean]
+    return min(reversed(changed), key=lambda form: int((~form.problem.usable.any(axis=1)).sum()))
 
 
 def _devices(instance: Instance, solution: Solution) -> list[int]:
@@ -204,7 +275,7 @@ def _devices(instance: Instance, solution: Solution) -> list[int]:
 
 def carried_over(baseline: Score, stored: Instance, instance: Instance) -> Score:
     """A placement of the stored graph, as the solver's instance would run and price it."""
-    if instance is stored:
+    if instance.candidates is stored.candidates:
         return score(instance.problem, baseline.sites, baseline.schedules)
     numbers = {site: number for number, site in enumerate(instance.candidates.sites)}
     same_sites = np.array([numbers.get(site, CPU) for site in stored.candidates.sites])

@@ -26,13 +26,15 @@ def stream_baselines(
     """Replicas have the costs of the quickest one, and as `loads` the period of each."""
     single, instance = written(*found.single), found.single.instance
     periods = {
-        instance.devices[number].name: written(*own).period or 0.0
-        for number, own in found.alone.items()
-        if own.score.feasible
+        instance.devices[number].name: written(*placed).period or 0.0
+        for number, placed in found.alone.items()
+        if placed.score.feasible
     }
     replicas = single
     if periods:
-        period = 1 / sum(1 / own for own in periods.values()) if all(periods.values()) else 0.0
+        period = (
+            1 / sum(1 / period for period in periods.values()) if all(periods.values()) else 0.0
+        )
         period = float(f"{period:.12g}") if len(periods) > 1 else min(periods.values())
         replicas = replace(single, period=period, loads=periods)
     state = StateMap(instance.model)
@@ -69,10 +71,10 @@ def _with_the_hosts_help(plan: Plan) -> float:
     """The period if each accelerator runs its `delegate:` baseline, while the host keeps up."""
     host = next(name for name in plan.devices if plan.kind_of(name) == HOST)
     loads = [
-        (own.loads[host], load)
+        (delegate.loads[host], load)
         for name in plan.devices
-        if (own := plan.baselines.get(f"delegate:{name}")) and own.feasible
-        if (load := own.loads[name])
+        if (delegate := plan.baselines.get(f"delegate:{name}")) and delegate.feasible
+        if (load := delegate.loads[name])
     ]
     if len(loads) < 2:
         return math.inf

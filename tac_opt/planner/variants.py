@@ -36,10 +36,10 @@ class GraphVariants:
                 return stored
             # Narrowing ties ops together, so then an op's candidates depend on its graph.
             earlier = {**known}
-            for own in (own for own in forms if own.narrower is None):
-                earlier |= candidates_by_op(own)
+            for priced in (priced for priced in forms if priced.narrower is None):
+                earlier |= candidates_by_op(priced)
             new = with_footprints(formulate(request, earlier, target))
-            forms.append(next((own for own in forms if _are_alike(own, new)), new))
+            forms.append(next((priced for priced in forms if _are_alike(priced, new)), new))
             return forms[-1]
 
         # Identical devices want the same form.
@@ -54,11 +54,13 @@ class GraphVariants:
     def contenders(self, known: Known) -> list[Instance]:
         """Every form that might place most cheaply, with the most changed first."""
         request = self.stored.request
-        whole = list({id(own): own for own in [*self.fitted.values(), self.clean]}.values())
+        whole = list({id(form): form for form in [*self.fitted.values(), self.clean]}.values())
         allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
-        spared = [with_footprints(form_that_allows(own, allowed, known)) for own in whole]
+        spared = [with_footprints(form_that_allows(form, allowed, known)) for form in whole]
         stored = [self.stored] * self._may_hurt_to_clean()
-        return loadable_forms(list({id(own): own for own in [*whole, *spared, *stored]}.values()))
+        return loadable_forms(
+            list({id(form): form for form in [*whole, *spared, *stored]}.values())
+        )
 
     def _may_hurt_to_clean(self) -> bool:
         clean, stored = self.clean, self.stored
@@ -80,7 +82,7 @@ def candidates_by_op(instance: Instance) -> Known:
 def _refuses(instance: Instance, device: int) -> bool:
     if device in instance.request.failures:
         return False  # no form would help
-    return not all(own.runs_plainly_on(device) for own in instance.candidates.by_op)
+    return not all(offered.runs_plainly_on(device) for offered in instance.candidates.by_op)
 
 
 def _are_alike(one: Instance, other: Instance) -> bool:

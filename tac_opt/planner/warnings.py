@@ -84,8 +84,12 @@ def _mixed_threads(found: Found) -> Iterator[str]:
     )
     if None in (threads, assumed) or threads == assumed:
         return
-    on_cpu = (own.by_site.get(instance.candidates.sites[CPU]) for own in instance.candidates.by_op)
-    if estimated := sum(1 for own in on_cpu if own is not None and not own.measured):
+    on_cpu = (
+        offered.by_site.get(instance.candidates.sites[CPU]) for offered in instance.candidates.by_op
+    )
+    if estimated := sum(
+        1 for candidate in on_cpu if candidate is not None and not candidate.measured
+    ):
         yield (
             f"the CPU was measured with {plural(threads or 0, 'thread')}, but the cost file lacks "
             f"{plural(estimated, 'op')}, which the profile prices for {assumed}; "

@@ -7,7 +7,7 @@ from typing import get_args
 
 from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
-from tac_opt.planner.baselines.stock import RIGHT_RESULTS
+from tac_opt.planner.baselines import RIGHT_RESULTS
 from tac_opt.schemas.plan import Cost, Plan
 
 COST_PARTS = get_args(Part)

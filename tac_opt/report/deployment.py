@@ -4,19 +4,12 @@ from collections import Counter
 
 from rich.console import Console
 
+from tac_opt.backends.registry import mark_kinds
+from tac_opt.backends.runtimes import MICRO, RUNTIMES
 from tac_opt.base import amount, plural
 from tac_opt.base.text import percent, size
-from tac_opt.formulation.runtimes import MICRO, RUNTIMES
 from tac_opt.report.style import plain, unit_name
 from tac_opt.schemas.plan import Deployment, Plan
-
-_MARK_NAMES = {
-    "fence": "fence",
-    "lift": "lifted op",
-    "version": "raised op version",
-    "shield": "shielded op",
-    "cpu_call": "odml.cpu_call",
-}
 
 
 def describe_deployment(plan: Plan) -> list[str]:
@@ -52,7 +45,7 @@ def print_deployment(plan: Plan, console: Console) -> None:
 
 
 def describe_checks(plan: Plan) -> list[str]:
-    """A line for each repair and each check. Tuning has a report of its own."""
+    """A line for each repair and each check. Tuning has a report of its compiled."""
     if (deployed := plan.deploy) is None or plan.tuning is not None:
         return []
     lines = [f"Repaired: {repair}" for repair in deployed.repairs]
@@ -83,7 +76,7 @@ def _marks(plan: Plan, deployed: Deployment) -> str:
     if not deployed.marks:
         return "It needs no marks."
     counts = Counter(mark.kind for mark in deployed.marks)
-    kinds = ", ".join(plural(count, _MARK_NAMES[kind]) for kind, count in counts.items())
+    kinds = ", ".join(plural(count, mark_kinds()[kind].title) for kind, count in counts.items())
     price = sum(mark.cost for mark in deployed.marks)
     priced = f", estimated at {amount(price)} {unit_name(plan.unit)} of the total" * bool(price)
     return f"Marks: {kinds}{priced}."
@@ -113,9 +106,11 @@ def _runtime(deployed: Deployment) -> str | None:
 
 
 def _compilation(deployed: Deployment) -> str | None:
-    if (own := deployed.compilation) is None:
+    if (compiled := deployed.compilation) is None:
         return None
-    text = f"Compiled to the plan's {plural(own.partitions, 'partition')} by {own.compiler}"
-    if own.sram_bytes is not None and own.flash_bytes is not None:
-        text += f": {size(own.sram_bytes)} of SRAM and {size(own.flash_bytes)} of flash"
+    text = (
+        f"Compiled to the plan's {plural(compiled.partitions, 'partition')} by {compiled.compiler}"
+    )
+    if compiled.sram_bytes is not None and compiled.flash_bytes is not None:
+        text += f": {size(compiled.sram_bytes)} of SRAM and {size(compiled.flash_bytes)} of flash"
     return f"{text}. It now runs only on that chip."

@@ -98,15 +98,6 @@ class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):
     faults: list[OpFault] = []
 
     @property
-    def compiler(self) -> str | None:
-        """Whose answers these are, if no clock took them."""
-        return next((name for name in ("Vela", "Qualcomm") if self.source.startswith(name)), None)
-
-    @property
-    def is_estimate(self) -> bool:
-        return self.compiler is not None
-
-    @property
     def has_times(self) -> bool:
         entries: list[OpCost | FormCost] = [*self.ops, *self.forms.values()]
         return any(entry.us is not None for entry in entries)

@@ -21,7 +21,6 @@ HANDOFF_FILE = "handoff.json"
 _REMEDY = "make one with tac-opt solve"
 
 Prover = Literal["presolve", "cp-sat"]
-MarkKind = Literal["fence", "lift", "version", "shield", "cpu_call"]
 # A plan names only files of its own kind inside its own folder.
 _FILE_NAMES = r"\A(func_[\w-]+\.tflite|(state|constant)_\w+\.npy)\Z"
 FileName = Annotated[str, Meta(pattern=_FILE_NAMES)]
@@ -193,7 +192,7 @@ class Assumed(Struct):
 class Mark(Struct):
     """A change to the deployed file that steers the runtime, and leaves the results alone."""
 
-    kind: MarkKind
+    kind: str  # one of a backend's `mark_kinds`
     subgraph: int
     name: str  # of the tensor that is fenced, or of the first op that is hidden
     cost: float
@@ -276,7 +275,7 @@ class Plan(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         """Of baselines that tie, one that an app can really use is named."""
-        feasible = [name for name, own in self.baselines.items() if own.feasible]
+        feasible = [name for name, baseline in self.baselines.items() if baseline.feasible]
         feasible.sort(key=lambda name: (name != "cpu", not name.startswith("delegate:")))
         values = {name: self.baselines[name].objective_value for name in feasible}
         self.best_baseline = min(values, key=values.__getitem__, default=None)

@@ -1,14 +1,13 @@
 """Everything that a user can ask of a solve, from Python or the command line."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict, cast
 
 from tac_opt.base import InputError, PathLike
 
 DEFAULT_PROFILE = "galaxy-s25"
-NNAPI_PROFILE = "phone"  # for a call that mentions NNAPI and names no profile
 SOLVERS = ("auto", "cp-sat")
 OBJECTIVES = ("latency", "throughput")
 GPU_PRECISIONS = ("float16", "float32")
@@ -89,32 +88,11 @@ def checked_error(error: float) -> float:
     return error
 
 
+def profile_name(settings: Settings) -> PathLike:
+    return DEFAULT_PROFILE if (named := settings.get("profile")) is None else named
+
+
 def device_names(settings: Settings) -> list[str] | None:
     """`devices` as a list, however it was given."""
     names = settings.get("devices")
     return names.split(",") if isinstance(names, str) else None if names is None else list(names)
-
-
-def profile_name(settings: Settings, measured_devices: Iterable[str] = ()) -> PathLike:
-    """Calls from when the default profile had NNAPI keep working."""
-    if (named := settings.get("profile")) is not None:
-        return named
-    caps = settings.get("max_partitions")
-    mentioned = [
-        *(device_names(settings) or ()),
-        *(pin.rpartition("=")[2] for pin in settings.get("pins") or ()),
-        *(key.partition(".")[0] for key in settings.get("overrides") or ()),
-        *(caps if isinstance(caps, Mapping) else ()),
-        settings.get("io_device", ""),
-        *measured_devices,
-    ]
-    return NNAPI_PROFILE if "NNAPI" in (n.strip().upper() for n in mentioned) else DEFAULT_PROFILE
-
-
-def profile_notes(settings: Settings, chosen: PathLike) -> list[str]:
-    if settings.get("profile") is not None or chosen == DEFAULT_PROFILE:
-        return []
-    return [
-        f"NNAPI is deprecated, and the default profile, {DEFAULT_PROFILE}, lacks it. This call "
-        f"mentions it, so it uses the profile {chosen}, a Pixel 3; --profile chooses another."
-    ]

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm, ops_by_subgraph
-from tac_opt.backends.qualcomm.toolchain import installed_toolchain
+from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base.isolation import NativeError
 from tac_opt.model import COMPOSITE
 from tac_opt.planner.pipeline import Outcome
@@ -28,7 +28,7 @@ def compiler_fault(outcome: Outcome, file: Path) -> tuple[str, str] | None:
             graphs = ops_by_subgraph(compiler.compile(read_model(file), Path(folder)))
         except NativeError as error:
             return FAILS, str(error)
-    stages = [stage for graph in outcome.one_file.stages for stage in graph]
+    stages = [stage for graph in outcome.file.stages for stage in graph]
     kept = [op for stage in stages if stage.device != "NPU" for op in stage.ops]
     found = [op for ops in graphs for op in ops]
     left = Counter(name for code, name in found if code != dispatch.CUSTOM_CODE)

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 from pypdf import PdfWriter
 
-from tac_opt.backends.qualcomm import toolchain
-from tac_opt.backends.qualcomm.toolchain import cached_toolchain
+from tac_opt.backends.qualcomm import installation as toolchain
+from tac_opt.backends.qualcomm.installation import cached_toolchain
 from testkit.graphs import chain
 from tests.resources import require, require_qualcomm
 

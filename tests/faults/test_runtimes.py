@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tac_opt
+from tac_opt.backends.language_models import magic_numbers
 from tac_opt.base.isolation import run_isolated
-from tac_opt.formulation.language_models import magic_numbers
 from tac_opt.model import COMPOSITE, Buffer, Model, Signature, Tensor
 from tac_opt.runtime import litert_lm
 from tac_opt.tflite.containers.opening import locate_model

@@ -1,1 +1,1 @@
-"""A backend."""
+"""Arm's Ethos-U NPUs, for which Vela compiles and which TFLite Micro runs."""

@@ -12,10 +12,14 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from tac_opt.backends.compiler import CompileError, Compiler, save_numbered
+from tac_opt.backends.ethos_u.disguise import NPU_OP, Disguise
+from tac_opt.backends.marked_file import MarkedFile
+from tac_opt.backends.toolchain import Dialog, Toolchain
 from tac_opt.base import InputError, suggest
 from tac_opt.base.isolation import NativeError
 from tac_opt.model import Model
 from tac_opt.schemas.costs import Verdict
+from tac_opt.schemas.plan import Compilation
 from tac_opt.tflite.reader import parse_unchecked
 from tac_opt.tflite.tables import MalformedError
 from tac_opt.tflite.writer import write_model
@@ -51,7 +55,7 @@ class Vela(Compiler):
             where = "--accelerator-config" if flag == "--vela" else "the NPU's `chip`"
             raise InputError(f"{where}: Vela has no {accelerator}; {suggest(accelerator, known)}")
         self.chip, self._megahertz, self._seconds = accelerator.lower(), megahertz, seconds
-        self.release = release
+        self._release = release
         self.source = f"Vela {release} estimates for {self.chip} at {megahertz:g} MHz"
 
     def judge(self, model: Model) -> list[Verdict]:
@@ -73,6 +77,23 @@ class Vela(Compiler):
             else Verdict(cycles[position] / self._megahertz)
             for position in range(len(model.subgraphs[0].ops))
         ]
+
+    def compile_plan(
+        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+    ) -> Compilation:
+        if any(op.custom_code == NPU_OP for _, op in file.model.all_ops()):
+            raise InputError(
+                "--compile: Vela has compiled this model already; solve it as it was before"
+            )
+        disguise = Disguise(file.model, file.stages[0], device)
+        compiled = self.compile(disguise.model, target.parent)
+        planned = file.partition_count(device)
+        left, partitions = disguise.leftovers(compiled.model)
+        self.check_division([], left, planned, partitions)
+        with target.open("wb") as written:
+            write_model(disguise.restored(compiled.model), written)
+        source = f"Vela {self._release} for {self.chip}"
+        return Compilation(source, planned, compiled.sram_bytes, compiled.flash_bytes)
 
     def compile(self, model: Model, folder: Path) -> Compiled:
         """Its files stay in the folder."""
@@ -112,3 +133,17 @@ class Vela(Compiler):
             table.get("name", ""): list(csv.DictReader((table.text or "").strip().splitlines()))
             for table in database
         }
+
+
+class VelaToolchain(Toolchain):
+    name, maker, gives_times = "vela", "Vela", True
+
+    def compiler(self, chip: str | None, seconds: float, flag: str, **options: float) -> Vela:
+        return Vela(chip or DEFAULT_ACCELERATOR, options.get("megahertz", 500), seconds, flag)
+
+    def state(self) -> str:
+        release = installed_version()
+        return f"installed: Vela {release}" if release else f"not installed: {HOW_TO_INSTALL}"
+
+    def install(self, dialog: Dialog, sdk: str | None) -> None:
+        raise InputError(f"Vela is a Python package; {HOW_TO_INSTALL}")

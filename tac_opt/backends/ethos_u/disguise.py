@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.backends.stages import Stage
+from tac_opt.backends.marked_file import Stage
 from tac_opt.base.isolation import NativeError
 from tac_opt.graph.extraction import interfaces, is_fed
 from tac_opt.hardwares.micro_arena import MEMORY_PLAN
@@ -51,7 +51,7 @@ class Disguise:
         # Tensors are known again by name, and stored names may repeat.
         graph = Subgraph("main", ops, inputs, [t for t in outputs if is_fed(t)])
         new = {t: replace(t, name=f"t{n}") for t, n in number_tensors(graph).items()}
-        self._originals = {own.name: tensor for tensor, own in new.items()}
+        self._originals = {renamed.name: tensor for tensor, renamed in new.items()}
         inputs, outputs = ([new[t] for t in side] for side in (graph.inputs, graph.outputs))
         self.model = Model(
             [Subgraph("main", [op.with_tensors(new) for op in ops], inputs, outputs)]
@@ -84,9 +84,9 @@ class Disguise:
             if (start := offsets.get(workspace, _UNPLANNED)) != _UNPLANNED:
                 offsets |= {tensor: start + offset for tensor, offset in inner.items()}
         ops = [
-            own
+            real_op
             for op in graph.ops
-            for own in self._stretches.get(op.kind, [op.with_tensors(known)])
+            for real_op in self._stretches.get(op.kind, [op.with_tensors(known)])
         ]
         graphs = [replace(self._graph, ops=ops, tensors=[]), *self._model.subgraphs[1:]]
         places = [offsets.get(tensor, _UNPLANNED) for tensor in number_tensors(graphs[0])]

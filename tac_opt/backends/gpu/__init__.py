@@ -1,1 +1,1 @@
-"""A backend."""
+"""LiteRT's GPU: the accelerator of `CompiledModel`, and the classic delegate."""

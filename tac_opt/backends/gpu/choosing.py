@@ -7,9 +7,8 @@ would go astray. The best results are then thinned. That is not always the least
 import math
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
 
-from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Sweep, needs_of
 from tac_opt.backends.gpu.thinning import pruned, traded
 
 _NEVER = 1 << 40 | 1
@@ -20,31 +19,24 @@ _TRYING_EFFORT = 12_000  # in node visits; beyond it, the tries so far must do i
 
 def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
     """`start` is the file's own, and `hidden` are nodes that must be. None if no marks will do."""
-    return _chosen(tuple(graph.nodes), tuple(graph.values), start, frozenset(hidden))
-
-
-@lru_cache(8)  # the search marks the placement that is then written
-def _chosen(
-    nodes: tuple[Node, ...], values: tuple[Value, ...], start: int, kept: frozenset[int]
-) -> Sweep | None:
-    graph, starts, hidden = Graph([*nodes], [*values]), (start, 1 - start), {*kept}
+    starts = (start, 1 - start)
     for first in starts:
         if (plain := Sweep.of(graph, Marks(first, set(hidden)))).follows_plan:
             return plain
     by_cost: dict[Cost, Sweep] = {}
-    tries = (sweep for first in starts for sweep in _Marking(graph, first, hidden).tries())
+    tries = (sweep for first in starts for sweep in _Chooser(graph, first, hidden).tries())
     for count, sweep in enumerate(tries, 1):
         if sweep.follows_plan:
             by_cost.setdefault(sweep.cost, sweep)
         has_no_shield = any(not cost.shields for cost in by_cost)
-        if by_cost and count * len(nodes) > _TRYING_EFFORT * (1 if has_no_shield else 3):
+        if by_cost and count * len(graph.nodes) > _TRYING_EFFORT * (1 if has_no_shield else 3):
             break
     thinned = (pruned(by_cost[cost], hidden) for cost in sorted(by_cost)[:_PRUNED_TRIES])
     best = min(thinned, key=lambda sweep: sweep.cost, default=None)
     return best and traded(best, hidden)
 
 
-class _Marking:
+class _Chooser:
     def __init__(self, graph: Graph, start: int, hidden: set[int]) -> None:
         self._graph, self._start, self._hidden = graph, start, hidden
         self._planned = [n for n, node in enumerate(graph.nodes) if node.planned]
@@ -100,13 +92,13 @@ class _Marking:
         """Fences the input of the next node that brings it to an epoch most cheaply."""
         number, options = len(sweep.epochs), []
         for value in self._graph.nodes[number].reads:
-            own, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
+            source, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
             links = sweep.new_links(value, fences)
             fit = (e != target and sweep.sizes[e] < len(self._planned) - 1 for e in links)
-            if own.can_fence and (not links or (own.can_link and all(fit))):
+            if source.can_fence and (not links or (source.can_link and all(fit))):
                 added = max(fences - sweep.depths[value], 0)
                 sharers = self._readers[value, self._graph.nodes[number].planned]
-                price = own.copy_price * (2 * added + len(links))
+                price = source.copy_price * (2 * added + len(links))
                 options.append((added, -sharers, price, value, fences))
         if options:
             *_, value, fences = min(options)
@@ -116,18 +108,12 @@ class _Marking:
 
 def _relatives(graph: Graph) -> tuple[set[int], set[int]]:
     """The other nodes that a planned node needs; and the planned ones with all that need them."""
-    needs: list[list[int]] = []
-    last_ordered: list[int] = []
-    after: set[int] = set()
+    needs, after = needs_of(graph), set[int]()
     for number, node in enumerate(graph.nodes):
-        needs.append([graph.values[value].producer for value in node.reads])
-        if node.ordered:
-            needs[-1] += last_ordered
-            last_ordered = [number]
-        if node.planned or not after.isdisjoint(needs[-1]):
+        if node.planned or not after.isdisjoint(needs[number]):
             after.add(number)
     before: set[int] = set()
     for number in reversed(range(len(needs))):
         if graph.nodes[number].planned or number in before:
             before.update(needs[number])
-    return before - after - {INPUT}, after
+    return before - after, after

@@ -4,12 +4,16 @@ That option is to become the default. It takes rank 5, and elementwise ops of an
 """
 
 import math
+from functools import cache, cached_property, lru_cache
 
-from tac_opt.backends.claims import Claims, gpu_claims
+from tac_opt.backends.claims import Claims, ignoring, stock_device, takes, unwary
+from tac_opt.backends.language_models import is_decomposed, is_native
+from tac_opt.hardwares.conditions import Refusal, activations
 from tac_opt.hardwares.conditions.operands import input_shape
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import Op
+from tac_opt.model import COMPOSITE, Op
 
+ACCELERATOR, CLASSIC = "gpu-accelerator", "gpu-delegate"  # their rule sets
 _ELEMENTWISE = frozenset(
     "ABS ADD ATAN2 BITWISE_XOR CAST CEIL COS DIV ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU "
     "GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT "
@@ -49,6 +53,48 @@ _BEST_IN_FLOAT = frozenset(
     "AVERAGE_POOL_2D DEPTHWISE_CONV_2D LEAKY_RELU MAX_POOL_2D PRELU RELU RELU6 RELU_N1_TO_1 SPLIT "
     "TOPK_V2".split()
 )
+# The accelerator claims at least some ops that fail these checks, or that are of these kinds.
+_DOUBTFUL_CHECKS = (
+    "dense_weights gpu_dequantized_weights gpu_quantized_rows gpu_whole_window input_fits_weights "
+    "last_axis_option no_empty_tensors some_computed_input"
+).split()
+_DOUBTFUL_KINDS = frozenset(
+    "BITCAST BITWISE_XOR LSTM STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CBRT STABLEHLO_CLAMP "
+    "STABLEHLO_REMAINDER STABLEHLO_SHIFT_LEFT MaxPoolingWithArgmax2D MaxUnpooling2D "
+    "Resampler".split()
+)
+_READ_ANY_DATA = ("DEPTHWISE_CONV_2D", "FULLY_CONNECTED")  # it may claim them on a constant
+_ODD_DTYPES = ("bfloat16", "int16", "uint16", "uint32")
+_GPU_MAX_RANK = 4
+
+
+@lru_cache(maxsize=8)  # a new device compiles its rules again
+def gpu_claims(device: Hardware) -> list[Claims]:
+    """Views that may each be true: the accelerator's least, its most, and the profile's."""
+    (stock, lenient), profiled = _stock_gpu(), unwary(device)
+
+    def at_most(op: Op) -> bool:
+        if any(len(tensor.shape) > _GPU_MAX_RANK for tensor in op.tensors):
+            return False
+        if op.type in (COMPOSITE, "CUSTOM") and op.kind.startswith(("odml.", "custom_call.")):
+            return True
+        has_odd_types = any(
+            t.dtype in _ODD_DTYPES or (t.dtype in ("int8", "uint8") and not t.is_quantized)
+            for t in activations(op)
+        )
+        data = op.operands[:1] if op.type in _READ_ANY_DATA else op.operands
+        is_odd = has_odd_types or (len(op.operands) > 1 and all(t.is_constant for t in data))
+        is_doubtful = op.kind in _DOUBTFUL_KINDS or (is_odd and stock.lists(op))
+        return is_doubtful or takes(lenient, op)
+
+    return [lambda op: takes(stock, op), at_most, lambda op: takes(profiled, op)]
+
+
+@cache
+def _stock_gpu() -> tuple[Hardware, Hardware]:
+    """As it surely claims ops, and as it may."""
+    stock = unwary(stock_device(ACCELERATOR))
+    return stock, ignoring(stock, _DOUBTFUL_CHECKS)
 
 
 def views_of(gpu: Hardware) -> list[Claims]:
@@ -85,3 +131,33 @@ def _may_be_refused(op: Op) -> bool:
     if op.type == "SOFTMAX":
         return op.options.get("beta") != 1
     return op.type in _OFTEN_REFUSED
+
+
+class AlsoClassicGpu(Hardware):
+    """A GPU that takes only what the classic delegate takes too."""
+
+    def refusal(self, op: Op) -> Refusal | None:
+        return super().refusal(op) or classic_gpu().refusal(op)
+
+
+@cache
+def classic_gpu() -> Hardware:
+    """The classic GPU delegate, as its source describes it."""
+    return Hardware("GPU", stock_device(CLASSIC).spec, None)
+
+
+class LanguageModelGpu(Hardware):
+    """The GPU as LiteRT-LM uses it. No mark can hide an op of the input from it, so a doubt
+    about an op's result counts only against the forms that tac-opt would add."""
+
+    def refusal(self, op: Op) -> Refusal | None:
+        if is_native(op) or is_decomposed(op):
+            return None
+        return self._stock.refusal(op) if op.index >= 0 else super().refusal(op)
+
+    def lists(self, op: Op) -> bool:
+        return is_native(op) or super().lists(op)
+
+    @cached_property
+    def _stock(self) -> Hardware:
+        return unwary(Hardware(self.name, self.spec, self.host))

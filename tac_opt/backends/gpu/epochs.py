@@ -1,8 +1,4 @@
-"""A model of how LiteRT picks the GPU's ops, on a graph of plain numbers.
-
-The runtime sweeps the nodes into *epochs*, which alternate between nodes that the GPU claims and
-nodes that it does not. Each node joins the first epoch of its kind in which its inputs are ready.
-The GPU gets the largest claimed epoch. Here claimed epochs are odd.
+"""The epochs of LiteRT's partitioner, as marks change them. The GPU gets the largest claimed one.
 
 A *fence* is an unclaimed detour for a value, which makes its reader one claimed epoch later. It
 must follow a claimed node to do so, so elsewhere a claimed *link* comes first.
@@ -12,6 +8,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from tac_opt.backends.partitioner import epochs_of, next_epoch
 
 INPUT = -1
 
@@ -102,7 +100,7 @@ class Sweep:
                 ready = made
         if node.ordered or (is_hidden and node.is_shielded):
             ready = max(ready, self._last_ordered)
-        return ready | 1 if node.claimed and not is_hidden else ready + (ready & 1)
+        return next_epoch(ready, node.claimed and not is_hidden)
 
     def advance(self) -> None:
         number, epoch, marks = len(self.epochs), self.next_epoch(), self.marks
@@ -120,23 +118,12 @@ class Sweep:
 
     @property
     def follows_plan(self) -> bool:
-        """A tie for the largest epoch will not do, as the runtime's sort is not stable."""
         nodes, values = self.graph
-        if not (self.marks.hidden or self.depths) and all(
-            n.claimed or n.rides_along for n in nodes
-        ):
-            has_plan = any(node.planned for node in nodes)
-            return all(n.planned or n.rides_along or (n.may_join and has_plan) for n in nodes)
+        if not (self.marks.hidden or self.depths) and _is_all_claimed(nodes):
+            return _is_all_planned(nodes)
         if any(count and not values[value].can_link for value, count in self.links.items()):
             return False
-        planned = [epoch for node, epoch in zip(nodes, self.epochs, strict=True) if node.planned]
-        rivals = {epoch: size for epoch, size in self.sizes.items() if size}
-        if not planned:
-            return not rivals
-        pairs = zip(nodes, self.epochs, strict=True)
-        joined = sum(node.may_join and epoch == planned[0] for node, epoch in pairs)
-        is_exact = len(set(planned)) == 1 and rivals.pop(planned[0], 0) == len(planned) + joined
-        return is_exact and max(rivals.values(), default=0) < len(planned)
+        return _is_planned_largest(nodes, self.epochs, self.sizes)
 
     def fence_price(self, value: int) -> float:
         """Of all its fences and links."""
@@ -147,3 +134,44 @@ class Sweep:
         parts = [self.graph.nodes[number].hiding or Cost() for number in sorted(self.marks.hidden)]
         parts += [Cost(0, 0, depth, self.fence_price(v)) for v, depth in self.depths.items()]
         return Cost(*map(sum, zip(Cost(), *parts, strict=True)))
+
+
+def needs_of(graph: Graph) -> dict[int, list[int]]:
+    """By node, those that it waits for."""
+    needs: dict[int, list[int]] = {}
+    last_ordered: list[int] = []
+    for number, node in enumerate(graph.nodes):
+        needs[number] = [n for value in node.reads if (n := graph.values[value].producer) != INPUT]
+        if node.ordered:
+            needs[number] += last_ordered
+            last_ordered = [number]
+    return needs
+
+
+def follows_plan_unmarked(graph: Graph) -> bool:
+    """Whether the partitioner gives the GPU the planned nodes of the graph as it stands."""
+    if _is_all_claimed(nodes := graph.nodes):
+        return _is_all_planned(nodes)
+    claimed = {number for number, node in enumerate(nodes) if node.claimed}
+    epochs = [*epochs_of(needs_of(graph), claimed).values()]
+    return _is_planned_largest(nodes, epochs, Counter(epoch for epoch in epochs if epoch & 1))
+
+
+def _is_all_claimed(nodes: list[Node]) -> bool:
+    return all(node.claimed or node.rides_along for node in nodes)
+
+
+def _is_all_planned(nodes: list[Node]) -> bool:
+    has_plan = any(node.planned for node in nodes)
+    return all(n.planned or n.rides_along or (n.may_join and has_plan) for n in nodes)
+
+
+def _is_planned_largest(nodes: list[Node], epochs: list[int], sizes: Counter[int]) -> bool:
+    """A tie for the largest epoch will not do, as the runtime's sort is not stable."""
+    planned = [epoch for node, epoch in zip(nodes, epochs, strict=True) if node.planned]
+    others = {epoch: size for epoch, size in sizes.items() if size}
+    if not planned:
+        return not others
+    joined = sum(n.may_join and epoch == planned[0] for n, epoch in zip(nodes, epochs, strict=True))
+    is_exact = len(set(planned)) == 1 and others.pop(planned[0], 0) == len(planned) + joined
+    return is_exact and max(others.values(), default=0) < len(planned)

@@ -1,33 +1,39 @@
 """Marks a subgraph so that the GPU accelerator takes exactly the planned ops."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from tac_opt.backends import mark_ops as forms
-from tac_opt.backends.claims import gpu_claims
 from tac_opt.backends.gpu.choosing import choose_marks
 from tac_opt.backends.gpu.claims import views_of
-from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.epochs import (
+    INPUT,
+    Cost,
+    Graph,
+    Node,
+    Sweep,
+    Value,
+    follows_plan_unmarked,
+)
 from tac_opt.backends.gpu.lifting import lifted
-from tac_opt.backends.stages import Stage
-from tac_opt.graph.calls import UNDELEGATED
+from tac_opt.backends.marked_file import Stage
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.graph.state import KEPT_IN_ORDER
 from tac_opt.hardwares.hardware import Hardware, estimate
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Op, Subgraph, Tensor
 from tac_opt.placement import round_price
-from tac_opt.schemas.plan import Mark, MarkKind
+from tac_opt.schemas.plan import Mark
 from tac_opt.transforms.passes.low_rank import rank_of
 
 _SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
 
 
 class _Hiding(NamedTuple):
-    kind: MarkKind
+    kind: str
     cost: Cost
 
 
@@ -41,7 +47,7 @@ class _Marked:
 class GpuMarker:
     """Works on *units*: single ops, and an NPU's partitions, which its compiler makes one op."""
 
-    def __init__(self, gpu: Hardware, kinds: frozenset[MarkKind], is_pinned: bool) -> None:
+    def __init__(self, gpu: Hardware, kinds: frozenset[str], is_pinned: bool) -> None:
         self._is_pinned = is_pinned
         self._gpu, self._views, self._kinds = gpu, views_of(gpu), kinds
         self._verdicts: dict[object, tuple[bool, ...]] = {}
@@ -55,9 +61,9 @@ class GpuMarker:
         """Shields add to `graphs`. None if no marks will do."""
         stages, marks = self._apart_from_npu(stages, subgraph)
         units = [
-            Stage(device, own)
+            Stage(device, unit_ops)
             for device, ops in stages
-            for own in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
+            for unit_ops in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
         ]
         if marks and "fence" not in self._kinds:
             return None
@@ -65,9 +71,11 @@ class GpuMarker:
         if not units or _follows_plan(bare, claims):
             return list(stages), marks
         hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
-        doubtful = {number for number, own in enumerate(claims) if len(set(own)) > 1}
+        doubtful = {number for number, by_view in enumerate(claims) if len(set(by_view)) > 1}
         # Marks for one view may hold under the others too. If not, hiding settles the doubts.
-        attempts: list[tuple[Sequence[bool], set[int]]] = [(own, set()) for own in _views(claims)]
+        attempts: list[tuple[Sequence[bool], set[int]]] = [
+            (claimed, set()) for claimed in _views(claims)
+        ]
         attempts += [(attempts[0][0], doubtful)] * bool(doubtful and doubtful <= hidings.keys())
         results: list[tuple[Cost, int, _Marked]] = []
         priced = self._priced(bare, tensors, hidings)
@@ -241,17 +249,6 @@ class GpuMarker:
             is_after_effect |= _is_ordered(unit)
 
 
-def ops_on_gpu(graph: Subgraph, gpu: Hardware, among: Container[Op]) -> list[Op]:
-    """Those that the stock accelerator would take, if it saw only the ones `among`."""
-    claims, units = gpu_claims(gpu)[0], [Stage(HOST, [op]) for op in graph.ops]
-    claimed = [op in among and not _unpacks_halves(op) and claims(op) for op in graph.ops]
-    if graph.name.startswith(UNDELEGATED) or not any(claimed):
-        return []
-    sweep = Sweep.of(_viewed(_graph(units)[0], claimed), Marks(int(claimed[0])))
-    ((largest, _),) = sweep.sizes.most_common(1)
-    return [op for op, epoch in zip(graph.ops, sweep.epochs, strict=True) if epoch == largest]
-
-
 def _views(claims: list[tuple[bool, ...]]) -> list[tuple[bool, ...]]:
     """The distinct ones, each by unit."""
     return list(dict.fromkeys(zip(*claims, strict=True)))
@@ -259,8 +256,7 @@ def _views(claims: list[tuple[bool, ...]]) -> list[tuple[bool, ...]]:
 
 def _follows_plan(graph: Graph, claims: list[tuple[bool, ...]]) -> bool:
     """As it stands, under every view."""
-    viewed = (_viewed(graph, view) for view in _views(claims))
-    return all(Sweep.of(seen, Marks(int(seen.nodes[0].claimed))).follows_plan for seen in viewed)
+    return all(follows_plan_unmarked(_viewed(graph, view)) for view in _views(claims))
 
 
 def _viewed(graph: Graph, claimed: Sequence[bool]) -> Graph:

@@ -78,7 +78,9 @@ def _with_one_more(graph: Graph, marks: Marks) -> Iterator[Marks]:
         for value in node.reads if node.claimed and number not in marks.hidden else ():
             for side in (node.planned, None):
                 readers.setdefault((value, side), []).append(number)
-    for value, some in dict.fromkeys((value, tuple(own)) for (value, _), own in readers.items()):
+    for value, some in dict.fromkeys(
+        (value, tuple(nodes)) for (value, _), nodes in readers.items()
+    ):
         if graph.values[value].can_fence:
             added = {(n, value): marks.fences.get((n, value), 0) + 1 for n in some}
             yield replace(marks, fences=marks.fences | added)

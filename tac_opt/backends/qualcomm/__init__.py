@@ -1,1 +1,1 @@
-"""A backend."""
+"""Qualcomm's Hexagon NPU. Its marks also steer the other NPUs behind LiteRT's plug-ins."""

@@ -2,22 +2,28 @@
 
 import os
 import re
+import shutil
 import struct
 import tempfile
+from collections import Counter
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tac_opt.backends.compiler import CompileError, Compiler, Run, save_numbered
-from tac_opt.backends.qualcomm.toolchain import Toolchain
-from tac_opt.base import InputError
+from tac_opt.backends.marked_file import MarkedFile
+from tac_opt.backends.qualcomm.installation import CompilerFolder
+from tac_opt.base import MIB, InputError
 from tac_opt.base.files import mapped
 from tac_opt.base.isolation import NativeError
-from tac_opt.graph.extraction import extract
+from tac_opt.graph.extraction import extract, weight_bytes
 from tac_opt.graph.op_signature import form_key
-from tac_opt.model import Model, Op
+from tac_opt.model import COMPOSITE, Model, Op
 from tac_opt.schemas.costs import Verdict
+from tac_opt.schemas.plan import Compilation
 from tac_opt.tflite import dispatch
+from tac_opt.tflite.archive import append_archive
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.writer import write_model
 
@@ -25,6 +31,9 @@ DEFAULT_CHIP = "SM8750"  # the Galaxy S25's
 _INPUT, _OUTPUT = "model.tflite", "out.tflite"
 _MAX_ASKED_ALONE = 30
 _COMPILING_FACTOR = 20  # on the time limit
+# It divides a model at once, but takes about a second to compile each of these.
+_OPS_A_SECOND, _BYTES_A_SECOND = 250, 12 * MIB
+_SLOW_SECONDS = 6
 # The validator prints its reasons on standard output, before the name of a node. The plug-in says
 # on standard error which op that node came from.
 _VALIDATOR = re.compile(r"Failed to validate op (\S+) with")
@@ -46,7 +55,7 @@ class Converted(NamedTuple):
 class Qualcomm(Compiler):
     name = "Qualcomm's compiler"
 
-    def __init__(self, toolchain: Toolchain, chip: str, seconds: float) -> None:
+    def __init__(self, toolchain: CompilerFolder, chip: str, seconds: float) -> None:
         """`seconds` is the limit for dividing a model."""
         self._toolchain, self.chip, self._seconds = toolchain, chip.strip().upper(), seconds
         self.source = f"Qualcomm's compiler for {self.chip}, {toolchain.describe()}"
@@ -88,6 +97,33 @@ class Qualcomm(Compiler):
             ops = ops_by_subgraph(Path(folder, _OUTPUT))[0]
         left = [name for code, name in ops if code != dispatch.CUSTOM_CODE]
         return Converted(done, set(left), len(ops) - len(left))
+
+    def is_slow_on(self, model: Model) -> bool:
+        ops = [op for _, op in model.all_ops()]
+        seconds = len(ops) / _OPS_A_SECOND + weight_bytes(ops) / _BYTES_A_SECOND
+        return seconds > _SLOW_SECONDS
+
+    def compile_plan(
+        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+    ) -> Compilation:
+        """It drops the files that are zipped to a model's end, so they go on afterwards."""
+        step = "partition" if only_divides else "apply"
+        compiled = self.compile(replace(file.model, archive=None), target.parent, step)
+        # The plug-in may inline a composite, which renumbers subgraphs, so all count together.
+        found = [op for ops in ops_by_subgraph(compiled) for op in ops]
+        left = [name for code, name in found if code != dispatch.CUSTOM_CODE]
+        stays = [op for stage in chain(*file.stages) if stage.device != device for op in stage.ops]
+        inlined = Counter(op.name for op in stays if op.type == COMPOSITE)
+        names = Counter(op.name for op in stays)
+        names -= inlined & (names - Counter(left))
+        planned = file.partition_count(device)
+        self.check_division([*names.elements()], left, planned, len(found) - len(left))
+        shutil.move(compiled, target)
+        if file.model.archive is not None:
+            with target.open("r+b") as written:
+                written.seek(0, 2)
+                append_archive(file.model.archive, written)
+        return Compilation(self.source, planned)
 
     def compile(self, model: Model, folder: Path, step: str = "apply") -> Path:
         """The compiled file, which is written to the folder."""
@@ -131,7 +167,9 @@ def ops_by_subgraph(compiled: Path) -> list[list[tuple[str, str]]]:
         model = generated.Model.GetRootAs(mapped(compiled), 0)
         graphs = [model.Subgraphs(n) for n in range(max(model.SubgraphsLength(), 1))]
         ops = [[graph.Operators(n) for n in range(graph.OperatorsLength())] for graph in graphs]
-        found = [[described(g, op) for op in own] for g, own in zip(graphs, ops, strict=True)]
+        found = [
+            [described(g, op) for op in graph_ops] for g, graph_ops in zip(graphs, ops, strict=True)
+        ]
         # A partition that is not compiled yet has no options, and its body is a last subgraph.
         pairs = zip(chain(*found), chain(*ops), strict=True)
         bodies = sum(c == dispatch.CUSTOM_CODE and op.CustomOptionsIsNone() for (c, _), op in pairs)
@@ -159,7 +197,9 @@ def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
             continue
         op = ops[position]
         lines = [
-            own for own in _ERROR.findall(by_node.get(found["node"], "")) if not _NOISE.search(own)
+            line
+            for line in _ERROR.findall(by_node.get(found["node"], ""))
+            if not _NOISE.search(line)
         ]
         if found["lacked"]:
             reasons[position] = f"it has no {op.kind}"

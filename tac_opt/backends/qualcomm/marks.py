@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tac_opt.backends.claims import npu_claims
+from tac_opt.backends.claims import Claims, ignoring, stock_device, takes, unwary
 from tac_opt.backends.mark_ops import as_body, renewed
-from tac_opt.backends.stages import Stage
+from tac_opt.backends.marked_file import Stage
 from tac_opt.graph.calls import CPU_CALL, MARK_NAME
 from tac_opt.graph.extraction import interfaces
+from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import COMPOSITE, Op, Subgraph, Tensor
@@ -35,6 +36,13 @@ class Hidden(NamedTuple):
     inlined: list[Stage]  # as the plug-in leaves it
     written: list[Op]
     marks: list[Mark]
+
+
+def npu_claims(device: Hardware) -> Claims:
+    """Whether its compiler might take the op. Where that is in doubt, hiding it does no harm."""
+    views = [device, *([stock_device(device.rule_set)] if device.rule_set else [])]
+    lenient = [ignoring(unwary(view), CHECKS, dynamic_shapes=True) for view in views]
+    return lambda op: op.type == COMPOSITE or any(takes(view, op) for view in lenient)
 
 
 def hide_from_plugin(

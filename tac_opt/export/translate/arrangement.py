@@ -13,7 +13,6 @@ from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planner.lowering.ops import Lowering
 from tac_opt.planner.lowering.raising import Function, raise_functions
 from tac_opt.planner.pipeline import Outcome
 
@@ -31,8 +30,7 @@ def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]
     """Each implementation is a subgraph of its own, and a custom op stands for each call."""
     instance, model, marks = outcome.instance, whole_model(outcome), Marks()
     # The outcome's boundaries suit separate files. In one module, functions pass resource handles.
-    lowering = Lowering(instance, outcome.found.best.sites)
-    raised = raise_functions(instance, outcome.found.best, lowering)
+    raised, lowering = raise_functions(instance, outcome.found.best)
     callers: list[Subgraph] = []
     bodies: list[Subgraph] = []
     for index, functions in enumerate(_by_subgraph(model, raised)):

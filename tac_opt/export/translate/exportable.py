@@ -22,11 +22,13 @@ def check_exportable(module: Any, label: str) -> None:
             )
         types.update(value.type for value in (*op.operands, *op.results))
         attributes.update(op.attributes[name] for name in op.attributes)
-    shapes = (own.shape for own in types if isinstance(own, ir.RankedTensorType))
+    shapes = (
+        tensor_type.shape for tensor_type in types if isinstance(tensor_type, ir.RankedTensorType)
+    )
     if (size := max((size for shape in shapes for size in shape), default=0)) >= 2**31:
         raise InputError(f"{label}: a tensor has the size {size:,}; the limit is 2^31 - 1")
     constants = [value.type for value in attributes if isinstance(value.type, ir.ShapedType)]
-    if any(str(own.element_type).startswith("!tf_type.resource") for own in constants):
+    if any(str(constant.element_type).startswith("!tf_type.resource") for constant in constants):
         raise InputError(f"{label}: a resource is a constant; make it with tfl.var_handle")
     # A lone value, as in dense<0>, stands for a constant of any shape.
     if (total := sum(map(_bytes_of, constants))) > MAX_CONSTANT_BYTES:

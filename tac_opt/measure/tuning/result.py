@@ -8,15 +8,15 @@ import msgspec
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError
 from tac_opt.base.files import atomic_file
-from tac_opt.export.deployment import accelerators_of
 from tac_opt.formulation.instance import NOTHING_KNOWN, with_devices
 from tac_opt.formulation.request import Request
 from tac_opt.measure.tuning.prices import OVERHEADS, Factors, corrected
 from tac_opt.measure.tuning.tuner import Attempt, Tuner
 from tac_opt.placement import score
 from tac_opt.planner.baselines import score_baselines
-from tac_opt.planner.one_file import with_marks
-from tac_opt.planner.pipeline import Outcome
+from tac_opt.planner.lowering.raising import raise_functions
+from tac_opt.planner.marking import Marked, with_marks
+from tac_opt.planner.pipeline import Outcome, materialize
 from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.planner.search import Found, cost_of_one_file
@@ -42,21 +42,23 @@ def winning_outcome(
     clock, trial_file = Clock(_LAST_SOLVE_SECONDS), winner.trial_file
     request = replace(tuner.request, devices=corrected(tuner.request.devices, factors))
     best = _best_or_none(request, clock)
-    rivals = best.variants if best else GraphVariants.of(request, NOTHING_KNOWN)
-    baselines = best.baselines if best else score_baselines(rivals.stored)
+    variants = best.variants if best else GraphVariants.of(request, NOTHING_KNOWN)
+    baselines = best.baselines if best else score_baselines(variants.stored)
     # A plan may have been found under other factors. A baseline has devices of its own.
     devices = trial_file.found.instance.devices if trial_file.baseline else tuner.request.devices
     instance = with_devices(trial_file.found.instance, corrected(devices, factors))
     placed = score(instance.problem, trial_file.found.best.sites, trial_file.found.best.schedules)
-    placed = placed if trial_file.baseline else with_marks(instance, placed)
+    # The file stays as it was timed. Only the prices of its marks are new.
+    repriced = None if trial_file.baseline else with_marks(instance, placed)
+    as_timed = replace(winner.outcome.file, marks=repriced.file.marks if repriced else [])
+    raised = repriced.raised if repriced else raise_functions(instance, placed)
+    marked = Marked(instance, placed := repriced.score if repriced else placed, raised, as_timed)
     bound = min(best.lower_bound if best else 0, placed.total)
     proof = best.solution.proved_by if best and bound >= placed.total else None
-    solution = Solution(placed, bound, proof)
-    found = Found(instance, solution, bound, rivals, baselines, trial_file.found.accuracy)
-    outcome = trial_file.outcome(found, op_reasons(found, clock))
-    assert outcome.one_file and winner.outcome.one_file  # noqa: PT018
-    as_timed = replace(winner.outcome.one_file, marks=outcome.one_file.marks)
-    return replace(outcome, one_file=as_timed), cost_of_one_file(best, clock) if best else None
+    solution, accuracy = Solution(placed, bound, proof), trial_file.found.accuracy
+    found = Found(instance, solution, bound, variants, baselines, accuracy, marked=marked)
+    outcome = materialize(found, op_reasons(found, clock))
+    return outcome, cost_of_one_file(best, clock) if best else None
 
 
 def _best_or_none(request: Request, clock: Clock) -> Found | None:
@@ -75,19 +77,21 @@ def tuned_costs(tuner: Tuner, factors: Factors, blank: Costs) -> Costs:
     for device in corrected(request.devices, factors):
         if device.name not in priced and not tuner.bans.get(device.name):
             continue
-        own = devices.get(device.name) or DeviceCosts(source, [])
-        own = msgspec.structs.replace(own, faults=tuner.bans.get(device.name, []))
+        costs = devices.get(device.name) or DeviceCosts(source, [])
+        costs = msgspec.structs.replace(costs, faults=tuner.bans.get(device.name, []))
         if device.name in priced:
             keys = {key: getattr(device.spec, key) for key in TunedPrices.__struct_fields__[1:]}
-            own.tuned = TunedPrices(request.profile.name, **keys)
-        devices[device.name] = own
+            costs.tuned = TunedPrices(request.profile.name, **keys)
+        devices[device.name] = costs
     return msgspec.structs.replace(measured.file if measured else blank, devices=devices)
 
 
 def write_faults(tuner: Tuner, files: Sequence[tuple[Path, Path]]) -> list[Fault]:
     """Each small model names its accelerators, so that `verify --on-devices` shows the fault."""
     faults, written = [], dict[tuple[str, ...], Fault]()
-    for diagnosis in (own for attempt in tuner.attempts for own in attempt.diagnoses or ()):
+    for diagnosis in (
+        diagnosis for attempt in tuner.attempts for diagnosis in attempt.diagnoses or ()
+    ):
         faults.append(fault := diagnosis.fault)
         if earlier := written.get(key := (fault.kind, *fault.forms)):
             fault.file, fault.inputs = earlier.file, earlier.inputs
@@ -99,7 +103,9 @@ def write_faults(tuner: Tuner, files: Sequence[tuple[Path, Path]]) -> list[Fault
                 write_model(replace(model, description=stamped("", stamp)), file)
             with atomic_file(paths[1]) as file:
                 save_arrays(feeds[0].inputs, file)
-            fault.file, fault.inputs = (str(own).encode(errors="replace").decode() for own in paths)
+            fault.file, fault.inputs = (
+                str(path).encode(errors="replace").decode() for path in paths
+            )
     return faults
 
 
@@ -112,7 +118,7 @@ def summarize(tuner: Tuner, winner: Attempt, factors: Factors, faults: list[Faul
         system=tuner.system,
         gpu_precision="float16" if checker.float16 else "float32",
         tolerance=checker.tolerance,
-        float16_emulated=any("GPU" in own.accelerators for own in trials)
+        float16_emulated=any("GPU" in trial.accelerators for trial in trials)
         and checker.emulates_float16,
         checked=target.returns_outputs,
         winner=winner.name,
@@ -127,12 +133,7 @@ def summarize(tuner: Tuner, winner: Attempt, factors: Factors, faults: list[Faul
 def _trials(tuner: Tuner, factors: Factors) -> Iterator[Trial]:
     is_checked = tuner.checker.target.returns_outputs
     for attempt, us in zip(tuner.attempts, tuner.measured(), strict=True):
-        trial_file, spread, file = (
-            attempt.trial_file,
-            attempt.timing.spread,
-            attempt.outcome.one_file,
-        )
-        assert file is not None
+        trial_file, spread = attempt.trial_file, attempt.timing.spread
         yield Trial(
             name=attempt.name,
             predicted=round(attempt.predicted, 3),
@@ -141,7 +142,7 @@ def _trials(tuner: Tuner, factors: Factors) -> Iterator[Trial]:
             corrected=round(sum(x * factors.get(p, 1) for p, x in trial_file.parts.items()), 3),
             spread=spread and round(spread, 4),
             batches=len(attempt.timing.batches),
-            accelerators=accelerators_of(file),
+            accelerators=attempt.outcome.file.asked_for,
             accelerated=attempt.outcome.plan.accelerated or 0,
             is_baseline=trial_file.baseline is not None,
             feasible=attempt.is_eligible,
@@ -153,12 +154,12 @@ def _trials(tuner: Tuner, factors: Factors) -> Iterator[Trial]:
 def _corrections(tuner: Tuner, factors: Factors) -> dict[str, dict[str, float]]:
     """Of the prices that the timed files paid, weighted by what they paid."""
     paid: dict[str, dict[str, list[float]]] = {}
-    for attempt in (own for own in tuner.attempts if own.timing.batches and factors):
+    for attempt in (tried for tried in tuner.attempts if tried.timing.batches and factors):
         for price, part in attempt.trial_file.parts.items():
             kind = _SHOWN_AS.get(price.kind, "ops")
             sums = paid.setdefault(price.device, {}).setdefault(kind, [0.0, 0.0])
             sums[0], sums[1] = sums[0] + part * factors.get(price, 1), sums[1] + part
     return {
-        device: {kind: float(f"{new / old:.3g}") for kind, (new, old) in own.items()}
-        for device, own in paid.items()
+        device: {kind: float(f"{new / old:.3g}") for kind, (new, old) in by_kind.items()}
+        for device, by_kind in paid.items()
     }

@@ -1,27 +1,16 @@
 """The placements that other tools would choose, priced by the same scorer as the optimum."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
-from tac_opt.base import Array
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import Problem, Score, score
+from tac_opt.placement import Score
 from tac_opt.placement.scoring import Violation
-from tac_opt.planner.baselines.delegate import delegate_choices, delegate_sites
 from tac_opt.planner.baselines.upstream import greedy_sites, pipeline_sites, with_upstream_rewrites
+from tac_opt.planner.prediction import Prediction, StockRuntime, delegated, score_as_run
 
-
-def score_as_run(instance: Instance, problem: Problem, sites: Array) -> Score:
-    """No partition is cut. An op that its device runs only when rewritten makes the baseline
-    infeasible, and has that price, since JSON has no infinity."""
-    prices = problem.op_costs.prices
-    if np.isfinite(problem.op_costs.paid(sites)).all():
-        return score(problem, sites, cuts=False)
-    finite = np.where(np.isfinite(prices), prices, instance.candidates.costs.min(axis=1)[:, None])
-    placed = score(problem.repriced({problem.op_costs: finite}), sites, cuts=False)
-    return replace(placed, violations=[Violation("op support"), *placed.violations])
+RIGHT_RESULTS = "the need for right results"  # which a baseline may violate
 
 
 def score_baselines(instance: Instance) -> dict[str, Score]:
@@ -38,5 +27,21 @@ def score_baselines(instance: Instance) -> dict[str, Score]:
         "greedy": uncut(plain, greedy),
         "tac": uncut(upstream.problem, pipeline_sites(upstream, greedy)),
     }
-    delegated = cache(lambda asked: uncut(plain, delegate_sites(instance, asked)))
-    return baselines | {name: delegated(own) for name, own in delegate_choices(instance).items()}
+    divided = cache(partial(delegated, instance))
+    return baselines | {name: divided(asked) for name, asked in _delegates(instance).items()}
+
+
+def stock_baselines(stored: Instance, within_rules: Mapping[str, Score]) -> dict[str, Prediction]:
+    """The `delegate` baselines among those, as the stock runtime really runs them."""
+    runtime, by_choice = StockRuntime(stored), dict[tuple[int, ...], Prediction]()
+    choices = {name: asked for name, asked in _delegates(stored).items() if name in within_rules}
+    for name, asked in choices.items():
+        by_choice[asked] = by_choice.get(asked) or runtime.predict(asked, within_rules[name])
+    return {name: by_choice[asked] for name, asked in choices.items()}
+
+
+def _delegates(instance: Instance) -> dict[str, tuple[int, ...]]:
+    """By baseline, the accelerators that the app asks for."""
+    accelerators = instance.request.accelerators
+    alone = {f"delegate:{instance.devices[number].name}": (number,) for number in accelerators}
+    return {"delegate": tuple(accelerators), **alone}

@@ -29,7 +29,7 @@ class StreamBaselines:
     def of(cls, forms: Sequence[Instance], clock: Clock) -> "StreamBaselines":
         alone = {CPU: _best(_on_the_host(form) for form in forms)}
         for number, device in enumerate(forms[0].devices[1:], 1):
-            found = [own for form in forms if (own := _alone(form, number, clock))]
+            found = [placed for form in forms if (placed := _alone(form, number, clock))]
             if found or device.is_cpu:  # a further CPU can be the host of its own replica
                 alone[number] = _best(found) if found else alone[CPU]
         return cls(alone, _best(_in_equal_parts(form) for form in forms))
@@ -41,19 +41,19 @@ class StreamBaselines:
     def placing(self, instance: Instance) -> list[Score]:
         """Those on that form."""
         every = (*self.alone.values(), self.equal_weights)
-        return [own.score for own in every if own.instance is instance]
+        return [placed.score for placed in every if placed.instance is instance]
 
-    def judged(self, judge: Callable[[Instance, Score], Score]) -> "StreamBaselines":
-        def anew(own: Placed) -> Placed:
-            return Placed(own.instance, judge(*own))
+    def changed_by(self, change: Callable[[Instance, Score], Score]) -> "StreamBaselines":
+        def anew(placed: Placed) -> Placed:
+            return Placed(placed.instance, change(*placed))
 
         return StreamBaselines(
-            {n: anew(own) for n, own in self.alone.items()}, anew(self.equal_weights)
+            {n: anew(placed) for n, placed in self.alone.items()}, anew(self.equal_weights)
         )
 
 
 def _best(placements: Iterable[Placed]) -> Placed:
-    return min(placements, key=lambda own: (not own.score.feasible, own.score.rank))
+    return min(placements, key=lambda placed: (not placed.score.feasible, placed.score.rank))
 
 
 def _on_the_host(form: Instance) -> Placed:

@@ -44,20 +44,20 @@ def pipeline_sites(instance: Instance, greedy: Array) -> Array:
     if not problem.op_count:
         return greedy
     clusters = _cluster(instance, greedy)
-    own = _alternatives(instance, clusters, greedy)
+    cluster_costs = _alternatives(instance, clusters, greedy)
     pairs, operands, boundaries = _boundaries(Boundaries.of(problem), clusters)
 
     # For each alternative of a cluster, the best alternative of each of its producers. Upstream
     # adds a producer, and the whole boundary to it, once for each operand that it supplies.
-    with_producer = own[pairs[:, 1], None, :] + boundaries
+    with_producer = cluster_costs[pairs[:, 1], None, :] + boundaries
     best_producer = with_producer.argmin(axis=2).tolist()
-    totals = own.copy()
+    totals = cluster_costs.copy()
     np.add.at(totals, pairs[:, 0], operands[:, None] * with_producer.min(axis=2))
 
-    producers_of: list[list[tuple[int, list[int]]]] = [[] for _ in own]
+    producers_of: list[list[tuple[int, list[int]]]] = [[] for _ in cluster_costs]
     for (reader, producer), best in zip(pairs.tolist(), best_producer, strict=True):
         producers_of[reader].append((producer, best))
-    last = np.ones(len(own), bool)
+    last = np.ones(len(cluster_costs), bool)
     last[pairs[:, 1]] = False
     flow = instance.flow
     returned = flow.producers[flow.reads[flow.reads[:, 1] == flow.caller, 0]]
@@ -90,9 +90,9 @@ def _alternatives(instance: Instance, clusters: Array, greedy: Array) -> Array:
     possible = problem.usable & offered
     possible[:, 1 : problem.cpus] = False  # it knows only one CPU
     possible[np.arange(len(greedy)), greedy] = True
-    own = np.zeros((clusters[-1] + 1, len(offered)))
-    np.add.at(own, clusters, np.where(possible, problem.op_costs.prices, np.inf))
-    return own
+    cluster_costs = np.zeros((clusters[-1] + 1, len(offered)))
+    np.add.at(cluster_costs, clusters, np.where(possible, problem.op_costs.prices, np.inf))
+    return cluster_costs
 
 
 def _boundaries(term: Boundaries, clusters: Array) -> tuple[Array, Array, Array]:

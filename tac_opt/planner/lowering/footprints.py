@@ -17,11 +17,11 @@ from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.scratch import scratch_bytes, workspace_bytes
 from tac_opt.model import FLOAT, Model, Op, Tensor
 from tac_opt.placement import CPU, PartitionSize, Term
+from tac_opt.planner.lowering.files import with_ops
 from tac_opt.planner.lowering.ops import Lowering
 from tac_opt.planner.lowering.raising import Function
 from tac_opt.planner.lowering.resources import with_resources
 from tac_opt.planner.lowering.state import Variable, make_state_explicit
-from tac_opt.planner.lowering.subgraphs import with_ops
 
 
 class Footprints:
@@ -86,14 +86,14 @@ class _Lowered:
     def __init__(self, instance: Instance, sites: Array) -> None:
         lowering, self._subgraphs = Lowering(instance, sites), instance.flow.subgraphs
         lowered = [lowering.lower(number) for number in range(len(sites))]
-        self._ops = [own.ops for own in lowered]
-        self._devices = [instance.devices[own.site.device] for own in lowering.chosen]
+        self._ops = [of_op.ops for of_op in lowered]
+        self._devices = [instance.devices[candidate.site.device] for candidate in lowering.chosen]
         self._is_micro = instance.devices[CPU].is_micro
         self._all_ops = [[op for n in ops for op in lowered[n].all_ops] for ops in self._subgraphs]
         self._footprints = Footprints(instance, self._all_ops)
         self._returned = {tensor for graph in instance.model.subgraphs for tensor in graph.outputs}
         self._readers: dict[Tensor, set[Op]] = {}
-        for op in (op for own in lowered for op in own.all_ops):
+        for op in (op for of_op in lowered for op in of_op.all_ops):
             for tensor in op.operands:
                 self._readers.setdefault(tensor, set()).add(op)
         self.nbytes = cache(self._nbytes)
@@ -101,7 +101,7 @@ class _Lowered:
     def _nbytes(self, members: tuple[int, ...]) -> int:
         ops, device = [op for n in members for op in self._ops[n]], self._devices[members[0]]
         inside, made = set(ops), dict.fromkeys(tensor for op in ops for tensor in op.outputs)
-        subgraph = next(n for n, own in enumerate(self._subgraphs) if members[0] in own)
+        subgraph = next(n for n, numbers in enumerate(self._subgraphs) if members[0] in numbers)
         function = Function(subgraph, device.name, FLOAT, ops=ops)
         read = dict.fromkeys(tensor for op in ops for tensor in op.operands)
         function.inputs = [t for t in read if not (t.is_constant or t.is_variable or t in made)]
@@ -113,8 +113,8 @@ class _Lowered:
         model, variables = self._footprints.model, []
         if self._is_micro and touches_state(model, ops):
             others = [
-                Function(number, "", FLOAT, ops=[op for op in own if op not in inside])
-                for number, own in enumerate(self._all_ops)
+                Function(number, "", FLOAT, ops=[op for op in graph_ops if op not in inside])
+                for number, graph_ops in enumerate(self._all_ops)
             ]
             variables = make_state_explicit(model, [function, *others])
         return sum(self._footprints.of(function, device, variables))

@@ -126,7 +126,7 @@ def traced_model(instance: Instance, sites: Array) -> tuple[Model, dict[Op, int]
     lowering, graphs, placed = Lowering(instance, sites), [], dict[Op, int]()
     for graph, numbers in zip(instance.model.subgraphs, instance.flow.subgraphs, strict=True):
         lowered = {number: lowering.lower(number) for number in numbers}
-        placed |= {op: number for number, own in lowered.items() for op in own.ops}
-        ops = [op for own in lowered.values() for op in own.all_ops]
+        placed |= {op: number for number, of_op in lowered.items() for op in of_op.ops}
+        ops = [op for of_op in lowered.values() for op in of_op.all_ops]
         graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs), tensors=[]))
     return replace(instance.model, subgraphs=graphs, archive=None), placed

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import NamedTuple
 
-from tac_opt.backends.claims import needs_separators
-from tac_opt.backends.gpu.separators import separated
+from tac_opt.backends.backend import Separators
+from tac_opt.backends.registry import backend_of_rules
+from tac_opt.backends.runtimes import COMPILED_MODEL
 from tac_opt.formulation.constraints.rules import CustomOptions
 from tac_opt.formulation.instance import Instance, custom_options
 from tac_opt.graph.arena import overwritten_too_soon
@@ -46,23 +48,28 @@ class Function:
         return f"{self.interface_name}_{self.device}_{self.inference_type}"
 
 
-def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> list[Function]:
-    """Every subgraph's functions, in execution order."""
-    options = custom_options(instance.rules)
+class Raised(NamedTuple):
+    functions: list[Function]  # of every subgraph, in execution order
+    lowering: Lowering
+
+
+def raise_functions(instance: Instance, placed: Score) -> Raised:
+    """Lowers each placed op, and gathers the results into functions."""
+    options, lowering = custom_options(instance.rules), Lowering(instance, placed.sites)
     # Upstream clusters by type. Each cluster would hold another copy of shared weights.
-    by_type = [
-        instance.request.profile.follows_upstream and not (d.counts_weights or d.caps_sizes)
-        for d in instance.devices
-    ]
+    clusters = instance.request.profile.conventions.clusters_by_type
+    by_type = [clusters and not (d.counts_weights or d.caps_sizes) for d in instance.devices]
     kinds = [
-        (own.inference_type * by_type[own.site.device], options.get(op))
-        for op, own in enumerate(lowering.chosen)
+        (candidate.inference_type * by_type[candidate.site.device], options.get(op))
+        for op, candidate in enumerate(lowering.chosen)
     ]
     functions: list[Function] = []
-    merging = {device.name for device in instance.devices if needs_separators(device)}
+    separators = {device.name: _separators(device) for device in instance.devices}
     request, partition = instance.request, 0
-    is_compiled = request.one_file and "compiled-model" in request.runtimes
-    is_accelerated = any(not instance.devices[own.site.device].is_cpu for own in lowering.chosen)
+    is_compiled = request.one_file and COMPILED_MODEL in request.loaders.all
+    is_accelerated = any(
+        not instance.devices[candidate.site.device].is_cpu for candidate in lowering.chosen
+    )
     copying = {
         entry.subgraph for entry in instance.model.entries() if is_compiled and is_accelerated
     }
@@ -81,10 +88,15 @@ def raise_functions(instance: Instance, placed: Score, lowering: Lowering) -> li
             graph = _returning(graph, functions[first:])
         _protect_views(instance, graph, functions[first:])
         _find_interfaces(graph, functions[first:])
-        for function in (function for function in functions[first:] if function.device in merging):
-            function.ops = separated(function.ops, function.outputs)
+        for function in functions[first:]:
+            if separated := separators[function.device]:
+                function.ops = separated(function.ops, function.outputs)
         name_uniquely(graph, (op for function in functions[first:] for op in function.ops))
-    return functions
+    return Raised(functions, lowering)
+
+
+def _separators(device: Hardware) -> Separators | None:
+    return backend_of_rules(device).separators(device)
 
 
 def _copy_outputs(instance: Instance, subgraph: int, functions: list[Function]) -> list[Function]:
@@ -116,14 +128,17 @@ def _protect_views(instance: Instance, graph: Subgraph, functions: list[Function
             if source := spoiled.get(op):
                 copy = copy_op(source, like(source, "copy"))
                 if devices[function.device].refusal(copy) is None:
-                    inputs = tuple(copy.outputs[0] if own is source else own for own in op.inputs)
+                    inputs = tuple(
+                        copy.outputs[0] if operand is source else operand for operand in op.inputs
+                    )
                     function.ops += [copy, replace(op, inputs=inputs)]
                     continue
             function.ops.append(op)
 
 
 def _takes(device: Hardware, copy: Op) -> bool:
-    return needs_separators(device) and device.refusal(copy) is None
+    """Only a device that gets copies anyway."""
+    return _separators(device) is not None and device.refusal(copy) is None
 
 
 def _returning(graph: Subgraph, functions: Sequence[Function]) -> Subgraph:

@@ -24,11 +24,11 @@ def with_resources(
     shared = {v.resource: v for v in variables if function in v.readers or function in v.writers}
     body = [op for op in function.ops if initializer_of(op) not in state.early]
     private = state.effects(body).touched - shared.keys()
-    own = {initializer_of(op) for op in function.ops}
+    initializers = {initializer_of(op) for op in function.ops}
     start = [
         call
         for index, call in state.early.items()
-        if index in own or private & state.effects([call]).touched
+        if index in initializers or private & state.effects([call]).touched
     ]
     handles: dict[Resource, Tensor] = {}
 

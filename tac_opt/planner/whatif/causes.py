@@ -40,12 +40,12 @@ def removed(found: Found) -> Iterator[RemovedBlocker]:
         by_cause: dict[str, list[tuple[int, list[str]]]] = {}
         for op, refusal, names in _lifted(found.stored, instance, device):
             by_cause.setdefault(refusal.cause or refusal.reason, []).append((op, names))
-        for cause, own in sorted(by_cause.items(), key=lambda item: -len(item[1])):
-            kinds = dict.fromkeys(request.flow.ops[op].kind for op, _ in own)
+        for cause, lifted in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+            kinds = dict.fromkeys(request.flow.ops[op].kind for op, _ in lifted)
             # A version is lowered in passing, unless nothing else was done.
-            telling = ([n for n in names if n != LOWEST_VERSION] or names for _, names in own)
+            telling = ([n for n in names if n != LOWEST_VERSION] or names for _, names in lifted)
             rewrites = dict.fromkeys(name for names in telling for name in names)
-            ops = [places[op] for op, _ in own]
+            ops = [places[op] for op, _ in lifted]
             yield RemovedBlocker(request.devices[device].kind, cause, [*kinds], ops, [*rewrites])
 
 
@@ -54,10 +54,16 @@ def _lifted(
 ) -> Iterator[tuple[int, Refusal, list[str]]]:
     """The input's ops that the device takes only once they are rewritten."""
     source = cost_sources(stored.request)[device]
-    offers = [own.cheapest_on(device) for own in fitted.candidates.by_op]
-    for number, (op, own) in enumerate(zip(stored.flow.ops, stored.candidates.by_op, strict=True)):
-        if own.runs_plainly_on(device) or not all(offers[n] for n in fitted.op_map.parts(number)):
+    offers = [offered.cheapest_on(device) for offered in fitted.candidates.by_op]
+    for number, (op, offered) in enumerate(
+        zip(stored.flow.ops, stored.candidates.by_op, strict=True)
+    ):
+        if offered.runs_plainly_on(device) or not all(
+            offers[n] for n in fitted.op_map.parts(number)
+        ):
             continue
-        refusal = own.refusals.get(device) or source.answer(source.device.as_computed(op)).refusal
+        refusal = (
+            offered.refusals.get(device) or source.answer(source.device.as_computed(op)).refusal
+        )
         if names := rewrite_names(fitted, number, offers):
             yield number, refusal or Refusal("the cost file lists it as refused"), names

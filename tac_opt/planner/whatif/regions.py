@@ -44,7 +44,7 @@ def regions(found: Found) -> list[Region]:
         counts = f"{greedy.partitions.total()} to {placed.partitions.total()}"
         listed.append(Region(f"launches, from {counts}", [], round(launches, 9)))
     streamed = [
-        sum(own.cost(plan)["transfers"] for own in priced.problem.find(Streaming))
+        sum(term.cost(plan)["transfers"] for term in priced.problem.find(Streaming))
         for priced, plan in ((found.stored, greedy), (instance, placed))
     ]
     if streamed[0] != streamed[1]:

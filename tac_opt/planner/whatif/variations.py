@@ -35,31 +35,35 @@ class WhatIf:
         return self.base.instance.request
 
     def blockers(self) -> Iterator[Blocker]:
-        for (device, kind), refused in _grouped(self.base, lambda own: own.kind).items():
+        for (device, kind), refused in _grouped(
+            self.base, lambda refused_op: refused_op.kind
+        ).items():
             commonest, ops = _commonest(refused), _places(refused)
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (kind,))
             yield Blocker(name, kind, ops, commonest.reason, commonest.hint, *priced)
 
     def causes(self) -> Iterator[Cause]:
-        groups = _grouped(self.base, lambda own: own.refusal.cause or own.refusal.reason)
+        groups = _grouped(
+            self.base, lambda refused_op: refused_op.refusal.cause or refused_op.refusal.reason
+        )
         for (device, cause), refused in groups.items():
-            kinds = list(dict.fromkeys(own.kind for own in refused))
+            kinds = list(dict.fromkeys(refused_op.kind for refused_op in refused))
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (*kinds,))
             yield Cause(name, cause, kinds, _places(refused), _commonest(refused).hint, *priced)
 
     def _if_it_ran(self, device: int, kinds: tuple[str, ...]) -> tuple[float, float, list[str]]:
         """The total, the saving, and the flags with which `solve` gives them."""
-        own = self.request.devices[device]
-        assumed = [*own.spec.assume_supported, *kinds]
+        hardware = self.request.devices[device]
+        assumed = [*hardware.spec.assume_supported, *kinds]
         if (device, kinds) not in self._totals:
-            self.clock.report(f"If the {own.kind} ran {first_few(kinds)}")
+            self.clock.report(f"If the {hardware.kind} ran {first_few(kinds)}")
             found = self._solve(self._with(device, assume_supported=assumed), kinds)
             self._totals[device, kinds] = tidy(found.best.objective)
         total = self._totals[device, kinds]
         return (
             total,
             self._below(total),
-            ["--set", f"{own.kind}.assume_supported={json.dumps(assumed)}"],
+            ["--set", f"{hardware.kind}.assume_supported={json.dumps(assumed)}"],
         )
 
     def prices(self) -> Iterator[ConstraintPrice]:
@@ -74,7 +78,9 @@ class WhatIf:
             others = [other for other in request.rules if other is not rule]
             yield rule.label, replace(request, rules=settle(others))
         kinds = {
-            n: own for n, own in enumerate(request.devices) if request.first_of_its_kind(n) == n
+            n: hardware
+            for n, hardware in enumerate(request.devices)
+            if request.first_of_its_kind(n) == n
         }
         # In a stream, a device with no cap has one partition.
         for number, device in kinds.items() if request.throughput is None else ():
@@ -147,8 +153,8 @@ def _grouped(found: Found, key: Callable[[Refused], str]) -> dict[tuple[int, str
 
 
 def _places(refused: list[Refused]) -> list[Place]:
-    return list(dict.fromkeys(own.place for own in refused))
+    return list(dict.fromkeys(refused_op.place for refused_op in refused))
 
 
 def _commonest(refused: list[Refused]) -> Refusal:
-    return Counter(own.refusal for own in refused).most_common(1)[0][0]
+    return Counter(refused_op.refusal for refused_op in refused).most_common(1)[0][0]

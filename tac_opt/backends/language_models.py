@@ -1,15 +1,11 @@
 """What LiteRT-LM needs of a graph: its composites, and the sizes that it changes on loading."""
 
 import math
-from functools import cached_property
 
-from tac_opt.backends.claims import unwary
 from tac_opt.graph.dataflow import Dataflow
-from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import COMPOSITE, Model, Op
 
-KEPT = "kept"  # a mark on tensors: no rewrite may touch their ops
+KEPT = "kept"  # an annotation: no rewrite may touch their ops
 _DECOMPOSED = "decomposed"  # a tensor of a composite's body, which the GPU never looks at
 _LEAST_MAGIC_NUMBER = 11
 
@@ -34,7 +30,7 @@ def magic_numbers(model: Model) -> set[int]:
 
 
 def keep_ops(flow: Dataflow) -> frozenset[int]:
-    """The ops that must stay as they are. Marks their tensors, for rewrites and the GPU to see.
+    """The ops that must stay as they are. Annotates their tensors, for rewrites and the GPU to see.
 
     LiteRT-LM changes each multiple of a magic number in a shape, but only in a few kinds of
     operand. So another form of such an op would keep a size that no longer holds.
@@ -53,18 +49,6 @@ def is_kept(op: Op) -> bool:
     return any(KEPT in tensor.annotations for tensor in op.tensors)
 
 
-class LanguageModelGpu(Hardware):
-    """The GPU as LiteRT-LM uses it. No mark can hide an op of the input from it, so a doubt
-    about an op's result counts only against the forms that tac-opt would add."""
-
-    def refusal(self, op: Op) -> Refusal | None:
-        if is_native(op) or any(_DECOMPOSED in tensor.annotations for tensor in op.tensors):
-            return None
-        return self._stock.refusal(op) if op.index >= 0 else super().refusal(op)
-
-    def lists(self, op: Op) -> bool:
-        return is_native(op) or super().lists(op)
-
-    @cached_property
-    def _stock(self) -> Hardware:
-        return unwary(Hardware(self.name, self.spec, self.host))
+def is_decomposed(op: Op) -> bool:
+    """Whether it is in the body of a composite that `is_native`."""
+    return any(_DECOMPOSED in tensor.annotations for tensor in op.tensors)

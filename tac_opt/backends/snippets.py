@@ -16,20 +16,16 @@ def app_snippets(file: str, accelerators: Sequence[str]) -> dict[str, str]:
     }
 
 
-def micro_snippets(arena_bytes: int | None, has_npu: bool) -> dict[str, str]:
-    """For TFLite Micro. Vela's figure leaves out the runtime's own records."""
-    needed = "Vela's SRAM figure" if arena_bytes is None else f"{arena_bytes:,} bytes"
-    besides = "and some more for TFLite Micro itself" if has_npu else "with the reference kernels"
-    lines = [
-        *["resolver.AddEthosU();  // beside the ops that stay on the CPU"] * has_npu,
-        f"// kArenaSize: {needed}, {besides}",
-        "tflite::MicroInterpreter interpreter(model, resolver, arena, kArenaSize);",
-    ]
-    return {"C++": "\n".join(lines)}
+def micro_lines(arena_size: str) -> str:
+    """For TFLite Micro, in C++."""
+    return (
+        f"// kArenaSize: {arena_size}\n"
+        "tflite::MicroInterpreter interpreter(model, resolver, arena, kArenaSize);"
+    )
 
 
 def _kotlin(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
-    wanted = ", ".join(f"Accelerator.{own}" for own in accelerators)
+    wanted = ", ".join(f"Accelerator.{kind}" for kind in accelerators)
     lines = [
         *["val env = Environment.create(context, BuiltinNpuAcceleratorProvider(context))"]
         * has_npu,
@@ -40,7 +36,7 @@ def _kotlin(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
 
 
 def _cpp(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
-    wanted = " | ".join(f"HwAccelerators::k{own.capitalize()}" for own in accelerators)
+    wanted = " | ".join(f"HwAccelerators::k{kind.capitalize()}" for kind in accelerators)
     lines = [
         *["// env: an Environment that names the folder of the NPU's libraries"] * has_npu,
         "LITERT_ASSIGN_OR_RETURN(auto options, Options::Create());",
@@ -53,7 +49,7 @@ def _cpp(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
 def _python(name: str, accelerators: Sequence[str]) -> str:
     lines = [
         "from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator",
-        f"wanted = {' | '.join(f'HardwareAccelerator.{own}' for own in accelerators)}",
+        f"wanted = {' | '.join(f'HardwareAccelerator.{kind}' for kind in accelerators)}",
         f"model = CompiledModel.from_file({name}, wanted)",
     ]
     return "\n".join(lines)

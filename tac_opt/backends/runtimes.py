@@ -1,0 +1,58 @@
+"""The runtimes that load a deployed file, and what each needs of the file."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str  # as `--runtime` spells it
+    title: str
+    takes_marks: bool = True
+    takes_subgraphs: bool = True  # that marks add
+    splits: bool = True  # if not, its accelerator takes every op or fails
+    classic_gpu: bool = False  # its GPU is the classic delegate
+    not_run: str = ""  # why the check of a deployed file cannot ask it
+
+
+COMPILED_MODEL = Runtime("compiled-model", "LiteRT's CompiledModel")
+INTERPRETER = Runtime(
+    "interpreter",
+    "LiteRT's Interpreter",
+    classic_gpu=True,
+    not_run="no build of its GPU delegate runs here",
+)
+MEDIAPIPE = Runtime(
+    "mediapipe",
+    "MediaPipe",
+    takes_subgraphs=False,
+    splits=False,
+    classic_gpu=True,
+    not_run="tac-opt never starts it, since it sends telemetry",
+)
+LITERT_LM = Runtime("litert-lm", "LiteRT-LM", takes_marks=False, splits=False)
+WEB = Runtime("web", "LiteRT.js", takes_marks=False, splits=False, not_run="it needs a browser")
+MICRO = Runtime("micro", "TFLite Micro", takes_marks=False)
+RUNTIMES = {r.name: r for r in (COMPILED_MODEL, INTERPRETER, MEDIAPIPE, LITERT_LM, WEB, MICRO)}
+
+
+@dataclass(frozen=True)
+class Loaders:
+    """Who will load the file. A plan for separate files has none, unless the user names them."""
+
+    planned: tuple[Runtime, ...] = ()  # the plan keeps within the limits of each
+    possible: tuple[Runtime, ...] = ()  # whatever these could do with the input, they still can
+    allowed: frozenset[str] | None = None  # the container's `backend_constraint`: cpu, gpu, npu
+    wants_npu: bool = False  # the call names it, for a runtime that otherwise goes without
+
+    @property
+    def all(self) -> tuple[Runtime, ...]:
+        return (*self.planned, *self.possible)
+
+    def unsplit(self, among: Collection[Runtime]) -> Runtime | None:
+        """A planned one of those runtimes, whose accelerator must take every op or none."""
+        return next((r for r in self.planned if r in among and not r.splits), None)
+
+    @property
+    def rules_out_cpu(self) -> bool:
+        return self.allowed is not None and "gpu" in self.allowed and "cpu" not in self.allowed
