@@ -11,7 +11,7 @@ from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base import Array
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.graph.extraction import extract
-from tac_opt.planner.advice import arithmetic_shares
+from tac_opt.planner.document.advice import arithmetic_shares
 from tac_opt.runtime.engines import GpuModel, native_log
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model

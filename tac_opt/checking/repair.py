@@ -9,7 +9,8 @@ from tac_opt.base import InfeasibleError, first_few
 from tac_opt.base.errors import MismatchError
 from tac_opt.checking.inspection import Inspection, Inspector
 from tac_opt.export.deployment import lost_runtime
-from tac_opt.formulation.request import Request, listed_faults, with_faults
+from tac_opt.formulation.cost_file import listed_faults
+from tac_opt.formulation.request import Request, with_faults
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import FileCheck

@@ -205,7 +205,8 @@ def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
         yield "one file cannot carry the filters' custom options; only -o exports them"
     if lost := lost_runtime(outcome):
         runtime, accelerator = lost
-        yield f"{runtime.title}'s {accelerator} takes the input whole, but not this file; use its CPU"
+        whose = f"{runtime.title}'s {accelerator}"
+        yield f"{whose} takes the input whole, but not this file; use its CPU"
     for device in (instance.devices[n] for n in outcome.file.accelerators if not compiled):
         if warning := backend_of(device).uncompiled_warning(outcome.file, device):
             yield warning

@@ -1,20 +1,26 @@
 """Writes the exported folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tac_opt.base import PathLike
-from tac_opt.export.handoff import handoff_json
-from tac_opt.export.pieces import check_separable, function_model
-from tac_opt.export.rtmeta import runtime_metadata
+from tac_opt.base import MIB, Array, InputError, PathLike, shorten
+from tac_opt.base.isolation import run_isolated
+from tac_opt.export.functions import check_separable, function_model
+from tac_opt.export.handoff import handoff_json, runtime_metadata
 from tac_opt.export.staging import staged_folder
-from tac_opt.export.values import constant_value, initial_values
 from tac_opt.export.whole import whole_model, writable_model
-from tac_opt.model import Model
+from tac_opt.graph.extraction import extract
+from tac_opt.graph.state import StateMap, in_file_order
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.planner.lowering.resources import new_handle
+from tac_opt.planner.lowering.state import Variable
 from tac_opt.planner.pipeline import Outcome
+from tac_opt.runtime.litert import evaluate
+from tac_opt.runtime.samples import MAX_ARRAY_BYTES
 from tac_opt.schemas.plan import HANDOFF_FILE, MODEL_FILE, PLAN_FILE, RTMETA_FILE, Sizes
-from tac_opt.tflite.writer import number_tensors, write_model
+from tac_opt.tflite.writer import model_bytes, number_tensors, write_model
 
 
 def export(outcome: Outcome, folder: PathLike, inputs: list[PathLike | None]) -> None:
@@ -75,3 +81,47 @@ def _write_values(outcome: Outcome, folder: Path) -> None:
     for stored, value in zip(plan.state, initial_values(model, outcome.variables), strict=True):
         stored.file = f"state_{stored.id}.npy"
         np.save(folder / stored.file, value, allow_pickle=False)
+
+
+_SECONDS = 120
+
+
+def constant_value(model: Model, tensor: Tensor) -> Array:
+    """An output that no op computes."""
+    if tensor.is_readable:
+        return tensor.values()
+    if not tensor.is_constant:
+        return _zeros(tensor)
+    return _computed(model, [], [tensor])[0]
+
+
+def initial_values(model: Model, variables: list[Variable]) -> list[Array]:
+    """What the early initializers leave in each variable; zeros where they leave nothing."""
+    if not variables:
+        return []
+    state = StateMap(model)
+    ops = list(state.early.values())
+    assigned = state.effects(ops).writes
+    reads = {v: replace(v.after) for v in variables if v.resource in assigned}
+    for variable, tensor in reads.items():
+        handle = new_handle(variable)
+        ops += [handle, Op("READ_VARIABLE", handle.outputs, (tensor,))]
+    computed = _computed(in_file_order(model), ops, [*reads.values()]) if reads else []
+    values = dict(zip(reads, computed, strict=True))
+    return [values[v] if v in values else _zeros(v.before) for v in variables]
+
+
+def _zeros(tensor: Tensor) -> Array:
+    """Only a shape vouches for their number, so they take no memory and have a limit."""
+    if tensor.nbytes > MAX_ARRAY_BYTES:
+        raise InputError(
+            f"cannot export: the value of {shorten(tensor.name)!r}, {tensor.describe()}, "
+            f"is over {MAX_ARRAY_BYTES // MIB} MiB; give the tensor its real shape"
+        )
+    zero = np.zeros((), tensor.dtype if tensor.dtype in np.sctypeDict else bytes)
+    return np.broadcast_to(zero, tensor.shape)
+
+
+def _computed(model: Model, ops: list[Op], tensors: list[Tensor]) -> list[Array]:
+    content = model_bytes(extract(model, ops, tensors, inputs={}))
+    return run_isolated(evaluate, content, seconds=_SECONDS, what="computing initial values")

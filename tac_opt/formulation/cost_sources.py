@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from tac_opt.formulation.request import MEASURE_AGAIN, Request
+from tac_opt.formulation.cost_file import MEASURE_AGAIN
+from tac_opt.formulation.request import Request
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware, estimate

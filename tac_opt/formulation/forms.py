@@ -12,17 +12,18 @@ from tac_opt.formulation.effort import memory_to_run, too_costly_to_run
 from tac_opt.formulation.resizes import Resizes, Sizing, find_resizes
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import Model, Op
+from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.litert import evaluate
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.cleanup import Form, clean_up
+from tac_opt.transforms.precision.narrow import Span
 
 _FOLDING_SECONDS = 20  # that may be spent in vain
 _LEAST_FOLDING_SECONDS = 2  # so that `--time-limit 0` still folds everyday constants
 
 
 @dataclass(frozen=True)
-class _Target:
+class _Limits:
     device: Hardware
 
     def refuses(self, op: Op) -> bool:
@@ -80,15 +81,42 @@ class Forms:
     def resizes(self) -> Resizes:
         return self.findings.resizes(self.flow.model)
 
-    def get(self, target: int | None, protected: Collection[int] = ()) -> Form:
-        """The cleaned-up graph, fitted to the `target` device if there is one."""
-        overflowing, kept = self.overflowing.get(target, frozenset()), self.kept.union(protected)
-        if (key := (target, kept, overflowing, self.sizing)) not in self._made:
+    def get(self, fitted_to: int | None, protected: Collection[int] = ()) -> Form:
+        """The cleaned-up graph, for the device that it is `fitted_to`, if any."""
+        overflowing, kept = self.overflowing.get(fitted_to, frozenset()), self.kept.union(protected)
+        if (key := (fitted_to, kept, overflowing, self.sizing)) not in self._made:
             is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
-            fitted = _Target(self.devices[target or 0]) if target is not None or is_micro else None
+            fitted = (
+                _Limits(self.devices[fitted_to or 0]) if fitted_to is not None or is_micro else None
+            )
             flow, frozen = (
                 (self.sizing.flow, self.sizing.frozen) if self.sizing else (self.flow, {})
             )
             evaluate = self.findings.constants
             self._made[key] = clean_up(flow, kept, evaluate, fitted, overflowing, frozen)
         return self._made[key]
+
+
+_MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "TILE", "BROADCAST_TO")
+
+
+def spans_in(
+    form: Form, stored: Dataflow, seen: Mapping[tuple[int, int], Span]
+) -> dict[Tensor, Span]:
+    """`seen` is by subgraph and index of the input's tensors."""
+    graphs, (flow, op_map) = form.flow.model.subgraphs, form
+    spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
+    if not op_map.changes:
+        return spans
+    places = stored.places()
+    for number, op in enumerate(flow.ops):
+        origin = op_map.origins[number]
+        old, found = stored.ops[origin], []
+        if op_map.carriers[origin] == number and old.type == op.type:
+            found = [seen.get((places[origin][0], tensor.index)) for tensor in old.outputs]
+        elif op.type in _MOVES and op.operands:
+            found = [spans.get(op.operands[0])]
+        for tensor, span in zip(op.outputs, found, strict=False):
+            if span is not None:
+                spans.setdefault(tensor, span)
+    return spans

@@ -12,11 +12,11 @@ from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_ca
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.file_limits import file_limits
+from tac_opt.formulation.forms import spans_in
 from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
 from tac_opt.formulation.sizes import size_caps
-from tac_opt.formulation.spans import spans_in
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.compiled import compiled_for
@@ -54,7 +54,7 @@ class Instance:
     narrower: Narrower | None
     candidates: CandidateTable
     problem: Problem
-    target: int | None  # the device that the graph is fitted to
+    fitted_to: int | None  # a device, whose refusals the passes have worked around
     runs: list[int]  # by subgraph. Only the `Candidate`s themselves have the prices of one run
     file_limits: tuple[Limit, ...]  # those of the problem that only a single file has
 
@@ -88,13 +88,15 @@ class Instance:
 
 
 def formulate(
-    request: Request, known: Known = NOTHING_KNOWN, target: int | None = None
+    request: Request, known: Known = NOTHING_KNOWN, fitted_to: int | None = None
 ) -> Instance:
-    """The graph after the clean-up, where that is allowed, and fitted to the `target` device. A
+    """The graph after the clean-up, where that is allowed, for the device it is `fitted_to`. A
     rule on an op that is removed passes to the op that it fed."""
     if request.rewrites is None:
         return formulate_as_stored(request, known)
-    return _price(request, request.forms.get(target, custom_options(request.rules)), known, target)
+    return _price(
+        request, request.forms.get(fitted_to, custom_options(request.rules)), known, fitted_to
+    )
 
 
 def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
@@ -105,7 +107,7 @@ def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Insta
 def with_devices(instance: Instance, devices: list[Hardware]) -> Instance:
     """The same graph, at other prices."""
     request, form = replace(instance.request, devices=devices), Form(instance.flow, instance.op_map)
-    return _price(request, form, NOTHING_KNOWN, instance.target)
+    return _price(request, form, NOTHING_KNOWN, instance.fitted_to)
 
 
 def for_separate_files(instance: Instance) -> Instance:
@@ -128,12 +130,14 @@ def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
         binding = (op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any())
         # Only the last of a chain is spared, since earlier ones may fold into it.
         if not (last := {op_map.heir(op): op for op in binding if op not in protected}):
-            return whole if op_map is whole.op_map else _price(request, form, known, whole.target)
+            return (
+                whole if op_map is whole.op_map else _price(request, form, known, whole.fitted_to)
+            )
         protected.update(last.values())
-        form = request.forms.get(whole.target, protected)
+        form = request.forms.get(whole.fitted_to, protected)
 
 
-def _price(request: Request, form: Form, known: Known, target: int | None) -> Instance:
+def _price(request: Request, form: Form, known: Known, fitted_to: int | None) -> Instance:
     flow, op_map = form
     rules = [_renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, form)
@@ -158,7 +162,7 @@ def _price(request: Request, form: Form, known: Known, target: int | None) -> In
         identical=_identical(request),
         throughput=request.throughput,
     )
-    return Instance(request, flow, op_map, rules, narrower, table, problem, target, runs, limits)
+    return Instance(request, flow, op_map, rules, narrower, table, problem, fitted_to, runs, limits)
 
 
 def _terms(

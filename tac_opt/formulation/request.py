@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tac_opt.backends.language_models import keep_ops
-from tac_opt.backends.registry import backend_of_rules, toolchain_behind
 from tac_opt.backends.runtimes import LITERT_LM, Loaders
 from tac_opt.base import Clock, InputError, PathLike, suggest
-from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
 from tac_opt.formulation.constraints.rules import Rule
-from tac_opt.formulation.cost_file import load_costs
+from tac_opt.formulation.cost_file import (
+    Measured,
+    check_profile,
+    listed_faults,
+    load_costs,
+    model_failures,
+    numbered,
+    other_chips,
+    tied_to_ops,
+)
 from tac_opt.formulation.forms import Findings, Forms
 from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, unused_accelerators
 from tac_opt.formulation.resizes import placeholder_obstacles
@@ -24,13 +31,13 @@ from tac_opt.graph.entry_points import only_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import find_rewrite
-from tac_opt.hardwares.profile import Profile, elsewhere, find_devices, load_profile
+from tac_opt.hardwares.profile import Profile, find_devices, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.resizing import fix_sizes, read_sized_model
-from tac_opt.schemas.costs import UNSCALED, Costs, OpCost, OpFault
+from tac_opt.schemas.costs import UNSCALED, Costs, OpFault
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
     OBJECTIVES,
@@ -47,17 +54,7 @@ from tac_opt.transforms.rewrite import Rewrite
 if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration
 
-MEASURE_AGAIN = "change or remove the op, and measure again"
-Entry = TypeVar("Entry", OpCost, OpFault)
 Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A cost file, tied to the request's ops and devices."""
-
-    file: Costs
-    by_op: dict[int, dict[Site, OpCost]]
 
 
 @dataclass(frozen=True)
@@ -165,7 +162,7 @@ def make_request(
     warnings = rule_warnings(rules, flow)
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")
-    warnings += _other_chips(costs, devices) if costs else []
+    warnings += other_chips(costs, devices) if costs else []
     request = Request(
         name=name.encode(errors="replace").decode(),
         source=source,
@@ -178,7 +175,7 @@ def make_request(
         io_device=_io_device(settings.get("io_device", HOST), devices),
         keep_types=bool(settings.get("keep_types")),
         rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
-        measured=_measured(costs, flow, devices, settings.get("costs")) if costs else None,
+        measured=tied_to_ops(costs, flow, devices, settings.get("costs")) if costs else None,
         failures=failures,
         faults={},
         precision=_precision(model, settings, clock),  # last, because it runs the model
@@ -210,54 +207,9 @@ def _profile(settings: Settings, costs: Costs | None) -> Profile:
         {device: listed.overrides() for device, listed in costs.devices.items()} if costs else {}
     )
     profile = load_profile(name, settings.get("overrides"), wanted, fitted)
-    if costs and profile.unit != "us":
-        raise InputError(f"--costs holds microseconds, but profile {name} counts in {profile.unit}")
-    if absent := [device for device in fitted if device not in profile.devices]:
-        raise InputError(
-            f"{settings['costs']}: has costs for {absent[0]}, which profile {name} lacks; "
-            + (elsewhere(absent[0]) or "choose its profile with --profile")
-        )
-    for device, listed in costs.devices.items() if costs else ():
-        if listed.tuned and listed.tuned.profile.lower() != profile.name.lower():
-            raise InputError(
-                f"{settings['costs']}: corrects the prices of profile {listed.tuned.profile}, not "
-                f"those of {profile.name}; choose that one with --profile"
-            )
-        asked, expected = (
-            toolchain_behind(listed),
-            backend_of_rules(profile.devices[device]).toolchain,
-        )
-        if asked and expected and asked is not expected:
-            raise InputError(
-                f"{settings['costs']}: its {device} is from {listed.source}, and that of profile "
-                f"{name} is another maker's; choose its profile with --profile"
-            )
+    if costs:
+        check_profile(costs, settings.get("costs"), profile, name)
     return profile
-
-
-def _other_chips(costs: Costs, devices: list[Hardware]) -> list[str]:
-    asked = {name: listed.chip for name, listed in costs.devices.items() if listed.chip}
-    return [
-        f"the compiler judged the {device.name} of {asked[device.kind]}, but the profile prices "
-        f"that of {device.spec.chip}"
-        for device in devices
-        if device.spec.chip
-        and asked.get(device.kind, device.spec.chip).upper() != device.spec.chip.upper()
-    ]
-
-
-def model_failures(
-    model: Model, devices: list[Hardware], costs: Costs | None = None
-) -> dict[int, Refusal]:
-    """Whether a compiler fails on the whole model, it knows better than the rules do."""
-    found: dict[int, Refusal | None] = {}
-    for number, device in enumerate(devices):
-        listed = costs.devices.get(device.kind) if costs else None
-        if listed is not None and listed.chip is not None:
-            found[number] = Refusal(listed.failure, MEASURE_AGAIN) if listed.failure else None
-        elif not device.is_cpu:
-            found[number] = device.model_failure(model)
-    return {number: failure for number, failure in found.items() if failure}
 
 
 def _capped(
@@ -299,23 +251,6 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
     }
 
 
-def _measured(
-    costs: Costs, flow: Dataflow, devices: list[Hardware], path: PathLike | None
-) -> Measured:
-    by_op: dict[int, dict[Site, OpCost]] = {}
-    for device, kind in enumerate(hardware.kind for hardware in devices):
-        entries = costs.devices[kind].ops if kind in costs.devices else []
-        for number, entry in _numbered(flow, entries, f"{path}: {kind}"):
-            site = Site(device, WIDENED if entry.widened else STORED)
-            by_op.setdefault(number, {})[site] = entry
-    return Measured(costs, by_op)
-
-
-def listed_faults(costs: Costs | None) -> dict[str, list[OpFault]]:
-    """By device."""
-    return {name: list(listed.faults) for name, listed in costs.devices.items()} if costs else {}
-
-
 def with_faults(
     request: Request, listed: Mapping[str, Sequence[OpFault]], path: PathLike | None = None
 ) -> Request:
@@ -323,25 +258,12 @@ def with_faults(
     faults: dict[int, Faults] = {}
     overflowing: dict[int | None, frozenset[int]] = {}
     for device, name in enumerate(hardware.kind for hardware in request.devices):
-        entries = list(_numbered(request.flow, listed.get(name, ()), f"{path}: {name}"))
+        entries = list(numbered(request.flow, listed.get(name, ()), f"{path}: {name}"))
         for op, entry in entries:
             refusal = Refusal(entry.cause, "change the op, and tune again")
             faults.setdefault(op, {}).setdefault(device, {})[entry.form] = refusal
         overflowing[device] = frozenset(op for op, entry in entries if entry.form == UNSCALED)
     return replace(request, faults=faults, forms=replace(request.forms, overflowing=overflowing))
-
-
-def _numbered(flow: Dataflow, entries: Sequence[Entry], where: str) -> Iterator[tuple[int, Entry]]:
-    """Leaves out those of the subgraphs that --signature has emptied."""
-    numbers = flow.numbers() if entries else {}
-    left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
-    for entry in (listed for listed in entries if listed.subgraph not in left_out):
-        if (number := numbers.get((entry.subgraph, entry.index))) is None:
-            raise InputError(
-                f"{where} lists op {entry.subgraph}:{entry.index}, which is not a placed op of "
-                "the model; `tac-opt ops` lists them"
-            )
-        yield number, entry
 
 
 def _precision(model: Model, settings: Settings, clock: Clock) -> Precision | None:

@@ -8,15 +8,15 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.model import Tensor
 from tac_opt.planner.document import write_plan
-from tac_opt.planner.fit import record_memory
-from tac_opt.planner.kernels import kernel_warnings
+from tac_opt.planner.document.fit import record_memory
+from tac_opt.planner.document.open_sizes import fixed_size_advice
+from tac_opt.planner.document.reasons import op_reasons
+from tac_opt.planner.document.streams import state_warnings
 from tac_opt.planner.lowering.raising import Function, raise_functions
 from tac_opt.planner.lowering.state import ValueIds, Variable, make_state_explicit
-from tac_opt.planner.open_sizes import fixed_size_advice
-from tac_opt.planner.reasons import op_reasons
+from tac_opt.planner.micro_kernels import kernel_warnings
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.planner.search import Found
-from tac_opt.planner.streams import state_warnings
 from tac_opt.schemas.plan import Plan, StoredValue
 
 

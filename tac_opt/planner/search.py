@@ -202,8 +202,8 @@ class _Contest:
     def _refined(self, forms: list[_Tried], posed: Callable[[Instance], Instance]) -> list[_Tried]:
         """Ops that ended up beside the op that they feed can be removed after all."""
         while (winner := min(forms, key=_rank)).solution.best and not self._clock.expired:
-            target = winner.instance.target
-            whole = self._variants.clean if target is None else self._variants.fitted[target]
+            fitted_to = winner.instance.fitted_to
+            whole = self._variants.clean if fitted_to is None else self._variants.fitted[fitted_to]
             if winner.instance.op_map is whole.op_map:
                 break
             devices = _devices(winner.instance, winner.solution)
@@ -258,7 +258,7 @@ def _rank(tried: _Tried) -> tuple[float, float, bool]:
     """On a tie, a form that is fitted to an accelerator yields if it uses none."""
     if (best := tried.solution.best) is None:
         return math.inf, math.inf, False
-    return *best.rank, tried.instance.target is not None and not best.partitions
+    return *best.rank, tried.instance.fitted_to is not None and not best.partitions
 
 
 def _nearest_to_feasible(forms: list[Instance], variants: GraphVariants) -> Instance:

@@ -14,8 +14,8 @@ from tac_opt.formulation.instance import (
     formulate_as_stored,
 )
 from tac_opt.formulation.request import Request
-from tac_opt.planner.kernels import loadable_forms
 from tac_opt.planner.lowering.footprints import with_footprints
+from tac_opt.planner.micro_kernels import loadable_forms
 
 
 @dataclass(frozen=True)

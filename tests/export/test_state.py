@@ -7,7 +7,7 @@ import pytest
 
 import tac_opt
 from tac_opt.checking.verification import compare
-from tac_opt.export import values
+from tac_opt.export import folder as values
 from tac_opt.model import Buffer, Tensor
 from tac_opt.runtime.litert import CpuModel
 from testkit.stateful import SHAPE, Program, floats, random_program, stock

@@ -1,10 +1,12 @@
 """Qualcomm's real compiler follows plans for ops that it would refuse, or stop on, as stored."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.export.compiling import follow_plan, npu_compiler
+from tac_opt.export.compiling import compiled_device, open_compiler
 from tac_opt.export.deployment import deployed_model
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from testkit.differential.generator import random_case, signature_of
@@ -131,7 +133,9 @@ def test_a_plan_is_seen_to_be_followed_with_and_without_compiling(step, tmp_path
         model, tmp_path / "deployed.tflite", devices="NPU", overrides=EAGER, pins=pins
     )
     target = tmp_path / "compiled.tflite"
-    done = follow_plan(npu_compiler(outcome), outcome, deployed_model(outcome), target, step)
+    file = replace(outcome.file, model=deployed_model(outcome))
+    compiler = open_compiler(outcome, *compiled_device(outcome))
+    done = compiler.compile_plan(file, "NPU", target, only_divides=step == "partition")
     assert done.partitions == 2
 
 

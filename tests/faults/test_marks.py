@@ -76,7 +76,7 @@ def test_only_the_allowed_kinds_are_used_and_there_is_always_a_plan(kinds, tmp_p
     for seed in range(3):
         model = branching_graph(Random(seed), tmp_path, 5)
         overrides = FREE_GPU | FREE_NPU | {"GPU.op_cost_scale": 3}
-        marked = planned(model, file, kinds, pins=["index:1=CPU"], overrides=overrides).one_file
+        marked = planned(model, file, kinds, pins=["index:1=CPU"], overrides=overrides).file
         used = Counter(mark.kind for mark in marked.marks)
         assert used.keys() <= set(kinds)
         assert len(marked.model.subgraphs) == 1 + used["shield"]

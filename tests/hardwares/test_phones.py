@@ -113,21 +113,17 @@ def test_changed_prices_have_no_known_error(tmp_path):
         "--io-device NNAPI",
     ],
 )
-def test_a_call_that_mentions_nnapi_still_gets_the_pixel_3(command, flags):
-    def plan(*more):
-        return json.loads(command("solve", DETECTOR, *flags.split(), *more, "--json", "-").stdout)
-
-    unnamed, named = plan(), plan("--profile", "phone")
-    assert "uses the profile phone" in unnamed["notes"].pop(0)
-    assert unnamed == named
-    assert command("solve", DETECTOR, *flags.split(), "--profile", "galaxy-s25").exit_code == 2
+def test_a_call_that_mentions_nnapi_is_told_which_profile_has_it(command, flags):
+    refused = command("solve", DETECTOR, *flags.split())
+    assert refused.exit_code == 2
+    assert "--profile phone has it" in refused.stderr
+    assert command("solve", DETECTOR, *flags.split(), "--profile", "phone").exit_code == 0
 
 
-def test_other_ways_to_mention_nnapi(command, tmp_path):
-    model, costs = chain(tmp_path, "ABS", names=["NNAPI"]), tmp_path / "costs.json"
-    assert tac_opt.solve(model, pins=["name:NNAPI=CPU"]).profile == "galaxy-s25"
-    assert tac_opt.solve(model, devices=["NNAPI"]).profile == "phone"
-    assert "uses the profile phone" in command("ops", model, "--pin", "index:0=NNAPI").stderr
+def test_so_is_one_with_costs_for_nnapi(tmp_path):
+    model, costs = chain(tmp_path, "ABS"), tmp_path / "costs.json"
     header = {"format": 1, "model": "", "model_sha256": file_sha256(model)}
     costs.write_text(json.dumps(header | {"devices": {"nnapi": {"source": "", "ops": []}}}))
-    assert tac_opt.solve(model, costs=costs).profile == "phone"
+    with pytest.raises(tac_opt.InputError, match="--profile phone has it"):
+        tac_opt.solve(model, costs=costs)
+    assert tac_opt.solve(model, costs=costs, profile="phone").profile == "phone"

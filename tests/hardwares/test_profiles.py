@@ -191,3 +191,27 @@ def test_costs_of_another_model_are_refused(tmp_path):
 def test_built_in_units_take_any_letter_case(typed, unit, tmp_path):
     (tmp_path / "p.toml").write_text(f'extends = "phone"\nunit = "{typed}"')
     assert tac_opt.solve(DETECTOR, profile=tmp_path / "p.toml").unit == unit
+
+
+@pytest.mark.parametrize(
+    ("text", "functions"),
+    [
+        ('extends = "tac"', 2),
+        ('extends = "tac"\n[conventions]\nclusters_by_type = false', 1),
+        ('extends = "tac"\nunit = "cycles"', 1),
+        ('extends = "tac"\nunit = "cycles"\n[conventions]\nclusters_by_type = true', 2),
+    ],
+)
+def test_a_convention_overrides_what_the_unit_implies(text, functions, tmp_path):
+    graph = Graph()
+    graph.op("ABS", graph.input((8,)))
+    graph.op("ABS", graph.input((8,), "int8"))
+    (profile := tmp_path / "mine.toml").write_text(text)
+    plan = tac_opt.solve(graph.save(tmp_path), profile=profile, devices="CPU")
+    assert len(plan.functions) == functions
+
+
+def test_a_misspelt_convention_is_an_error(tmp_path):
+    (profile := tmp_path / "mine.toml").write_text('extends = "tac"\nconventions.cluster = true')
+    with pytest.raises(tac_opt.InputError, match=r"\[conventions\]: unknown key 'cluster'"):
+        tac_opt.solve(chain(tmp_path, "ABS"), profile=profile)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from tac_opt.export.rtmeta import device_costs
+from tac_opt.export.handoff import device_costs
 from tac_opt.export.translate import dialect
 from tac_opt.export.translate.alternatives import alternatives
 from tac_opt.export.translate.dialect import Attributes, Marks

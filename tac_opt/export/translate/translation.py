@@ -16,7 +16,7 @@ from tac_opt.base import (
     write_bytes,
 )
 from tac_opt.base.files import read_limited
-from tac_opt.export.rtmeta import runtime_metadata
+from tac_opt.export.handoff import runtime_metadata
 from tac_opt.export.translate.arrangement import arrange_functions, arrange_inlined
 from tac_opt.export.translate.dialect import require_converter, run_converter
 from tac_opt.export.translate.from_mlir import mlir_to_flatbuffer

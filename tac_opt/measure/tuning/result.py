@@ -14,10 +14,10 @@ from tac_opt.measure.tuning.prices import OVERHEADS, Factors, corrected
 from tac_opt.measure.tuning.tuner import Attempt, Tuner
 from tac_opt.placement import score
 from tac_opt.planner.baselines import score_baselines
+from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.lowering.raising import raise_functions
 from tac_opt.planner.marking import Marked, with_marks
 from tac_opt.planner.pipeline import Outcome, materialize
-from tac_opt.planner.reasons import op_reasons
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.planner.search import Found, cost_of_one_file
 from tac_opt.planner.variants import GraphVariants

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tac_opt.formulation.cost_sources import cost_sources
 from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.planner.rewriting import rewrite_names
+from tac_opt.planner.document.changes import rewrite_names
 from tac_opt.planner.search import Found
 from tac_opt.schemas.explanation import Place, RemovedBlocker
 from tac_opt.transforms.cleanup import LOWEST_VERSION

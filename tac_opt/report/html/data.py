@@ -10,8 +10,8 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.model import SUBGRAPH_OPTIONS, Op
 from tac_opt.placement import Boundaries, Score
 from tac_opt.planner.baselines import stock_baselines
+from tac_opt.planner.document.changes import is_folded
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.planner.rewriting import is_folded
 from tac_opt.report.comparison import describe_stock, plan_name
 from tac_opt.report.style import device_colours, unit_name
 from tac_opt.schemas.json_files import Json

@@ -17,15 +17,15 @@ from tac_opt.graph.loops import LOOPS
 from tac_opt.model import COMPOSITE
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
-from tac_opt.planner.advice import accelerated_share
 from tac_opt.planner.baselines import RIGHT_RESULTS, stock_baselines
+from tac_opt.planner.document.advice import accelerated_share
+from tac_opt.planner.document.changes import fate, rewrite_names, rewriting_notes, summarize
+from tac_opt.planner.document.notes import plan_notes
+from tac_opt.planner.document.streams import stream_baselines, stream_notes
+from tac_opt.planner.document.warnings import plan_warnings
 from tac_opt.planner.lowering.raising import Function
 from tac_opt.planner.lowering.state import ValueIds
-from tac_opt.planner.notes import plan_notes
-from tac_opt.planner.rewriting import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.search import Found
-from tac_opt.planner.streams import stream_baselines, stream_notes
-from tac_opt.planner.warnings import plan_warnings
 from tac_opt.schemas import plan as schema
 from tac_opt.schemas.costs import DeviceCosts
 from tac_opt.transforms.cleanup import Form
