@@ -1,19 +1,19 @@
 """The interface to a vendor's compiler, and what its implementations share."""
 
 import os
-import signal
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.base.processes import child_process
+from tac_opt.base.processes import Exit, run_to_end
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.schemas.costs import Verdict
 from tac_opt.tflite.writer import write_model
+
+Run = Exit
 
 
 class CompileError(NativeError):
@@ -23,20 +23,6 @@ class CompileError(NativeError):
         super().__init__(reason)
         self.culprit = culprit  # the position of the op at fault, if the compiler names it
         self.is_crash = is_crash
-
-
-class Run(NamedTuple):
-    """What a compiler's process left behind."""
-
-    code: int
-    out: str
-    err: str
-
-    @property
-    def ending(self) -> str:
-        if self.code < 0:
-            return f"it crashes ({signal.strsignal(-self.code)})"
-        return f"it stops with exit code {self.code}"
 
 
 class Compiler(ABC):
@@ -68,18 +54,15 @@ class Compiler(ABC):
         self, command: Sequence[str], folder: Path, seconds: float, env: Mapping[str, str] = {}
     ) -> Run:
         """It ends with this process, and its children end with it."""
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        env = {**os.environ, **env}
         try:
-            with child_process(command, cwd=folder, env=env, errors="replace", **pipes) as child:
-                out, err = child.communicate(timeout=min(seconds, 1e6))
+            done = run_to_end(command, min(seconds, 1e6), cwd=folder, env={**os.environ, **env})
         except OSError as error:
             raise NativeError(f"cannot start {self.name}, {command[0]}: {error.strerror}") from None
-        except subprocess.TimeoutExpired:
+        if done.exceeded:
             raise NativeTimeoutError(
                 f"{self.name} did not finish in {seconds:g} s; raise --op-time-limit"
-            ) from None
-        return Run(child.returncode, out, err)
+            )
+        return done
 
 
 def save_numbered(model: Model, path: Path) -> None:

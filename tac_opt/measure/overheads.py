@@ -1,4 +1,7 @@
-"""Fits launch, transfer and conversion costs, from models that differ in one of them at a time."""
+"""Probes launch, transfer and conversion costs, by models that differ in one of them at a time.
+
+In a whole file, the ops would hide them.
+"""
 
 from dataclasses import dataclass
 
@@ -9,8 +12,8 @@ from tac_opt.measure.workloads import workload_of
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.transforms.precision.widen import conversion
 
-_SMALL = (1, 1, 1, 16)
-_LARGE = (1, 128, 128, 16)
+_CORNER, _SMALL = (1, 1, 1, 8), (1, 1, 1, 16)
+_LARGE, _HUGE = (1, 128, 128, 16), (1, 256, 256, 16)
 _MORE_INPUTS = 8
 _MORE_KERNELS = 8
 _CPU_SECONDS = 0.02
@@ -49,14 +52,13 @@ def fit_cpu_conversion(stopwatch: Stopwatch) -> float:
 
 def fit_gpu(stopwatch: Stopwatch) -> GpuOverheads:
     small, large = _floats(_SMALL), _floats(_LARGE)
-    corner = (_integers([0, 0, 0, 0]), _integers(_SMALL))
     margins = _integers([[0, outer - inner] for outer, inner in zip(_LARGE, _SMALL, strict=True)])
     absolute = _absolute(large)
     workloads = [
         smallest_workload(),
         _sum_workload([small] * (1 + _MORE_INPUTS)),
         _sum_workload([_floats(_SMALL) for _ in range(1 + _MORE_INPUTS)]),
-        _workload(Op("SLICE", (large, *corner), (small,))),
+        _upload_workload(_LARGE, _SMALL),
         _workload(Op("PAD", (small, margins), (large,))),
         _workload(absolute),
         _workload(conversion(_bytes(), large), absolute, conversion(absolute.outputs[0], _bytes())),
@@ -72,6 +74,11 @@ def fit_gpu(stopwatch: Stopwatch) -> GpuOverheads:
     saved_by_bytes = (upload + download) * (large.nbytes - large.elements)
     convert = _tidy((in_bytes - in_floats + saved_by_bytes) / 2 / large.elements)
     return GpuOverheads(_tidy(least - 2 * fixed - dispatch), fixed, upload, download, convert)
+
+
+def launch_and_upload_workloads() -> list[Workload]:
+    """For any accelerator: a call that costs only its launch, and one with a large input too."""
+    return [_upload_workload(shape, _CORNER) for shape in (_SMALL, _HUGE)]
 
 
 def _tidy(price: float) -> float:
@@ -93,6 +100,12 @@ def _integers(values: object) -> Tensor:
 
 def _absolute(tensor: Tensor) -> Op:
     return Op("ABS", (tensor,), (_floats(tensor.shape),))
+
+
+def _upload_workload(shape: tuple[int, ...], corner: tuple[int, ...]) -> Workload:
+    """Takes one corner of its input."""
+    window = _integers([0, 0, 0, 0]), _integers(corner)
+    return _workload(Op("SLICE", (_floats(shape), *window), (_floats(corner),)))
 
 
 def _sum_workload(terms: list[Tensor]) -> Workload:

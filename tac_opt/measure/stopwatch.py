@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tac_opt.base import Array
 from tac_opt.model import Model
-from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, job_of_piece
+from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, Job, feed_of, make_job
 from tac_opt.runtime.targets.target import Pace, Target
 
 _BATCH_SECONDS = 50e-6  # long enough for the clock, and too short for most interruptions
@@ -19,6 +19,10 @@ class Workload(NamedTuple):
 
     piece: Model
     inputs: list[Array]
+
+    def job(self, accelerators: Sequence[str], threads: int = 1, float16: bool = False) -> Job:
+        feeds = [feed_of(self.piece, self.inputs)]
+        return make_job(self.piece, feeds, accelerators, threads, float16)
 
 
 class Stopwatch(NamedTuple):
@@ -42,6 +46,6 @@ class Stopwatch(NamedTuple):
     def _least_us(
         self, workloads: Sequence[Workload], accelerators: Sequence[str], seconds: float
     ) -> list[float]:
-        jobs = [job_of_piece(*own, accelerators, self.threads, self.float16) for own in workloads]
+        jobs = [workload.job(accelerators, self.threads, self.float16) for workload in workloads]
         pace = Pace(_BATCH_SECONDS, _MIN_BATCHES, seconds, copies=False)
         return [min(times) for times in self.target.time(jobs, pace)]

@@ -11,7 +11,7 @@ from tac_opt.graph.extraction import extract, free_inputs, handle_makers, is_fed
 from tac_opt.measure.stopwatch import Workload
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.samples import random_array
-from tac_opt.runtime.targets.job import job_of_piece
+from tac_opt.runtime.targets.job import ON_CPU
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.transforms.precision.widen import as_float, dequantized, widen
 
@@ -51,7 +51,7 @@ class OpWorkloads:
                 # Where the subgraph cannot run, its ops are tried on made-up values.
                 with suppress(*JOB_FAILURES):
                     workload = workload_of(model, body, taps, self._values)
-                    (results,) = host.run(job_of_piece(*workload))
+                    (results,) = host.run(workload.job(ON_CPU))
                     self._values.update(zip(taps, results, strict=True))
                     self._values.update(zip(free_inputs(body), workload.inputs, strict=True))
             for op in body:

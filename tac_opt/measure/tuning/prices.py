@@ -89,5 +89,14 @@ def price_parts(instance: Instance, placed: Score, factors: Factors) -> dict[Pri
     return {price: float(part) / factors.get(price, 1) for price, part in parts.items() if part > 0}
 
 
+def overhead_parts(device: Hardware, uploaded: int | None) -> dict[Price, float]:
+    """By price, what a call pays with one input of that many bytes; with None, only its launch."""
+    spec, paid = device.spec, {"launch": device.spec.launch_cost}
+    if uploaded is not None:
+        paid["transfer"] = 2 * spec.transfer_fixed * spec.transfer_scale
+        paid["byte"] = uploaded * spec.upload_per_byte * spec.transfer_scale
+    return {Price(device.name, kind): part for kind, part in paid.items() if part}
+
+
 def _tidy(price: float) -> float:
     return min(float(f"{price:.4g}"), MAX_PRICE)

@@ -1,7 +1,9 @@
 """The loop of `tac-opt tune`: try a file, learn from it, and choose the next."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from statistics import median
 
 from tac_opt.backends.claims import steered_devices
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few
@@ -11,9 +13,10 @@ from tac_opt.checking.faults import Diagnosis, Failure, subject_of
 from tac_opt.export.deployment import ACCELERATORS
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request, listed_faults, with_faults
-from tac_opt.measure.tuning.overheads import time_overheads
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.measure.overheads import launch_and_upload_workloads
 from tac_opt.measure.tuning.posterior import Observation, Posterior
-from tac_opt.measure.tuning.prices import Factors, corrected, prices_of
+from tac_opt.measure.tuning.prices import Factors, corrected, overhead_parts, prices_of
 from tac_opt.measure.tuning.race import Timing, measured_us, race, time_alone
 from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_files
 from tac_opt.planner.pipeline import Outcome
@@ -26,6 +29,7 @@ _WORTH_A_TRIAL = 0.003  # the expected gain
 _BOLDNESS = ((1, 1, 1.5), (1, 1.5, 1.5, 2, 2, 2))  # of draws: at first, and before giving up
 _DRAW_SECONDS = 2
 _MOST_REMEDIES = 12
+_PROBE_ERROR = 0.1  # the one op of a probe of overheads is not quite free
 
 
 @dataclass(eq=False)
@@ -150,7 +154,16 @@ class Tuner:
             if number not in self.request.failures:
                 device = self.request.devices[number]
                 self._clock.report(f"Timing the {device.name}'s launch and transfers")
-                self._overheads += time_overheads(self.checker, device, ACCELERATORS[way])
+                self._observe_overheads(device, ACCELERATORS[way])
+
+    def _observe_overheads(self, device: Hardware, accelerator: str) -> None:
+        checker, copies = self.checker, self.checker.target.times_copies
+        for workload in launch_and_upload_workloads()[: 1 + copies]:
+            job = workload.job((accelerator, "CPU"), checker.threads, checker.float16)
+            parts = overhead_parts(device, workload.inputs[0].nbytes if copies else None)
+            with suppress(*JOB_FAILURES):
+                time_alone(checker.target, job, timing := Timing())
+                self._overheads.append(Observation(parts, median(timing.batches), _PROBE_ERROR))
 
     def _most_promising(self, posterior: Posterior) -> TrialFile | None:
         """Of the optima under the likeliest prices, and under others that might be true."""

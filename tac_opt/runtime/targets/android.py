@@ -12,7 +12,6 @@ import re
 import secrets
 import shlex
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -26,10 +25,10 @@ import numpy as np
 from tac_opt.base import Array, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import NativeError
-from tac_opt.graph.extraction import extract
-from tac_opt.model import Model, Op, Quantization, Tensor
+from tac_opt.base.processes import Exit, last_line, run_to_end
+from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.runtime.engines import DeviceUnavailable, RuntimeFailure
-from tac_opt.runtime.targets.job import Call, Job, job_of_piece
+from tac_opt.runtime.targets.job import Call, Job, one_op_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 
 HOME = "/data/local/tmp"
@@ -39,6 +38,7 @@ _STATUS = "tac-opt-status:"  # older phones do not pass on an exit code
 _TIMED_OUT = 124
 _ADB_SECONDS, _PUSH_SECONDS, _CLEAN_UP_SECONDS = 30, 1200, 10
 _KEPT_FILES = 2
+_FIGURES = ("median", "avg", "curr")
 # A phone needs longer than a batch to raise its clocks, and each batch is a new process.
 _WARM_UP_BATCHES, _TIMED_BATCHES = 10, 5
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)"
@@ -58,9 +58,11 @@ _STATES = {
 
 
 class AndroidTarget(Target):
+    """A phone, which gets each file in a folder that is removed afterwards."""
+
     returns_outputs = times_copies = False
 
-    def __init__(self, patience: Patience, serial: str | None) -> None:
+    def __init__(self, patience: Patience, serial: str | None = None) -> None:
         if (adb := shutil.which("adb")) is None:
             raise TargetError(
                 "--target: there is no adb on the PATH; install Android's SDK Platform-Tools, or "
@@ -106,9 +108,9 @@ class AndroidTarget(Target):
     def _try_the_npu(self) -> None:
         """Libraries that are there and do not work are the user's to mend or remove."""
         x, y = (Tensor(name, "int8", (1, 8, 8, 8), Quantization.of(0.1)) for name in "xy")
-        piece = extract(Model([]), [Op("RELU", (x,), (y,), version=2)], [y])
+        relu, zeros = Op("RELU", (x,), (y,), version=2), np.zeros(x.shape, np.int8)
         try:
-            self.run(job_of_piece(piece, [np.zeros(x.shape, np.int8)], ("NPU", "CPU")))
+            self.run(one_op_job(relu, zeros, ("NPU", "CPU")))
         except JOB_FAILURES as error:
             raise TargetError(
                 f"the NPU of {self.name} does not run a model of one op: {error}; mend its "
@@ -145,8 +147,8 @@ class AndroidTarget(Target):
         code, output = self._shell(command, None if limit is None else limit + _ADB_SECONDS)
         if code == _TIMED_OUT:
             raise self.patience.exceeded()
-        if code - 128 in signal.valid_signals():
-            raise NativeError(f"LiteRT crashed ({signal.strsignal(code - 128)})")
+        if (ended := Exit(code).behind_shell()).code < 0:
+            raise NativeError(f"LiteRT crashed ({ended.cause})")
         if code or (us := timed_us(output)) is None:
             errors = re.findall(r"^ERROR: (?:\[.*?\] )?(.+)$", output, re.M)
             cause = errors[0] if errors else _last_line(output)
@@ -198,9 +200,6 @@ def timed_us(output: str) -> float | None:
     return next((float(found[1]) for found in figures if found), None)
 
 
-_FIGURES = ("median", "avg", "curr")
-
-
 def fallback_in(output: str, accelerators: Sequence[str]) -> str | None:
     """What shows that the times are not those of the accelerators. Of several, one may rightly be
     left with no op."""
@@ -230,7 +229,8 @@ def _accelerator_flags(job: Job) -> dict[str, object]:
 
 
 def _chosen_phone(adb: str, serial: str | None) -> str:
-    code, output = _run([adb, "devices"], _ADB_SECONDS)
+    # This may start adb's server, which other programs share, and which must live on.
+    code, output = _run([adb, "devices"], _ADB_SECONDS, is_tied=False)
     if code:
         raise TargetError(f"adb cannot list the phones: {_last_line(output)}")
     states = dict(re.findall(r"^([^\t\n]+)\t(\w+)", output, re.M))
@@ -246,22 +246,10 @@ def _chosen_phone(adb: str, serial: str | None) -> str:
     return serial
 
 
-def _run(command: list[str], seconds: float | None) -> tuple[int, str]:
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=seconds,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        return 1, "adb: no answer"
-    return done.returncode, done.stdout
+def _run(command: list[str], seconds: float | None, is_tied: bool = True) -> tuple[int, str]:
+    done = run_to_end(command, seconds, is_tied=is_tied, stderr=subprocess.STDOUT)
+    return done.code, "adb: no answer" if done.exceeded else done.out
 
 
 def _last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2] or "no message"
+    return last_line(output) or "no message"

@@ -4,13 +4,8 @@ import json
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
-import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from importlib import import_module
 from inspect import getsource
 from itertools import count
@@ -18,14 +13,14 @@ from typing import Any
 
 from tac_opt.base import Array, TacOptError
 from tac_opt.base.errors import TargetError
-from tac_opt.base.isolation import NativeError, last_line
-from tac_opt.base.processes import child_process
+from tac_opt.base.isolation import NativeError
+from tac_opt.base.processes import Exit, Supervisor, last_line
 from tac_opt.runtime.engines import DeviceUnavailable, RuntimeFailure
 from tac_opt.runtime.targets import wire
 from tac_opt.runtime.targets.job import Job
 from tac_opt.runtime.targets.target import Pace, Patience, Target
 
-DEFAULT_PYTHON = "python3"
+_PYTHON = "python3"
 _MODULES = ("base.errors", "runtime.engines", "runtime.targets.wire", "runtime.targets.agent")
 _BOOTSTRAP = "import sys, json; exec(json.loads(sys.stdin.buffer.readline()))"
 _LOADER = """
@@ -34,8 +29,8 @@ sys.path[:] = filter(None, sys.path)
 for name, source in MODULES:
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(source, name, "exec"), module.__dict__)
-    package, _, own = name.rpartition(".")
-    setattr(sys.modules.get(package, module), own, module)
+    package, _, attribute = name.rpartition(".")
+    setattr(sys.modules.get(package, module), attribute, module)
 module.run_as_program()
 """
 _KEPT_JOBS = 2  # besides those in use, so that a file that was just checked need not load again
@@ -45,20 +40,18 @@ _SSH_OPTIONS = "BatchMode=yes ConnectTimeout=15 ServerAliveInterval=5 ServerAliv
 
 
 class LocalTarget(Target):
-    """The agent is replaced when a job crashes or hangs."""
+    """This machine. The agent is a child process, and is replaced when a job crashes or hangs."""
 
     def __init__(self, patience: Patience, name: str = "this machine") -> None:
         super().__init__(name, patience)
-        self._child: subprocess.Popen[bytes] | None = None
-        self._resources = ExitStack()
+        self._agent = Supervisor()
         self._loaded: dict[Job, int] = {}  # the last used comes last
         self._numbers = count()
         self._system = ""
 
     def close(self) -> None:
-        self._child, self._loaded = None, {}
-        with suppress(OSError):  # from closing the pipe to a dead child
-            self._resources.close()
+        self._agent.close()
+        self._loaded = {}
 
     @property
     def system(self) -> str:
@@ -79,14 +72,18 @@ class LocalTarget(Target):
     def _command(self) -> list[str]:
         return [sys.executable, "-c", _BOOTSTRAP]
 
-    def _cannot_start(self, code: int, complaint: str) -> TacOptError:
-        return TargetError(f"LiteRT does not start on {self.name}: {complaint or code}")
+    def _cannot_start(self, ended: Exit) -> TacOptError:
+        cause = last_line(ended.err) or ended.code
+        return TargetError(f"LiteRT does not start on {self.name}: {cause}")
 
-    def _ended(self, code: int, complaint: str) -> TacOptError:
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}: {complaint}"
-        return NativeError(f"LiteRT crashed ({how})")
+    def _failure(self, ended: Exit) -> TacOptError:
+        if ended.exceeded:
+            return self.patience.exceeded()
+        complaint = f": {last_line(ended.err)}" * (ended.code >= 0)
+        return NativeError(f"LiteRT crashed ({ended.cause}{complaint})")
 
     def _load(self, jobs: Sequence[Job]) -> list[int]:
+        self._connect()
         others = [job for job in self._loaded if job not in jobs][-_KEPT_JOBS:]
         self._loaded = {job: self._loaded[job] for job in (*others, *jobs) if job in self._loaded}
         for job in (job for job in jobs if job not in self._loaded):
@@ -96,58 +93,38 @@ class LocalTarget(Target):
         return [self._loaded[job] for job in jobs]
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        child, seconds = self._connect(), self.patience.left
-        assert child.stdin and child.stdout  # noqa: PT018
-        self._log.truncate(self._log.seek(0))
-        timer = _Killer(child, seconds)
-        try:
-            wire.send(child.stdin, request | {"keep": [*self._loaded.values()], "seconds": seconds})
-            with timer:
-                answer = wire.receive(child.stdout)
-            if timer.has_fired:
+        agent, seconds, kept = self._agent, self.patience.left, [*self._loaded.values()]
+        with agent.exchange(self._failure):
+            wire.send(agent.requests, request | {"keep": kept, "seconds": seconds})
+            with agent.limited(seconds):
+                answer = wire.receive(agent.answers)
+            if agent.exceeded:
                 raise EOFError
-        except (EOFError, OSError):
-            ending = child.wait(), last_line(self._log)
-            self.close()
-            raise (self.patience.exceeded() if timer.has_fired else self._ended(*ending)) from None
-        except BaseException:
-            self.close()  # its answer would be taken for the next one's
-            raise
         if "failure" in answer:
             raise (DeviceUnavailable if answer["on_gpu"] else RuntimeFailure)(answer["failure"])
         return answer
 
-    def _connect(self) -> subprocess.Popen[bytes]:
-        if self._child is not None:
-            return self._child
-        self._log = self._resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        pipe = subprocess.PIPE
-        started = child_process(self._command(), stdin=pipe, stdout=pipe, stderr=self._log)
-        child: subprocess.Popen[bytes] = self._resources.enter_context(started)
-        assert child.stdin and child.stdout  # noqa: PT018
-        try:
-            with _Killer(child, _START_SECONDS):
-                child.stdin.write(json.dumps(_program()).encode() + b"\n")
-                child.stdin.flush()
-                if wire.GREETING not in (line.strip() for line in child.stdout):
-                    raise EOFError
-                self._system = wire.receive(child.stdout)["system"]
-        except (EOFError, OSError):
-            failure = self._cannot_start(child.wait(), last_line(self._log))
-            self.close()
-            raise failure from None
-        self._child = child
-        return child
+    def _connect(self) -> None:
+        if (agent := self._agent).is_running:
+            return
+        self._loaded = {}
+        agent.start(self._command())
+        with agent.exchange(self._cannot_start), agent.limited(_START_SECONDS):
+            agent.requests.write(json.dumps(_program()).encode() + b"\n")
+            agent.requests.flush()
+            if wire.GREETING not in (line.strip() for line in agent.answers):
+                raise EOFError
+            self._system = wire.receive(agent.answers)["system"]
 
 
 class SshTarget(LocalTarget):
-    """The system's ssh does the rest, so the user's keys and ~/.ssh/config apply."""
+    """A board. The system's ssh reaches it, so the user's keys and ~/.ssh/config apply."""
 
-    def __init__(self, patience: Patience, host: str, python: str) -> None:
-        super().__init__(patience, host)
+    def __init__(self, patience: Patience, host: str, python: str = _PYTHON) -> None:
+        super().__init__(patience, f"ssh:{host}" if host.startswith("//") else host)
         self._python = python.removeprefix("~/")  # a quoted ~ would stay, and ssh starts at home
-        self.flags = ["--target", f"ssh:{host.removeprefix('ssh:')}"]
-        self.flags += ["--remote-python", python] * (python != DEFAULT_PYTHON)
+        self.flags = ["--target", f"ssh:{self.name.removeprefix('ssh:')}"]
+        self.flags += ["--remote-python", python] * (python != _PYTHON)
 
     def _command(self) -> list[str]:
         if (ssh := shutil.which("ssh")) is None:
@@ -157,7 +134,8 @@ class SshTarget(LocalTarget):
         remote = ["sh", "-c", '"$0" -c "$1"; exit $?', self._python, _BOOTSTRAP]
         return [ssh, "-T", *options, "--", self.name, shlex.join(remote)]
 
-    def _cannot_start(self, code: int, complaint: str) -> TacOptError:
+    def _cannot_start(self, ended: Exit) -> TacOptError:
+        code, complaint = ended.code, last_line(ended.err)
         if self._system:
             return self._lost(complaint)
         if code == _SSH_FAILED or code < 0:
@@ -172,44 +150,20 @@ class SshTarget(LocalTarget):
             "litert/bin/pip install ai-edge-litert`, and pass --remote-python litert/bin/python"
         )
 
-    def _ended(self, code: int, complaint: str) -> TacOptError:
-        if code == _SSH_FAILED or code < 0:
-            return self._lost(complaint)
-        is_signal = code - 128 in signal.valid_signals() and os.name == "posix"
-        return super()._ended(128 - code if is_signal else code, complaint)
+    def _failure(self, ended: Exit) -> TacOptError:
+        if not ended.exceeded and (ended.code == _SSH_FAILED or ended.code < 0):
+            return self._lost(last_line(ended.err))
+        return super()._failure(ended.behind_shell() if os.name == "posix" else ended)
 
     def _lost(self, complaint: str) -> TargetError:
         cause = f": {complaint.rstrip('.')}" if complaint else ""
         return TargetError(f"lost the connection to {self.name}{cause}")
 
 
-class _Killer:
-    """Kills a process that outlasts a block."""
-
-    def __init__(self, child: subprocess.Popen[bytes], seconds: float | None) -> None:
-        self.has_fired, self._child = False, child
-        self._timer = None if seconds is None else threading.Timer(seconds, self._fire)
-
-    def __enter__(self) -> None:
-        if self._timer is not None:
-            self._timer.start()
-
-    def __exit__(self, *_: object) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
-    def _fire(self) -> None:
-        self.has_fired = True
-        self._child.kill()
-
-
 def _program() -> str:
     """The agent, in packages that hold nothing else."""
-    packages = [
-        "tac_opt",
-        *dict.fromkeys(f"tac_opt.{name.rpartition('.')[0]}" for name in _MODULES),
-    ]
-    modules = [import_module(f"tac_opt.{own}") for own in _MODULES]
-    sources = [(name, "__path__ = []") for name in packages]
-    sources += [(module.__name__, getsource(module)) for module in modules]
+    names = [f"tac_opt.{name}" for name in _MODULES]
+    packages = dict.fromkeys(["tac_opt", *(name.rpartition(".")[0] for name in names)])
+    sources = [(package, "__path__ = []") for package in packages]
+    sources += [(name, getsource(import_module(name))) for name in names]
     return f"MODULES = {sources!r}{_LOADER}"

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.graph.extraction import extract
 from tac_opt.graph.state import stateful_subgraphs
-from tac_opt.model import Model
+from tac_opt.model import Model, Op
 from tac_opt.tflite.reader import parse_model
 from tac_opt.tflite.writer import model_bytes
 
@@ -75,15 +76,10 @@ def make_job(
     return Job(content, tuple(accelerators), calls, timed, stateful, threads, float16)
 
 
-def job_of_piece(
-    piece: Model,
-    inputs: Sequence[Array],
-    accelerators: Sequence[str] = ON_CPU,
-    threads: int = 1,
-    float16: bool = False,
-) -> Job:
-    """For a model with one entry point, called once."""
-    return make_job(piece, [feed_of(piece, inputs)], accelerators, threads, float16)
+def one_op_job(op: Op, value: Array, accelerators: Sequence[str], float16: bool = False) -> Job:
+    """One call of an op with one input, to see what a target can do."""
+    piece = extract(Model([]), [op], op.outputs)
+    return make_job(piece, [feed_of(piece, [value])], accelerators, float16=float16)
 
 
 def feed_of(piece: Model, inputs: Sequence[Array]) -> Feed:

@@ -1,23 +1,29 @@
 """From `--target` to a machine."""
 
+from collections.abc import Callable
+
 from tac_opt.base import InputError
 from tac_opt.runtime.targets.android import AndroidTarget
-from tac_opt.runtime.targets.hosted import DEFAULT_PYTHON, LocalTarget, SshTarget
+from tac_opt.runtime.targets.hosted import LocalTarget, SshTarget
 from tac_opt.runtime.targets.target import Patience, Target
+
+# By how the user writes it. A class gets the patience, and the address if there is a colon.
+TARGETS: dict[str, Callable[..., Target]] = {
+    "local": LocalTarget,
+    "ssh:HOST": SshTarget,
+    "adb": AndroidTarget,
+    "adb:SERIAL": AndroidTarget,
+}
 
 
 def open_target(text: str, remote_python: str | None, patience: Patience) -> Target:
-    """Raises TargetError, now or on first use, if the machine is not there."""
-    kind, colon, address = text.strip().partition(":")
-    kind = kind.lower()
-    if remote_python is not None and kind != "ssh":
+    """The machine that `--target` names. Raises TargetError, now or on first use, if it is away."""
+    scheme, colon, address = text.strip().partition(":")
+    if remote_python is not None and scheme.lower() != "ssh":
         raise InputError("--remote-python needs --target ssh:HOST")
     if address.isprintable() and not address.startswith("-") and bool(colon) == bool(address):
-        if kind == "local" and not address:
-            return LocalTarget(patience)
-        if kind == "adb":
-            return AndroidTarget(patience, address or None)
-        if kind == "ssh" and address:
-            host = f"ssh:{address}" if address.startswith("//") else address
-            return SshTarget(patience, host, remote_python or DEFAULT_PYTHON)
-    raise InputError(f"--target {text}: expected local, ssh:HOST, adb or adb:SERIAL")
+        for usage, kind in TARGETS.items():
+            if usage.partition(":")[:2] == (scheme.lower(), colon):
+                return kind(patience, *filter(None, (address, remote_python)))
+    *others, last = TARGETS
+    raise InputError(f"--target {text}: expected {', '.join(others)} or {last}")

@@ -11,10 +11,9 @@ import numpy as np
 
 from tac_opt.base import Array, Clock
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.graph.extraction import extract
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import Op, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
-from tac_opt.runtime.targets.job import ON_GPU_ALONE, Job, job_of_piece
+from tac_opt.runtime.targets.job import ON_GPU_ALONE, Job, one_op_job
 
 JOB_FAILURES = (RuntimeFailure, NativeError)  # after which a target takes the next job
 _BEYOND_FLOAT16 = 300.0  # when squared
@@ -114,9 +113,8 @@ class Target(ABC):
     def _squared(self) -> list[list[Array]] | str:
         """What the GPU makes of one op, or why it fails."""
         x, y = (Tensor(name, "float32", (1, 4)) for name in "xy")
-        piece = extract(Model([]), [Op("SQUARE", (x,), (y,))], [y])
-        inputs = [np.full(x.shape, _BEYOND_FLOAT16, np.float32)]
+        square, value = Op("SQUARE", (x,), (y,)), np.full(x.shape, _BEYOND_FLOAT16, np.float32)
         try:
-            return self.run(job_of_piece(piece, inputs, ON_GPU_ALONE, float16=True))
+            return self.run(one_op_job(square, value, ON_GPU_ALONE, float16=True))
         except JOB_FAILURES as error:
             return self.in_its_name(error)

@@ -13,7 +13,7 @@ from tac_opt.base.isolation import NativeTimeoutError
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.targets import wire
 from tac_opt.runtime.targets.hosted import LocalTarget
-from tac_opt.runtime.targets.job import job_of_piece
+from tac_opt.runtime.targets.job import one_op_job
 from tac_opt.runtime.targets.opening import open_target
 from tac_opt.runtime.targets.target import Pace, Patience
 from tac_opt.tflite.reader import read_model
@@ -41,7 +41,9 @@ def test_a_message_arrives_whole_or_not_at_all(array, data, text):
 
 @pytest.fixture
 def job(tmp_path):
-    return lambda kind: job_of_piece(read_model(chain(tmp_path, kind, shape=[2])), [X])
+    return lambda kind: one_op_job(
+        read_model(chain(tmp_path, kind, shape=[2])).subgraphs[0].ops[0], X, ["CPU"]
+    )
 
 
 def test_jobs_take_turns_and_outlast_one_that_fails(job):

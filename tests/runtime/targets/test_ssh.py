@@ -10,7 +10,7 @@ import pytest
 
 import tac_opt
 from tac_opt.base.isolation import NativeError
-from tac_opt.runtime.targets.job import job_of_piece
+from tac_opt.runtime.targets.job import one_op_job
 from tac_opt.runtime.targets.opening import open_target
 from tac_opt.runtime.targets.target import Pace, Patience
 from tac_opt.tflite.reader import read_model
@@ -69,7 +69,8 @@ def test_a_crash_on_the_board_is_no_lost_connection(board, tmp_path):
     python = tmp_path / "it's $(a) python"
     python.write_text(f'#!/bin/sh\necho welcome\nulimit -t 4\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    job = job_of_piece(read_model(chain(tmp_path, "NEG", shape=[2])), [np.float32([1, -2])])
+    (op,) = read_model(chain(tmp_path, "NEG", shape=[2])).subgraphs[0].ops
+    job = one_op_job(op, np.float32([1, -2]), ["CPU"])
     with open_target(THERE["target"], str(python), Patience(300, "")) as target:
         with pytest.raises(NativeError, match=r"crashed \((Killed|CPU time)"):
             target.time([job], Pace(0.01, seconds=300))
