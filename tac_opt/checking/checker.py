@@ -2,14 +2,14 @@
 
 import math
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from itertools import chain
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.checks import Check
+from tac_opt.checking.checks import Check, named_outputs
 from tac_opt.checking.deviation import (
     FLOAT32_TOLERANCE,
     ROUNDED_TOLERANCE,
@@ -18,11 +18,10 @@ from tac_opt.checking.deviation import (
     in_words,
 )
 from tac_opt.checking.gpu_emulation import as_on_gpu
-from tac_opt.checking.pieces import Piece, Pieces, pieces_by_subgraph
-from tac_opt.checking.sensitive_ops import behind, chosen_values, stage_ends
-from tac_opt.graph.state import in_file_order
+from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
+from tac_opt.checking.repeatable import repeatable, steady
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.runtime.repeatable import repeatable
+from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import FaultKind
@@ -41,9 +40,19 @@ class Subject:
     on_gpu: Collection[Op]
     feeds: Sequence[Feed]
 
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(tensor.is_quantized for _, op in self.plain.all_ops() for tensor in op.tensors)
+
+    def reference(self, float16: bool) -> Model:
+        """A model in which the CPU computes what right accelerators would."""
+        return steady(ModelFile(as_on_gpu(self.plain, self.on_gpu, float16))).model
+
 
 @dataclass(frozen=True)
 class Finding:
+    """What a run on a target showed."""
+
     fault: FaultKind | None = None
     detail: str = ""  # completes "the file ..."
     outputs: list[Check] = field(default_factory=list)
@@ -59,13 +68,15 @@ class Finding:
 UNTESTABLE = Finding()  # of a piece that the CPU cannot run either
 
 
+@dataclass
 class Checker:
-    def __init__(
-        self, target: Target, host: Target, threads: int, float16: bool, tolerance: float | None
-    ) -> None:
-        """Without a `tolerance`, it suits the precision."""
-        self.tolerance = tolerance
-        self.target, self.host, self.threads, self.float16 = target, host, threads, float16
+    """Runs files and pieces of them on a `target`, and their references on the `host`."""
+
+    target: Target
+    host: Target
+    threads: int
+    float16: bool
+    tolerance: float | None  # without one, it suits the precision
 
     @property
     def emulates_float16(self) -> bool:
@@ -79,7 +90,7 @@ class Checker:
         """`job` is that of the subject's file. Raises if the CPU cannot run the model."""
         job = job or self.job(subject.file, subject.accelerators, subject.feeds)
         found = self._compared(subject, job)
-        if found.fault != "wrong" or not self._may_amplify(subject, found):
+        if found.fault != "wrong" or not self._is_behind_sensitive_ops(subject, found):
             return found
         for pieces in self.pieces(subject, subject.accelerated, for_any_piece=False):
             if (staged := self.check_piece(subject, pieces, pieces.ops)) is UNTESTABLE:
@@ -93,13 +104,15 @@ class Checker:
 
     def pieces(self, subject: Subject, ops: Collection[Op], for_any_piece: bool) -> list[Pieces]:
         """With no `ops`, they are of the whole model."""
-        ops = ops or [op for _, op in subject.plain.all_ops()]
-        found = pieces_by_subgraph(
-            subject.plain, ops, subject.feeds, partial(self._stage_ends, subject)
-        )
-        reference = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16=False))
-        for own in found:
-            own.record(reference, self.host, for_any_piece)
+        plain, chosen, found = subject.plain, set(ops), []
+        reference = subject.reference(float16=False)
+        for index, graph in enumerate(plain.subgraphs):
+            if group := [
+                op for op in graph.ops if (op in chosen or not ops) and not op.is_weight_op
+            ]:
+                ends = self._stage_ends(subject, graph)
+                found.append(pieces := Pieces(plain, index, group, subject.feeds, ends))
+                pieces.record(reference, self.host, for_any_piece)
         return found
 
     def cut(self, subject: Subject, pieces: Pieces, ops: Sequence[Op]) -> Piece | None:
@@ -144,8 +157,7 @@ class Checker:
         )
 
     def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> list[list[Array]]:
-        model = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16))
-        if model is subject.file:  # which saves writing it again
+        if (model := subject.reference(float16)) is subject.file:  # which saves writing it again
             return self.host.run(replace(job, accelerators=ON_CPU, threads=1))
         return self.host.run(make_job(model, subject.feeds))
 
@@ -164,7 +176,7 @@ class Checker:
         actual: list[list[Array]],
         float16: bool,
     ) -> Finding:
-        is_rounded = float16 or _is_quantized(subject.plain)
+        is_rounded = float16 or subject.is_quantized
         usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE
         tolerance, checks = self.tolerance or usual, []
         for name, tensor, position, calls in _outputs(subject):
@@ -185,28 +197,25 @@ class Checker:
         )
 
     def _stage_ends(self, subject: Subject, graph: Subgraph) -> set[Tensor]:
-        is_rounded = (self.float16 and bool(subject.accelerated)) or _is_quantized(subject.plain)
+        is_rounded = (self.float16 and bool(subject.accelerated)) or subject.is_quantized
         ops = () if self.target.fuses_ops else graph.ops
         rounded = (t for op in ops for t in op.outputs if t.is_quantized and not t.is_constant)
         return stage_ends(graph, is_rounded).union(rounded)
 
-    def _may_amplify(self, subject: Subject, found: Finding) -> bool:
+    def _is_behind_sensitive_ops(self, subject: Subject, found: Finding) -> bool:
         graphs = subject.plain.subgraphs
-        amplified = {t for graph in graphs for t in behind(graph, self._stage_ends(subject, graph))}
+        sensitive = {t for graph in graphs for t in behind(graph, self._stage_ends(subject, graph))}
         pairs = zip(found.outputs, _outputs(subject), strict=True)
-        return all(c.ok or (c.error < math.inf and own[1] in amplified) for c, own in pairs)
+        return all(c.ok or (c.error < math.inf and output[1] in sensitive) for c, output in pairs)
 
 
-def _outputs(subject: Subject) -> list[tuple[str, Tensor, int, list[int]]]:
-    """Each with its name, its position in its subgraph, and the calls that make it."""
-    model, keys, outputs = subject.plain, [feed.key for feed in subject.feeds], []
-    for key in dict.fromkeys(keys):
-        entry, prefix = model.entries_by_key()[key], f"{key}: " * (len(set(keys)) > 1)
-        calls = [number for number, own in enumerate(keys) if own == key]
-        positions = {t: n for n, t in enumerate(model.subgraphs[entry.subgraph].outputs)}
-        named = (item for item in entry.outputs.items() if item[1] in positions)
-        outputs += [(prefix + name, t, positions[t], calls) for name, t in named]
-    return outputs
+def _outputs(subject: Subject) -> Iterator[tuple[str, Tensor, int, list[int]]]:
+    """Each with its label, its position in its subgraph, and the calls that make it."""
+    by_key = subject.plain.entries_by_key()
+    entries = [by_key[feed.key] for feed in subject.feeds]
+    for label, _, tensor, calls in named_outputs(entries):
+        if tensor in (returned := subject.plain.subgraphs[entries[calls[0]].subgraph].outputs):
+            yield label, tensor, max(n for n, t in enumerate(returned) if t is tensor), calls
 
 
 def _comparable(subject: Subject, call: int, output: Tensor, values: Array) -> Array:
@@ -221,11 +230,3 @@ def _comparable(subject: Subject, call: int, output: Tensor, values: Array) -> A
         if is_choice and op.operands[0] in fed and op.integers(1) and values.size:
             return chosen_values(op, fed[op.operands[0]], values)
     return values
-
-
-def _is_quantized(model: Model) -> bool:
-    return any(tensor.is_quantized for _, op in model.all_ops() for tensor in op.tensors)
-
-
-def _steady(model: Model) -> Model:
-    return repeatable(in_file_order(model))

@@ -1,9 +1,11 @@
-"""The findings of `tac-opt verify`."""
+"""The findings of `tac-opt verify`, and the tally that makes them."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tac_opt.model import OPEN, Tensor
-from tac_opt.runtime.difference import Difference
+from tac_opt.base import Array
+from tac_opt.checking.deviation import Difference, difference
+from tac_opt.model import OPEN, Signature, Tensor
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class DeviceVerification:
 
 @dataclass(frozen=True)
 class Verification:
+    """All that `verify` compared."""
+
     outputs: list[Check]  # the chained functions against the original
     functions: list[Check]  # each on the original's intermediate tensors, in execution order
     whole: list[Check]  # model.tflite against the chained functions
@@ -69,6 +73,15 @@ class Verification:
 def is_always_empty(tensor: Tensor) -> bool:
     """If so, its shape is all that there is to compare."""
     return not (tensor.elements or tensor.dynamic or OPEN in tensor.sizes)
+
+
+def named_outputs(entries: Sequence[Signature]) -> Iterator[tuple[str, str, Tensor, list[int]]]:
+    """From each call's entry: each output's label, name and tensor, and the calls that make it."""
+    by_key = {entry.key: entry for entry in entries}
+    for key, entry in by_key.items():
+        calls = [number for number, called in enumerate(entries) if called.key == key]
+        for name, tensor in entry.outputs.items():
+            yield f"{key}: " * (len(by_key) > 1) + name, name, tensor, calls
 
 
 @dataclass
@@ -121,3 +134,19 @@ class Tally:
             sum(own.skipped for own in counts.values()),
             uncompared,
         )
+
+
+def tally_outputs(
+    entries: Sequence[Signature],
+    expected: Sequence[Mapping[str, Array]],
+    actual: Sequence[Mapping[str, Array]],
+    changed: bool = False,
+    file: str | None = None,
+) -> Tally:
+    """Compares the outputs of each call: under their own names, or all under that of a `file`."""
+    tally, has_several = Tally(infinity_counts=False), len({entry.key for entry in entries}) > 1
+    for entry, wanted, got in zip(entries, expected, actual, strict=True):
+        for name, tensor in entry.outputs.items():
+            found = difference(tensor, wanted[name], tensor, got[name], changed)
+            tally.add(file or f"{entry.key}: " * has_several + name, found, tensor, name)
+    return tally

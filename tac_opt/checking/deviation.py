@@ -1,14 +1,112 @@
-"""How far an accelerator's values are from the CPU's, and how far they may be."""
+"""How far values are from those expected, and how far they may be.
+
+`difference` is the largest error between two runs on the CPU, which should agree closely.
+`deviation` is the typical error of other arithmetic, such as an accelerator's.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.model import Tensor
-from tac_opt.runtime.difference import real_values
+from tac_opt.runtime.execution import real_values
+from tac_opt.transforms.precision.widen import real_range
+
+FLOAT_TOLERANCE = 1e-5  # of the larger of 1 and the reference's peak
+REWRITTEN_FLOAT_TOLERANCE = 1e-4  # another form of an op rounds in another order
+STEP_TOLERANCE = 2.0  # one for rounding, and one for integer kernels' own approximations
+NARROWED_TOLERANCE = 2.0  # RMS, in 255ths of the range, as rounded weights add noise of their own
+_CHUNK = 1 << 18  # values at a time, as comparing takes some 70 bytes for each
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float
+    unit: str  # "steps" of quantization, "relative" for floats, or "absolute"
+    tolerance: float
+    size: int = 0  # how many values there were
+    nans: int = 0  # of those, NaN on both sides
+    infinities: int = 0  # and the same infinity on both sides
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return not self.ok, self.error / (self.tolerance or 1)
+
+
+def is_narrowed(tensor: Tensor, origin: Tensor) -> bool:
+    """Whether it is an integer copy of a float tensor."""
+    return tensor.quantization is not None and origin.dtype == "float32"
+
+
+def difference(
+    reference: Tensor, expected: Array, tensor: Tensor, actual: Array, changed: bool
+) -> Difference:
+    """Compares a value in two dtypes. `changed` says that types or forms differ before it."""
+    size = expected.size
+    if expected.shape != actual.shape:
+        return Difference(np.inf, "absolute", 0, max(size, 1))
+    if expected.dtype.kind in "SUO" or not size:
+        return Difference(float(not np.array_equal(expected, actual)), "absolute", 0, size)
+    # Later ops read stored integers at the original's scale, whatever this file says of it.
+    as_read = reference if tensor.dtype == reference.dtype else tensor
+    pairs = _in_chunks(reference, expected, as_read, actual)
+    if is_narrowed(tensor, reference):
+        return _narrowed_difference(tensor, pairs, size)
+    error, peak, nans, infinities, is_equal = 0.0, 1.0, 0, 0, True
+    for wanted, got in pairs:
+        both_nan = (wanted != wanted) & (got != got)
+        same = (wanted == got) | both_nan
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = np.where(same, 0, np.abs(wanted.astype(np.result_type(wanted, float)) - got))
+        error = max(error, float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max()))
+        is_equal &= bool(same.all())
+        if wanted.dtype.kind in "fc":
+            peak = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=peak))
+            nans += int(both_nan.sum())
+            infinities += int((np.isinf(wanted) & (wanted == got)).sum())
+    if reference.quantization is not None and expected.dtype.kind in "iu":
+        steps = round(error / float(reference.quantization.scales.max()), 3)
+        return Difference(steps, "steps", STEP_TOLERANCE * changed, size, nans, infinities)
+    if expected.dtype.kind in "fc":
+        tolerance = REWRITTEN_FLOAT_TOLERANCE if changed else FLOAT_TOLERANCE
+        return Difference(error / peak, "relative", tolerance, size, nans, infinities)
+    return Difference(error if error or is_equal else 1.0, "absolute", 0, size)
+
+
+def _in_chunks(
+    reference: Tensor, expected: Array, tensor: Tensor, actual: Array
+) -> Iterator[tuple[Array, Array]]:
+    """The real values of both."""
+    if any(t.quantization and len(t.quantization.scales) > 1 for t in (reference, tensor)):
+        yield real_values(reference, expected).ravel(), real_values(tensor, actual).ravel()
+        return
+    expected, actual = expected.ravel(), actual.ravel()
+    for start in range(0, expected.size, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        yield real_values(reference, expected[chunk]), real_values(tensor, actual[chunk])
+
+
+def _narrowed_difference(
+    tensor: Tensor, pairs: Iterator[tuple[Array, Array]], size: int
+) -> Difference:
+    """Integers have no NaN, so nothing is right or wrong where the original has one."""
+    low, high = real_range(tensor)
+    squares, nans = 0.0, 0
+    for wanted, got in pairs:
+        known = ~np.isnan(wanted)
+        gaps = (np.clip(wanted[known], low, high) - got[known]) / ((high - low) / 255)
+        squares, nans = squares + float(np.sum(gaps**2)), nans + int((~known).sum())
+    rms = round(math.sqrt(squares / max(size - nans, 1)), 3)
+    return Difference(rms, "steps RMS", NARROWED_TOLERANCE, size, nans)
+
 
 FLOAT32_TOLERANCE = 1e-3
 ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits

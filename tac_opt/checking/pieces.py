@@ -1,6 +1,11 @@
-"""Some of a model's ops as a model of their own, fed with what they read on the CPU."""
+"""Some of a model's ops as a model of their own, fed with what they read on the CPU.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+A sensitive op turns a harmless rounding error into a large one, so outputs behind it may differ on
+a right accelerator. Pieces are therefore compared in stages, which end at such ops, and each of
+which starts again from the CPU's values.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,54 +13,106 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.checking.sensitive_ops import tie_breaks
 from tac_opt.graph.extraction import extract, free_inputs, interfaces, is_fed
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.samples import random_array
 from tac_opt.runtime.targets.job import Feed, feed_of, make_job
 from tac_opt.runtime.targets.target import Target
 
-StageEnds = Callable[[Subgraph], set[Tensor]]
+_DECIDING = frozenset(
+    "ARG_MAX ARG_MIN TOPK_V2 EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL FLOOR CEIL "
+    "ROUND SIGN FLOOR_DIV FLOOR_MOD NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 WHERE UNIQUE "
+    "TFLite_Detection_PostProcess".split()
+)
+_LAYERS = frozenset("CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL".split())
+_SATURATING = frozenset({"LOGISTIC", "SOFTMAX", "EXP"})  # their tails are exponential
+
+
+def stage_ends(graph: Subgraph, is_rounded: bool) -> set[Tensor]:
+    """`is_rounded` says that errors are large enough for a last softmax or sigmoid to matter."""
+    ends: set[Tensor] = set()
+    unpadded: dict[Tensor, Tensor] = {}
+    for op in graph.ops:
+        if _decides(op):
+            ends.update(op.tensors)
+        elif op.type in _LAYERS and any(tensor.is_quantized for tensor in op.operands):
+            # A layer's weights multiply a step that was rounded the other way. A GPU merges a
+            # padding into the layer, so that stays in its stage.
+            ends.update(unpadded.get(tensor, tensor) for tensor in op.operands)
+        elif op.type in ("PAD", "PADV2"):
+            unpadded[op.outputs[0]] = op.operands[0]
+    before_weights: set[Tensor] = set()
+    for op in reversed(graph.ops) if is_rounded else ():
+        if op.type in _LAYERS or not before_weights.isdisjoint(op.outputs):
+            before_weights.update(op.operands)
+        elif op.type in _SATURATING:
+            ends.update(op.operands)
+    return {tensor for tensor in ends if not tensor.is_constant}
+
+
+def behind(graph: Subgraph, ends: Collection[Tensor]) -> set[Tensor]:
+    """The tensors that are computed from any of the `ends`."""
+    reached: set[Tensor] = set()
+    for op in graph.ops:
+        if any(tensor in ends or tensor in reached for tensor in op.operands):
+            reached.update(op.outputs)
+    return reached
+
+
+def tie_breaks(ops: Collection[Op]) -> set[Tensor]:
+    """Equal values may come in any order."""
+    return {tensor for op in ops if op.type == "TOPK_V2" for tensor in op.outputs[1:]}
+
+
+def chosen_values(op: Op, data: Array, positions: Array) -> Array:
+    """What an ARG_MAX or ARG_MIN points at. Of equal values, it may point at any."""
+    axis = op.integers(1)[0]
+    shape = np.expand_dims(data.sum(axis), axis).shape
+    return np.take_along_axis(data, positions.reshape(shape).clip(0, data.shape[axis] - 1), axis)
+
+
+def _decides(op: Op) -> bool:
+    is_real = any(
+        not t.is_constant and (t.dtype.startswith("float") or t.is_quantized) for t in op.operands
+    )
+    truncates = op.type == "CAST" and not op.outputs[0].dtype.startswith("float")
+    return is_real and (op.kind in _DECIDING or truncates)
 
 
 class Piece(NamedTuple):
+    """A few ops as a model, and calls of it."""
+
     model: Model
     feeds: list[Feed]
 
 
 class Pieces:
-    """Cuts pieces from `ops`, which are of one subgraph and in its order."""
+    """Cuts pieces from `ops`, which are of one subgraph and in its order. Stages stop at `ends`."""
 
     def __init__(
-        self,
-        model: Model,
-        subgraph: int,
-        ops: Sequence[Op],
-        feeds: Sequence[Feed],
-        ends: StageEnds,
+        self, model: Model, subgraph: int, ops: list[Op], feeds: Sequence[Feed], ends: set[Tensor]
     ) -> None:
         self.ops, self._model, self._subgraph, self._feeds = ops, model, subgraph, feeds
-        graph = model.subgraphs[subgraph]
-        self._ends = set(filter(is_fed, ends(graph)))
-        self._leaving = set(interfaces(graph, [ops])[0].outputs)
+        self._ends = set(filter(is_fed, ends))
+        self._leaving = set(interfaces(model.subgraphs[subgraph], [ops])[0].outputs)
         self._values: dict[Tensor, list[Array]] = {}  # by call of the subgraph
         entries = model.entries_by_key()
-        self._own = [n for n, feed in enumerate(feeds) if entries[feed.key].subgraph == subgraph]
-        self._calls = list(range(len(self._own) or 1))
+        self._reaching = [n for n, f in enumerate(feeds) if entries[f.key].subgraph == subgraph]
+        self._calls = list(range(len(self._reaching) or 1))
 
     def record(self, reference: Model, host: Target, for_any_piece: bool) -> None:
         """`reference` is a form of the model with the same activations."""
         read = [tensor for op in self.ops for tensor in op.operands if is_fed(tensor)]
         wanted = read if for_any_piece else [*free_inputs(self.ops), *self._ends.intersection(read)]
         taps = list(dict.fromkeys(wanted))
-        if not (taps and self._own):
+        if not (taps and self._reaching):
             return  # what a called subgraph reads is made up
         graphs = list(reference.subgraphs)
         outputs = list(dict.fromkeys([*graphs[self._subgraph].outputs, *taps]))
         graphs[self._subgraph] = replace(graphs[self._subgraph], outputs=outputs)
         results = host.run(make_job(replace(reference, subgraphs=graphs), self._feeds))
         for position, tensor in enumerate(outputs):
-            self._values[tensor] = [results[call][position] for call in self._own]
+            self._values[tensor] = [results[call][position] for call in self._reaching]
 
     def by_call(self) -> Iterator["Pieces"]:
         """After `record`. A fault may depend on values, but one call is enough to show it."""
@@ -77,8 +134,7 @@ class Pieces:
             return None
         copies = {tensor: replace(tensor) for tensor in made if tensor in self._ends}
         origins = {own: tensor for tensor, own in copies.items()}
-        body = [replace(op, inputs=tuple(t and copies.get(t, t) for t in op.inputs)) for op in ops]
-        piece = extract(self._model, body, outputs)
+        piece = extract(self._model, reading(copies, ops), outputs)
         inputs = [origins.get(tensor, tensor) for tensor in piece.subgraphs[0].inputs]
         return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in self._calls])
 
@@ -91,12 +147,9 @@ class Pieces:
         return [_rounded(own) if float16 and own.dtype == np.float32 else own for own in values]
 
 
-def pieces_by_subgraph(
-    model: Model, ops: Collection[Op], feeds: Sequence[Feed], ends: StageEnds
-) -> list[Pieces]:
-    chosen = set(ops)
-    groups = [[op for op in g.ops if op in chosen and not op.is_weight_op] for g in model.subgraphs]
-    return [Pieces(model, n, own, feeds, ends) for n, own in enumerate(groups) if own]
+def reading(copies: Mapping[Tensor, Tensor], ops: Sequence[Op]) -> list[Op]:
+    """The ops with `copies` in place of what they read, so that they can be fed one by one."""
+    return [replace(op, inputs=tuple(t and copies.get(t, t) for t in op.inputs)) for op in ops]
 
 
 def _rounded(values: Array) -> Array:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tac_opt.base import Array, InputError
+from tac_opt.checking.deviation import Difference, difference, is_narrowed
+from tac_opt.checking.pieces import reading
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
-from tac_opt.runtime.difference import Difference, difference, is_narrowed, real_values
-from tac_opt.runtime.execution import Execution
-from tac_opt.runtime.repeatable import open_repeatable
+from tac_opt.runtime.execution import Execution, ModelFile, real_values
 from tac_opt.schemas.plan import PlannedFunction
 from tac_opt.transforms.precision.narrow import float_values, quantized
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized, real_range
@@ -25,30 +24,30 @@ class Probe:
     def __init__(
         self,
         name: str,
-        piece: Model,
-        source: Path | None,
-        label: str,
+        piece: ModelFile,
         origins: dict[Tensor, Tensor],
         model: Model,
         subgraph: int,
         changed: bool,
     ) -> None:
         """`origins` are tensors of that subgraph of the original `model`."""
-        graph, original = piece.subgraphs[0], model.subgraphs[subgraph]
-        self.name, self.subgraph, self._label = name, subgraph, label
+        (graph, *callees), original = piece.model.subgraphs, model.subgraphs[subgraph]
+        self.name, self.subgraph, self._label = name, subgraph, piece.label
         self._ids: dict[Tensor, int] = {}  # of the ports that carry state
         self.is_changed = changed = changed or any(a.dtype != b.dtype for a, b in origins.items())
         made = [t for op in graph.ops for t in op.outputs if t in origins] if changed else []
-        stand_ins = {tensor: replace(tensor) for tensor in made}
-        self._origins = origins | {copy: origins[tensor] for tensor, copy in stand_ins.items()}
-        ops = _reading(stand_ins, graph.ops)
+        copies = {tensor: replace(tensor) for tensor in made}
+        self._origins = origins | {copy: origins[tensor] for tensor, copy in copies.items()}
+        ops = reading(copies, graph.ops)
         read = {tensor for op in ops for tensor in op.operands}
-        self._inputs = [*graph.inputs, *(copy for copy in stand_ins.values() if copy in read)]
+        self._inputs = [*graph.inputs, *(copy for copy in copies.values() if copy in read)]
         self._outputs = list(dict.fromkeys([*graph.outputs, *made]))
         probe = replace(graph, ops=ops, inputs=self._inputs, outputs=self._outputs)
-        rebuilt = replace(piece, subgraphs=[probe, *piece.subgraphs[1:]], signatures=[])
-        runs = (rebuilt, None) if changed else (piece, source)
-        self._execution = Execution(*runs, {0: self._outputs}, label)
+        if changed:
+            piece = piece.with_model(
+                replace(piece.model, subgraphs=[probe, *callees], signatures=[])
+            )
+        self._execution = Execution(piece, {0: self._outputs})
         fed = set(self._inputs)
         # Conversions, by result: what they read stands for the same tensor as what they write.
         self._sources = {
@@ -59,24 +58,17 @@ class Probe:
         }
         results = [(t, op) for op in graph.ops for t in op.outputs if t not in self._sources]
         makers = {origins[t]: op for t, op in results if t in origins}
-        narrowed = {origins[t] for t, _ in results if t in stand_ins and is_narrowed(t, origins[t])}
+        narrowed = {origins[t] for t, _ in results if t in copies and is_narrowed(t, origins[t])}
         self.narrows = bool(narrowed)
         # By float tensor of the original, the range that calibration gave its integer copy.
-        self.ranges = {its: real_range(t) for t, its in origins.items() if is_narrowed(t, its)}
+        self.ranges = {old: real_range(t) for t, old in origins.items() if is_narrowed(t, old)}
         stored = [op for op in original.ops if op.outputs and op.outputs[0] in narrowed]
         rounded = [_with_rounded_weights(op, makers[op.outputs[0]]) for op in stored]
         self._float_ops = _FloatOps(model, rounded)
-
-    @property
-    def needs(self) -> list[Tensor]:
-        """The original's tensors that `judge` reads."""
-        own = [self._origins[t] for t in self._inputs + self._outputs if t in self._origins]
-        return own + self._float_ops.needs
-
-    @property
-    def executions(self) -> list[Execution]:
-        """Those that `judge` runs."""
-        return [self._execution, self._float_ops.execution]
+        # The original's tensors that `judge` reads, and what it runs.
+        self.needs = [self._origins[t] for t in self._inputs + self._outputs if t in self._origins]
+        self.needs += self._float_ops.copies
+        self.executions = [self._execution, self._float_ops.execution]
 
     def judge(
         self, reference: Mapping[Tensor, Array], state: dict[int, Array]
@@ -114,19 +106,17 @@ class Probe:
 class FunctionProbe(Probe):
     """An exported function."""
 
-    def __init__(self, function: PlannedFunction, path: Path, model: Model, changed: bool) -> None:
-        (piece, source), original = open_repeatable(path), model.subgraphs[function.subgraph]
-        self.function, self._graph = function, (graph := piece.subgraphs[0])
-        self.as_exported = Execution(piece, source, {0: graph.outputs}, str(path))
+    def __init__(self, function: PlannedFunction, piece: ModelFile, model: Model, changed: bool):
+        self._graph = graph = piece.model.subgraphs[0]
+        self.as_exported = Execution(piece, {0: graph.outputs})
+        tensors = model.subgraphs[function.subgraph].tensors
         try:
-            origins = {graph.tensors[own]: original.tensors[its] for own, its in function.origins}
+            origins = {graph.tensors[here]: tensors[there] for here, there in function.origins}
             ids = dict(zip(graph.inputs, function.inputs, strict=True))
             ids |= dict(zip(graph.outputs, function.outputs, strict=True))
         except (IndexError, ValueError):
-            raise _mismatch(str(path)) from None
-        super().__init__(
-            function.name, piece, source, str(path), origins, model, function.subgraph, changed
-        )
+            raise _mismatch(piece.label) from None
+        super().__init__(function.name, piece, origins, model, function.subgraph, changed)
         self._ids = ids
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -140,21 +130,16 @@ class _FloatOps:
     on the same rounded and saturated inputs."""
 
     def __init__(self, model: Model, ops: list[Op]) -> None:
-        self._stand_ins = {t: replace(t) for op in ops for t in op.operands if not t.is_constant}
-        self._outputs = [tensor for op in ops for tensor in op.outputs]
-        body = with_weight_ops(_reading(self._stand_ins, ops))
-        graph = Subgraph("main", body, list(self._stand_ins.values()), self._outputs)
-        self.execution = Execution(Model([graph], extras=model.extras), None, {0: self._outputs})
-
-    @property
-    def needs(self) -> list[Tensor]:
-        return list(self._stand_ins)
+        self.copies = {t: replace(t) for op in ops for t in op.operands if not t.is_constant}
+        self._outputs = outputs = [tensor for op in ops for tensor in op.outputs]
+        body = with_weight_ops(reading(self.copies, ops))
+        graph = Subgraph("main", body, list(self.copies.values()), outputs)
+        self.execution = Execution(ModelFile(Model([graph], extras=model.extras)), {0: outputs})
 
     def __call__(self, value_of: Callable[[Tensor], Array]) -> dict[Tensor, Array]:
-        origins = {copy: tensor for tensor, copy in self._stand_ins.items()}
-        return (
-            dict(self.execution(0, lambda copy: value_of(origins[copy]))) if self._outputs else {}
-        )
+        origins = {copy: tensor for tensor, copy in self.copies.items()}
+        results = self.execution(0, lambda copy: value_of(origins[copy]))
+        return dict(results) if self._outputs else {}
 
 
 def _mismatch(file: str) -> InputError:
@@ -175,10 +160,6 @@ def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
 
     data = Buffer(4 * weights.elements, load)
     return op.with_tensors({weights: Tensor(weights.name, "float32", weights.shape, data=data)})
-
-
-def _reading(stand_ins: Mapping[Tensor, Tensor], ops: list[Op]) -> list[Op]:
-    return [replace(op, inputs=tuple(t and stand_ins.get(t, t) for t in op.inputs)) for op in ops]
 
 
 def _in_dtype_of(tensor: Tensor, origin: Tensor, value: Array) -> Array:

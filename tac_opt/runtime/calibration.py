@@ -10,8 +10,7 @@ from tac_opt.base import Array, Clock, InputError, PathLike
 from tac_opt.base.isolation import run_isolated
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import Model, Signature
-from tac_opt.runtime.difference import real_values
-from tac_opt.runtime.execution import Tapped
+from tac_opt.runtime.execution import ModelFile, Tapped, real_values
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import MAX_SAMPLES, Sample, named_arrays, unstacked
 from tac_opt.tflite.reader import parse_model
@@ -67,10 +66,10 @@ def _spans(calibration: Calibration) -> dict[tuple[int, int], Span]:
     model, entry = _parse(calibration)
     graph = model.subgraphs[entry.subgraph]
     results = (t for op in graph.ops if not op.is_weight_op for t in op.outputs)
-    tapped = Tapped(model, (tensor for tensor in results if tensor.dtype == "float32"))
+    tapped = Tapped(ModelFile(model), (tensor for tensor in results if tensor.dtype == "float32"))
     extremes: dict[int, list[float]] = {}
     for sample in calibration.samples:
-        for tensor, value in tapped(entry.key, sample).items():
+        for tensor, value in tapped.stream(entry.key, sample):
             if value.dtype == np.float32 and value.size:
                 extremes.setdefault(tensor.index, []).extend([value.min(), value.max()])
     return {

@@ -4,43 +4,123 @@ XNNPACK packs a copy of the weights for each op that reads them, so a model may 
 file's size. One that does not fit runs in slices of consecutive ops, loaded one at a time.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from tac_opt.base import MIB, Array
-from tac_opt.graph.extraction import extract
-from tac_opt.graph.state import stateful_subgraphs
-from tac_opt.model import Buffer, Model, Subgraph, Tensor
-from tac_opt.runtime.litert import CpuModel
-from tac_opt.runtime.slices import Slice, cut, packed_bytes
+from tac_opt.graph.extraction import extract, handle_makers, interfaces, with_weight_ops
+from tac_opt.graph.state import is_stateful, stateful_subgraphs, with_callees
+from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
+from tac_opt.runtime.litert import CpuModel, read_source
 from tac_opt.tflite.writer import model_bytes, number_tensors
+from tac_opt.transforms.precision.widen import dequantized
 
-# The promise is 2.5 times the weights and 0.5 GB. The rest is for Python, LiteRT and activations.
-_ROOM_PER_WEIGHT, _ROOM_BESIDES = 2.2, 160 * MIB
+SLICE_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class Slice:
+    graph: Subgraph
+    has_state: bool  # in all of its ops, or else in none
+    spent: list[Tensor] = field(default_factory=list)  # the values that no later slice reads
+
+
+def packed_bytes(op: Op) -> int:
+    """What a kernel may keep besides the file's own bytes."""
+    kept = op.outputs if op.is_weight_op else [t for t in op.operands if t.is_constant]
+    return sum(tensor.nbytes for tensor in kept)
+
+
+def cut(
+    model: Model, index: int, wanted: Sequence[Tensor], stateful: set[int]
+) -> list[Slice] | None:
+    """None if something that cannot leave an interpreter would have to.
+
+    `stateful` are the model's subgraphs that touch state.
+    """
+    graph = replace(model.subgraphs[index], outputs=list(wanted))
+    runs, makers = list(_runs(model, graph, stateful)), handle_makers(graph.ops)
+    groups = [ops for _, ops in runs]
+    holders = Counter(t for ops in groups for t in {t for op in ops for t in op.operands})
+    if any(t.is_variable and (count > 1 or t in wanted) for t, count in holders.items()):
+        return None
+    slices = []
+    for (has_state, ops), (read, written) in zip(runs, interfaces(graph, groups), strict=True):
+        inputs, outputs = ([t for t in side if t not in makers] for side in (read, written))
+        if any(tensor.dtype in ("resource", "variant") for tensor in inputs):
+            return None
+        if has_state or outputs:
+            body = with_weight_ops([*(makers[t] for t in read if t in makers), *ops])
+            slices.append(Slice(Subgraph("", body, inputs, outputs), has_state))
+    made = {tensor for own in slices for tensor in own.graph.outputs}.union(graph.inputs)
+    if constants := [tensor for tensor in wanted if tensor not in made]:
+        slices.append(Slice(Subgraph("", [], [], constants), has_state=False))
+    last = {tensor: own for own in slices for tensor in (*own.graph.outputs, *own.graph.inputs)}
+    for tensor, own in last.items():
+        own.spent.append(tensor)
+    return slices
+
+
+def _runs(model: Model, graph: Subgraph, stateful: set[int]) -> Iterator[tuple[bool, list[Op]]]:
+    """Consecutive ops that all touch state, or that touch none and fit in a slice."""
+    run: list[Op] = []
+    size, run_has_state = 0, False
+    ports = {*graph.inputs, *graph.outputs}
+    for op in (op for op in graph.ops if not op.is_weight_op):
+        has_state = is_stateful(op) or not stateful.isdisjoint(op.called_subgraphs)
+        weights = sum(map(packed_bytes, with_callees(model, with_weight_ops([op]))))
+        own = 2 * (weights + sum(tensor.nbytes for tensor in op.tensors if tensor in ports))
+        if run and (has_state != run_has_state or (size + own > SLICE_BYTES and not has_state)):
+            yield run_has_state, run
+            run, size = [], 0
+        run.append(op)
+        size, run_has_state = size + own, has_state
+    if run:
+        yield run_has_state, run
+
+
 _STREAMED_BYTES = MIB // 16
 
-Feed = Callable[[Tensor], Array | None]
+Inputs = Callable[[Tensor], Array | None]
 
 
-def room_for(model: Model, source: Path | bytes) -> int:
-    """The bytes that interpreters may take while this model is verified."""
-    held = len(source) if isinstance(source, bytes) else 0
-    return int(_ROOM_PER_WEIGHT * weight_bytes(model)) + _ROOM_BESIDES - held
+class ModelFile(NamedTuple):
+    """A model to run."""
+
+    model: Model
+    source: Path | bytes | None = None  # that holds it as it is, which saves writing it again
+    label: str = "the model"
+
+    @classmethod
+    def read(cls, source: Path | bytes, label: str) -> "ModelFile":
+        return cls(read_source(source, label), source, label)
+
+    def with_model(self, model: Model) -> "ModelFile":
+        return self if model is self.model else ModelFile(model, None, self.label)
+
+
+def real_values(tensor: Tensor, stored: Array) -> Array:
+    """Dequantized, if the tensor has a scale."""
+    is_scaled = tensor.quantization and stored.dtype.kind in "iu"
+    return dequantized(tensor, stored) if is_scaled else stored
 
 
 def weight_bytes(model: Model) -> int:
+    """Of all the stored constants that its ops read."""
     return sum(data.size for data in _buffers(model))
 
 
 @contextmanager
-def within(room: int, executions: Collection["Execution"]) -> Iterator[None]:
+def within(memory: int, executions: Collection["Execution"]) -> Iterator[None]:
     """Limits their memory together. Afterwards it is free, and their state is gone."""
-    all_fit = sum(execution.footprint for execution in executions) <= room
+    all_fit = sum(execution.footprint for execution in executions) <= memory
     for execution in executions:
-        execution.limit(room, stay_loaded=all_fit)
+        execution.limit(memory, stay_loaded=all_fit)
     try:
         yield
     finally:
@@ -57,7 +137,7 @@ class _Loaded:
     numbers: Sequence[Mapping[Tensor, int]]
 
     def run(
-        self, index: int, feed: Feed, wanted: Iterable[Tensor]
+        self, index: int, feed: Inputs, wanted: Iterable[Tensor]
     ) -> Iterator[tuple[Tensor, Array]]:
         numbers = self.numbers[index]
         fed = ((numbers[tensor], feed(tensor)) for tensor in self.graphs[index].inputs)
@@ -67,18 +147,12 @@ class _Loaded:
 
 
 class Execution:
-    """State lasts from call to call. Without `within`, there is no limit."""
+    """Computes the `wanted` tensors, by subgraph. State lasts from call to call. Without
+    `within`, there is no limit on memory."""
 
-    def __init__(
-        self,
-        model: Model,
-        source: Path | bytes | None,
-        wanted: Mapping[int, Sequence[Tensor]],
-        label: str = "the model",
-    ) -> None:
-        """`source` holds the model as it is, if anything does. `wanted` is by subgraph."""
-        self._model, self._source, self._wanted, self._label = model, source, wanted, label
-        self._called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
+    def __init__(self, file: ModelFile, wanted: Mapping[int, Sequence[Tensor]]) -> None:
+        (self._model, self._source, self._label), self._wanted = file, wanted
+        self._called = {index for _, op in self._model.all_ops() for index in op.called_subgraphs}
         self._loaded: _Loaded | None = None
         self._places: dict[int, int] = {}
         self._stay_loaded, self._is_sliced = True, False
@@ -95,13 +169,13 @@ class Execution:
     def unload(self) -> None:
         self._loaded = None
 
-    def limit(self, room: int, stay_loaded: bool) -> None:
+    def limit(self, memory: int, stay_loaded: bool) -> None:
         """Unless it may stay loaded, only its state takes memory between calls."""
-        fits = stay_loaded or (self.footprint <= room and not self._stateful)
+        fits = stay_loaded or (self.footprint <= memory and not self._stateful)
         self._is_sliced = not fits and self._slices is not None
         self._stay_loaded = stay_loaded or bool(self._stateful)
 
-    def __call__(self, subgraph: int, feed: Feed) -> Iterator[tuple[Tensor, Array]]:
+    def __call__(self, subgraph: int, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
         """The wanted tensors, one at a time. `feed` gives the subgraph's inputs."""
         if self._is_sliced:
             yield from self._run_slices(subgraph, feed)
@@ -115,15 +189,14 @@ class Execution:
         graphs = list(self._model.subgraphs)
         is_as_stored = self._source is not None and not self._has_undecodable_name()
         for index, wanted in self._wanted.items():
-            own = replace(
-                graphs[index], outputs=[*dict.fromkeys([*graphs[index].outputs, *wanted])]
-            )
+            graph = graphs[index]
+            tapped = replace(graph, outputs=[*dict.fromkeys([*graph.outputs, *wanted])])
             if index in self._called:
                 # Its callers count its outputs, and take its inputs' memory for their own.
                 self._places[index], is_as_stored = len(graphs), False
-                graphs.append(own)
-            elif not set(graphs[index].outputs).issuperset(wanted):
-                graphs[index], is_as_stored = own, False
+                graphs.append(tapped)
+            elif not set(graph.outputs).issuperset(wanted):
+                graphs[index], is_as_stored = tapped, False
         if not is_as_stored or self._source is None:
             return self._load(Model(graphs, extras=self._model.extras))
         interpreter = CpuModel(self._source, label=self._label)
@@ -141,7 +214,7 @@ class Execution:
         interpreter = CpuModel(model_bytes(model), label=self._label)
         return _Loaded(interpreter, model.subgraphs, [*map(number_tensors, model.subgraphs)])
 
-    def _run_slices(self, subgraph: int, feed: Feed) -> Iterator[tuple[Tensor, Array]]:
+    def _run_slices(self, subgraph: int, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
         assert self._slices is not None
         wanted = dict.fromkeys(self._wanted[subgraph])
         inputs = set(self._model.subgraphs[subgraph].inputs)
@@ -159,7 +232,7 @@ class Execution:
             for tensor in part.spent:
                 values.pop(tensor, None)
 
-    def _run_slice(self, part: Slice, feed: Feed) -> Iterator[tuple[Tensor, Array]]:
+    def _run_slice(self, part: Slice, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
         graph = part.graph
         if part.has_state:
             self._loaded = self._loaded or self._load_stateful_slices()
@@ -190,38 +263,25 @@ class Execution:
         return slices if len(slices) == len(cuts) else None
 
 
-class Tapped:
-    """A model that also returns some of its intermediate tensors."""
+class Tapped(Execution):
+    """A model that is called by its entry points, and also returns some intermediate tensors."""
 
-    def __init__(
-        self,
-        model: Model,
-        taps: Iterable[Tensor],
-        source: Path | bytes | None = None,
-        label: str = "the model",
-    ) -> None:
-        """`source`, if there is one, holds the model as it is."""
-        wanted = set(taps)
-        results: dict[int, dict[Tensor, None]] = {}
-        self._entries = model.entries_by_key()
-        for entry in self._entries.values():
-            wanted.update(entry.outputs.values())
-        for entry in self._entries.values():
-            graph = model.subgraphs[entry.subgraph]
-            made = [t for op in graph.ops for t in op.outputs if t in wanted]
-            own = results.setdefault(entry.subgraph, {})
-            own.update(dict.fromkeys([*entry.outputs.values(), *made]))
-        self.execution = Execution(model, source, {n: [*own] for n, own in results.items()}, label)
-
-    def __call__(self, key: str, inputs: Mapping[str, Array]) -> dict[Tensor, Array]:
-        return dict(self.stream(key, inputs))
+    def __init__(self, file: ModelFile, taps: Iterable[Tensor] = ()) -> None:
+        self.entries = file.model.entries_by_key()
+        wanted = set(taps).union(*(entry.outputs.values() for entry in self.entries.values()))
+        results: dict[int, list[Tensor]] = {}
+        for entry in self.entries.values():
+            ops, earlier = file.model.subgraphs[entry.subgraph].ops, results.get(entry.subgraph, [])
+            made = [t for op in ops for t in op.outputs if t in wanted]
+            results[entry.subgraph] = [*dict.fromkeys([*earlier, *entry.outputs.values(), *made])]
+        super().__init__(file, results)
 
     def stream(self, key: str, inputs: Mapping[str, Array]) -> Iterator[tuple[Tensor, Array]]:
         """The inputs, the outputs and the taps, one at a time."""
-        entry = self._entries[key]
+        entry = self.entries[key]
         fed = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
         yield from fed.items()
-        yield from self.execution(entry.subgraph, fed.get)
+        yield from self(entry.subgraph, fed.get)
 
 
 def _buffers(model: Model) -> set[Buffer]:

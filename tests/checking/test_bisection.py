@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tac_opt.checking.bisection import Bisection
+from tac_opt.checking.culprits import Bisection
 
 
 @st.composite

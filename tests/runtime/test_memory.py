@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import tac_opt
-from tac_opt.checking import verification
+from tac_opt.checking import recording
 from tac_opt.checking.verification import compare
-from tac_opt.runtime import slices
+from tac_opt.runtime import execution
 from tac_opt.tflite.writer import write_model
 from testkit.generated import layered_model
 from testkit.stateful import random_program
@@ -26,8 +26,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def whole_and_sliced(model, folder, monkeypatch, slice_bytes=0):
     whole = compare(model, folder, None, None, 0, 2)
-    monkeypatch.setattr(verification, "room_for", lambda *_: 0)
-    monkeypatch.setattr(slices, "SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(recording, "memory_for", lambda *_: 0)
+    monkeypatch.setattr(execution, "SLICE_BYTES", slice_bytes)
     return whole, compare(model, folder, None, None, 0, 2)
 
 

@@ -3,27 +3,24 @@
 import math
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from tac_opt.graph.state import StateMap, hidden_from_xnnpack, is_unseeded
+from tac_opt.graph.state import StateMap, hidden_from_xnnpack, in_file_order, is_unseeded
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.tflite.reader import read_model
+from tac_opt.runtime.execution import ModelFile
 from tac_opt.tflite.schema import DTYPE_CODES
 
 _MOST_DRAWS = 1 << 22
 
 
-def open_repeatable(path: Path) -> tuple[Model, Path | None]:
-    """A file's model made `repeatable`, and the path if the file holds just that."""
-    stored = read_model(path)
-    model = repeatable(stored)
-    return model, path if model is stored else None
+def steady(file: ModelFile) -> ModelFile:
+    """Made `repeatable`, with its ops held to the order of the file."""
+    return file.with_model(repeatable(in_file_order(file.model)))
 
 
 def repeatable(model: Model) -> Model:
-    """The same object if it needs no change."""
+    """With fixed random numbers, and variables that can resize. The same object if it is so."""
     return _with_resizable_variables(_with_fixed_draws(model))
 
 
