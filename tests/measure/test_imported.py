@@ -2,11 +2,14 @@
 
 import csv
 import io
+import re
 
 import pytest
 
+from tac_opt.base import InputError
 from tac_opt.measure.importer.imported import import_profile
 from tac_opt.model import Model
+from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
 from tests.measure.profiles import ROWS, TIMES, as_csv, as_text, kernels, times
 from tests.resources import real_model, shared
@@ -269,11 +272,32 @@ def resaved(text, split=",", comma=False, fraction=False, banner=None, **dialect
     ],
     ids=str,
 )
-def test_a_csv_saved_by_a_spreadsheet_gives_the_same_costs(measure, saved, tmp_path, style):
-    model = chain(tmp_path, "ABS", "NEG", "ABS", names=['a;b, "c"', "c", "d"])
+@pytest.mark.parametrize("written", [as_csv, as_text])
+def test_a_profile_saved_by_a_spreadsheet_is_read_rightly_or_refused(
+    saved, tmp_path, written, style
+):
+    model = read_model(chain(tmp_path, "ABS", "NEG", "ABS", names=['a;b, "c"', "c", "d"]))
     rows = [("ABS", 0.25, '[a;b, "c"]:0'), *kernels(("Negate (NC, F32)", 1.5)), ROWS[2]]
-    devices, _ = measure(model, "--import", saved(resaved(as_csv(rows), **style)))
-    assert times(devices["CPU"]) == TIMES
+
+    def outcome(text):
+        try:
+            return times(import_profile(model, saved(text), "CPU").devices["CPU"])
+        except InputError as error:
+            return (
+                "refused" if re.search("a spreadsheet .* the original file", str(error)) else error
+            )
+
+    assert outcome(written(rows)) == TIMES
+    split = "\t" if written is as_text else ","
+    assert outcome(resaved(written(rows), **{"split": split} | style)) in (TIMES, "refused")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("0.25", "0,25"), (" 7.000", " 7,000"), ("===== Run Order =====", "#NAME?")]
+)
+def test_a_decimal_comma_or_a_lost_banner_names_the_spreadsheet(model, saved, old, new):
+    with pytest.raises(InputError, match="a spreadsheet has saved it again"):
+        import_profile(read_model(model), saved(as_text().replace(old, new)), "CPU")
 
 
 def test_thousands_of_untied_rows_are_one_warning(measure, model, saved):

@@ -13,7 +13,7 @@ class RepeatedRowError(Exception):
 
 
 def bare(names: str) -> str:
-    """Names without what the formats alter: CSV and spreadsheets split them at separators."""
+    """Names without what the formats alter: a CSV has tabs in place of their commas."""
     return "".join(names.translate(_ALTERED).split()).casefold()
 
 

@@ -10,23 +10,25 @@ from google.protobuf.message import DecodeError
 
 from tac_opt.base import MIB, InputError, PathLike, read_bytes, shorten
 from tac_opt.base.files import decode
-from tac_opt.measure.importer.spreadsheet import LOST_BANNER, plain_lines
 
 MAX_IMPORT_BYTES = 32 * MIB
 REMEDY = "make one with benchmark_model --enable_op_profiling=true"
 INTERNAL = -1  # in place of a subgraph: the table "Delegate internal", which all of them share
 _MAX_US = 1e12
+_RESAVED = "if a spreadsheet has saved it again, import the original file from benchmark_model"
 
 # RE2 takes linear time on any line. Types hold commas and numbers, so the name anchors a row.
 _LOG_PREFIX = re2.compile(r"(?i)^(?:INFO:|[\d\-:. ]*I[ /]tflite *(?:\([ \d]+\))? *:)")
 _SUBGRAPH = re2.compile(r"^subgraph \(index: *(\d{1,9})\b")
 _NUMBER = r"-?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf)"
-_FIGURE = rf"[,\s]+({_NUMBER})"
-_ROW_END = (
-    rf"{_FIGURE}{_FIGURE}(?:[,\s]+{_NUMBER}%?){{3}}[,\s]+(\d{{1,18}})(?:\.0+)?[,\s]+([^\d\s,].*)$"
-)
-_ROW = re2.compile(rf"(?i)^(.+?)(){_ROW_END}")
-_ROW_WITH_START = re2.compile(rf"(?i)^(.+?){_FIGURE}{_ROW_END}")
+# benchmark_model puts a blank after each comma between cells, and no cell in quotes. So neither a
+# decimal comma nor a spreadsheet's quote can be misread.
+_GAP = r"(?:,?\s)+"
+_FIGURE = rf"{_GAP}({_NUMBER})"
+_TYPE, _NAME = r'([^"].*?)', r'([^\d\s,"](?:.*[^"])?)'
+_ROW_END = rf"{_FIGURE}{_FIGURE}(?:{_GAP}{_NUMBER}%?){{3}}{_GAP}(\d{{1,18}}){_GAP}{_NAME}$"
+_ROW = re2.compile(rf"(?i)^{_TYPE}(){_ROW_END}")
+_ROW_WITH_START = re2.compile(rf"(?i)^{_TYPE}{_FIGURE}{_ROW_END}")
 _TABLE_ENDS = ("=", "number of nodes", "timings (")
 _THREADS = re2.compile(r"(?i)(?:num threads|#threads used for cpu inference): *\[(-?\d{1,4})\]")
 _NOT_DELEGATED = re2.compile(r"(?i)will not be executed by the delegate|no operations will run on")
@@ -106,24 +108,19 @@ def read_profile(path: PathLike) -> Profile:
 
 def _text_rows(text: str, path: PathLike) -> Iterator[Row]:
     subgraph, pattern = 0, _ROW
-    initializing = in_table = False
-    is_first_table = True  # under its heading, as Run Order is
-    for number, plain in enumerate(plain_lines(text), 1):
-        line = _LOG_PREFIX.sub("", plain).strip(", \t") if ":" in plain[:80] else plain
-        folded = line.casefold()
+    initializing = in_table = has_banner = False
+    for number, logged in enumerate(text.split("\n"), 1):
+        line = _LOG_PREFIX.sub("", logged.strip()) if ":" in logged.lstrip()[:80] else logged
+        folded = (line := line.strip().strip(", \t")).casefold()
         if not line or line.startswith(("#", "//")):
             continue
         if "profiling info for" in folded:
-            subgraph, initializing = 0, "initialization" in folded
-            in_table, is_first_table = False, True
+            subgraph, initializing, in_table = 0, "initialization" in folded, False
         elif (heading := _heading(folded)) is not None:
-            subgraph, in_table, is_first_table = heading, False, "timings (" not in folded
+            subgraph, in_table = heading, False
         elif folded.startswith(_TABLE_ENDS):
             is_run_order = folded.strip("= ,") == "run order"
-            in_table = not initializing and (
-                is_run_order or (line == LOST_BANNER and is_first_table)
-            )
-            is_first_table = False
+            in_table, has_banner = is_run_order and not initializing, has_banner or is_run_order
         elif in_table and folded.startswith(("[node type]", "node type")):
             pattern = _ROW_WITH_START if "start" in folded else _ROW
         elif in_table:
@@ -132,11 +129,12 @@ def _text_rows(text: str, path: PathLike) -> Iterator[Row]:
                 span = (float(start), float(start) + float(first)) if start else None
                 us = float(mean) * 1000
             except (AttributeError, ValueError):
-                raise InputError(
-                    f"{path}:{number}: not a row of the Run Order table; "
-                    "import the profile as benchmark_model wrote it"
-                ) from None
+                fault = "not a row of the Run Order table"
+                raise InputError(f"{path}:{number}: {fault}; {_RESAVED}") from None
             yield Row(f"line {number}", subgraph, kind, name, us, int(calls), span)
+    # A banner starts with "=", so a spreadsheet takes it for a formula.
+    if not has_banner and "node type" in text.casefold():
+        raise InputError(f"{path}: its tables have lost their Run Order banner; {_RESAVED}")
 
 
 def _heading(line: str) -> int | None:
