@@ -29,6 +29,7 @@ def reporting(path: PathLike, action: str) -> Iterator[None]:
 
 
 def read_bytes(path: PathLike, kind: str, limit: int) -> bytes:
+    """A whole file of at most `limit` bytes. Errors call it a `kind`."""
     with reporting(path, f"read the {kind}"), Path(path).open("rb") as file:
         return read_limited(file, path, kind, limit)
 
@@ -52,6 +53,7 @@ def decode(data: bytes, path: PathLike) -> str:
 
 
 def read_text(path: PathLike, kind: str, limit: int) -> str:
+    """Like `read_bytes`, and decoded."""
     return decode(read_bytes(path, kind, limit), path)
 
 

@@ -17,6 +17,7 @@ def shorten(text: str, width: int = 60) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Writes `1 op` and `2,000 ops`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -57,6 +58,7 @@ def percent(share: float) -> str:
 
 
 def size(nbytes: int) -> str:
+    """Bytes, in the largest decimal unit that fits."""
     for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= unit:
             return f"{nbytes / unit:,.1f} {name}"

@@ -99,7 +99,7 @@ class Checker:
                 return replace(found, fault=staged.fault)
         if found.is_emulated:
             return Finding(outputs=found.real_outputs)
-        excused = [own if own.ok else replace(own, tolerance=None) for own in found.outputs]
+        excused = [c if c.ok else replace(c, tolerance=None) for c in found.outputs]
         return Finding(outputs=excused, in_stages=True)
 
     def pieces(self, subject: Subject, ops: Collection[Op], for_any_piece: bool) -> list[Pieces]:

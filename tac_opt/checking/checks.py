@@ -119,7 +119,9 @@ class Tally:
 
     def _check(self, name: str, judged: bool) -> Check:
         (found, where), counts = self._worst[name], self._counts[name]
-        blanks = [own for t, own in counts.items() if not (own.compared or is_always_empty(t))]
+        blanks = [
+            count for t, count in counts.items() if not (count.compared or is_always_empty(t))
+        ]
         uncompared = None
         if blanks and (found.ok or not judged):
             where = blanks[0].name
@@ -130,8 +132,8 @@ class Tally:
             found.error,
             found.unit,
             found.tolerance if judged else None,
-            sum(own.compared for own in counts.values()),
-            sum(own.skipped for own in counts.values()),
+            sum(count.compared for count in counts.values()),
+            sum(count.skipped for count in counts.values()),
             uncompared,
         )
 

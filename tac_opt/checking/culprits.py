@@ -56,7 +56,7 @@ class Bisection(Generic[Item]):
         On its own, an op may round badly in a result that the whole hardly depends on.
         """
         for kind in reversed(kinds):
-            others = [own for own in kinds if own is not kind]
+            others = [other for other in kinds if other is not kind]
             kinds = kinds if self.fails(_without(items, others)) else others
         return kinds
 
@@ -136,7 +136,7 @@ def find_culprits(
             search = Bisection(test)
             kinds = search.culprits(pieces.ops, form_of, most)
             kinds = search.needed(pieces.ops, kinds) if finding.runs and checker.float16 else kinds
-            found += [Culprit(own, test.findings[tuple(own)], test) for k in kinds for own in k]
+            found += [Culprit(ops, test.findings[tuple(ops)], test) for k in kinds for ops in k]
             if kinds or not finding.runs:
                 break
     return found

@@ -21,10 +21,18 @@ REWRITTEN_FLOAT_TOLERANCE = 1e-4  # another form of an op rounds in another orde
 STEP_TOLERANCE = 2.0  # one for rounding, and one for integer kernels' own approximations
 NARROWED_TOLERANCE = 2.0  # RMS, in 255ths of the range, as rounded weights add noise of their own
 _CHUNK = 1 << 18  # values at a time, as comparing takes some 70 bytes for each
+FLOAT32_TOLERANCE = 1e-3
+ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+_PEAK_WEIGHT = 0.25  # a single value may be four times as far off as all are on average
+_MASK = -1e9  # anything below stands for minus infinity, as in attention masks
+_FLOAT16_FLOOR = 2.0**-14  # a GPU may flush what is smaller to zero
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The largest error in one tensor, and what it may be."""
+
     error: float
     unit: str  # "steps" of quantization, "relative" for floats, or "absolute"
     tolerance: float
@@ -108,25 +116,21 @@ def _narrowed_difference(
     return Difference(rms, "steps RMS", NARROWED_TOLERANCE, size, nans)
 
 
-FLOAT32_TOLERANCE = 1e-3
-ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
-FLOAT16_MAX = float(np.finfo(np.float16).max)
-_PEAK_WEIGHT = 0.25  # a single value may be four times as far off as all are on average
-_MASK = -1e9  # anything below stands for minus infinity, as in attention masks
-_FLOAT16_FLOOR = 2.0**-14  # a GPU may flush what is smaller to zero
-
-
 class Deviation(NamedTuple):
+    """The typical error in one output, over all calls."""
+
     error: float  # infinite if a number became NaN or infinity
     compared: int
     skipped: int = 0  # values that are no numbers on the CPU either
 
 
 def in_words(error: float) -> str:
+    """Completes "the file ..."."""
     return "gives NaN or infinity" if error == math.inf else f"is off by {error:.2g}"
 
 
 def exceeds_float16(values: Array) -> bool:
+    """Whether any finite value that is no mask would overflow."""
     if values.dtype != np.float32:
         return False
     return bool(((np.abs(values) > FLOAT16_MAX) & (values > _MASK) & np.isfinite(values)).any())
@@ -142,10 +146,13 @@ def deviation(
     """In the worst of several calls. For real numbers it is their relative RMS error, or that
     share of the largest error over the peak if it is more. For others it is the share that differ.
     """
-    if [own.size for own in expected] != [own.size for own in actual]:
-        return Deviation(1.0, sum(own.size for own in expected) or 1)
-    sides = [[real_values(tensor, own).ravel() for own in side] for side in (expected, actual)]
-    pairs, count = list(zip(*sides, strict=True)), sum(own.size for own in expected)
+    lengths = [values.size for values in expected]
+    if lengths != [values.size for values in actual]:
+        return Deviation(1.0, sum(lengths) or 1)
+    sides = [
+        [real_values(tensor, values).ravel() for values in side] for side in (expected, actual)
+    ]
+    pairs, count = list(zip(*sides, strict=True)), sum(lengths)
     if not count or pairs[0][0].dtype.kind not in "fc":
         shares = (float(np.mean(wanted != got)) for wanted, got in pairs if wanted.size)
         return Deviation(max(shares, default=0.0), count)

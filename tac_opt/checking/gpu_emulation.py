@@ -44,7 +44,7 @@ class _Halves:
         exact = {tensor: like(tensor, "exact") for tensor in op.outputs if _is_float(tensor)}
         ops.append(op.with_tensors({t: self._rounded.get(t, t) for t in op.operands} | exact))
         self._rounded |= {tensor: tensor for tensor in exact}
-        return ops + [cast for tensor, own in exact.items() for cast in _rounding(own, tensor)]
+        return ops + [cast for tensor, made in exact.items() for cast in _rounding(made, tensor)]
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -133,7 +133,7 @@ class Pieces:
         if not outputs:
             return None
         copies = {tensor: replace(tensor) for tensor in made if tensor in self._ends}
-        origins = {own: tensor for tensor, own in copies.items()}
+        origins = {fed: tensor for tensor, fed in copies.items()}
         piece = extract(self._model, reading(copies, ops), outputs)
         inputs = [origins.get(tensor, tensor) for tensor in piece.subgraphs[0].inputs]
         return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in self._calls])
@@ -144,7 +144,7 @@ class Pieces:
             self._values[t][call] if t in self._values else random_array(t.dtype, t.shape, random)
             for t in tensors
         ]
-        return [_rounded(own) if float16 and own.dtype == np.float32 else own for own in values]
+        return [_rounded(v) if float16 and v.dtype == np.float32 else v for v in values]
 
 
 def reading(copies: Mapping[Tensor, Tensor], ops: Sequence[Op]) -> list[Op]:

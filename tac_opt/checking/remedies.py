@@ -20,24 +20,27 @@ _MOST_OPS = 8  # more at once are errors that add up, which no other form of one
 
 
 class Remedy(NamedTuple):
+    """What mends a culprit, as forms that the solver must avoid."""
+
     name: str  # rewrites joined by +, or ON_CPU
     banned: dict[int, set[str | None]]  # by position in the culprit, the forms that it may not take
 
     def applied_to(self, culprit: Culprit, device: Hardware) -> "Remedy":
         """Ops of like form may still differ in the subgraph that they call."""
-        own = {n: forms | {_form(culprit.ops[n], device)} for n, forms in self.banned.items()}
-        return Remedy(self.name, own)
+        banned = {n: forms | {_form(culprit.ops[n], device)} for n, forms in self.banned.items()}
+        return Remedy(self.name, banned)
 
 
 def unscaled_norm_ops(instance: Instance) -> set[int]:
     """The ops that `rescaling` can help."""
     numbers, op_map = {op: n for n, op in enumerate(instance.flow.ops)}, instance.op_map
-    chains = (own for g in instance.model.subgraphs for own in norm_chains(g.ops, g.outputs))
+    chains = (chain for g in instance.model.subgraphs for chain in norm_chains(g.ops, g.outputs))
     ops = (numbers[op] for chain in chains for op in chain if op in numbers)
     return {op for op in ops if RESCALE_NORM not in op_map.changes.get(op_map.origins[op], ())}
 
 
 def rescaling(culprit: Culprit) -> Remedy:
+    """For a norm that overflows float16."""
     return Remedy(RESCALE_NORM, {position: {UNSCALED} for position in range(len(culprit.ops))})
 
 
@@ -48,11 +51,11 @@ def find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite])
         return Remedy(ON_CPU, {position: {None} for position in range(len(ops))})
     banned: dict[int, set[str | None]] = {}
     for position, op in enumerate(ops):
-        own = banned[position] = {_form(op, device)}
+        tried = banned[position] = {_form(op, device)}
 
-        def price(part: Op, own: set[str | None] = own) -> float:
+        def price(part: Op, tried: set[str | None] = tried) -> float:
             computed = device.as_computed(part)
-            is_out = form_key(computed) in own or device.refusal(computed)
+            is_out = form_key(computed) in tried or device.refusal(computed)
             return math.inf if is_out else estimate(computed, device)
 
         for _ in range(_MOST_FORMS):
@@ -61,10 +64,10 @@ def find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite])
                 break
             parts = recipe.apply(op)
             if culprit.test.passes([*ops[:position], *parts, *ops[position + 1 :]]):
-                return Remedy("+".join(recipe.names), {position: own})
+                return Remedy("+".join(recipe.names), {position: tried})
             alone = [part for part in parts if not culprit.test.passes([part])]
             working = [part for part in parts if part.type != "RESHAPE"]
-            own.update(_form(part, device) for part in alone or working or parts)
+            tried.update(_form(part, device) for part in alone or working or parts)
     return Remedy(ON_CPU, banned)
 
 

@@ -92,8 +92,8 @@ def _port_names(entry: Signature) -> object:
 
 
 def _retyping(op: PlacedOp) -> type[Rewrite] | None:
-    own = (BUILT_IN.get(name) for name in (op.rewrite or "").split("+"))
-    return next((rewrite for rewrite in own if rewrite and rewrite.retypes), None)
+    kinds = (BUILT_IN.get(name) for name in (op.rewrite or "").split("+"))
+    return next((rewrite for rewrite in kinds if rewrite and rewrite.retypes), None)
 
 
 def _is_altered(op: PlacedOp, stored: Op) -> bool:
@@ -123,9 +123,9 @@ def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
     if interface(plan.signatures) != interface(ports):
         raise InputError(f"{mismatch}: the inputs or outputs differ")
     pairs = [(op, ops[op.subgraph, op.index]) for op in plan.ops]
-    altered = [op for op, own in pairs if _is_altered(op, own)]
+    altered = [op for op, stored in pairs if _is_altered(op, stored)]
     subgraphs = {op.subgraph for op in altered}
-    callers = [op for op, own in pairs if subgraphs.intersection(model.called_by([own]))]
+    callers = [op for op, stored in pairs if subgraphs.intersection(model.called_by([stored]))]
     return {op.function for op in altered + callers}
 
 
@@ -137,12 +137,12 @@ class TestedFile:
         _check_ports(stored.model, self._file.model, f"{path} was not deployed from {stored.label}")
         self._inlined, self._is_probed = without_cpu_calls(self._file.model), False
         self.signatures = self._file.plan.signatures  # at the sizes that it was solved for
-        self.accepted_error = 0.0  # a file does not record stored_entry budget
+        self.accepted_error = 0.0  # a file does not record stored budget
         self.retyped = _retyped_ops(stored.model, self._inlined)
 
     def probes(self, original: Model, outputs_agree: bool) -> list[Probe]:
         """None unless the outputs differ, and other types or forms may be why."""
-        keys = list(dict.fromkeys(own.key for own in self.signatures))
+        keys = list(dict.fromkeys(signature.key for signature in self.signatures))
         # Probes of several entry points would not share their state.
         self._is_probed = not (
             outputs_agree
@@ -180,21 +180,18 @@ def _kinds_of_ops(model: Model) -> Counter[tuple[str, str, str]]:
 
 
 def _check_ports(stored: Model, deployed: Model, mismatch: str) -> None:
-    def are_alike(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> bool:
+    def are_alike(new: dict[str, Tensor], old: dict[str, Tensor]) -> bool:
         """A file may record no shape for a tensor, which the deployed one then has."""
-        return ours.keys() == theirs.keys() and all(
-            t.dtype == ours[name].dtype and len(t.shape) in (0, len(ours[name].shape))
-            for name, t in theirs.items()
+        return new.keys() == old.keys() and all(
+            t.dtype == new[name].dtype and len(t.shape) in (0, len(new[name].shape))
+            for name, t in old.items()
         )
 
     entries = stored.entries_by_key()
     for key, entry in deployed.entries_by_key().items():
-        if (stored_entry := entries.get(key)) is None:
+        if (ports := entries.get(key)) is None:
             raise InputError(f"{mismatch}: that has no signature {shorten(key)!r}")
-        if not (
-            are_alike(entry.inputs, stored_entry.inputs)
-            and are_alike(entry.outputs, stored_entry.outputs)
-        ):
+        if not (are_alike(entry.inputs, ports.inputs) and are_alike(entry.outputs, ports.outputs)):
             raise InputError(f"{mismatch}: the inputs or outputs differ")
 
 
@@ -207,19 +204,19 @@ def _retyped_ops(stored: Model, deployed: Model) -> dict[Op, Rewrite]:
     for _, op in stored.all_ops():
         if op.type not in widening.op_types or not op.outputs or widening.mismatch(op):
             continue
-        sources = [own for tensor in op.operands if (own := quantized_source(tensor))]
+        sources = [source for tensor in op.operands if (source := quantized_source(tensor))]
         if (maker := makers.get(op.name)) and any(map(quantized_source, maker.operands)):
             continue
-        if any((f"{own.name}_float16", "float16") in constants for own in sources):
+        if any((f"{source.name}_float16", "float16") in constants for source in sources):
             retyped[op] = halving
-        elif not all((own.name, own.dtype) in constants for own in sources):
+        elif not all((source.name, source.dtype) in constants for source in sources):
             retyped[op] = widening
     return retyped
 
 
 def _probe(key: str, deployed: Model, model: Model, label: str) -> Probe:
-    entry, stored_entry = deployed.entries_by_key()[key], model.entries_by_key()[key]
-    graph, original = deployed.subgraphs[entry.subgraph], model.subgraphs[stored_entry.subgraph]
+    entry, stored = deployed.entries_by_key()[key], model.entries_by_key()[key]
+    graph, original = deployed.subgraphs[entry.subgraph], model.subgraphs[stored.subgraph]
     made = [t for op in original.ops if not op.is_weight_op for t in op.outputs]
     made = [t for t in (*original.inputs, *made) if t.dtype != "resource"]
     counts = Counter(tensor.name for tensor in made)
@@ -232,9 +229,9 @@ def _probe(key: str, deployed: Model, model: Model, label: str) -> Probe:
         origin = origin or by_name.get(next(stems, None) or "\0")
         if origin is not None and len(origin.shape) in (0, len(tensor.shape)):
             origins[tensor] = origin
-    for own, theirs in ((entry.inputs, stored_entry.inputs), (entry.outputs, stored_entry.outputs)):
-        origins |= {tensor: theirs[name] for name, tensor in own.items()}
+    origins |= {tensor: stored.inputs[name] for name, tensor in entry.inputs.items()}
+    origins |= {tensor: stored.outputs[name] for name, tensor in entry.outputs.items()}
     ops = [op for op in graph.ops if not op.is_weight_op]
     piece = steady(ModelFile(extract(deployed, ops, entry.outputs, entry.inputs))).model
     file = ModelFile(replace(piece, signatures=[]), None, label)
-    return Probe(key, file, origins, model, stored_entry.subgraph, changed=True)
+    return Probe(key, file, origins, model, stored.subgraph, changed=True)

@@ -1,26 +1,32 @@
 """Takes a device's costs from its compiler, for the model's ops and for their other forms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from statistics import fmean
 
 from tac_opt.backends.compiler import CompileError, Compiler
 from tac_opt.base import first_few
 from tac_opt.base.clock import Progress
 from tac_opt.formulation.forms import Forms
-from tac_opt.formulation.rewriting import MAX_DEPTH
-from tac_opt.graph.dataflow import host_only_reason, trace
+from tac_opt.formulation.rewriting import MAX_DEPTH, applies
+from tac_opt.graph.dataflow import Dataflow, host_only_reason, trace
 from tac_opt.graph.extraction import extract, interfaces
 from tac_opt.graph.op_signature import form_key
-from tac_opt.measure.forms import retyped_graphs, rewritten
-from tac_opt.measure.verdicts import Measurement, op_costs
+from tac_opt.measure.measurement import Measurement, op_costs
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.schemas.costs import DeviceCosts, FormCost, Verdict
+from tac_opt.transforms.precision.narrow import NARROW_DTYPES, STATISTICS_OPS, Narrower
+from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, FloatCopies, can_widen, widen
+from tac_opt.transforms.rewrites import BUILT_IN
 
 NPU = "NPU"
+# A compiler's verdict and cycles hardly depend on scales, so no calibration data is needed.
+_NOMINAL_SPAN = (-1.0, 1.0)
 
 
 def ask_compiler(model: Model, compiler: Compiler, progress: Progress) -> Measurement:
+    """Which ops and forms the NPU takes, with their times if its compiler estimates them."""
     progress(f"Starting {compiler.name}", 0, 1)
     compiler.check()
     if (failure := compiler.model_failure(model)) is not None:
@@ -53,12 +59,12 @@ class _Inquiry:
         known = set(map(form_key, stored))
         folded = [op for op in clean.ops if form_key(op) not in known]
         asked = self.ask([_side_by_side(folded)], "with shapes folded")
-        for dtype, graphs in retyped_graphs(clean):
+        for dtype, graphs in _retyped_graphs(clean):
             asked |= self.ask(graphs, f"in {dtype}")
         latest, forms = stored | asked, _by_form(asked)
         for _ in range(MAX_DEPTH):
-            refused = {form_key(op): op for op, own in latest.items() if own.refusal}
-            parts = [part for op in refused.values() for part in rewritten(op)]
+            refused = {form_key(op): op for op, verdict in latest.items() if verdict.refusal}
+            parts = [part for op in refused.values() for part in _rewritten(op)]
             latest = self.ask(
                 [_side_by_side(p for p in parts if form_key(p) not in forms)], "rewritten"
             )
@@ -83,7 +89,7 @@ class _Inquiry:
 
     def _judge(self, ops: list[Op], graph: list[Op]) -> dict[Op, Verdict]:
         """A verdict on every op; if the compiler stops, on the op at fault, where that is known."""
-        returned = [tensor for own in self._model.subgraphs for tensor in own.outputs]
+        returned = [tensor for g in self._model.subgraphs for tensor in g.outputs]
         (interface,) = interfaces(Subgraph("", graph, [], returned), [ops])
         inner = {tensor for op in ops for tensor in op.operands}.difference(interface.outputs)
         # Unread results are outputs too, or the compiler would drop their ops.
@@ -114,8 +120,8 @@ def _side_by_side(ops: Iterable[Op]) -> list[Op]:
     """One op of each form, with activations of its own."""
 
     def apart(op: Op) -> Op:
-        own: dict[Tensor, Tensor] = {t: replace(t) for t in op.tensors if not t.is_constant}
-        return op.with_tensors(own)
+        copies: dict[Tensor, Tensor] = {t: replace(t) for t in op.tensors if not t.is_constant}
+        return op.with_tensors(copies)
 
     return [apart(op) for op in {form_key(op): op for op in ops}.values()]
 
@@ -126,8 +132,28 @@ def _by_form(verdicts: dict[Op, Verdict]) -> dict[str, FormCost]:
     for op, verdict in verdicts.items():
         alike.setdefault(form_key(op), []).append(verdict)
     forms = {}
-    for key, own in alike.items():
-        times = [verdict.us for verdict in own if verdict.us is not None]
-        refusal = next((verdict.refusal for verdict in own if verdict.refusal), None)
+    for key, group in alike.items():
+        times = [verdict.us for verdict in group if verdict.us is not None]
+        refusal = next((verdict.refusal for verdict in group if verdict.refusal), None)
         forms[key] = FormCost(round(fmean(times), 3) if times and not refusal else None, refusal)
     return forms
+
+
+def _retyped_graphs(flow: Dataflow) -> Iterator[tuple[str, list[list[Op]]]]:
+    """By dtype, each subgraph's ops that can take it. They stay joined, for a compiler to fuse."""
+    graphs = [flow.ops[numbers.start : numbers.stop] for numbers in flow.subgraphs]
+    as_float = cache(FloatCopies())
+    yield "float32", [[widen(op, as_float) for op in ops if can_widen(op)] for ops in graphs]
+    spans = {tensor: _NOMINAL_SPAN for tensor in flow.activations if tensor.dtype == "float32"}
+    narrower = Narrower(flow.ops, spans, VALUE_IDENTITY_OPS, STATISTICS_OPS)
+    for dtype in NARROW_DTYPES:
+        retype = cache(partial(narrower.as_integer, dtype=dtype))
+        able = [[op for op in ops if narrower.can_narrow(op, dtype)] for ops in graphs]
+        yield dtype, [[n for op in ops for n in narrower.narrow(op, dtype, retype)] for ops in able]
+
+
+def _rewritten(op: Op) -> Iterator[Op]:
+    """What every built-in rewrite makes of the op."""
+    for rewrite in (kind() for kind in BUILT_IN.values()):
+        if applies(rewrite, op):
+            yield from rewrite.build(op)

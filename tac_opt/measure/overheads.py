@@ -22,6 +22,8 @@ _GPU_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class GpuOverheads:
+    """In microseconds, under the names of a profile's keys."""
+
     launch_cost: float
     transfer_fixed: float
     upload_per_byte: float
@@ -44,6 +46,7 @@ def smallest_workload() -> Workload:
 
 
 def fit_cpu_conversion(stopwatch: Stopwatch) -> float:
+    """The microseconds that quantizing or dequantizing takes for each element."""
     large = _floats(_LARGE)
     workloads = [_workload(conversion(_bytes(), large)), _workload(conversion(large, _bytes()))]
     times = stopwatch.on_cpu(workloads, _CPU_SECONDS)
@@ -51,6 +54,7 @@ def fit_cpu_conversion(stopwatch: Stopwatch) -> float:
 
 
 def fit_gpu(stopwatch: Stopwatch) -> GpuOverheads:
+    """Takes each overhead from the difference between two workloads."""
     small, large = _floats(_SMALL), _floats(_LARGE)
     margins = _integers([[0, outer - inner] for outer, inner in zip(_LARGE, _SMALL, strict=True)])
     absolute = _absolute(large)

@@ -74,9 +74,9 @@ class OpWorkloads:
         ops = []
         values: dict[Tensor, Array] = {}
         for _ in range(copies):
-            own = {t: replace(t) for t in [*filter(is_fed, op.operands), *op.outputs]}
-            values |= {copy: self._values[t] for t, copy in own.items() if t in self._values}
-            ops.append(op.with_tensors(own))
+            apart = {t: replace(t) for t in [*filter(is_fed, op.operands), *op.outputs]}
+            values |= {copy: self._values[t] for t, copy in apart.items() if t in self._values}
+            ops.append(op.with_tensors(apart))
         outputs = [tensor for copy in ops for tensor in copy.outputs if is_fed(tensor)]
         return workload_of(self._model, [*setup, *ops], outputs, values)
 

@@ -47,9 +47,8 @@ class Calibration:
     ) -> list[float]:
         """For each variant of the model, the largest relative RMS error of any output."""
         some = replace(self, samples=self.samples[:: math.ceil(len(self.samples) / sample_limit)])
-        return run_isolated(
-            _errors, some, variants, seconds=_seconds(clock), what="measuring errors"
-        )
+        seconds = _seconds(clock)
+        return run_isolated(_errors, some, variants, seconds=seconds, what="measuring errors")
 
 
 def _seconds(clock: Clock) -> float:

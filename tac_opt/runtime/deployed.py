@@ -44,21 +44,21 @@ class DeployedFile:
         signatures = signature_ports(model)
         functions = [
             PlannedFunction(
-                name=own.key,
+                name=signature.key,
                 interface_name=f"func_{number}",
-                subgraph=own.subgraph,
+                subgraph=signature.subgraph,
                 device=accelerators[0],
                 inference_type=FLOAT,
                 partition=number,
                 ops=[],
                 cost=totals[number] if number < len(totals) else 0.0,
                 overhead=0.0,
-                inputs=[port.id for port in own.inputs],
-                outputs=[port.id for port in own.outputs],
+                inputs=[port.id for port in signature.inputs],
+                outputs=[port.id for port in signature.outputs],
                 constants=[],
                 custom_options=None,
             )
-            for number, own in enumerate(signatures)
+            for number, signature in enumerate(signatures)
         ]
         total = sum(totals)
         return Plan(

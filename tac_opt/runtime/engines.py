@@ -72,6 +72,15 @@ def builtin_kernels_only() -> Iterator[None]:
         _TRIES_XNNPACK.reset(usual)
 
 
+def open_interpreter(source: Path | bytes, threads: int | None, xnnpack: bool) -> Any:
+    """LiteRT's own object."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    path, content = (str(source), None) if isinstance(source, Path) else (None, source)
+    resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return Interpreter(path, content, num_threads=threads, experimental_op_resolver_type=resolver)
+
+
 class Interpreted:
     """The stock interpreter. State lasts from call to call."""
 
@@ -127,16 +136,9 @@ class Interpreted:
             raise RuntimeFailure(f"LiteRT cannot run {self._label}: {cause}") from None
 
     def _load(self, xnnpack: bool) -> None:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        source, kinds = self._source, OpResolverType
-        path, content = (str(source), None) if isinstance(source, Path) else (None, source)
-        resolver = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._interpreter = None  # frees the last one's memory first
         self._uses_xnnpack: bool = xnnpack
-        self._interpreter = Interpreter(
-            path, content, num_threads=self._threads, experimental_op_resolver_type=resolver
-        )
+        self._interpreter = open_interpreter(self._source, self._threads, xnnpack)
         self._allocated: tuple[int, list[tuple[int, ...]]] | None = None  # subgraph, input shapes
 
     def _run_first(self, inputs: Sequence[Array]) -> list[Array]:
@@ -208,7 +210,7 @@ class GpuModel:
     def _make_ports(self, signature: int) -> list[list[tuple[Any, dict[str, Any]]]]:
         """The buffers of its inputs and of its outputs, each with its details."""
         sides = self._model.create_input_buffers, self._model.create_output_buffers
-        return [[(own, own.get_tensor_details()) for own in make(signature)] for make in sides]
+        return [[(b, b.get_tensor_details()) for b in make(signature)] for make in sides]
 
     def __call__(self, inputs: Sequence[Array], signature: int = 0) -> list[Array]:
         try:
@@ -255,7 +257,7 @@ def _gpu_complaint(log: str, error: Exception, is_alone: bool) -> str:
         return NO_GPU
     errors = re.findall(r"^(?:ERROR: |E\d{4} .*?\] )(?:\[.*?\] )?(.+)$", log, re.M)
     errors = [
-        re.sub(r"^.*?: [A-Z_]+: ", "", own) for own in errors if "not supported by" not in own
+        re.sub(r"^.*?: [A-Z_]+: ", "", line) for line in errors if "not supported by" not in line
     ]
     cause = errors[0] if errors else str(error).rpartition("└ ")[2]
     return f"the GPU accelerator cannot compile it: {cause.strip().rstrip('.')}"

@@ -21,10 +21,15 @@ from tac_opt.tflite.writer import model_bytes, number_tensors
 from tac_opt.transforms.precision.widen import dequantized
 
 SLICE_BYTES = 64 * MIB
+_STREAMED_BYTES = MIB // 16
+
+Inputs = Callable[[Tensor], Array | None]
 
 
 @dataclass(frozen=True)
 class Slice:
+    """Consecutive ops that are loaded together."""
+
     graph: Subgraph
     has_state: bool  # in all of its ops, or else in none
     spent: list[Tensor] = field(default_factory=list)  # the values that no later slice reads
@@ -57,12 +62,12 @@ def cut(
         if has_state or outputs:
             body = with_weight_ops([*(makers[t] for t in read if t in makers), *ops])
             slices.append(Slice(Subgraph("", body, inputs, outputs), has_state))
-    made = {tensor for own in slices for tensor in own.graph.outputs}.union(graph.inputs)
+    made = {tensor for part in slices for tensor in part.graph.outputs}.union(graph.inputs)
     if constants := [tensor for tensor in wanted if tensor not in made]:
         slices.append(Slice(Subgraph("", [], [], constants), has_state=False))
-    last = {tensor: own for own in slices for tensor in (*own.graph.outputs, *own.graph.inputs)}
-    for tensor, own in last.items():
-        own.spent.append(tensor)
+    last = {tensor: part for part in slices for tensor in (*part.graph.outputs, *part.graph.inputs)}
+    for tensor, part in last.items():
+        part.spent.append(tensor)
     return slices
 
 
@@ -74,19 +79,14 @@ def _runs(model: Model, graph: Subgraph, stateful: set[int]) -> Iterator[tuple[b
     for op in (op for op in graph.ops if not op.is_weight_op):
         has_state = is_stateful(op) or not stateful.isdisjoint(op.called_subgraphs)
         weights = sum(map(packed_bytes, with_callees(model, with_weight_ops([op]))))
-        own = 2 * (weights + sum(tensor.nbytes for tensor in op.tensors if tensor in ports))
-        if run and (has_state != run_has_state or (size + own > SLICE_BYTES and not has_state)):
+        needed = 2 * (weights + sum(tensor.nbytes for tensor in op.tensors if tensor in ports))
+        if run and (has_state != run_has_state or (size + needed > SLICE_BYTES and not has_state)):
             yield run_has_state, run
             run, size = [], 0
         run.append(op)
-        size, run_has_state = size + own, has_state
+        size, run_has_state = size + needed, has_state
     if run:
         yield run_has_state, run
-
-
-_STREAMED_BYTES = MIB // 16
-
-Inputs = Callable[[Tensor], Array | None]
 
 
 class ModelFile(NamedTuple):
@@ -162,7 +162,9 @@ class Execution:
     def footprint(self) -> int:
         """An estimate of the bytes that the whole model takes once it has run."""
         graphs = self._model.subgraphs
-        ports = [t for index, own in self._wanted.items() for t in (*graphs[index].inputs, *own)]
+        ports = [
+            t for index, wanted in self._wanted.items() for t in (*graphs[index].inputs, *wanted)
+        ]
         packed = sum(packed_bytes(op) for _, op in self._model.all_ops())
         return weight_bytes(self._model) + packed + 2 * sum(tensor.nbytes for tensor in ports)
 
@@ -243,7 +245,7 @@ class Execution:
 
     def _load_stateful_slices(self) -> _Loaded:
         """They are subgraphs of one model, which stays loaded, so that they share its state."""
-        held = [p.graph for own in (self._slices or {}).values() for p in own if p.has_state]
+        held = [p.graph for parts in (self._slices or {}).values() for p in parts if p.has_state]
         called = set(self._model.called_by(op for graph in held for op in graph.ops))
         graphs = [
             graph if index in called else Subgraph("", [], [], [])
@@ -258,8 +260,10 @@ class Execution:
     @cached_property
     def _slices(self) -> dict[int, list[Slice]] | None:
         """By subgraph; None if one cannot be cut."""
-        cuts = {n: cut(self._model, n, own, self._stateful) for n, own in self._wanted.items()}
-        slices = {index: own for index, own in cuts.items() if own is not None}
+        cuts = {
+            n: cut(self._model, n, wanted, self._stateful) for n, wanted in self._wanted.items()
+        }
+        slices = {index: parts for index, parts in cuts.items() if parts is not None}
         return slices if len(slices) == len(cuts) else None
 
 
@@ -285,5 +289,7 @@ class Tapped(Execution):
 
 
 def _buffers(model: Model) -> set[Buffer]:
-    tensors = (own for _, op in model.all_ops() for t in op.operands for own in (t, *t.companions))
+    tensors = (
+        held for _, op in model.all_ops() for t in op.operands for held in (t, *t.companions)
+    )
     return {tensor.data for tensor in tensors if tensor is not None and tensor.data is not None}

@@ -19,12 +19,14 @@ class CpuModel(Interpreted):
 
     def call(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Runs this file's signature with the entry's key, or else the first subgraph."""
-        own = next((own for own in self._model.signatures if own.key == entry.key), None)
-        if own is None:
+        stored = next(
+            (stored for stored in self._model.signatures if stored.key == entry.key), None
+        )
+        if stored is None:
             outputs = self([inputs[name] for name in entry.inputs])
             return dict(zip(entry.outputs, outputs, strict=True))
-        self.invoke(own.subgraph, {t.index: inputs[name] for name, t in own.inputs.items()})
-        return {name: self.read(own.subgraph, t.index) for name, t in own.outputs.items()}
+        self.invoke(stored.subgraph, {t.index: inputs[name] for name, t in stored.inputs.items()})
+        return {name: self.read(stored.subgraph, t.index) for name, t in stored.outputs.items()}
 
     @cached_property
     def _model(self) -> Model:
@@ -35,9 +37,10 @@ class CpuModel(Interpreted):
 
 
 def read_source(source: Path | bytes, label: str) -> Model:
-    return (
-        read_model(source) if isinstance(source, Path) else parse_model(memoryview(source), label)
-    )
+    """The model in a file or in memory. Errors call the latter by its `label`."""
+    if isinstance(source, Path):
+        return read_model(source)
+    return parse_model(memoryview(source), label)
 
 
 def evaluate(content: bytes) -> list[Array]:

@@ -10,6 +10,7 @@ _TOKENS = 12
 
 
 def is_installed() -> bool:
+    """Without importing it."""
     return find_spec("litert_lm") is not None
 
 

@@ -17,6 +17,7 @@ _LARGEST_ARENA = 2**31 - 1  # its planner counts in 32 bits
 
 
 def is_installed() -> bool:
+    """Without importing it."""
     return find_spec("tflite_micro") is not None
 
 

@@ -71,8 +71,8 @@ def probe_seconds(clock: Clock) -> float:
 
 def _resize(model: Model, resized: dict[Tensor, Shape], clock: Clock) -> None:
     seconds = min(_SECONDS, max(_LEAST_SECONDS, round(clock.remaining, 1)))
-    room = _BYTES_PER_INPUT_ELEMENT * sum(map(math.prod, resized.values()))
-    with ShapeProbe(model, seconds, room) as probe:
+    extra_bytes = _BYTES_PER_INPUT_ELEMENT * sum(map(math.prod, resized.values()))
+    with ShapeProbe(model, seconds, extra_bytes) as probe:
         for entry in model.entries():
             trace = probe.allocate(entry, resized)
             if trace.failure:

@@ -23,6 +23,7 @@ Loader: TypeAlias = Callable[[PlannedFunction, Path], Implementation]
 
 
 def find_signature(signatures: Sequence[PlannedSignature], key: str | None) -> PlannedSignature:
+    """The first with that key, or without a key, the first of all."""
     for signature in signatures:
         if key in (None, signature.key):
             return signature
@@ -109,8 +110,8 @@ class Runner:
         if depth < 1:
             raise InputError(f"depth: {depth} leaves no room for an input; ask for 1 or more")
         # The caller may fill the same arrays again while they are still needed.
-        copies = ({name: np.array(array) for name, array in own.items()} for own in inputs)
-        jobs = (self._start(entry, own) for own in copies)
+        copies = ({name: np.array(array) for name, array in sample.items()} for sample in inputs)
+        jobs = (self._start(entry, sample) for sample in copies)
         with self._alone(), closing(stream(self._stages(functions), jobs, depth)) as finished:
             for values in finished:
                 yield self._outputs(entry, values)
@@ -120,15 +121,15 @@ class Runner:
         uses = [
             self._state.keys() & {*function.inputs, *function.outputs} for function in functions
         ]
-        last_users = {variable: number for number, own in enumerate(uses) for variable in own}
+        last_users = {variable: number for number, used in enumerate(uses) for variable in used}
         return [
             Stage(
                 # This machine has one GPU, however many the plan has.
                 "GPU" if self._loader(function) is self._stock_gpu else function.device,
                 partial(self._advance, function, self._state),
-                max((last_users[variable] for variable in own), default=number),
+                max((last_users[variable] for variable in used), default=number),
             )
-            for number, (function, own) in enumerate(zip(functions, uses, strict=True))
+            for number, (function, used) in enumerate(zip(functions, uses, strict=True))
         ]
 
     @contextmanager
@@ -143,7 +144,7 @@ class Runner:
 
     def _start(self, entry: PlannedSignature, inputs: Mapping[str, Array]) -> _Values:
         inputs = check_inputs(inputs, entry.inputs, "inputs")
-        values = {i: v for (own, i), v in self._constants.items() if own == entry.subgraph}
+        values = {i: v for (graph, i), v in self._constants.items() if graph == entry.subgraph}
         return values | {port.id: inputs[port.name] for port in entry.inputs}
 
     def _advance(self, function: PlannedFunction, state: _Values, values: _Values) -> None:

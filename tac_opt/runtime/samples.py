@@ -51,7 +51,7 @@ def named_arrays(
     """The first signature whose inputs have the names of the file's arrays, and those arrays."""
     arrays = load_arrays(path)
     entry = next((e for e in signatures if {p.name for p in e.inputs} == {*arrays}), signatures[0])
-    return entry, by_port(arrays, entry.inputs, str(path))
+    return entry, _by_port(arrays, entry.inputs, str(path))
 
 
 def unstacked(arrays: Sample, ports: Sequence[Port], where: str) -> list[Sample]:
@@ -59,13 +59,13 @@ def unstacked(arrays: Sample, ports: Sequence[Port], where: str) -> list[Sample]
     columns = {port.name: _column(arrays[port.name], port, where) for port in ports}
     if len(counts := {len(column) for column in columns.values()}) != 1:
         raise InputError(f"{where}: expected equally many samples of each input, not {counts}")
-    return [{name: own[n, ...] for name, own in columns.items()} for n in range(counts.pop())]
+    return [{name: column[n, ...] for name, column in columns.items()} for n in range(counts.pop())]
 
 
 def _column(array: Array, port: Port, where: str) -> Array:
     shape = tuple(port.shape)
     stacked = ", ".join(map(str, ["N", *(shape[1:] if shape[:1] == (1,) else shape)]))
-    expected = f"expected N samples of {describe_ports([port])}, as {port.dtype}[{stacked}]"
+    expected = f"expected N samples of {_describe_ports([port])}, as {port.dtype}[{stacked}]"
     if not array.size:
         raise InputError(f"{where}: {port.name!r} is empty; {expected}")
     fits = shape in (array.shape, array.shape[1:], (1, *array.shape[1:]))
@@ -91,6 +91,7 @@ def make_inputs(
 
 
 def random_array(dtype: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Values that a model is likely to accept."""
     if math.prod(filter(None, shape)) * 8 > 4 * MAX_ARRAY_BYTES:
         raise InputError(f"an input of shape {list(shape)} is too large to make up")
     if dtype == "string":
@@ -107,6 +108,7 @@ def random_array(dtype: str, shape: tuple[int, ...], random: np.random.Generator
 
 
 def load_arrays(path: PathLike) -> dict[str, Array]:
+    """Those of an `.npz` file, by name."""
     try:
         with reporting(path, "read"), zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
@@ -130,39 +132,37 @@ def load_array(path: Path) -> Array:
             raise InputError(f"{path}: not a saved array ({error}); export again") from None
 
 
-def describe_ports(ports: Sequence[Port]) -> str:
+def _describe_ports(ports: Sequence[Port]) -> str:
     return ", ".join(f"{p.name!r} {p.dtype}{p.shape_signature}" for p in ports) or "no input"
 
 
-def by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> dict[str, Array]:
+def _by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> dict[str, Array]:
     """Checks the names. A lone unnamed array serves a lone input."""
     if list(arrays) == ["arr_0"] and len(ports) == 1:
         return {ports[0].name: arrays["arr_0"]}
     if set(arrays) != {port.name for port in ports}:
         escaped = array_names([port.name for port in ports])
         if set(arrays) == set(escaped.values()):
-            return {name: arrays[own] for name, own in escaped.items()}
+            return {name: arrays[stored] for name, stored in escaped.items()}
         found = ", ".join(map(repr, arrays)) or "no array"
-        raise InputError(f"{where}: has {found}; expected {describe_ports(ports)}")
+        raise InputError(f"{where}: has {found}; expected {_describe_ports(ports)}")
     return dict(arrays)
 
 
-def check_array(array: Array, port: Port, where: str) -> Array:
+def _check_array(array: Array, port: Port, where: str) -> Array:
     sizes = zip(array.shape, port.shape_signature, strict=False)
     fits = array.ndim == len(port.shape) and all(wanted in (size, -1) for size, wanted in sizes)
     if not fits or _dtype_of(array) != port.dtype:
         raise InputError(
-            f"{where}: got {array.dtype}{list(array.shape)}; expected {describe_ports([port])}"
+            f"{where}: got {array.dtype}{list(array.shape)}; expected {_describe_ports([port])}"
         )
     return array
 
 
-def check_inputs(
-    arrays: Mapping[str, Array], ports: Sequence[Port], where: str
-) -> dict[str, Array]:
+def check_inputs(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> Sample:
     """The arrays by port, if their names, types and shapes fit."""
-    named = by_port(arrays, ports, where)
-    return {port.name: check_array(np.asarray(named[port.name]), port, where) for port in ports}
+    named = _by_port(arrays, ports, where)
+    return {port.name: _check_array(np.asarray(named[port.name]), port, where) for port in ports}
 
 
 def save_arrays(arrays: Mapping[str, Array], file: BinaryIO) -> None:

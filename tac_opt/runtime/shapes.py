@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from tac_opt.base import MIB, InputError
 from tac_opt.base.isolation import NativeError, Worker
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.model import Model, Op, Shape, Signature, Tensor
-from tac_opt.runtime.engines import RuntimeFailure
+from tac_opt.runtime.engines import RuntimeFailure, open_interpreter
 from tac_opt.tflite.source import model_source
 from tac_opt.tflite.writer import model_bytes, number_tensors
 
 CHILD_BYTES = 192 * MIB  # for LiteRT and small tensors, whatever the model
 _FAILED_OP = re.compile(r"Node number (\d+) \(.*?\) failed to prepare")
+_loadable = cache(model_source)
 
 
 class Trace(NamedTuple):
@@ -39,21 +40,15 @@ class _Answer(NamedTuple):
     failure: str | None
 
 
-class ShapeProbe:
-    """Each question has `seconds`, and memory for the weights and `extra_bytes`."""
+class ShapeProbe(Worker):
+    """Each question to LiteRT has `seconds`, and memory for the weights and `extra_bytes`."""
 
     def __init__(self, model: Model, seconds: float, extra_bytes: int = 0) -> None:
         self._model, self._source = model, model.origin or model_bytes(model)
         self._tensors = [[*number_tensors(graph)] for graph in model.subgraphs]
         self._callers = Counter(n for _, op in model.all_ops() for n in op.called_subgraphs)
         memory = CHILD_BYTES + 4 * weight_bytes(op for _, op in model.all_ops()) + extra_bytes
-        self._worker = Worker(seconds, "propagating shapes", memory=memory)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._worker.__exit__()
+        super().__init__(seconds, "propagating shapes", memory=memory)
 
     def allocate(self, entry: Signature, resized: Mapping[Tensor, Shape]) -> Trace:
         """Runs nothing, so it stops at the first dynamic tensor. Raises NativeError."""
@@ -94,11 +89,11 @@ class ShapeProbe:
         inputs = {tensors.index(t): (t.dtype, resized.get(t, t.shape)) for t in graph.inputs}
         reached = [entry.subgraph, *self._model.called_by(graph.ops)]
         counts = {number: len(self._tensors[number]) for number in reached}
-        return self._worker.call(_propagate, self._source, entry.subgraph, inputs, counts, runs)
+        return self.call(_propagate, self._source, entry.subgraph, inputs, counts, runs)
 
     def _shapes(self, answer: _Answer) -> dict[Tensor, Shape]:
-        pairs = (zip(self._tensors[n], own, strict=True) for n, own in answer.shapes.items())
-        return {tensor: shape for own in pairs for tensor, shape in own if not tensor.is_constant}
+        pairs = (zip(self._tensors[n], shapes, strict=True) for n, shapes in answer.shapes.items())
+        return {tensor: shape for pair in pairs for tensor, shape in pair if not tensor.is_constant}
 
 
 def _has_shape(tensor: Tensor) -> bool:
@@ -119,18 +114,6 @@ def allocated_elements(content: bytes, tensors: list[int]) -> int:
     return sum(math.prod(answer.shapes[0][index]) for index in tensors)
 
 
-def _interpreter(source: Path | bytes) -> Any:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-    source = _loadable(source) if isinstance(source, Path) else source
-    file, content = (str(source), None) if isinstance(source, Path) else (None, source)
-    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(file, content, experimental_op_resolver_type=resolver)
-
-
-_loadable = cache(model_source)
-
-
 def _propagate(
     source: Path | bytes,
     subgraph: int,
@@ -141,7 +124,8 @@ def _propagate(
     """The child's side. An interpreter that has failed once is not to be trusted again."""
     native, failure = None, None
     try:
-        interpreter = _interpreter(source)
+        source = _loadable(source) if isinstance(source, Path) else source
+        interpreter = open_interpreter(source, None, xnnpack=False)
         native = interpreter._interpreter  # only that can address a subgraph with no signature
         for index, (_, shape) in inputs.items():
             native.ResizeInputTensor(index, np.array(shape, np.int32), False, subgraph)
@@ -152,7 +136,9 @@ def _propagate(
         failure = " ".join(str(error).split()) or "it cannot allocate the tensors"
     if native is None or (failure and _failed_op(failure) is None):
         return _Answer({}, [], failure)
-    shapes = {n: [_shape(native, n, index) for index in range(own)] for n, own in counts.items()}
+    shapes = {
+        n: [_shape(native, n, index) for index in range(count)] for n, count in counts.items()
+    }
     indices = range(0 if failure else counts[subgraph])
     return _Answer(shapes, [n for n in indices if _is_allocated(native, subgraph, n)], failure)
 

@@ -12,6 +12,8 @@ Job = TypeVar("Job")
 
 @dataclass(frozen=True)
 class Stage(Generic[Job]):
+    """One step that each job goes through."""
+
     device: Hashable  # which runs one stage at a time
     run: Callable[[Job], None]
     after: int  # the stage that must be done with one job before this one starts the next
@@ -27,7 +29,7 @@ def stream(
     """
     line = _Line(stages)
     devices = dict.fromkeys(stage.device for stage in stages)
-    workers = [threading.Thread(target=line.work, args=[own], daemon=True) for own in devices]
+    workers = [threading.Thread(target=line.work, args=[d], daemon=True) for d in devices]
     for worker in workers:
         worker.start()
     try:
@@ -100,11 +102,11 @@ class _Line(Generic[Job]):
 
     def work(self, device: Hashable) -> None:
         """A device turns to its earliest stage that has a job, so that the others never run dry."""
-        own = [number for number, stage in enumerate(self._stages) if stage.device == device]
+        stages = [number for number, stage in enumerate(self._stages) if stage.device == device]
         while True:
             with self._changed:
-                while not (ready := [number for number in own if self._is_ready(number)]):
-                    if self._done[own[-1] + 1] >= self._end:
+                while not (ready := [number for number in stages if self._is_ready(number)]):
+                    if self._done[stages[-1] + 1] >= self._end:
                         return
                     self._changed.wait()
                 number = self._done[ready[0] + 1]

@@ -16,6 +16,8 @@ _STREAMED_INPUTS = 50
 
 @dataclass(frozen=True)
 class FunctionTime:
+    """One function's median time, beside the plan's prediction."""
+
     name: str
     device: str  # where it really ran
     predicted: float  # its ops, transfers, conversions and launch
@@ -25,6 +27,8 @@ class FunctionTime:
 
 @dataclass(frozen=True)
 class StreamTime:
+    """The time between results while the pipeline is full."""
+
     inputs: int  # that were timed
     predicted_period: float | None  # None for a plan that was not made for a stream
     measured_period_us: float
@@ -34,6 +38,8 @@ class StreamTime:
 
 @dataclass(frozen=True)
 class TimedRun:
+    """What `tac-opt run` reports."""
+
     signature: str
     unit: str  # of the predictions
     functions: list[FunctionTime]

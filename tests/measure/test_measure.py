@@ -10,7 +10,7 @@ from tac_opt.base import InputError
 from tac_opt.measure import overheads, timed
 from tac_opt.measure.importer import profile_rows
 from tac_opt.measure.importer.imported import import_profile
-from tac_opt.measure.verdicts import op_costs
+from tac_opt.measure.measurement import op_costs
 from tac_opt.measure.workloads import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.engines import NO_GPU, DeviceUnavailable

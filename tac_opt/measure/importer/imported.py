@@ -1,11 +1,14 @@
 """Turns a `benchmark_model` profile into one device's costs."""
 
+import math
+from collections.abc import Container, Hashable
 from pathlib import Path
 
 from tac_opt.base import InputError, PathLike, amount, first_few, plural
+from tac_opt.graph.dataflow import host_only_reason
+from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.work import work_of
-from tac_opt.measure.importer.builtin_rows import RepeatedRowError
-from tac_opt.measure.importer.kernel_names import WEIGHTED, Engine
+from tac_opt.measure.importer.kernels import WEIGHTED, Engine
 from tac_opt.measure.importer.nodes import COMPOSITE, Node, placed_ops
 from tac_opt.measure.importer.profile_rows import (
     REMEDY,
@@ -14,18 +17,20 @@ from tac_opt.measure.importer.profile_rows import (
     Row,
     read_profile,
 )
-from tac_opt.measure.importer.support import proven_support
+from tac_opt.measure.importer.row_places import RepeatedRowError
 from tac_opt.measure.importer.trace import Trace, trace_of
-from tac_opt.measure.verdicts import Measurement, op_costs
+from tac_opt.measure.measurement import Measurement, op_costs
 from tac_opt.model import Model, Op
 from tac_opt.schemas.costs import DeviceCosts, Verdict
 from tac_opt.transforms.precision.widen import can_widen
 
 _ACCELERATORS = ("GPU", "NPU", "NNAPI")
 _NOTABLE_SHARE = 0.01
+_LEFT = Verdict(refusal="the delegate left it on the CPU when it was profiled")
 
 
 def import_profile(model: Model, path: PathLike, device: str) -> Measurement:
+    """One device's costs, from a profile of that model."""
     profile = read_profile(path)
     if not profile.rows and any(model.all_ops()):
         raise InputError(f"{path}: no per-op rows of regular runs; {REMEDY}")
@@ -77,7 +82,7 @@ def _of_cpu(
 
 def _of_accelerator(model: Model, trace: Trace, device: str) -> tuple[dict[Op, Verdict], list[str]]:
     rows = [row for row in trace.rows if trace.engine_of(row) is Engine.ACCELERATOR]
-    verdicts = proven_support(trace)
+    verdicts = _proven_support(trace)
     blank = {op for op, verdict in verdicts.items() if verdict.refusal is None}
     for op, us in _times(model, trace, rows, Engine.ACCELERATOR).items():
         if op in blank:
@@ -123,10 +128,10 @@ def _shares(nodes: list[Node]) -> list[tuple[Node, float]]:
     return [(node, (1 + w.operations + w.traffic) * (node in paying)) for node, w in works]
 
 
-def _row_warnings(trace: Trace, rows: list[Row], own: list[Row]) -> list[str]:
-    """One of each kind, however many of `rows` it is about. Only `own` are the device's."""
+def _row_warnings(trace: Trace, rows: list[Row], timed: list[Row]) -> list[str]:
+    """One of each kind, however many of `rows` it is about. Only the `timed` are the device's."""
     warnings = []
-    tied = [row for row in own if row in trace.calls]
+    tied = [row for row in timed if row in trace.calls]
     if inferred := [row for row in tied if row not in trace.builtins]:
         shared = sum(sum(map(len, trace.calls[row])) > 1 for row in inferred)
         warnings.append(
@@ -159,3 +164,55 @@ def _untied_warning(untied: dict[Row, float]) -> str:
 
 def _some(rows: list[Row]) -> str:
     return first_few([row.describe() for row in rows])
+
+
+def _proven_support(trace: Trace) -> dict[Op, Verdict]:
+    """Verdicts without times, for the ops that the profile decides and for ops just like them.
+
+    A delegate keeps only its largest partitions, so it need not have refused an op that it left on
+    the CPU. It has, if the op would otherwise be in a partition that was kept.
+    """
+    taken = {node for node, engine in trace.engines.items() if engine is Engine.ACCELERATOR}
+    cpu_rows = [row for row in trace.calls if trace.engine_of(row) is not Engine.ACCELERATOR]
+    on_cpu = {node for row in cpu_rows for nodes in trace.calls[row] for node in nodes}
+    if not any(row.is_kernel for row in cpu_rows):  # XNNPACK printed only its partitions
+        on_cpu |= trace.engines.keys() - taken
+    # With no kernels to go by, a lone op as the largest partition counts as all that it takes.
+    is_lone = len(taken) == 1 and not any(row.is_kernel for row in trace.rows)
+    left = on_cpu if is_lone else _refused(trace.nodes, taken, on_cpu)
+    verdicts = dict.fromkeys(placed_ops(left), _LEFT) | dict.fromkeys(placed_ops(taken), Verdict())
+    alike: dict[Hashable, set[Verdict]] = {}
+    for op, verdict in verdicts.items():
+        alike.setdefault(op_signature(op), set()).add(verdict)
+    for op in placed_ops(trace.nodes):
+        if reason := host_only_reason(op):
+            verdicts[op] = Verdict(refusal=reason)
+        elif op not in verdicts and len(found := alike.get(op_signature(op), set())) == 1:
+            (verdicts[op],) = found
+    return verdicts
+
+
+def _refused(nodes: list[Node], taken: Container[Node], on_cpu: set[Node]) -> set[Node]:
+    """`nodes` are in the file's order. Some may be neither `taken` nor known to be `on_cpu`."""
+    # LiteRT puts an op in the earliest partition at which its inputs are ready.
+    partition: dict[Node, int] = {}  # an op's own, or the last before it
+    for node in nodes:
+        opens = node in taken
+        earliest = [partition[other] + (opens and other not in taken) for other in node.after]
+        partition[node] = max(earliest, default=int(opens))
+    needed_by: dict[Node, float] = {}  # the first partition that holds the op or waits for it
+    for node in reversed(nodes):
+        waiting = min((needed_by[reader] for reader in node.readers), default=math.inf)
+        needed_by[node] = partition[node] if node in taken else waiting
+
+    # An op that reads unpacked weights waits for the CPU too, and that may end a partition.
+    free = [node for node in nodes if not any(tensor.weight_op for tensor in node.op.operands)]
+    starts_at_once = any(node in taken and not node.after for node in free)
+    found = {node.after[0] for node in free if node in taken and len(node.after) == 1}
+    for node in free:
+        if joined := [partition[other] for other in node.after if other in taken]:
+            if all(needed_by[other] <= max(joined) for other in node.after):
+                found.add(node)
+        elif starts_at_once and not node.after:
+            found.add(node)
+    return found & on_cpu

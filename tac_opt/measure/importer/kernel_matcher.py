@@ -6,8 +6,14 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
-from tac_opt.measure.importer.kernel_names import LOOKUP, WEIGHTED, Engine, kinds_of
-from tac_opt.measure.importer.kernel_recipes import is_tabulated, recipe_of
+from tac_opt.measure.importer.kernels import (
+    LOOKUP,
+    WEIGHTED,
+    Engine,
+    is_tabulated,
+    kinds_of,
+    recipe_of,
+)
 from tac_opt.measure.importer.nodes import Node
 from tac_opt.measure.importer.profile_rows import Row
 
@@ -187,8 +193,8 @@ class KernelMatcher:
             self.finish(chain, engine)
             self.made |= {member: [first] for member in chain[1:]}
         for kind in rest:
-            is_own = chain[-1] in self.pending or self._awaits(chain[-1], kind, engine)
-            if not is_own and (linked := self._link(chain, kind, engine)):
+            continues = chain[-1] in self.pending or self._awaits(chain[-1], kind, engine)
+            if not continues and (linked := self._link(chain, kind, engine)):
                 chain.append(linked)
             self.made.setdefault(chain[-1], []).append(kind)
         self.calls.setdefault(row, []).append(chain)

@@ -79,4 +79,5 @@ def _link(model: Model, nodes: list[Node]) -> None:
 
 
 def placed_ops(nodes: Iterable[Node]) -> list[Op]:
+    """Their distinct ops, without those that only unpack weights."""
     return list(dict.fromkeys(node.op for node in nodes if not node.op.is_weight_op))

@@ -85,12 +85,15 @@ class Row:
 
 
 class Profile(NamedTuple):
+    """What a profile states, before it is tied to a model."""
+
     rows: list[Row]  # of the regular runs, in the order in which they first ran
     threads: int | None = None
     is_undelegated: bool = False  # the log says that the delegate took no op
 
 
 def read_profile(path: PathLike) -> Profile:
+    """Reads a file in any of the formats."""
     data = read_bytes(path, "profile", MAX_IMPORT_BYTES)
     is_text = any(mark in data.lower() for mark in (b"run order", b"node type"))
     if is_text or data.startswith((b"\xff\xfe", b"\xfe\xff")):

@@ -22,16 +22,20 @@ _LEAST_US = 1e-3
 
 
 class Observation(NamedTuple):
+    """A measured time, and the parts of its prediction by price."""
+
     parts: Mapping[Price, float]
     us: float
     error: float  # the standard error of its logarithm
 
 
 class Posterior:
+    """The distribution of the factors on the `prices`, given what was `seen`."""
+
     def __init__(self, prices: Sequence[Price], seen: Sequence[Observation], seed: int) -> None:
         self._prices, self._random = prices, np.random.default_rng([seed, len(seen)])
         self._mean, covariance = np.zeros(len(prices)), _prior(prices)
-        if seen := [own for own in seen if own.parts]:
+        if seen := [o for o in seen if o.parts]:
             covariance = self._fit(covariance, seen)
         self._root = np.linalg.cholesky(covariance + 1e-9 * np.eye(len(prices)))
         self._draws = np.exp(self._logarithms(_DRAWS, 1))
@@ -53,14 +57,14 @@ class Posterior:
     ) -> float:
         """The share of the best time that a trial would save, counting nothing if it loses.
         `edge` is the best file's measured time over its predicted one."""
-        rivals = np.maximum(self._draws @ self._row(best) * edge, _LEAST_US)
-        return float(np.maximum(1 - self._draws @ self._row(parts) / rivals, 0).mean())
+        to_beat = np.maximum(self._draws @ self._row(best) * edge, _LEAST_US)
+        return float(np.maximum(1 - self._draws @ self._row(parts) / to_beat, 0).mean())
 
     def _fit(self, prior: Array, seen: Sequence[Observation]) -> Array:
         """Gauss-Newton steps. Returns the covariance."""
-        parts = np.array([self._row(own.parts) for own in seen])
-        times = np.log([max(own.us, _LEAST_US) for own in seen])
-        noise = np.diag([own.error**2 + _MODEL_ERROR**2 for own in seen])
+        parts = np.array([self._row(o.parts) for o in seen])
+        times = np.log([max(o.us, _LEAST_US) for o in seen])
+        noise = np.diag([o.error**2 + _MODEL_ERROR**2 for o in seen])
         for _ in range(_STEPS):
             scaled = parts * np.exp(self._mean)
             totals = scaled.sum(axis=1)

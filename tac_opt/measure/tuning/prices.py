@@ -27,6 +27,8 @@ _FAMILIES: tuple[Family, ...] = get_args(Family)
 
 
 class Price(NamedTuple):
+    """One of a device's prices, which tuning scales by a factor."""
+
     device: str
     kind: str  # a family of ops, OPS, or one of the OVERHEADS
 
@@ -35,6 +37,7 @@ Factors: TypeAlias = Mapping[Price, float]  # a price that is absent stays as it
 
 
 def prices_of(devices: Sequence[str]) -> list[Price]:
+    """All that tuning can correct for those devices."""
     return [Price(device, kind) for device in devices for kind in (OPS, *_FAMILIES, *OVERHEADS)]
 
 
@@ -49,13 +52,15 @@ def corrected(devices: Sequence[Hardware], factors: Factors) -> list[Hardware]:
 
 def corrected_keys(device: Hardware, factors: Factors) -> dict[str, object]:
     """The keys of its profile that change."""
-    own, spec = {p.kind: f for p, f in factors.items() if p.device == device.name}, device.spec
-    keys: dict[str, object] = {"median_error": None} if own else {}
-    for kind in own.keys() & OVERHEADS.keys():
-        keys |= {key: _tidy(getattr(spec, key) * own[kind]) for key in OVERHEADS[kind]}
-    if OPS in own:
-        scales = {f: _tidy(spec.family_scale.get(f, 1) * own[f] / own[OPS]) for f in _FAMILIES}
-        keys["op_cost_scale"] = _tidy(spec.op_cost_scale * own[OPS])
+    by_kind, spec = {p.kind: f for p, f in factors.items() if p.device == device.name}, device.spec
+    keys: dict[str, object] = {"median_error": None} if by_kind else {}
+    for kind in by_kind.keys() & OVERHEADS.keys():
+        keys |= {key: _tidy(getattr(spec, key) * by_kind[kind]) for key in OVERHEADS[kind]}
+    if OPS in by_kind:
+        scales = {
+            f: _tidy(spec.family_scale.get(f, 1) * by_kind[f] / by_kind[OPS]) for f in _FAMILIES
+        }
+        keys["op_cost_scale"] = _tidy(spec.op_cost_scale * by_kind[OPS])
         keys["family_scale"] = {family: scale for family, scale in scales.items() if scale != 1}
     return keys
 

@@ -37,26 +37,27 @@ class Timing:
 
 
 def time_alone(target: Target, job: Job, timing: Timing) -> None:
+    """Adds batches to the `timing` of a job that has nothing to be compared with."""
     for is_last in _rounds():
         timing.batches += target.time([job], _PACE)[0]
         if is_last is not None:
             return
 
 
-def race(target: Target, job: Job, timing: Timing, rival: Job, its: Timing, can_win: bool) -> bool:
-    """Whether `job` is faster beyond the noise. Fills in its `timing` as it goes.
+def race(target: Target, job: Job, timing: Timing, best: Job, lead: Timing, can_win: bool) -> bool:
+    """Whether `job` beats the `best` beyond the noise. Adds to their timings, `timing` and `lead`.
 
     Only the ratios within a round count, so a machine that warms up or gets busy favours neither.
     """
     ratios: list[float] = []
     for is_last in _rounds():
         order = 1 if len(ratios) % 2 else -1
-        (own,), (other,) = target.time([job, rival][::order], _PACE)[::order]
-        timing.batches.append(own)
-        its.batches.append(other)
-        ratios.append(math.log(own / other))
+        (us,), (best_us,) = target.time([job, best][::order], _PACE)[::order]
+        timing.batches.append(us)
+        lead.batches.append(best_us)
+        ratios.append(math.log(us / best_us))
         mean, timing.error = _mean_and_error(ratios)
-        timing.level = its.level + mean
+        timing.level = lead.level + mean
         if is_last is None:
             continue
         margin = timing.error * min(t for count, t in _LOOKS.items() if count <= len(ratios))
@@ -69,8 +70,8 @@ def race(target: Target, job: Job, timing: Timing, rival: Job, its: Timing, can_
 
 def measured_us(timings: Sequence[Timing]) -> list[float | None]:
     """Each file's time, on the machine as it was in the median batch."""
-    first = [batch / math.exp(own.level) for own in timings for batch in own.batches]
-    return [median(first) * math.exp(own.level) if own.batches else None for own in timings]
+    first = [batch / math.exp(t.level) for t in timings for batch in t.batches]
+    return [median(first) * math.exp(t.level) if t.batches else None for t in timings]
 
 
 def _rounds() -> Iterator[bool | None]:

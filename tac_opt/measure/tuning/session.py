@@ -1,49 +1,31 @@
 """`tac-opt tune`, from a request and a target to the files that the user keeps."""
 
-import math
-import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from tac_opt.backends.claims import steered_devices
-from tac_opt.base import Clock, InputError, PathLike, TimeLimitError, printable, write_bytes
+from tac_opt.base import Clock, InputError, TimeLimitError, printable, write_bytes
 from tac_opt.base.errors import MismatchError, TargetError
 from tac_opt.base.files import real_path
-from tac_opt.base.isolation import Worker, run_isolated
+from tac_opt.base.isolation import Worker
 from tac_opt.checking.checker import Checker
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
-from tac_opt.checking.verification import compare
 from tac_opt.export.deployment import ACCELERATORS, deploy
 from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.measure.tuning.prices import corrected
 from tac_opt.measure.tuning.result import summarize, tuned_costs, winning_outcome, write_faults
-from tac_opt.measure.tuning.tuner import Rules, Tuner
+from tac_opt.measure.tuning.tuner import CALLS, Order, Tuner
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.runtime.targets.target import JOB_FAILURES, Target
+from tac_opt.runtime.targets.target import Target
 from tac_opt.schemas.costs import Costs
 from tac_opt.schemas.json_files import to_json
 from tac_opt.schemas.settings import Settings, device_names
 from tac_opt.tflite.writer import model_bytes
 
-_CALLS = 2  # the second shows state
+__all__ = ["Order", "tune_on"]
 _MAY_LOOP = "it may loop forever on these inputs, or need a longer --run-time-limit or --time-limit"
-
-
-class Order(NamedTuple):
-    """What `tune` is asked besides a solve's settings."""
-
-    model: PathLike
-    file: PathLike
-    costs_file: Path
-    fault_files: list[tuple[Path, Path]]
-    inputs: PathLike | None
-    seed: int
-    max_trials: int
-    timing: bool
 
 
 def tune_on(
@@ -60,13 +42,11 @@ def tune_on(
     request = _on_target(request, target, settings)
     if order.timing:
         request = _to_be_corrected(request, checker.threads)
-    asked = (model_bytes(stored), request.name, order.inputs, None, order.seed, _CALLS)
+    asked = (model_bytes(stored), request.name, order.inputs, None, order.seed, CALLS)
     with Worker(target.patience.left, "the model", _MAY_LOOP) as worker:
         feeds = worker.call(draw_feeds, *asked)
     feeds = at_stored_sizes(stored, feeds, order.inputs)
-    mismatch = partial(_mismatch, order, target)
-    rules = Rules(order.max_trials, order.timing, order.seed, mismatch)
-    tuner = Tuner(request, checker, feeds, rules, clock)
+    tuner = Tuner(request, checker, feeds, order, clock)
     try:
         tuner.run()
     finally:
@@ -111,24 +91,6 @@ def _to_be_corrected(request: Request, threads: int) -> Request:
     return replace(request, devices=devices, profile=request.profile.after_tuning())
 
 
-def _mismatch(order: Order, target: Target, content: bytes) -> str | None:
-    """What plain `verify` finds. The target was compared with this file, not the input."""
-    if not target.returns_outputs:
-        return None
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "trial.tflite")).write_bytes(content)
-        asked = (order.model, path, order.inputs, None, order.seed, _CALLS)
-        try:
-            fault = run_isolated(compare, *asked, math.inf, seconds=target.patience.left).fault
-        except JOB_FAILURES as error:
-            if clock := target.patience.clock:
-                clock.check()
-            return f"cannot be compared with the input: {error}"
-    if fault is None or not fault.differs:
-        return None
-    return f"differs from the input on the CPU by {fault.error:.2g}"
-
-
 def _no_winner(tuner: Tuner) -> BaseException:
     if tuner.ending == "interrupted":
         return KeyboardInterrupt()
@@ -137,7 +99,7 @@ def _no_winner(tuner: Tuner) -> BaseException:
             "time ran out before any file that meets the constraints had proved right; "
             "allow a longer --time-limit"
         )
-    problems = [f"{own.name} {own.finding.detail}" for own in tuner.attempts if own.finding.fault]
+    problems = [f"{a.name} {a.finding.detail}" for a in tuner.attempts if a.finding.fault]
     return tuner.error or MismatchError(
         f"no file that meets the constraints is right on {tuner.checker.target.name}: "
         + "; ".join(problems[-1:])

@@ -1,15 +1,21 @@
 """The loop of `tac-opt tune`: try a file, learn from it, and choose the next."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+import tempfile
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from tac_opt.backends.claims import steered_devices
-from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few
+from tac_opt.base import Clock, InfeasibleError, PathLike, TimeLimitError, amount, first_few
 from tac_opt.base.errors import TargetError
+from tac_opt.base.isolation import run_isolated
 from tac_opt.checking.checker import Checker, Finding
 from tac_opt.checking.faults import Diagnosis, Failure, subject_of
+from tac_opt.checking.verification import compare
 from tac_opt.export.deployment import ACCELERATORS
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request, listed_faults, with_faults
@@ -22,9 +28,10 @@ from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_file
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.runtime.targets.job import Feed, Job
-from tac_opt.runtime.targets.target import JOB_FAILURES
+from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import Ending
 
+CALLS = 2  # the second shows state
 _WORTH_A_TRIAL = 0.003  # the expected gain
 _BOLDNESS = ((1, 1, 1.5), (1, 1.5, 1.5, 2, 2, 2))  # of draws: at first, and before giving up
 _DRAW_SECONDS = 2
@@ -32,9 +39,22 @@ _MOST_REMEDIES = 12
 _PROBE_ERROR = 0.1  # the one op of a probe of overheads is not quite free
 
 
+class Order(NamedTuple):
+    """What `tune` is asked besides a solve's settings."""
+
+    model: PathLike
+    file: PathLike
+    costs_file: Path
+    fault_files: list[tuple[Path, Path]]
+    inputs: PathLike | None
+    seed: int
+    max_trials: int
+    timing: bool
+
+
 @dataclass(eq=False)
 class Attempt:
-    """An trial_file that has run."""
+    """A trial file that has run."""
 
     name: str
     trial_file: TrialFile
@@ -52,20 +72,13 @@ class Attempt:
         return self.trial_file.feasible and self.doubt is None
 
 
-@dataclass(frozen=True)
-class Rules:
-    max_trials: int
-    timing: bool  # if not, the prices stand, and the cheapest right plan wins
-    seed: int
-    # Why a file is not the input model on the CPU, or None if it is.
-    mismatch: Callable[[bytes], str | None]
-
-
 class Tuner:
+    """Tries files on a target. Without `timing`, the cheapest right plan wins."""
+
     def __init__(
-        self, request: Request, checker: Checker, feeds: Sequence[Feed], rules: Rules, clock: Clock
+        self, request: Request, checker: Checker, feeds: Sequence[Feed], order: Order, clock: Clock
     ) -> None:
-        self.request, self.checker, self.rules = request, checker, rules
+        self.request, self.checker, self._order = request, checker, order
         self.system = checker.target.system  # while the target is still there
         self.attempts: list[Attempt] = []
         self.winner: Attempt | None = None
@@ -80,10 +93,10 @@ class Tuner:
     def run(self) -> None:
         """Whatever stops it, the `winner` so far stays."""
         try:
-            for trial_file in stock_files(self.request):
+            for trial in stock_files(self.request):
                 if self._has_trials_left():
-                    self._attempt(trial_file, trial_file.found.best.total)
-            if self.rules.timing:
+                    self._attempt(trial, trial.found.best.total)
+            if self._order.timing:
                 self._explore()
             else:
                 self._take_cheapest()
@@ -104,21 +117,19 @@ class Tuner:
         present = [device.name for number, device in devices if number not in self.request.failures]
         pairs = zip(self.attempts, self.measured(), strict=True)
         seen = [
-            Observation(own.trial_file.parts, us, own.timing.error)
-            for own, us in pairs
-            if us is not None and own.trial_file.is_as_priced
+            Observation(attempt.trial_file.parts, us, attempt.timing.error)
+            for attempt, us in pairs
+            if us is not None and attempt.trial_file.is_as_priced
         ]
-        return Posterior(prices_of(present), self._overheads + seen, self.rules.seed)
+        return Posterior(prices_of(present), self._overheads + seen, self._order.seed)
 
     def measured(self) -> list[float | None]:
         """By attempt."""
         return measured_us([attempt.timing for attempt in self.attempts])
 
     def _take_cheapest(self) -> None:
-        while (trial_file := self._solve({}, self._clock)) is not None:
-            attempt = self._tried(trial_file.key) or self._attempt(
-                trial_file, trial_file.found.best.total
-            )
+        while (trial := self._solve({}, self._clock)) is not None:
+            attempt = self._tried(trial.key) or self._attempt(trial, trial.found.best.total)
             if attempt.failure is None:
                 self.winner = attempt
                 return
@@ -126,26 +137,22 @@ class Tuner:
     def _explore(self) -> None:
         """The plan that `solve` would ship comes first."""
         self._time_overheads()
-        trial_file, posterior = self._solve({}, self._clock), None
+        trial, posterior = self._solve({}, self._clock), None
         while True:
-            if trial_file is not None and not self._tried(trial_file.key):
+            if trial is not None and not self._tried(trial.key):
                 if not self._has_trials_left():
                     return
-                predicted = (
-                    posterior.predict(trial_file.parts)
-                    if posterior
-                    else trial_file.found.best.total
-                )
-                attempt = self._attempt(trial_file, predicted)
-                if attempt.failure and not self._remedy(attempt, trial_file.found.instance):
+                predicted = posterior.predict(trial.parts) if posterior else trial.found.best.total
+                attempt = self._attempt(trial, predicted)
+                if attempt.failure and not self._remedy(attempt, trial.found.instance):
                     return
-            if (trial_file := self._most_promising(posterior := self.posterior())) is None:
+            if (trial := self._most_promising(posterior := self.posterior())) is None:
                 return
 
     def _has_trials_left(self) -> bool:
         """Files that fail do not count, and there must be a winner."""
-        count = sum(own.failure is None for own in self.attempts)
-        if is_over := self.rules.timing and bool(self.winner) and count >= self.rules.max_trials:
+        count = sum(attempt.failure is None for attempt in self.attempts)
+        if is_over := self._order.timing and bool(self.winner) and count >= self._order.max_trials:
             self.ending = "trials"
         return not is_over
 
@@ -178,8 +185,10 @@ class Tuner:
                 self._solve(
                     posterior.draw(boldness), Clock(min(self._clock.remaining, _DRAW_SECONDS))
                 )
-            fresh = [own for own in self._pool.values() if not self._tried(own.key)]
-            gains = {own: posterior.expected_gain(own.parts, best.parts, edge) for own in fresh}
+            fresh = [trial for trial in self._pool.values() if not self._tried(trial.key)]
+            gains = {
+                trial: posterior.expected_gain(trial.parts, best.parts, edge) for trial in fresh
+            }
             if max(gains.values(), default=0) > _WORTH_A_TRIAL:
                 return max(gains, key=gains.__getitem__)
         return None
@@ -207,28 +216,27 @@ class Tuner:
                 return None
 
     def _tried(self, key: Hashable) -> Attempt | None:
-        return next((own for own in self.attempts if own.trial_file.key == key), None)
+        return next((attempt for attempt in self.attempts if attempt.trial_file.key == key), None)
 
-    def _attempt(self, trial_file: TrialFile, predicted: float) -> Attempt:
-        count = sum(own.trial_file.baseline is None for own in self.attempts)
-        name = trial_file.baseline or f"plan {count + 1}"
+    def _attempt(self, trial: TrialFile, predicted: float) -> Attempt:
+        count = sum(attempt.trial_file.baseline is None for attempt in self.attempts)
+        name = trial.baseline or f"plan {count + 1}"
         self._clock.report(f"Trying {name}")
-        found, is_stock = trial_file.found, trial_file.baseline is not None
-        outcome = trial_file.outcome(found, [""] * len(found.best.sites))
+        found, is_stock = trial.found, trial.baseline is not None
+        outcome = trial.outcome(found, [""] * len(found.best.sites))
         subject, placed = subject_of(outcome, self._feeds, is_stock)
         job = self.checker.job(subject.file, subject.accelerators, self._feeds)
         finding = self.checker.check(subject, job)
-        if not (finding.fault or trial_file.baseline) and (
-            cause := self.rules.mismatch(job.content)
-        ):
+        is_right_plan, target = not (finding.fault or trial.baseline), self.checker.target
+        if is_right_plan and (cause := _mismatch(self._order, target, job.content)):
             finding = Finding("wrong", cause)
-        attempt = Attempt(name, trial_file, outcome, predicted, finding)
+        attempt = Attempt(name, trial, outcome, predicted, finding)
         self.attempts.append(attempt)
-        if trial_file.known_faults and not self.checker.target.returns_outputs:
-            attempt.doubt = f"may get {first_few(trial_file.known_faults)} wrong, so it cannot win"
+        if trial.known_faults and not target.returns_outputs:
+            attempt.doubt = f"may get {first_few(trial.known_faults)} wrong, so it cannot win"
         can_win = attempt.is_eligible and not finding.fault
         try:
-            if self.rules.timing and finding.runs:
+            if self._order.timing and finding.runs:
                 self._time(attempt, job, can_win)
             elif can_win and (self.winner is None or predicted < self.winner.predicted):
                 self.winner = attempt
@@ -237,8 +245,8 @@ class Tuner:
         if attempt.finding.fault:
             attempt.failure = Failure(name, found, is_stock, subject, placed, attempt.finding)
         us = self.measured()[-1]
-        verdict = attempt.finding.detail or (f"takes {amount(us)} µs" if us else "runs")
-        self._clock.report(f"{name} {verdict}")
+        words = attempt.finding.detail or (f"takes {amount(us)} µs" if us else "runs")
+        self._clock.report(f"{name} {words}")
         return attempt
 
     def _time(self, attempt: Attempt, job: Job, can_win: bool) -> None:
@@ -247,8 +255,8 @@ class Tuner:
             time_alone(target, job, attempt.timing)
             is_faster = True
         else:
-            rival, its_job = self._anchor
-            is_faster = race(target, job, attempt.timing, its_job, rival.timing, can_win)
+            leader, leading_job = self._anchor
+            is_faster = race(target, job, attempt.timing, leading_job, leader.timing, can_win)
         if can_win and (is_faster or self.winner is None):
             self.winner = attempt
         if self.winner is attempt or self._anchor is None:
@@ -263,7 +271,10 @@ class Tuner:
     def _remedy(self, attempt: Attempt, instance: Instance) -> bool:
         """Keeps the solver from a file that failed. False if there is no way left to."""
         assert attempt.failure is not None
-        if attempt.remedies > 1 or sum(own.remedies for own in self.attempts) >= _MOST_REMEDIES:
+        if (
+            attempt.remedies > 1
+            or sum(attempt.remedies for attempt in self.attempts) >= _MOST_REMEDIES
+        ):
             self.ending = "trials"
             return False
         if attempt.remedies:  # the fault is in ops that no candidate stands for
@@ -276,3 +287,21 @@ class Tuner:
         self.request = with_faults(self.request, self.bans)
         self._pool.clear()
         return True
+
+
+def _mismatch(order: Order, target: Target, content: bytes) -> str | None:
+    """What plain `verify` finds. The target was compared with this file, not the input."""
+    if not target.returns_outputs:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "trial.tflite")).write_bytes(content)
+        asked = (order.model, path, order.inputs, None, order.seed, CALLS)
+        try:
+            fault = run_isolated(compare, *asked, math.inf, seconds=target.patience.left).fault
+        except JOB_FAILURES as error:
+            if clock := target.patience.clock:
+                clock.check()
+            return f"cannot be compared with the input: {error}"
+    if fault is None or not fault.differs:
+        return None
+    return f"differs from the input on the CPU by {fault.error:.2g}"

@@ -123,7 +123,7 @@ def _listen(requests: SimpleQueue[dict[str, Any]]) -> None:
         os._exit(0)  # also in the middle of a call, and without destructors, which can hang
 
 
-def serve() -> None:
+def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever native code prints belongs in the log
     import ai_edge_litert.interpreter  # noqa: F401 (fails early if LiteRT is missing)
@@ -146,8 +146,9 @@ def serve() -> None:
 
 
 def run_as_program() -> None:
+    """Answers requests until its input ends. The last line of its log says why it failed."""
     try:
-        serve()
+        _serve()
     except BaseException as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(1)

@@ -130,8 +130,10 @@ class AndroidTarget(Target):
         lengths = _WARM_UP_BATCHES * pace.batch_seconds, seconds
         times: list[list[float]] = [[] for _ in jobs]
         for _ in range(pace.rounds):
-            for own, job in zip(times, jobs, strict=True):
-                own.append(sum(self._benchmark(job, c, *lengths) for c in job.calls[: job.timed]))
+            for rounds, job in zip(times, jobs, strict=True):
+                rounds.append(
+                    sum(self._benchmark(job, c, *lengths) for c in job.calls[: job.timed])
+                )
         return times
 
     def _benchmark(self, job: Job, call: Call, warm_up: float, seconds: float) -> float:
@@ -196,7 +198,7 @@ def timed_us(output: str) -> float | None:
     """From the last line of statistics; the one before is the warm-up's. Only later builds give a
     median, and if all runs took equally long, there is no average either."""
     lines = re.findall(r"^(?:INFO: )?count=\d+ .*", output, re.M)
-    figures = (re.search(rf"\b{key}={_NUMBER}", own) for own in lines[-1:] for key in _FIGURES)
+    figures = (re.search(rf"\b{key}={_NUMBER}", line) for line in lines[-1:] for key in _FIGURES)
     return next((float(found[1]) for found in figures if found), None)
 
 

@@ -38,6 +38,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A file, how to load it, and the calls to make."""
+
     content: bytes
     accelerators: tuple[str, ...]
     calls: list[Call]
@@ -54,9 +56,10 @@ def make_job(
     threads: int = 1,
     float16: bool = False,
 ) -> Job:
+    """Writes the model, and addresses the feeds to that file."""
     content = model_bytes(model)
     written = parse_model(memoryview(content), "the model")
-    entries, keys = written.entries_by_key(), [own.key for own in written.signatures]
+    entries, keys = written.entries_by_key(), [s.key for s in written.signatures]
     calls = []
     for key, inputs in feeds:
         entry = entries[key]

@@ -40,7 +40,7 @@ class Patience:
     @property
     def left(self) -> float | None:
         limits = [self.seconds, self.clock.remaining if self.clock else None]
-        return min((own for own in limits if own is not None and own < 1e6), default=None)
+        return min((limit for limit in limits if limit is not None and limit < 1e6), default=None)
 
     def exceeded(self) -> NativeTimeoutError:
         """Raises TimeLimitError instead if the clock is to blame."""
@@ -95,7 +95,7 @@ class Target(ABC):
     def has_float16(self) -> bool:
         """A GPU without it silently uses float32. One that returns no outputs is believed."""
         squared = self._squared
-        return not isinstance(squared, str) and all(np.isinf(own[0]).all() for own in squared)
+        return not isinstance(squared, str) and all(np.isinf(call[0]).all() for call in squared)
 
     @contextmanager
     def allowing(self, patience: Patience) -> Iterator[None]:

@@ -17,6 +17,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def send(stream: IO[bytes], message: dict[str, Any]) -> None:
+    """Writes a message, whose values may include arrays and bytes."""
     parts: list[bytes] = []
 
     def set_aside(value: object) -> dict[str, int]:

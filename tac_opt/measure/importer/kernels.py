@@ -1,11 +1,124 @@
-"""Which kernels XNNPACK and the GPU delegates make of an op."""
+"""What the names of XNNPACK's and the GPU delegates' kernels mean, and which an op becomes."""
 
+import re
 from collections.abc import Set
+from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
-from tac_opt.measure.importer.kernel_names import CONV, DENSE, DEPTHWISE, LOOKUP, WEIGHTED, Engine
 from tac_opt.measure.importer.nodes import COMPOSITE, Node
+from tac_opt.measure.importer.profile_rows import Row
 from tac_opt.model import FLOAT, Op
+
+
+class Engine(Enum):
+    """What runs a delegated op."""
+
+    XNNPACK = "XNNPACK"
+    ACCELERATOR = "accelerator"
+
+
+# A kernel's kind is what it computes: an op's type, or a word in lower case if no one type fits.
+CONV, DEPTHWISE, DENSE = WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+LOOKUP = "lookup"  # a table that stands for a chain of 8-bit ops
+TRANSFER = "transfer"  # a copy to or from the GPU
+_LAYOUT = re.compile(r" \((?:nc|nd|nhwc|nwc|nchw|ncw|nthc)\b|^invalid \w+ op")
+# By how a name starts, without spaces and underscores. The first match counts, and any other
+# name is its own kind.
+_NAMES = """
+    uploador downloadgpu = transfer
+    winograd36to matmulreshapeoutput = epilogue
+    winograd4x4to bhwc hwio weights packlh matmulreshape = layout
+    deconvolution convolutiontransposed convtransposed = TRANSPOSE_CONV
+    depthwise dwconv dw7x7 = DEPTHWISE_CONV_2D
+    convert quantizeanddequantize = QUANTIZE
+    conv = CONV_2D
+    fullyconnected fc = FULLY_CONNECTED
+    batchmatrix batchedmatmul matmul dynamicfullyconnected = BATCH_MATMUL
+    averagepooling maxpooling argmaxpooling pooling = pool
+    unpooling maxunpooling = MaxUnpooling2D
+    globalaveragepooling mean sum normalize reduce = reduce
+    maxindex = ARG_MAX
+    invalidunary = lookup
+    unaryelementwise = unary
+    binaryelementwise = binary
+    staticreshape reshape = RESHAPE
+    constantpad pad = PAD
+    stridedslice slice = SLICE
+    concat = CONCATENATION
+    copy = copy
+    resize = resize
+    clamp relu = RELU
+    leakyrelu = LEAKY_RELU
+    sigmoid = LOGISTIC
+    subtract = SUB
+    mul = MUL
+    div = DIV
+    squareddiff = SQUARED_DIFFERENCE
+    squareroot = SQRT
+    reciprocalsquareroot = RSQRT
+    approxgelu = GELU
+    ceil = CEIL
+    bank = ROUND
+    neg = NEG
+    sine = SIN
+    cosine = COS
+    pow = POW
+    select = SELECT
+    lessequal = LESS_EQUAL
+    greaterequal = GREATER_EQUAL
+    notequal = NOT_EQUAL
+    hardswish = HARD_SWISH
+    floordiv = FLOOR_DIV
+    floormod = FLOOR_MOD
+    depthtospace = DEPTH_TO_SPACE
+    spacetodepth = SPACE_TO_DEPTH
+    onehot = ONE_HOT
+"""
+_NAMED_KINDS = [
+    (tuple(starts.split()), kind)
+    for starts, _, kind in (line.partition(" = ") for line in _NAMES.strip().splitlines())
+]
+# GPU kernels that stand for several ops, though their names have no arrows.
+_FUSED = {
+    "fullyconnectedx2andadd": (DENSE, DENSE, "ADD"),
+    "reduce(2inputadd)": ("ADD", "reduce"),
+    "meanstddevnormalization": ("reduce", "SQUARED_DIFFERENCE", "reduce", "ADD", "RSQRT", "MUL"),
+}
+
+
+def engine_of(row: Row) -> Engine:
+    """Whose kernel or partition the row is."""
+    is_cpu = _LAYOUT.search(_tag(row)) if row.is_kernel else "xnnpack" in row.op_type
+    return Engine.XNNPACK if is_cpu else Engine.ACCELERATOR
+
+
+def kinds_of(row: Row) -> tuple[str, ...]:
+    """What a kernel computes. One that the GPU fused computes several things, in order."""
+    return _kinds(_tag(row))
+
+
+def _tag(row: Row) -> str:
+    text = row.name if row.name[:9].casefold() == "delegate/" else row.type
+    return text[9:].casefold().partition(":")[0]
+
+
+@lru_cache(4096)
+def _kinds(tag: str) -> tuple[str, ...]:
+    kinds: list[str] = []
+    for part in tag.split("->"):
+        name = "".join(part.replace("_", " ").split())
+        if name.startswith("convolution(") and "dwconv" in name:
+            kinds.append(DEPTHWISE)
+        elif fused := next((parts for start, parts in _FUSED.items() if start in name), None):
+            kinds += fused
+        else:
+            plain = name.partition("(")[0].rstrip("0123456789").upper()
+            kinds.append(
+                next((kind for starts, kind in _NAMED_KINDS if name.startswith(starts)), plain)
+            )
+    return tuple(kinds)
+
 
 _ATTENTION = b"odml.scaled_dot_product_attention"
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
@@ -68,6 +181,7 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(node: Node, engine: Engine) -> Recipe:
+    """The kernels that a profile may show for the op."""
     op, on_cpu = node.op, engine is Engine.XNNPACK
     if is_attention(op):
         return Recipe((_MATMULS, _MATMULS, frozenset({"TRANSPOSE"})), spare=_IN_ATTENTION)
@@ -75,16 +189,16 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
         matrices = sum(t.is_constant and len(t.shape) == 2 for t in op.operands)
         return Recipe((frozenset({DENSE, CONV}),) * max(matrices, 1), spare=_IN_LSTM)
 
-    own, usual = {op.kind, *_KINDS.get(op.kind, ())}, op.kind
+    kinds, usual = {op.kind, *_KINDS.get(op.kind, ())}, op.kind
     if op.type in (CONV, DEPTHWISE) and (weights := op.input(1)) and weights.shape[1:3] == (1, 1):
-        own.add(DENSE)
+        kinds.add(DENSE)
         usual = DENSE if on_cpu and op.options.get("stride_h") == 1 else usual
     if _is_square(op):
-        own, usual = own | {"SQUARE", "unary"}, "SQUARE"
+        kinds, usual = kinds | {"SQUARE", "unary"}, "SQUARE"
     if op.type == "ADD" and len(set(op.operands)) == 1 and not on_cpu:
-        own.add("MUL")  # by two
+        kinds.add("MUL")  # by two
     if is_tabulated(op) and op.operands[0].is_quantized:
-        own.add(LOOKUP)
+        kinds.add(LOOKUP)
     before, after, spare = set(), set(), set()
     if op.type in (*WEIGHTED, "BATCH_MATMUL", "TRANSPOSE_CONV"):
         spare |= {"layout", "QUANTIZE"} if on_cpu else {"layout"}
@@ -103,10 +217,10 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
     if not on_cpu and op.type in _REDUCTIONS and not op.options.get("keep_dims"):
         after.add("RESHAPE")
     folds = _folds(node, on_cpu)
-    rare = own if folds else {"copy"} if op.type in _RESHAPES else set()  # old XNNPACK's name
+    rare = kinds if folds else {"copy"} if op.type in _RESHAPES else set()  # old XNNPACK's name
     may_fold = folds or op.type in (*_ACTIVATIONS, *_RESHAPES, *_VARIABLES, "PAD")
     may_fold |= not on_cpu and op.type in ("QUANTIZE", "DEQUANTIZE")
-    return Recipe((own,), before, after, spare, rare, may_fold, usual)
+    return Recipe((kinds,), before, after, spare, rare, may_fold, usual)
 
 
 def is_attention(op: Op) -> bool:

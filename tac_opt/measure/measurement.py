@@ -17,18 +17,18 @@ class Measurement(NamedTuple):
 
 def op_costs(model: Model, verdicts: Mapping[Op, Verdict]) -> list[OpCost]:
     """One entry for each placed op that has a verdict, in the model's order."""
-    own = _own_times(model, verdicts)
+    net = _net_times(model, verdicts)
     return [
-        OpCost(subgraph, op.index, own.get(op), verdict.refusal, verdict.widened)
+        OpCost(subgraph, op.index, net.get(op), verdict.refusal, verdict.widened)
         for subgraph, op in model.all_ops()
         if not op.is_weight_op and (verdict := verdicts.get(op))
     ]
 
 
-def _own_times(model: Model, verdicts: Mapping[Op, Verdict]) -> dict[Op, float]:
+def _net_times(model: Model, verdicts: Mapping[Op, Verdict]) -> dict[Op, float]:
     """A caller keeps the time that one run of its callees leaves."""
     times = {op: verdict.us for op, verdict in verdicts.items() if verdict.us is not None}
-    own = dict(times)
+    net = dict(times)
     for caller, callees in first_calls(model, (op for op in times if op.called_subgraphs)).items():
-        own[caller] -= sum(times.get(op, 0) for i in callees for op in model.subgraphs[i].ops)
-    return {op: round(max(us, 0.0), 3) for op, us in own.items()}
+        net[caller] -= sum(times.get(op, 0) for i in callees for op in model.subgraphs[i].ops)
+    return {op: round(max(us, 0.0), 3) for op, us in net.items()}
