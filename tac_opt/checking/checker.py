@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
+import numpy as np
+
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.checking.checks import Check, named_outputs
@@ -16,6 +18,7 @@ from tac_opt.checking.deviation import (
     deviation,
     exceeds_float16,
     in_words,
+    with_infinities,
 )
 from tac_opt.checking.gpu_emulation import as_on_gpu
 from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
@@ -39,6 +42,9 @@ class Subject:
     accelerated: Collection[Op]  # of those, the ones that are not for the CPU
     on_gpu: Collection[Op]
     feeds: Sequence[Feed]
+    # A lost infinity may do no harm inside a model, so a piece must keep them only if the whole
+    # has lost one.
+    keeps_infinities: bool = True
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -59,6 +65,7 @@ class Finding:
     is_emulated: bool = False  # the fault is that of float16 as the CPU imitates it
     real_outputs: list[Check] = field(default_factory=list)  # if so, the target's own
     in_stages: bool = False  # some outputs differ, but only because the model amplifies rounding
+    loses_infinity: bool = False  # it gives something else where the CPU gives an infinity
 
     @property
     def runs(self) -> bool:
@@ -92,6 +99,7 @@ class Checker:
         found = self._compared(subject, job)
         if found.fault != "wrong" or not self._is_behind_sensitive_ops(subject, found):
             return found
+        subject = replace(subject, keeps_infinities=found.loses_infinity)
         for pieces in self.pieces(subject, subject.accelerated, for_any_piece=False):
             if (staged := self.check_piece(subject, pieces, pieces.ops)) is UNTESTABLE:
                 return found
@@ -107,9 +115,8 @@ class Checker:
         plain, chosen, found = subject.plain, set(ops), []
         reference = subject.reference(float16=False)
         for index, graph in enumerate(plain.subgraphs):
-            if group := [
-                op for op in graph.ops if (op in chosen or not ops) and not op.is_weight_op
-            ]:
+            placed = (op for op in graph.ops if not op.is_weight_op)
+            if group := [op for op in placed if op in chosen or not ops]:
                 ends = self._stage_ends(subject, graph)
                 found.append(pieces := Pieces(plain, index, group, subject.feeds, ends))
                 pieces.record(reference, self.host, for_any_piece)
@@ -123,10 +130,12 @@ class Checker:
     ) -> Finding:
         if (piece := self.cut(subject, pieces, ops)) is None:
             return Finding()
-        body = set(piece.model.subgraphs[0].ops)
+        (model, feeds), body = piece, set(piece.model.subgraphs[0].ops)
         on_gpu = body if "GPU" in subject.accelerators else set()
-        part = Subject(piece.model, subject.accelerators, piece.model, body, on_gpu, piece.feeds)
-        job = self.job(piece.model, subject.accelerators, piece.feeds)
+        part = replace(
+            subject, file=model, plain=model, accelerated=body, on_gpu=on_gpu, feeds=feeds
+        )
+        job = self.job(model, subject.accelerators, feeds)
         try:
             return self._compared(part, job, only_runs)
         except JOB_FAILURES:
@@ -141,7 +150,7 @@ class Checker:
         emulates = bool(subject.on_gpu) and self.emulates_float16
         if only_runs or not (actual or emulates):
             return Finding()
-        expected = self._on_cpu(subject, job, float16=False)
+        expected = self._expected(subject, job)
         float16 = self.float16 and bool(subject.accelerated) and not emulates
         found = self._judged(subject, expected, actual, float16) if actual else Finding()
         if found.fault or not emulates:
@@ -155,6 +164,17 @@ class Checker:
             real_outputs=found.outputs,
             detail=f"{halved.detail}, in emulated float16",
         )
+
+    def _expected(self, subject: Subject, job: Job) -> list[list[Array]]:
+        """The reference has float weights, and may make NaN where the model makes an infinity."""
+        expected = self._on_cpu(subject, job, float16=False)
+        is_finite = all(np.isfinite(v).all() for v in chain(*expected) if v.dtype.kind == "f")
+        if not is_finite and as_on_gpu(subject.plain, subject.on_gpu, False) is not subject.plain:
+            as_stored = self._on_cpu(replace(subject, on_gpu=()), job, float16=False)
+            for values, stored in zip(chain(*expected), chain(*as_stored), strict=True):
+                if values.dtype.kind == "f" and values.shape == stored.shape:
+                    np.copyto(values, stored, where=np.isinf(stored))
+        return expected
 
     def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> list[list[Array]]:
         if (model := subject.reference(float16)) is subject.file:  # which saves writing it again
@@ -178,13 +198,17 @@ class Checker:
     ) -> Finding:
         is_rounded = float16 or subject.is_quantized
         usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE
-        tolerance, checks = self.tolerance or usual, []
+        tolerance, checks, loses = self.tolerance or usual, [], False
         for name, tensor, position, calls in _outputs(subject):
             wanted, got = (
                 [_comparable(subject, n, tensor, side[n][position]) for n in calls]
                 for side in (expected, actual)
             )
-            error, compared, skipped = deviation(tensor, wanted, got, float16)
+            found = finite = deviation(tensor, wanted, got, float16)
+            # Not on a CPU alone, where many kernels clamp an infinity to the largest float.
+            if subject.accelerated and subject.keeps_infinities:
+                found = with_infinities(finite, wanted, got)
+            (error, compared, skipped), loses = found, loses or found.error > finite.error
             checks.append(Check(name, tensor.name, error, "relative", tolerance, compared, skipped))
         worst = max(checks, key=lambda check: check.error, default=None)
         if worst is None or worst.ok:
@@ -192,9 +216,8 @@ class Checker:
         where = f"in {shorten(worst.name, 40)!r}"
         fed = (value for feed in subject.feeds for value in feed.inputs.values())
         overflows = float16 and any(map(exceeds_float16, chain(fed, *expected)))
-        return Finding(
-            "overflow" if overflows else "wrong", f"{in_words(worst.error)} {where}", checks
-        )
+        detail = f"{in_words(worst.error)} {where}"
+        return Finding("overflow" if overflows else "wrong", detail, checks, loses_infinity=loses)
 
     def _stage_ends(self, subject: Subject, graph: Subgraph) -> set[Tensor]:
         is_rounded = (self.float16 and bool(subject.accelerated)) or subject.is_quantized

@@ -129,7 +129,7 @@ def find_culprits(
     checker: Checker, subject: Subject, finding: Finding, suspects: Collection[Op], most: int
 ) -> list[Culprit]:
     """Up to `most` kinds in each subgraph. Empty if the `suspects` do not fail on their own."""
-    found = []
+    found, subject = [], replace(subject, keeps_infinities=finding.loses_infinity)
     for pieces in checker.pieces(subject, suspects, for_any_piece=True):
         for one_call in pieces.by_call():
             test = PieceTest(checker, subject, one_call, finding.runs)

@@ -168,6 +168,24 @@ def deviation(
     return Deviation(float(error), count - skipped, skipped)
 
 
+def with_infinities(
+    found: Deviation, expected: Sequence[Array], actual: Sequence[Array]
+) -> Deviation:
+    """Also compares where an infinity is expected. A number in its place is off by 1.
+
+    A NaN stays uncompared: the CPU's own kernels differ in whether they pass one on.
+    """
+    error, count = found.error, 0
+    for wanted, got in zip(expected, actual, strict=True):
+        if wanted.dtype.kind == "f" and wanted.size == got.size:
+            count += int((is_infinite := np.isinf(wanted.ravel())).sum())
+            if (lost := got.ravel()[is_infinite & (wanted.ravel() != got.ravel())]).size:
+                error = max(error, 1.0 if np.isfinite(lost).all() else math.inf)
+    return (
+        Deviation(error, found.compared + count, found.skipped - count) if found.skipped else found
+    )
+
+
 def _gaps_and_sizes(wanted: Array, got: Array, slack: float) -> list[tuple[float, float]]:
     """The RMS and the peak of the errors beyond the `slack`, and those of the wanted values."""
     known = np.isfinite(wanted) & ~((wanted.real <= _MASK) & (got.real <= -FLOAT16_MAX))

@@ -201,14 +201,18 @@ def draw_feeds(
     stored, sampling = ModelFile.read(source, label), Sampling(inputs, signature, seed, calls)
     with Recorder(stored) as recorder:
         reference, ports = as_reference(stored), signatures or signature_ports(stored.model)
-        feeds = [
-            result.feed for result in Stimuli(reference, ports, sampling, recorder).results([])
-        ]
-        # Where the usual inputs gave NaN, better ones come first, and they are enough.
-        count = None if inputs else calls * len({feed.key for feed in feeds})
-        return [
-            Feed(key, {name: np.array(fed[name]) for name in fed}) for key, fed in feeds[:count]
-        ]
+        results = Stimuli(reference, ports, sampling, recorder).results([])
+        # Where the usual inputs gave no numbers, better ones come first. The usual ones are then
+        # of use only to show what becomes of an infinity.
+        count = len(results) if inputs else calls * len({r.feed.key for r in results})
+        feeds = [r.feed for n, r in enumerate(results) if n < count or _shows_infinity(r)]
+        return [Feed(key, {name: np.array(fed[name]) for name in fed}) for key, fed in feeds]
+
+
+def _shows_infinity(result: Result) -> bool:
+    """And no NaN, of which right devices may make different numbers."""
+    floats = [values for values in result.outputs.values() if values.dtype.kind == "f"]
+    return any(np.isinf(v).any() for v in floats) and not any(np.isnan(v).any() for v in floats)
 
 
 def at_stored_sizes(model: Model, feeds: Sequence[Feed], path: PathLike | None) -> list[Feed]:

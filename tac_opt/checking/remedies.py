@@ -47,7 +47,7 @@ def rescaling(culprit: Culprit) -> Remedy:
 def find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite]) -> Remedy:
     """Tries forms in the order in which the solver would choose them, on the culprit alone."""
     ops = culprit.ops
-    if len(ops) > _MOST_OPS:
+    if len(ops) > _MOST_OPS or culprit.finding.loses_infinity:
         return Remedy(ON_CPU, {position: {None} for position in range(len(ops))})
     banned: dict[int, set[str | None]] = {}
     for position, op in enumerate(ops):

@@ -137,7 +137,7 @@ class TestedFile:
         _check_ports(stored.model, self._file.model, f"{path} was not deployed from {stored.label}")
         self._inlined, self._is_probed = without_cpu_calls(self._file.model), False
         self.signatures = self._file.plan.signatures  # at the sizes that it was solved for
-        self.accepted_error = 0.0  # a file does not record stored budget
+        self.accepted_error = 0.0  # a file does not record its budget
         self.retyped = _retyped_ops(stored.model, self._inlined)
 
     def probes(self, original: Model, outputs_agree: bool) -> list[Probe]:

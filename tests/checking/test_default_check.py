@@ -10,7 +10,7 @@ import tac_opt
 from tac_opt.backends.ethos_u import compiler as vela
 from tac_opt.base.errors import MismatchError
 from tac_opt.checking import accelerators
-from tac_opt.model import Op
+from tac_opt.model import Op, Tensor
 from tac_opt.runtime import micro
 from tac_opt.runtime.engines import GpuModel
 from tac_opt.runtime.litert import CpuModel
@@ -18,6 +18,8 @@ from tac_opt.runtime.targets.hosted import LocalTarget
 from tac_opt.runtime.targets.target import Patience
 from tac_opt.transforms import cleanup
 from testkit import faulty_models
+from testkit.differential.generator import random_case
+from testkit.differential.trial import Bench
 from testkit.faulty_models import EAGER
 from testkit.graphs import Graph, chain, convolutions
 from tests.resources import (
@@ -164,6 +166,38 @@ def test_with_no_right_file_none_is_written(file, tmp_path, command):
     assert not (tmp_path / "plan.json").exists()
     with pytest.raises(MismatchError):
         tac_opt.solve(model, deploy=file, profile=profile, pins=["type:POW=GPU"], rewrites=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "device"), [("TOPK_V2", "CPU"), ("LOG", "CPU"), ("NEG", "GPU")])
+def test_only_an_op_that_loses_an_infinity_is_kept_from_the_gpu(file, tmp_path, kind, device):
+    require_gpu()
+    graph, samples = Graph(), None
+    fed = np.random.default_rng(5).normal(size=(1, 4, 4, 16)).astype(np.float32)
+    x = graph.op("RELU", graph.input(fed.shape))
+    if kind != "LOG":  # of which random inputs make minus infinity
+        x, fed[..., :8] = graph.op("NEG", x), np.inf
+        np.savez(samples := tmp_path / "samples.npz", fed)
+    if kind == "TOPK_V2":
+        graph.op(kind, x, Tensor.constant("k", np.int32(12)), shape=(1, 4, 4, 12))
+        graph.subgraph.ops[-1].outputs += (Tensor("places", "int32", (1, 4, 4, 12)),)
+    else:
+        graph.op(kind, x)
+    model = graph.save(tmp_path)
+    pins, overrides = ["index:0=GPU"], {"CPU.op_cost_scale": 1e6}
+    plan = tac_opt.solve(
+        model, deploy=file, inputs=samples, devices="GPU", pins=pins, overrides=overrides
+    )
+    assert verdicts(plan)[-1] == ("compiled-model", "GPU", True)
+    assert (plan.ops[-1].device, len(plan.deploy.repairs)) == (device, device == "CPU")
+    np.testing.assert_allclose(GpuModel(file, 1)([fed])[0], CpuModel(model)([fed])[0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_layer_with_8_bit_weights_that_reads_infinities_is_repaired(tmp_path):
+    require_gpu()
+    with Bench(tmp_path, check=True) as bench:
+        assert bench.verdict(random_case(960285)).fault is None
 
 
 def with_foreign_op(folder, kind, **options):

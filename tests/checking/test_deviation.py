@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tac_opt.checking.deviation import deviation, exceeds_float16
+from tac_opt.checking.deviation import deviation, exceeds_float16, with_infinities
 from tac_opt.model import Quantization, Tensor
 
 NAN, INF = math.nan, math.inf
@@ -32,6 +32,23 @@ def error(expected, actual, dtype="float32", scale=None):
 )
 def test_real_numbers(expected, actual, size):
     assert error(expected, actual) == pytest.approx(size)
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "size"),
+    [
+        ([1, INF, -INF], [1, INF, -INF], 0),
+        ([1, -INF], [1, -3.4e38], 1),
+        ([1, INF], [1, -INF], INF),
+        ([1, INF], [1, NAN], INF),
+        ([1, NAN], [1, 5], 0),
+        ([1, -3e38], [1, -INF], 0),
+    ],
+)
+def test_an_accelerator_must_keep_an_infinity(expected, actual, size):
+    sides = [np.float32(expected)], [np.float32(actual)]
+    found = with_infinities(deviation(Tensor("t", "float32", ()), *sides, False), *sides)
+    assert (found.error, found.skipped) == (size, np.isnan(expected).sum())
 
 
 def test_one_step_of_quantization_is_free_and_integers_are_counted():
