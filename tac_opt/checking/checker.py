@@ -1,4 +1,4 @@
-"""Runs a file on a target, and judges its outputs by those of this machine's CPU."""
+"""Runs a file on a target, and compares its outputs with those of this machine's CPU."""
 
 import math
 import textwrap
@@ -20,9 +20,8 @@ from tac_opt.checking.deviation import (
     in_words,
     with_infinities,
 )
-from tac_opt.checking.gpu_emulation import as_on_gpu
+from tac_opt.checking.gpu_emulation import as_on_gpu, repeatable, steady
 from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
-from tac_opt.checking.repeatable import repeatable, steady
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job

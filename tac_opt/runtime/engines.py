@@ -84,6 +84,8 @@ def open_interpreter(source: Path | bytes, threads: int | None, xnnpack: bool) -
 class Interpreted:
     """The stock interpreter. State lasts from call to call."""
 
+    stateful = False  # if so, it cannot start again without XNNPACK
+
     def __init__(self, source: Path | bytes, threads: int = 1, label: str = "the model") -> None:
         self._source, self._threads = source, threads
         self._label = str(source) if isinstance(source, Path) else label
@@ -108,7 +110,7 @@ class Interpreted:
         return self._interpreter.invoke  # type: ignore[no-any-return]
 
     def _has_state(self) -> bool:
-        raise NotImplementedError
+        return self.stateful
 
     def _attempt(self, invoke: Any, *arguments: Any) -> Any:
         try:

@@ -12,6 +12,7 @@ import pytest
 
 from tac_opt.base import MIB
 from tac_opt.base.isolation import NativeError, Worker
+from tac_opt.base.processes import run_to_end
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -58,6 +59,19 @@ def test_a_busy_child_ends_with_its_killed_parent(kind, tmp_path):
     while is_running(child) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not is_running(child)
+
+
+@pytest.mark.parametrize(
+    ("script", "ending"),
+    [("exit 3", "it stops with exit code 3"), ("kill -s TERM $$", "it crashes (Terminated)")],
+)
+def test_a_program_is_described_by_how_it_ended(script, ending):
+    done = run_to_end(["sh", "-c", f"echo said; echo warned >&2; {script}"], 60)
+    assert (done.ending, done.out, done.err, done.exceeded) == (ending, "said\n", "warned\n", None)
+
+
+def test_a_program_that_is_too_slow_is_killed():
+    assert run_to_end(["sleep", "600"], 0.05).exceeded == "time"
 
 
 def test_a_worker_outlives_the_thread_that_started_it():

@@ -186,9 +186,7 @@ class Tuner:
                     posterior.draw(boldness), Clock(min(self._clock.remaining, _DRAW_SECONDS))
                 )
             fresh = [trial for trial in self._pool.values() if not self._tried(trial.key)]
-            gains = {
-                trial: posterior.expected_gain(trial.parts, best.parts, edge) for trial in fresh
-            }
+            gains = {t: posterior.expected_gain(t.parts, best.parts, edge) for t in fresh}
             if max(gains.values(), default=0) > _WORTH_A_TRIAL:
                 return max(gains, key=gains.__getitem__)
         return None
@@ -271,10 +269,7 @@ class Tuner:
     def _remedy(self, attempt: Attempt, instance: Instance) -> bool:
         """Keeps the solver from a file that failed. False if there is no way left to."""
         assert attempt.failure is not None
-        if (
-            attempt.remedies > 1
-            or sum(attempt.remedies for attempt in self.attempts) >= _MOST_REMEDIES
-        ):
+        if attempt.remedies > 1 or sum(a.remedies for a in self.attempts) >= _MOST_REMEDIES:
             self.ending = "trials"
             return False
         if attempt.remedies:  # the fault is in ops that no candidate stands for

@@ -28,20 +28,13 @@ _GRACE_SECONDS = 5  # the caller gives up first; this ends an agent that it can 
 _WARM_UP_CALLS = 2
 
 
-class _OnCpu(Interpreted):
-    stateful = False
-
-    def _has_state(self) -> bool:
-        return self.stateful
-
-
 class _Loaded:
     """A `Job`, as the fields of a message."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._calls, self._timed = job["calls"], job["calls"][: job["timed"]]
         self._calls_made, self._seconds = 0, 0.0
-        self._engine: _OnCpu | GpuModel
+        self._engine: Interpreted | GpuModel
         if "GPU" in job["accelerators"]:
             threads = job["threads"] * ("CPU" in job["accelerators"])
             try:
@@ -49,7 +42,7 @@ class _Loaded:
             except ImportError:
                 raise DeviceUnavailable("its LiteRT is too old to have a GPU accelerator") from None
         else:
-            self._engine = _OnCpu(job["content"], job["threads"])
+            self._engine = Interpreted(job["content"], job["threads"])
             self._engine.stateful = job["stateful"]
 
     @property
@@ -70,7 +63,7 @@ class _Loaded:
             return [self._call(call) for call in self._timed]
 
         work: Callable[[], object] = one_pass
-        if not copies and isinstance(self._engine, _OnCpu):
+        if not copies and isinstance(self._engine, Interpreted):
             work = self._engine.repeater(self._timed[0]["inputs"])
             self._calls_made += 1
 

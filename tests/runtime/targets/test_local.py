@@ -14,7 +14,7 @@ from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.targets import wire
 from tac_opt.runtime.targets.hosted import LocalTarget
 from tac_opt.runtime.targets.job import one_op_job
-from tac_opt.runtime.targets.opening import open_target
+from tac_opt.runtime.targets.opening import TARGETS, open_target
 from tac_opt.runtime.targets.target import Pace, Patience
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import chain
@@ -78,3 +78,14 @@ def test_a_target_that_is_none_is_refused(text):
 )
 def test_a_host_is_left_for_ssh_to_read(text, host):
     assert open_target(text, None, Patience(1, "")).name == host
+
+
+def test_a_new_kind_of_target_needs_only_a_row(monkeypatch):
+    class Emulator(LocalTarget):
+        pass
+
+    monkeypatch.setitem(TARGETS, "qemu:IMAGE", Emulator)
+    target = open_target("QEMU:pi.img", None, Patience(1, ""))
+    assert (type(target), target.name) == (Emulator, "pi.img")
+    with pytest.raises(InputError, match="adb:SERIAL or qemu:IMAGE"):
+        open_target("qemu", None, Patience(1, ""))
