@@ -37,8 +37,8 @@ def hidden_prices(profile: str, seed: int, most: float = 3) -> dict[str, float]:
     random, prices = np.random.default_rng(seed), {}
 
     def factor(shared: float | None = None) -> float:
-        own = random.uniform(-1, 1)
-        return most ** (own if shared is None else np.clip(shared + own / 2, -1, 1))
+        drawn = random.uniform(-1, 1)
+        return most ** (drawn if shared is None else np.clip(shared + drawn / 2, -1, 1))
 
     for name, device in load_profile(profile).devices.items():
         prices |= {f"{name}.{key}": getattr(device.spec, key) * factor() for key in _OVERHEADS}
@@ -74,7 +74,7 @@ class SimulatedDevice(Target):
             self._known[job] = self.true_us(job.content, job.accelerators) or 1
         noise = self._random.normal(0, self._noise, (len(jobs), pace.rounds))
         return [
-            [self._known[j] * math.exp(x) for x in own] for j, own in zip(jobs, noise, strict=True)
+            [self._known[j] * math.exp(x) for x in row] for j, row in zip(jobs, noise, strict=True)
         ]
 
     def true_us(self, content: bytes, accelerators) -> float:

@@ -260,4 +260,4 @@ def test_a_size_at_which_the_input_reads_stray_memory_is_not_tried(tmp_path, fil
     graph = Graph()
     graph.op("ATAN2", graph.input([1, 70]), graph.weights((1, 70)))
     plan = tac_opt.solve(graph.save(tmp_path), deploy=file)
-    assert [(own.passed, own.detail) for own in plan.deploy.checks] == [(True, "on random inputs")]
+    assert [(c.passed, c.detail) for c in plan.deploy.checks] == [(True, "on random inputs")]

@@ -125,7 +125,7 @@ def test_a_file_that_cannot_use_the_gpu_gives_the_true_factor_and_cause(tmp_path
         x = graph.conv(x, 32)
     graph.op("WHERE", graph.input((4,), "bool"), shape=(1, 1), dtype="int64")
     model, file = graph.save(tmp_path), tmp_path / "a.tflite"
-    one, separate = (tac_opt.solve(model, devices="GPU", deploy=own) for own in (file, None))
+    one, separate = (tac_opt.solve(model, devices="GPU", deploy=path) for path in (file, None))
     factor = one.cost.total / separate.cost.total
     text = said(command("solve", model, "--devices", "GPU", "--deploy", file))
     assert factor > 2
@@ -140,7 +140,7 @@ def test_the_printed_command_survives_a_shell(tmp_path, command):
     file, folder = tmp_path / "fast one.tflite", tmp_path / "a; b"
     lines = command("solve", model, "--deploy", file, "-o", folder).stdout.splitlines()
     commands = [shlex.split(x.partition(": ")[2]) for x in lines if x.startswith("Check it with")]
-    assert commands == [["tac-opt", "verify", str(model), str(own)] for own in (folder, file)]
+    assert commands == [["tac-opt", "verify", str(model), str(path)] for path in (folder, file)]
 
 
 @pytest.mark.checks

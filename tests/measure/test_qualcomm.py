@@ -115,4 +115,4 @@ def test_each_exported_function_compiles_as_one_partition(compiler, tmp_path, na
     plan = tac_opt.solve(real_model(name), **EAGER, output=tmp_path)
     pieces = [read_model(path) for path in tmp_path.glob("func_*_NPU_*")]
     assert len(pieces) == plan.partitions["NPU"] > 0
-    assert {(own.partitions, len(own.left)) for own in map(compiler.convert, pieces)} == {(1, 0)}
+    assert {(c.partitions, len(c.left)) for c in map(compiler.convert, pieces)} == {(1, 0)}

@@ -47,14 +47,14 @@ def check_every_layout(path, recording, saved):
     """The times add up to the first subgraph's events, and a builtin op's is its own events'."""
     model, runs = read_sized_model(path), recording.runs
     ops = {(subgraph, op.index): op for subgraph, op in model.all_ops()}
-    total, own = 0, {}
+    total, by_place = 0, {}
     for event in (event for run in runs for event in calls_of(run)):
         op = ops.get((event.subgraph, event.number)) if event.kind == OPERATOR else None
         if op and op.is_weight_op:
             continue
         total += event.us / len(runs) * (event.subgraph == 0)
         if op and not op.called_subgraphs:
-            own.setdefault((event.subgraph, event.number), []).append(event.us)
+            by_place.setdefault((event.subgraph, event.number), []).append(event.us)
     rounding = len(calls_of(runs[0])) / 2
     layouts = [(as_proto(path, runs), 0.001), (as_text(path, runs), 1), (recording.summary, 1)]
     for content, step in layouts[: 1 if len(ops) > 1000 else None]:
@@ -63,7 +63,7 @@ def check_every_layout(path, recording, saved):
             total, abs=step * (rounding + 1)
         )
         assert {e.subgraph for e in calls_of(runs[0])} <= {subgraph for subgraph, _ in found}
-        for place, times in own.items():
+        for place, times in by_place.items():
             assert found[place].us == pytest.approx(np.mean(times), abs=step)
     return model
 

@@ -111,14 +111,14 @@ def test_state_that_passes_between_stages_is_as_in_the_stock_interpreter(tmp_pat
     assert tac_opt.solve(model, **TWO_CPUS, pins=["name:^gpu=CPU1"], output=out).state
     inputs = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
     stock, runner = load(model), tac_opt.Runner(out)
-    expected = [invoke(stock, [own])[0] for own in inputs]
-    source = ({"arr_0": own} for own in inputs)
+    expected = [invoke(stock, [sample])[0] for sample in inputs]
+    source = ({"arr_0": sample} for sample in inputs)
     stream = runner.stream(source)
     found = [np.array(*result.values()) for result in islice(stream, 30)]
     stream.close()
     np.testing.assert_allclose(found, expected[:30], atol=1e-6)
     # The inputs that were under way have been finished, so the rest follow on.
-    rest = [np.array(*runner(own).values()) for own in source]
+    rest = [np.array(*runner(sample).values()) for sample in source]
     np.testing.assert_allclose(rest, expected[-len(rest) :], atol=1e-6)
 
 

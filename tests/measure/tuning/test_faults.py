@@ -26,7 +26,7 @@ def tune(tmp_path):
 
 def blamed(plan):
     return {
-        op.name: (f.kind, f.remedy) for f in plan.tuning.faults for own in f.places for op in own
+        op.name: (f.kind, f.remedy) for f in plan.tuning.faults for ops in f.places for op in ops
     }
 
 
@@ -55,13 +55,13 @@ def test_in_float32_nothing_overflows(tune, tmp_path):
 )
 def test_an_equivalent_form_comes_before_the_cpu(tune, tmp_path, build, remedy):
     plan = tune(model := getattr(faulty_models, build)(tmp_path))
-    assert ({own for _, own in blamed(plan).values()}, plan.accelerated) == ({remedy}, 1)
+    assert ({cure for _, cure in blamed(plan).values()}, plan.accelerated) == ({remedy}, 1)
     assert is_right(model, plan)
     settings = {"profile": faulty_models.unwary_profile(tmp_path), "overrides": EAGER}
     later = tac_opt.solve(model, devices="GPU", costs=plan.tuning.costs_file, **settings)
     assert (remedy in later.rewriting.ops, later.accelerated) == (True, 1)
     plain = tune(model, rewrites=False)
-    assert {own for _, own in blamed(plain).values()} == {"CPU"}
+    assert {cure for _, cure in blamed(plain).values()} == {"CPU"}
     assert 0.5 < plain.accelerated < 1
 
 

@@ -29,7 +29,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def tune(device, file):
-    return lambda **own: tac_opt.tune(DETECTOR, deploy=file, gpu_precision="float32", **own)
+    return lambda **more: tac_opt.tune(DETECTOR, deploy=file, gpu_precision="float32", **more)
 
 
 def test_the_file_is_the_one_that_was_timed_and_its_plan_has_the_corrected_prices(
@@ -128,8 +128,8 @@ def test_this_machine_times_and_checks_every_trial(file, command, tmp_path):
     require_gpu()
     result = command("tune", DETECTOR, "--deploy", file, "--json", "-", "-o", tmp_path / "export")
     plan = json.loads(result.stdout)
-    trials = {own["name"]: own for own in plan["tuning"]["trials"]}
-    assert all(own["correct"] and own["measured"] > 0 < own["predicted"] for own in trials.values())
+    trials = {t["name"]: t for t in plan["tuning"]["trials"]}
+    assert all(t["correct"] and t["measured"] > 0 < t["predicted"] for t in trials.values())
     assert {"cpu", "delegate:GPU", "plan 1"} <= trials.keys()
     assert trials[plan["tuning"]["winner"]]["accelerators"] == plan["deploy"]["accelerators"]
     assert "Trying plan 1" in result.stderr

@@ -127,7 +127,7 @@ def test_a_gpu_that_does_not_work_is_an_error_only_if_named(phone, file):
     phone.takes(gpu="none")
     plan = tac_opt.tune(DETECTOR, deploy=file, target="adb")
     assert plan.deploy.accelerators == ["CPU"]
-    assert any("GPU is left out" in own and "Failed to compile" in own for own in plan.warnings)
+    assert any("GPU is left out" in w and "Failed to compile" in w for w in plan.warnings)
     with pytest.raises(tac_opt.TargetError, match="--devices GPU"):
         tac_opt.tune(DETECTOR, deploy=file, target="adb", devices="GPU")
 

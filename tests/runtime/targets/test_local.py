@@ -49,10 +49,10 @@ def job(tmp_path):
 def test_jobs_take_turns_and_outlast_one_that_fails(job):
     with LocalTarget(Patience(60, "")) as target:
         jobs = [job(kind) for kind in ("NEG", "ABS", "SQUARE", "RELU")]
-        assert [len(own) for own in target.time(jobs, Pace(1e-4, rounds=3))] == [3] * 4
+        assert [len(times) for times in target.time(jobs, Pace(1e-4, rounds=3))] == [3] * 4
         with pytest.raises(RuntimeFailure, match="cannot run"):
             target.run(job("LOGICAL_NOT"))
-        assert [target.run(own)[0][0].tolist() for own in jobs[:2]] == [[-1, 2], [1, 2]]
+        assert [target.run(j)[0][0].tolist() for j in jobs[:2]] == [[-1, 2], [1, 2]]
 
 
 def test_a_job_that_hangs_is_told_from_the_end_of_the_clock(job):

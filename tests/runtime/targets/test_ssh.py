@@ -54,7 +54,7 @@ def test_stopping_the_server_midway_keeps_the_best_file(board, tmp_path):
     with subprocess.Popen([*line, *FLAGS], stderr=subprocess.PIPE, text=True) as tuning:
         assert "Trying plan 1\n" in tuning.stderr
         orphans, rest = board.stop(), tuning.stderr.read()
-    errors = [own for own in rest.splitlines() if own.startswith(("error", "Traceback"))]
+    errors = [line for line in rest.splitlines() if line.startswith(("error", "Traceback"))]
     assert (tuning.returncode, len(errors)) == (2, 1)
     assert errors[0].startswith(f"error: lost the connection to {HOST}")
     saved = json.loads(report.read_text())["tuning"]
@@ -104,7 +104,7 @@ def test_what_the_board_lacks_is_named_with_its_remedy(board, tmp_path, script, 
 def test_a_board_that_is_off_is_one_error(board, tmp_path, command, name):
     board.stop()
     written = tmp_path / "written.tflite"
-    own = {"tune": ["--deploy", written], "measure": ["-o", written]}
-    result = command(name, DETECTOR, *own.get(name, [DETECTOR, "--on-devices"]), *FLAGS)
+    rest = {"tune": ["--deploy", written], "measure": ["-o", written]}
+    result = command(name, DETECTOR, *rest.get(name, [DETECTOR, "--on-devices"]), *FLAGS)
     assert (result.exit_code, written.exists()) == (2, False)
     assert result.stderr.splitlines()[-1].startswith(f"error: cannot connect to {HOST}: ssh:")
