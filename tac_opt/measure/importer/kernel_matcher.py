@@ -6,7 +6,7 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
-from tac_opt.measure.importer.kernels import (
+from tac_opt.measure.importer.delegate_kernels import (
     LOOKUP,
     WEIGHTED,
     Engine,

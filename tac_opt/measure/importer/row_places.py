@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice, product
 
 from tac_opt.base import shorten
-from tac_opt.measure.importer.kernels import engine_of, kinds_of, recipe_of
+from tac_opt.measure.importer.delegate_kernels import engine_of, kinds_of, recipe_of
 from tac_opt.measure.importer.nodes import COMPOSITE, Node, nodes_of
 from tac_opt.measure.importer.profile_rows import OtherModelError, Row
 from tac_opt.model import Model, Op, Tensor

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from tac_opt.base import first_few, plural
-from tac_opt.measure.importer.kernel_matcher import KernelMatcher
-from tac_opt.measure.importer.kernels import (
+from tac_opt.measure.importer.delegate_kernels import (
     TRANSFER,
     WEIGHTED,
     Engine,
@@ -18,6 +17,7 @@ from tac_opt.measure.importer.kernels import (
     is_attention,
     kinds_of,
 )
+from tac_opt.measure.importer.kernel_matcher import KernelMatcher
 from tac_opt.measure.importer.nodes import COMPOSITE, Node, nodes_of, placed_ops
 from tac_opt.measure.importer.profile_rows import INTERNAL, OtherModelError, Row
 from tac_opt.measure.importer.row_places import (

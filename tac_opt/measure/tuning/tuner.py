@@ -21,9 +21,9 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request, listed_faults, with_faults
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.measure.overheads import launch_and_upload_workloads
+from tac_opt.measure.tuning.paired_timing import Timing, measured_us, race, time_alone
 from tac_opt.measure.tuning.posterior import Observation, Posterior
 from tac_opt.measure.tuning.prices import Factors, corrected, overhead_parts, prices_of
-from tac_opt.measure.tuning.race import Timing, measured_us, race, time_alone
 from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_files
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.planner.resizing import search_resizable

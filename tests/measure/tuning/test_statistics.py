@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tac_opt
 from tac_opt.formulation.instance import with_devices
+from tac_opt.measure.tuning.paired_timing import Timing, measured_us, race
 from tac_opt.measure.tuning.posterior import Observation, Posterior
 from tac_opt.measure.tuning.prices import OPS, Price, corrected, price_parts, prices_of
-from tac_opt.measure.tuning.race import Timing, measured_us, race
 from tac_opt.placement import score
 from tests.resources import DETECTOR
 
