@@ -1,28 +1,29 @@
-"""Runs a file on a target, and judges its outputs by those of this machine's CPU."""
+"""Runs a file on a target, and compares its outputs with those of this machine's CPU."""
 
 import math
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from itertools import chain
+
+import numpy as np
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.checks import Check
+from tac_opt.checking.checks import Check, named_outputs
 from tac_opt.checking.deviation import (
     FLOAT32_TOLERANCE,
     ROUNDED_TOLERANCE,
     deviation,
     exceeds_float16,
     in_words,
+    with_infinities,
 )
-from tac_opt.checking.gpu_emulation import as_on_gpu
-from tac_opt.checking.pieces import Piece, Pieces, pieces_by_subgraph
-from tac_opt.checking.sensitive_ops import behind, chosen_values, stage_ends
-from tac_opt.graph.state import in_file_order
+from tac_opt.checking.gpu_emulation import as_on_gpu, repeatable, steady
+from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.runtime.repeatable import repeatable
+from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import FaultKind
@@ -40,16 +41,30 @@ class Subject:
     accelerated: Collection[Op]  # of those, the ones that are not for the CPU
     on_gpu: Collection[Op]
     feeds: Sequence[Feed]
+    # A lost infinity may do no harm inside a model, so a piece must keep them only if the whole
+    # has lost one.
+    keeps_infinities: bool = True
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(tensor.is_quantized for _, op in self.plain.all_ops() for tensor in op.tensors)
+
+    def reference(self, float16: bool) -> Model:
+        """A model in which the CPU computes what right accelerators would."""
+        return steady(ModelFile(as_on_gpu(self.plain, self.on_gpu, float16))).model
 
 
 @dataclass(frozen=True)
 class Finding:
+    """What a run on a target showed."""
+
     fault: FaultKind | None = None
     detail: str = ""  # completes "the file ..."
     outputs: list[Check] = field(default_factory=list)
     is_emulated: bool = False  # the fault is that of float16 as the CPU imitates it
     real_outputs: list[Check] = field(default_factory=list)  # if so, the target's own
     in_stages: bool = False  # some outputs differ, but only because the model amplifies rounding
+    loses_infinity: bool = False  # it gives something else where the CPU gives an infinity
 
     @property
     def runs(self) -> bool:
@@ -59,13 +74,15 @@ class Finding:
 UNTESTABLE = Finding()  # of a piece that the CPU cannot run either
 
 
+@dataclass
 class Checker:
-    def __init__(
-        self, target: Target, host: Target, threads: int, float16: bool, tolerance: float | None
-    ) -> None:
-        """Without a `tolerance`, it suits the precision."""
-        self.tolerance = tolerance
-        self.target, self.host, self.threads, self.float16 = target, host, threads, float16
+    """Runs files and pieces of them on a `target`, and their references on the `host`."""
+
+    target: Target
+    host: Target
+    threads: int
+    float16: bool
+    tolerance: float | None  # without one, it suits the precision
 
     @property
     def emulates_float16(self) -> bool:
@@ -79,8 +96,9 @@ class Checker:
         """`job` is that of the subject's file. Raises if the CPU cannot run the model."""
         job = job or self.job(subject.file, subject.accelerators, subject.feeds)
         found = self._compared(subject, job)
-        if found.fault != "wrong" or not self._may_amplify(subject, found):
+        if found.fault != "wrong" or not self._is_behind_sensitive_ops(subject, found):
             return found
+        subject = replace(subject, keeps_infinities=found.loses_infinity)
         for pieces in self.pieces(subject, subject.accelerated, for_any_piece=False):
             if (staged := self.check_piece(subject, pieces, pieces.ops)) is UNTESTABLE:
                 return found
@@ -88,18 +106,19 @@ class Checker:
                 return replace(found, fault=staged.fault)
         if found.is_emulated:
             return Finding(outputs=found.real_outputs)
-        excused = [own if own.ok else replace(own, tolerance=None) for own in found.outputs]
+        excused = [c if c.ok else replace(c, tolerance=None) for c in found.outputs]
         return Finding(outputs=excused, in_stages=True)
 
     def pieces(self, subject: Subject, ops: Collection[Op], for_any_piece: bool) -> list[Pieces]:
         """With no `ops`, they are of the whole model."""
-        ops = ops or [op for _, op in subject.plain.all_ops()]
-        found = pieces_by_subgraph(
-            subject.plain, ops, subject.feeds, partial(self._stage_ends, subject)
-        )
-        reference = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16=False))
-        for own in found:
-            own.record(reference, self.host, for_any_piece)
+        plain, chosen, found = subject.plain, set(ops), []
+        reference = subject.reference(float16=False)
+        for index, graph in enumerate(plain.subgraphs):
+            placed = (op for op in graph.ops if not op.is_weight_op)
+            if group := [op for op in placed if op in chosen or not ops]:
+                ends = self._stage_ends(subject, graph)
+                found.append(pieces := Pieces(plain, index, group, subject.feeds, ends))
+                pieces.record(reference, self.host, for_any_piece)
         return found
 
     def cut(self, subject: Subject, pieces: Pieces, ops: Sequence[Op]) -> Piece | None:
@@ -110,10 +129,12 @@ class Checker:
     ) -> Finding:
         if (piece := self.cut(subject, pieces, ops)) is None:
             return Finding()
-        body = set(piece.model.subgraphs[0].ops)
+        (model, feeds), body = piece, set(piece.model.subgraphs[0].ops)
         on_gpu = body if "GPU" in subject.accelerators else set()
-        part = Subject(piece.model, subject.accelerators, piece.model, body, on_gpu, piece.feeds)
-        job = self.job(piece.model, subject.accelerators, piece.feeds)
+        part = replace(
+            subject, file=model, plain=model, accelerated=body, on_gpu=on_gpu, feeds=feeds
+        )
+        job = self.job(model, subject.accelerators, feeds)
         try:
             return self._compared(part, job, only_runs)
         except JOB_FAILURES:
@@ -128,7 +149,7 @@ class Checker:
         emulates = bool(subject.on_gpu) and self.emulates_float16
         if only_runs or not (actual or emulates):
             return Finding()
-        expected = self._on_cpu(subject, job, float16=False)
+        expected = self._expected(subject, job)
         float16 = self.float16 and bool(subject.accelerated) and not emulates
         found = self._judged(subject, expected, actual, float16) if actual else Finding()
         if found.fault or not emulates:
@@ -143,9 +164,19 @@ class Checker:
             detail=f"{halved.detail}, in emulated float16",
         )
 
+    def _expected(self, subject: Subject, job: Job) -> list[list[Array]]:
+        """The reference has float weights, and may make NaN where the model makes an infinity."""
+        expected = self._on_cpu(subject, job, float16=False)
+        is_finite = all(np.isfinite(v).all() for v in chain(*expected) if v.dtype.kind == "f")
+        if not is_finite and as_on_gpu(subject.plain, subject.on_gpu, False) is not subject.plain:
+            as_stored = self._on_cpu(replace(subject, on_gpu=()), job, float16=False)
+            for values, stored in zip(chain(*expected), chain(*as_stored), strict=True):
+                if values.dtype.kind == "f" and values.shape == stored.shape:
+                    np.copyto(values, stored, where=np.isinf(stored))
+        return expected
+
     def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> list[list[Array]]:
-        model = _steady(as_on_gpu(subject.plain, subject.on_gpu, float16))
-        if model is subject.file:  # which saves writing it again
+        if (model := subject.reference(float16)) is subject.file:  # which saves writing it again
             return self.host.run(replace(job, accelerators=ON_CPU, threads=1))
         return self.host.run(make_job(model, subject.feeds))
 
@@ -164,15 +195,19 @@ class Checker:
         actual: list[list[Array]],
         float16: bool,
     ) -> Finding:
-        is_rounded = float16 or _is_quantized(subject.plain)
+        is_rounded = float16 or subject.is_quantized
         usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE
-        tolerance, checks = self.tolerance or usual, []
+        tolerance, checks, loses = self.tolerance or usual, [], False
         for name, tensor, position, calls in _outputs(subject):
             wanted, got = (
                 [_comparable(subject, n, tensor, side[n][position]) for n in calls]
                 for side in (expected, actual)
             )
-            error, compared, skipped = deviation(tensor, wanted, got, float16)
+            found = finite = deviation(tensor, wanted, got, float16)
+            # Not on a CPU alone, where many kernels clamp an infinity to the largest float.
+            if subject.accelerated and subject.keeps_infinities:
+                found = with_infinities(finite, wanted, got)
+            (error, compared, skipped), loses = found, loses or found.error > finite.error
             checks.append(Check(name, tensor.name, error, "relative", tolerance, compared, skipped))
         worst = max(checks, key=lambda check: check.error, default=None)
         if worst is None or worst.ok:
@@ -180,33 +215,29 @@ class Checker:
         where = f"in {shorten(worst.name, 40)!r}"
         fed = (value for feed in subject.feeds for value in feed.inputs.values())
         overflows = float16 and any(map(exceeds_float16, chain(fed, *expected)))
-        return Finding(
-            "overflow" if overflows else "wrong", f"{in_words(worst.error)} {where}", checks
-        )
+        detail = f"{in_words(worst.error)} {where}"
+        return Finding("overflow" if overflows else "wrong", detail, checks, loses_infinity=loses)
 
     def _stage_ends(self, subject: Subject, graph: Subgraph) -> set[Tensor]:
-        is_rounded = (self.float16 and bool(subject.accelerated)) or _is_quantized(subject.plain)
+        is_rounded = (self.float16 and bool(subject.accelerated)) or subject.is_quantized
         ops = () if self.target.fuses_ops else graph.ops
         rounded = (t for op in ops for t in op.outputs if t.is_quantized and not t.is_constant)
         return stage_ends(graph, is_rounded).union(rounded)
 
-    def _may_amplify(self, subject: Subject, found: Finding) -> bool:
+    def _is_behind_sensitive_ops(self, subject: Subject, found: Finding) -> bool:
         graphs = subject.plain.subgraphs
-        amplified = {t for graph in graphs for t in behind(graph, self._stage_ends(subject, graph))}
+        sensitive = {t for graph in graphs for t in behind(graph, self._stage_ends(subject, graph))}
         pairs = zip(found.outputs, _outputs(subject), strict=True)
-        return all(c.ok or (c.error < math.inf and own[1] in amplified) for c, own in pairs)
+        return all(c.ok or (c.error < math.inf and output[1] in sensitive) for c, output in pairs)
 
 
-def _outputs(subject: Subject) -> list[tuple[str, Tensor, int, list[int]]]:
-    """Each with its name, its position in its subgraph, and the calls that make it."""
-    model, keys, outputs = subject.plain, [feed.key for feed in subject.feeds], []
-    for key in dict.fromkeys(keys):
-        entry, prefix = model.entries_by_key()[key], f"{key}: " * (len(set(keys)) > 1)
-        calls = [number for number, own in enumerate(keys) if own == key]
-        positions = {t: n for n, t in enumerate(model.subgraphs[entry.subgraph].outputs)}
-        named = (item for item in entry.outputs.items() if item[1] in positions)
-        outputs += [(prefix + name, t, positions[t], calls) for name, t in named]
-    return outputs
+def _outputs(subject: Subject) -> Iterator[tuple[str, Tensor, int, list[int]]]:
+    """Each with its label, its position in its subgraph, and the calls that make it."""
+    by_key = subject.plain.entries_by_key()
+    entries = [by_key[feed.key] for feed in subject.feeds]
+    for label, _, tensor, calls in named_outputs(entries):
+        if tensor in (returned := subject.plain.subgraphs[entries[calls[0]].subgraph].outputs):
+            yield label, tensor, max(n for n, t in enumerate(returned) if t is tensor), calls
 
 
 def _comparable(subject: Subject, call: int, output: Tensor, values: Array) -> Array:
@@ -221,11 +252,3 @@ def _comparable(subject: Subject, call: int, output: Tensor, values: Array) -> A
         if is_choice and op.operands[0] in fed and op.integers(1) and values.size:
             return chosen_values(op, fed[op.operands[0]], values)
     return values
-
-
-def _is_quantized(model: Model) -> bool:
-    return any(tensor.is_quantized for _, op in model.all_ops() for tensor in op.tensors)
-
-
-def _steady(model: Model) -> Model:
-    return repeatable(in_file_order(model))

@@ -27,6 +27,8 @@ _FAMILIES: tuple[Family, ...] = get_args(Family)
 
 
 class Price(NamedTuple):
+    """One of a device's prices, which tuning scales by a factor."""
+
     device: str
     kind: str  # a family of ops, OPS, or one of the OVERHEADS
 
@@ -35,6 +37,7 @@ Factors: TypeAlias = Mapping[Price, float]  # a price that is absent stays as it
 
 
 def prices_of(devices: Sequence[str]) -> list[Price]:
+    """All that tuning can correct for those devices."""
     return [Price(device, kind) for device in devices for kind in (OPS, *_FAMILIES, *OVERHEADS)]
 
 
@@ -49,13 +52,15 @@ def corrected(devices: Sequence[Hardware], factors: Factors) -> list[Hardware]:
 
 def corrected_keys(device: Hardware, factors: Factors) -> dict[str, object]:
     """The keys of its profile that change."""
-    own, spec = {p.kind: f for p, f in factors.items() if p.device == device.name}, device.spec
-    keys: dict[str, object] = {"median_error": None} if own else {}
-    for kind in own.keys() & OVERHEADS.keys():
-        keys |= {key: _tidy(getattr(spec, key) * own[kind]) for key in OVERHEADS[kind]}
-    if OPS in own:
-        scales = {f: _tidy(spec.family_scale.get(f, 1) * own[f] / own[OPS]) for f in _FAMILIES}
-        keys["op_cost_scale"] = _tidy(spec.op_cost_scale * own[OPS])
+    by_kind, spec = {p.kind: f for p, f in factors.items() if p.device == device.name}, device.spec
+    keys: dict[str, object] = {"median_error": None} if by_kind else {}
+    for kind in by_kind.keys() & OVERHEADS.keys():
+        keys |= {key: _tidy(getattr(spec, key) * by_kind[kind]) for key in OVERHEADS[kind]}
+    if OPS in by_kind:
+        scales = {
+            f: _tidy(spec.family_scale.get(f, 1) * by_kind[f] / by_kind[OPS]) for f in _FAMILIES
+        }
+        keys["op_cost_scale"] = _tidy(spec.op_cost_scale * by_kind[OPS])
         keys["family_scale"] = {family: scale for family, scale in scales.items() if scale != 1}
     return keys
 
@@ -87,6 +92,15 @@ def price_parts(instance: Instance, placed: Score, factors: Factors) -> dict[Pri
     # What is left is mostly the marks, which are copies on the CPU.
     parts[Price(HOST, "movement")] += max(0.0, placed.total - sum(parts.values()))
     return {price: float(part) / factors.get(price, 1) for price, part in parts.items() if part > 0}
+
+
+def overhead_parts(device: Hardware, uploaded: int | None) -> dict[Price, float]:
+    """By price, what a call pays with one input of that many bytes; with None, only its launch."""
+    spec, paid = device.spec, {"launch": device.spec.launch_cost}
+    if uploaded is not None:
+        paid["transfer"] = 2 * spec.transfer_fixed * spec.transfer_scale
+        paid["byte"] = uploaded * spec.upload_per_byte * spec.transfer_scale
+    return {Price(device.name, kind): part for kind, part in paid.items() if part}
 
 
 def _tidy(price: float) -> float:

@@ -28,20 +28,13 @@ _GRACE_SECONDS = 5  # the caller gives up first; this ends an agent that it can 
 _WARM_UP_CALLS = 2
 
 
-class _OnCpu(Interpreted):
-    stateful = False
-
-    def _has_state(self) -> bool:
-        return self.stateful
-
-
 class _Loaded:
     """A `Job`, as the fields of a message."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._calls, self._timed = job["calls"], job["calls"][: job["timed"]]
         self._calls_made, self._seconds = 0, 0.0
-        self._engine: _OnCpu | GpuModel
+        self._engine: Interpreted | GpuModel
         if "GPU" in job["accelerators"]:
             threads = job["threads"] * ("CPU" in job["accelerators"])
             try:
@@ -49,7 +42,7 @@ class _Loaded:
             except ImportError:
                 raise DeviceUnavailable("its LiteRT is too old to have a GPU accelerator") from None
         else:
-            self._engine = _OnCpu(job["content"], job["threads"])
+            self._engine = Interpreted(job["content"], job["threads"])
             self._engine.stateful = job["stateful"]
 
     @property
@@ -70,7 +63,7 @@ class _Loaded:
             return [self._call(call) for call in self._timed]
 
         work: Callable[[], object] = one_pass
-        if not copies and isinstance(self._engine, _OnCpu):
+        if not copies and isinstance(self._engine, Interpreted):
             work = self._engine.repeater(self._timed[0]["inputs"])
             self._calls_made += 1
 
@@ -123,7 +116,7 @@ def _listen(requests: SimpleQueue[dict[str, Any]]) -> None:
         os._exit(0)  # also in the middle of a call, and without destructors, which can hang
 
 
-def serve() -> None:
+def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever native code prints belongs in the log
     import ai_edge_litert.interpreter  # noqa: F401 (fails early if LiteRT is missing)
@@ -146,8 +139,9 @@ def serve() -> None:
 
 
 def run_as_program() -> None:
+    """Answers requests until its input ends. The last line of its log says why it failed."""
     try:
-        serve()
+        _serve()
     except BaseException as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(1)

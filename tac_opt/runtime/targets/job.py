@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.graph.extraction import extract
 from tac_opt.graph.state import stateful_subgraphs
-from tac_opt.model import Model
+from tac_opt.model import Model, Op
 from tac_opt.tflite.reader import parse_model
 from tac_opt.tflite.writer import model_bytes
 
@@ -37,6 +38,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A file, how to load it, and the calls to make."""
+
     content: bytes
     accelerators: tuple[str, ...]
     calls: list[Call]
@@ -53,9 +56,10 @@ def make_job(
     threads: int = 1,
     float16: bool = False,
 ) -> Job:
+    """Writes the model, and addresses the feeds to that file."""
     content = model_bytes(model)
     written = parse_model(memoryview(content), "the model")
-    entries, keys = written.entries_by_key(), [own.key for own in written.signatures]
+    entries, keys = written.entries_by_key(), [s.key for s in written.signatures]
     calls = []
     for key, inputs in feeds:
         entry = entries[key]
@@ -75,15 +79,10 @@ def make_job(
     return Job(content, tuple(accelerators), calls, timed, stateful, threads, float16)
 
 
-def job_of_piece(
-    piece: Model,
-    inputs: Sequence[Array],
-    accelerators: Sequence[str] = ON_CPU,
-    threads: int = 1,
-    float16: bool = False,
-) -> Job:
-    """For a model with one entry point, called once."""
-    return make_job(piece, [feed_of(piece, inputs)], accelerators, threads, float16)
+def one_op_job(op: Op, value: Array, accelerators: Sequence[str], float16: bool = False) -> Job:
+    """One call of an op with one input, to see what a target can do."""
+    piece = extract(Model([]), [op], op.outputs)
+    return make_job(piece, [feed_of(piece, [value])], accelerators, float16=float16)
 
 
 def feed_of(piece: Model, inputs: Sequence[Array]) -> Feed:

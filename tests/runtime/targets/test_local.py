@@ -13,8 +13,8 @@ from tac_opt.base.isolation import NativeTimeoutError
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.targets import wire
 from tac_opt.runtime.targets.hosted import LocalTarget
-from tac_opt.runtime.targets.job import job_of_piece
-from tac_opt.runtime.targets.opening import open_target
+from tac_opt.runtime.targets.job import one_op_job
+from tac_opt.runtime.targets.opening import TARGETS, open_target
 from tac_opt.runtime.targets.target import Pace, Patience
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import chain
@@ -41,16 +41,18 @@ def test_a_message_arrives_whole_or_not_at_all(array, data, text):
 
 @pytest.fixture
 def job(tmp_path):
-    return lambda kind: job_of_piece(read_model(chain(tmp_path, kind, shape=[2])), [X])
+    return lambda kind: one_op_job(
+        read_model(chain(tmp_path, kind, shape=[2])).subgraphs[0].ops[0], X, ["CPU"]
+    )
 
 
 def test_jobs_take_turns_and_outlast_one_that_fails(job):
     with LocalTarget(Patience(60, "")) as target:
         jobs = [job(kind) for kind in ("NEG", "ABS", "SQUARE", "RELU")]
-        assert [len(own) for own in target.time(jobs, Pace(1e-4, rounds=3))] == [3] * 4
+        assert [len(times) for times in target.time(jobs, Pace(1e-4, rounds=3))] == [3] * 4
         with pytest.raises(RuntimeFailure, match="cannot run"):
             target.run(job("LOGICAL_NOT"))
-        assert [target.run(own)[0][0].tolist() for own in jobs[:2]] == [[-1, 2], [1, 2]]
+        assert [target.run(j)[0][0].tolist() for j in jobs[:2]] == [[-1, 2], [1, 2]]
 
 
 def test_a_job_that_hangs_is_told_from_the_end_of_the_clock(job):
@@ -76,3 +78,14 @@ def test_a_target_that_is_none_is_refused(text):
 )
 def test_a_host_is_left_for_ssh_to_read(text, host):
     assert open_target(text, None, Patience(1, "")).name == host
+
+
+def test_a_new_kind_of_target_needs_only_a_row(monkeypatch):
+    class Emulator(LocalTarget):
+        pass
+
+    monkeypatch.setitem(TARGETS, "qemu:IMAGE", Emulator)
+    target = open_target("QEMU:pi.img", None, Patience(1, ""))
+    assert (type(target), target.name) == (Emulator, "pi.img")
+    with pytest.raises(InputError, match="adb:SERIAL or qemu:IMAGE"):
+        open_target("qemu", None, Patience(1, ""))

@@ -10,7 +10,7 @@ import pytest
 
 import tac_opt
 from tac_opt.base.isolation import NativeError
-from tac_opt.runtime.targets.job import job_of_piece
+from tac_opt.runtime.targets.job import one_op_job
 from tac_opt.runtime.targets.opening import open_target
 from tac_opt.runtime.targets.target import Pace, Patience
 from tac_opt.tflite.reader import read_model
@@ -54,7 +54,7 @@ def test_stopping_the_server_midway_keeps_the_best_file(board, tmp_path):
     with subprocess.Popen([*line, *FLAGS], stderr=subprocess.PIPE, text=True) as tuning:
         assert "Trying plan 1\n" in tuning.stderr
         orphans, rest = board.stop(), tuning.stderr.read()
-    errors = [own for own in rest.splitlines() if own.startswith(("error", "Traceback"))]
+    errors = [line for line in rest.splitlines() if line.startswith(("error", "Traceback"))]
     assert (tuning.returncode, len(errors)) == (2, 1)
     assert errors[0].startswith(f"error: lost the connection to {HOST}")
     saved = json.loads(report.read_text())["tuning"]
@@ -69,7 +69,8 @@ def test_a_crash_on_the_board_is_no_lost_connection(board, tmp_path):
     python = tmp_path / "it's $(a) python"
     python.write_text(f'#!/bin/sh\necho welcome\nulimit -t 4\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    job = job_of_piece(read_model(chain(tmp_path, "NEG", shape=[2])), [np.float32([1, -2])])
+    (op,) = read_model(chain(tmp_path, "NEG", shape=[2])).subgraphs[0].ops
+    job = one_op_job(op, np.float32([1, -2]), ["CPU"])
     with open_target(THERE["target"], str(python), Patience(300, "")) as target:
         with pytest.raises(NativeError, match=r"crashed \((Killed|CPU time)"):
             target.time([job], Pace(0.01, seconds=300))
@@ -103,7 +104,7 @@ def test_what_the_board_lacks_is_named_with_its_remedy(board, tmp_path, script, 
 def test_a_board_that_is_off_is_one_error(board, tmp_path, command, name):
     board.stop()
     written = tmp_path / "written.tflite"
-    own = {"tune": ["--deploy", written], "measure": ["-o", written]}
-    result = command(name, DETECTOR, *own.get(name, [DETECTOR, "--on-devices"]), *FLAGS)
+    rest = {"tune": ["--deploy", written], "measure": ["-o", written]}
+    result = command(name, DETECTOR, *rest.get(name, [DETECTOR, "--on-devices"]), *FLAGS)
     assert (result.exit_code, written.exists()) == (2, False)
     assert result.stderr.splitlines()[-1].startswith(f"error: cannot connect to {HOST}: ssh:")
