@@ -123,7 +123,8 @@ def tune_outcome(
 ) -> Outcome:
     """Like `tune`, but returns what `render_html` takes, also if the target was lost midway."""
     from tac_opt.export.deployment import check_deployable
-    from tac_opt.measure.tuning.session import Order, tune_on
+    from tac_opt.measure.tuning.session import tune_on
+    from tac_opt.measure.tuning.tuner import Order
     from tac_opt.runtime.targets.target import Patience
 
     if (file := settings.get("deploy")) is None:

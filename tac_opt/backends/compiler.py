@@ -2,18 +2,21 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from tac_opt.backends.marked_file import MarkedFile
+from tac_opt.base import first_few, plural, shorten
+from tac_opt.base.errors import MismatchError
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.base.processes import Exit, run_to_end
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.schemas.costs import Verdict
+from tac_opt.schemas.plan import Compilation
 from tac_opt.tflite.writer import write_model
-
-Run = Exit
 
 
 class CompileError(NativeError):
@@ -36,6 +39,17 @@ class Compiler(ABC):
     def judge(self, model: Model) -> list[Verdict]:
         """A verdict on each op of a model with one subgraph. Raises CompileError if it stops."""
 
+    @abstractmethod
+    def compile_plan(
+        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+    ) -> Compilation:
+        """Writes the compiled model to `target`, in a folder that it may fill. Raises MismatchError
+        if the partitions are not those of the `device` in the plan."""
+
+    def is_slow_on(self, model: Model) -> bool:
+        """Whether a check should ask only for its division of the model."""
+        return False
+
     def model_failure(self, model: Model) -> str | None:
         """Why it takes no op at all of the model, if something in it rules that out."""
         return None
@@ -50,9 +64,26 @@ class Compiler(ABC):
                 f"{self.name} fails even on a model of one op for {self.chip}: {error}"
             ) from None
 
+    def check_division(
+        self, stays: list[str], left: list[str], planned: int, partitions: int
+    ) -> None:
+        """`stays` and `left` name the ops outside the NPU, by the plan and by the compiler."""
+        differences = {
+            "refuses": Counter(left) - Counter(stays),
+            "takes or drops": Counter(stays) - Counter(left),
+        }
+        faults = []
+        for verb, names in differences.items():
+            if listed := [repr(shorten(name)) for name in names]:
+                faults.append(f"it {verb} {plural(names.total(), 'op')} ({first_few(listed, 3)})")
+        if partitions != planned:
+            faults.append(f"it makes {plural(partitions, 'partition')}, not {planned}")
+        if faults:
+            raise MismatchError(f"{self.name} does not follow the plan: {', and '.join(faults)}")
+
     def run(
         self, command: Sequence[str], folder: Path, seconds: float, env: Mapping[str, str] = {}
-    ) -> Run:
+    ) -> Exit:
         """It ends with this process, and its children end with it."""
         try:
             done = run_to_end(command, min(seconds, 1e6), cwd=folder, env={**os.environ, **env})

@@ -37,22 +37,24 @@ _NO_FEEDS = "the input gave no results on the CPU to compare with"
 Feeds = Callable[[], list[Feed]]  # drawn only if they are needed; empty if the input does not run
 
 
-class Verdict(NamedTuple):
+class Tested(NamedTuple):
+    """One check of a file, and the way to its cause if it failed."""
+
     check: FileCheck
     diagnose: Callable[[], list[Ban]] = list  # finds what the next plan must avoid, which is slow
 
 
 def on_gpu(
     outcome: Outcome, device: Hardware, feeds: Feeds, has_samples: bool, clock: Clock
-) -> Iterator[Verdict]:
+) -> Iterator[Tested]:
     """In float32, and on real samples in float16 too: random ones say nothing of overflow."""
     result = partial(FileCheck, COMPILED_MODEL.name, "GPU")
     with LocalTarget(_patience()) as gpu, LocalTarget(_patience()) as host:
         if lack := backend_of(device).not_run(device) or gpu.lacks("GPU"):
-            yield Verdict(result(None, detail=lack))
+            yield Tested(result(None, detail=lack))
             return
         if not (drawn := feeds()):
-            yield Verdict(result(None, detail=_NO_FEEDS))
+            yield Tested(result(None, detail=_NO_FEEDS))
             return
         subject, placed = subject_of(outcome, drawn)
         subject = replace(subject, accelerators=("GPU", "CPU"), accelerated=subject.on_gpu)
@@ -67,13 +69,13 @@ def on_gpu(
                 tested, finding = _gpu_finding(checker, gpu, outcome, device, subject)
             except TimeLimitError:
                 waited = f"a run in {precision} did not end within {DEVICE_SECONDS * rounds} s"
-                yield Verdict(result(None, detail=waited))
+                yield Tested(result(None, detail=waited))
                 return
             except JOB_FAILURES as error:
-                yield Verdict(result(None, detail=f"the CPU gave nothing to compare with: {error}"))
+                yield Tested(result(None, detail=f"the CPU gave nothing to compare with: {error}"))
                 return
             check = result(*_summary(finding, f"in {precision}"))
-            yield Verdict(check, partial(_bans, checker, outcome, tested, placed, finding, clock))
+            yield Tested(check, partial(_bans, checker, outcome, tested, placed, finding, clock))
 
 
 def _gpu_finding(
@@ -120,7 +122,7 @@ def _is_half(op: Op) -> bool:
 
 def on_compiler(
     outcome: Outcome, device: Hardware, toolchain: Toolchain, feeds: Feeds, clock: Clock
-) -> Iterator[Verdict]:
+) -> Iterator[Tested]:
     """Whether the NPU's compiler takes just the planned ops. It computes no outputs."""
     backend, file = backend_of(device), replace(outcome.file, model=deployed_model(outcome))
     result = partial(FileCheck, backend.runtimes[0].name, backend.accelerator)
@@ -131,7 +133,7 @@ def on_compiler(
         with tempfile.TemporaryDirectory() as folder:
             compiler.compile_plan(file, device.name, Path(folder, "compiled.tflite"), only_divides)
     except (InputError, TimeLimitError) as lack:
-        yield Verdict(result(None, detail=str(lack).replace("--compile needs", "that needs")))
+        yield Tested(result(None, detail=str(lack).replace("--compile needs", "that needs")))
         return
     except (MismatchError, NativeError) as error:
         finding = Finding("failure", f"fails: {error}")
@@ -141,22 +143,22 @@ def on_compiler(
         with LocalTarget(_patience()) as host:
             checker = Checker(CompilerTarget(compiler, _patience()), host, 1, False, None)
             diagnose = partial(_bans, checker, outcome, subject, placed, finding, clock)
-            yield Verdict(result(False, detail=finding.detail), diagnose)
+            yield Tested(result(False, detail=finding.detail), diagnose)
         return
     verb = "divides it as planned, in a quick pass" if only_divides else "compiles it as planned"
-    yield Verdict(result(True, detail=f"{compiler.name} {verb}; that gives no outputs"))
+    yield Tested(result(True, detail=f"{compiler.name} {verb}; that gives no outputs"))
 
 
-def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Verdict:
+def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Tested:
     """For a file that needs no NPU."""
     result, model = partial(FileCheck, MICRO.name, "CPU"), outcome.instance.model
     if not micro.is_installed():
-        return Verdict(result(None, detail=f"it is not installed: {micro.HOW_TO_INSTALL}"))
+        return Tested(result(None, detail=f"it is not installed: {micro.HOW_TO_INSTALL}"))
     if outcome.instance.candidates.without_kernel:
-        return Verdict(result(None, detail="it has ops that the app must register itself"))
+        return Tested(result(None, detail="it has ops that the app must register itself"))
     entries = model.entries_by_key()
     if not (drawn := [feed for feed in feeds() if entries[feed.key].subgraph == 0]):
-        return Verdict(result(None, detail=_NO_FEEDS))
+        return Tested(result(None, detail=_NO_FEEDS))
     clock.report("Checking the file on TFLite Micro")
     patience = _patience(DEVICE_SECONDS * len(drawn))
     with LocalTarget(patience) as host:
@@ -164,10 +166,10 @@ def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Verdict:
         try:
             finding = checker.check(subject_of(outcome, drawn)[0])
         except (TimeLimitError, *JOB_FAILURES) as error:
-            return Verdict(result(None, detail=str(error)))
+            return Tested(result(None, detail=str(error)))
     if finding.fault == "timeout":
-        return Verdict(result(None, detail=finding.detail))
-    return Verdict(result(*_summary(finding, "on the same inputs")))
+        return Tested(result(None, detail=finding.detail))
+    return Tested(result(*_summary(finding, "on the same inputs")))
 
 
 def _summary(finding: Finding, how: str) -> tuple[bool, float | None, str]:

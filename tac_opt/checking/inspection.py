@@ -15,7 +15,7 @@ from tac_opt.base import MIB, Clock, PathLike, TacOptError, plural, shorten
 from tac_opt.base.files import split_at_file
 from tac_opt.base.isolation import NativeMemoryError, NativeTimeoutError, Worker, run_isolated
 from tac_opt.checking import accelerators
-from tac_opt.checking.accelerators import DEVICE_SECONDS, Verdict
+from tac_opt.checking.accelerators import DEVICE_SECONDS, Tested
 from tac_opt.checking.checks import Verification
 from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban
@@ -70,6 +70,7 @@ class Inspector:
         self, request: Request, model: PathLike, inputs: PathLike | None, folder: Path, clock: Clock
     ) -> None:
         self._file = folder / "deployed.tflite"
+        self._gives_values = False  # whether the input was seen to, be they only infinities
         self._request, self._model, self._inputs, self._clock = request, model, inputs, clock
         self._ports = signature_ports(stored := request.flow.model)
         samples = load_samples(inputs, self._ports)[1] if inputs else []
@@ -88,27 +89,26 @@ class Inspector:
             return Inspection([_on_cpu(None, detail=detail)], [])
         write_deployed(outcome, self._file)
         checks = []
-        with closing(self._verdicts(outcome)) as verdicts:
-            for check, diagnose in verdicts:
+        with closing(self._tests(outcome)) as tests:
+            for check, diagnose in tests:
                 check.detail = textwrap.shorten(check.detail, _LONGEST_CAUSE, placeholder=" …")
                 checks.append(check)
                 if check.passed is False:
                     return Inspection(checks, diagnose() if diagnoses else [])
         return Inspection(checks, [], self._file)
 
-    def _verdicts(self, outcome: Outcome) -> Generator[Verdict, None, None]:
+    def _tests(self, outcome: Outcome) -> Generator[Tested, None, None]:
         loaders, used, clock = self._request.loaders, outcome.file.accelerators, self._clock
-        on_cpu = list(self._against_input(outcome, self._file))
-        yield from map(Verdict, on_cpu)
+        yield from map(Tested, self._against_input(outcome, self._file))
 
         def feeds() -> list[Feed]:
-            return self._feeds if on_cpu[0].passed else []
+            return self._feeds if self._gives_values else []
 
         gpu = next((outcome.instance.devices[n] for n in used if used[n] == "GPU"), None)
         if compiled := compiled_device(outcome):
             yield from accelerators.on_compiler(outcome, *compiled, feeds, clock)
         if LITERT_LM in loaders.planned:
-            yield from map(Verdict, self._on_litert_lm(outcome))
+            yield from map(Tested, self._on_litert_lm(outcome))
         elif gpu:
             yield from accelerators.on_gpu(outcome, gpu, feeds, bool(self._inputs), clock)
         elif MICRO in loaders.planned and not used:
@@ -116,7 +116,7 @@ class Inspector:
         for runtime in (runtime for runtime in loaders.planned if runtime.not_run):
             if runtime is not INTERPRETER or gpu:
                 device = "GPU" if gpu else "CPU"
-                yield Verdict(FileCheck(runtime.name, device, None, detail=runtime.not_run))
+                yield Tested(FileCheck(runtime.name, device, None, detail=runtime.not_run))
 
     def _against_input(self, outcome: Outcome, file: Path) -> Iterator[FileCheck]:
         """On the CPU: on the user's samples or on random inputs, and then at other sizes."""
@@ -136,7 +136,9 @@ class Inspector:
     def _checked(self, worker: Worker, file: Path, run: _Run, may_fail: bool = False) -> FileCheck:
         self._clock.report(f"Checking the file on the CPU, {run.words}")
         try:
-            return _summary(self._compared(worker, file, run), run.words)
+            verification = self._compared(worker, file, run)
+            self._gives_values |= verification.ok or any(c.skipped for c in verification.outputs)
+            return _summary(verification, run.words)
         except NativeMemoryError as error:
             return _on_cpu(None, detail=f"{error} {run.words}; `tac-opt verify` has no such limit")
         except TacOptError as error:

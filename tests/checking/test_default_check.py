@@ -194,10 +194,11 @@ def test_only_an_op_that_loses_an_infinity_is_kept_from_the_gpu(file, tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_layer_with_8_bit_weights_that_reads_infinities_is_repaired(tmp_path):
+@pytest.mark.parametrize("seed", [960285, 980601])  # the second gives nothing but infinities
+def test_a_layer_with_8_bit_weights_that_reads_infinities_is_repaired(seed, tmp_path):
     require_gpu()
     with Bench(tmp_path, check=True) as bench:
-        assert bench.verdict(random_case(960285)).fault is None
+        assert bench.verdict(random_case(seed)).fault is None
 
 
 def with_foreign_op(folder, kind, **options):

@@ -11,12 +11,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tac_opt.backends.compiler import CompileError, Compiler, Run, save_numbered
+from tac_opt.backends.compiler import CompileError, Compiler, save_numbered
 from tac_opt.backends.marked_file import MarkedFile
 from tac_opt.backends.qualcomm.installation import CompilerFolder
 from tac_opt.base import MIB, InputError
 from tac_opt.base.files import mapped
 from tac_opt.base.isolation import NativeError
+from tac_opt.base.processes import Exit
 from tac_opt.graph.extraction import extract, weight_bytes
 from tac_opt.graph.op_signature import form_key
 from tac_opt.model import COMPOSITE, Model, Op
@@ -47,7 +48,7 @@ _NOISE = re.compile(r"validateOpConfig|validateNativeOps|Op specific validation"
 
 
 class Converted(NamedTuple):
-    run: Run
+    run: Exit
     left: set[str]  # the names of the first subgraph's ops that stay on the CPU
     partitions: int  # of that subgraph
 
@@ -132,7 +133,7 @@ class Qualcomm(Compiler):
         self._apply(folder, step)
         return folder / _OUTPUT
 
-    def _apply(self, folder: Path, step: str) -> Run:
+    def _apply(self, folder: Path, step: str) -> Exit:
         toolchain = self._toolchain
         command = [str(toolchain.program), f"--cmd={step}", f"--libs={toolchain.plugins}"]
         command += ["--soc_manufacturer=Qualcomm", f"--soc_model={self.chip}"]
@@ -178,7 +179,7 @@ def ops_by_subgraph(compiled: Path) -> list[list[tuple[str, str]]]:
         raise CompileError("it writes no model that can be read") from None
 
 
-def _first_error(done: Run) -> str:
+def _first_error(done: Exit) -> str:
     if done.code < 0:
         return done.ending
     errors = re.findall(r"^ERROR: \[[^\]]*\] *(?!ERROR)(\S.*)", done.err, re.MULTILINE)
@@ -188,7 +189,7 @@ def _first_error(done: Run) -> str:
     return str((missing or errors or [done.ending])[0]).rstrip(".")
 
 
-def _reasons(done: Run, ops: list[Op]) -> dict[int, str]:
+def _reasons(done: Exit, ops: list[Op]) -> dict[int, str]:
     parts = _VALIDATOR.split(done.out)
     by_node = dict(zip(parts[1::2], parts[::2], strict=False))
     reasons = {}

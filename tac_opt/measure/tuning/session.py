@@ -3,14 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tac_opt.backends.claims import steered_devices
+from tac_opt.backends.registry import steered_devices
+from tac_opt.backends.runtimes import COMPILED_MODEL
 from tac_opt.base import Clock, InputError, TimeLimitError, printable, write_bytes
 from tac_opt.base.errors import MismatchError, TargetError
 from tac_opt.base.files import real_path
 from tac_opt.base.isolation import Worker
 from tac_opt.checking.checker import Checker
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
-from tac_opt.export.deployment import ACCELERATORS, deploy
+from tac_opt.export.deployment import deploy
 from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.conditions import Refusal
@@ -24,7 +25,6 @@ from tac_opt.schemas.json_files import to_json
 from tac_opt.schemas.settings import Settings, device_names
 from tac_opt.tflite.writer import model_bytes
 
-__all__ = ["Order", "tune_on"]
 _MAY_LOOP = "it may loop forever on these inputs, or need a longer --run-time-limit or --time-limit"
 
 
@@ -56,7 +56,7 @@ def tune_on(
     clock.report("Deploying")
     factors = tuner.posterior().factors if any(tuner.measured()) else {}
     outcome, extra_cost = winning_outcome(tuner, winner, factors)
-    deploy(outcome, order.model, order.file, bool(settings.get("compile")), extra_cost)
+    deploy(outcome, order.file, bool(settings.get("compile")), extra_cost)
     tuning = summarize(tuner, winner, factors, write_faults(tuner, order.fault_files))
     shapes = {name: list(shape) for name, shape in settings.get("input_shapes", {}).items()}
     name, digest = printable(Path(order.model).name), file_sha256(order.model)
@@ -71,12 +71,12 @@ def tune_on(
 
 def _on_target(request: Request, target: Target, settings: Settings) -> Request:
     """Without the accelerators that the target lacks, unless the user has asked for them."""
-    ways = {number: way for way, number in steered_devices(request.devices).items()}
+    backends = steered_devices(request.devices)
     failures, warnings = dict(request.failures), list(request.warnings)
     for number, device in list(enumerate(request.devices))[1:]:
         lack: str | None = f"tuning runs only LiteRT's own GPU and NPU, not the {device.name}"
-        if ways.get(number) in ("gpu", "plugin"):
-            lack = target.lacks(ACCELERATORS[ways[number]])
+        if number in backends and COMPILED_MODEL in backends[number].runtimes:
+            lack = target.lacks(backends[number].accelerator)
         if lack and device_names(settings):
             raise TargetError(f"--devices {device.name}: {lack}; leave it out, or change --target")
         if lack:

@@ -14,7 +14,6 @@ from tac_opt.placement import Score, score
 from tac_opt.planner.lowering.files import stock_file
 from tac_opt.planner.lowering.raising import raise_functions
 from tac_opt.planner.marking import Marked, with_marks
-from tac_opt.planner.pipeline import Outcome, materialize
 from tac_opt.planner.prediction import StockRuntime, claimed_sites
 from tac_opt.planner.search import Found
 from tac_opt.planner.variants import GraphVariants
@@ -30,9 +29,6 @@ class TrialFile:
     feasible: bool = True
     is_as_priced: bool = True  # false if the real runtime may divide it otherwise
     known_faults: Sequence[str] = ()  # kinds of op that a baseline's accelerator may get wrong
-
-    def outcome(self, found: Found, reasons: list[str]) -> Outcome:
-        return materialize(found, reasons)
 
 
 def planned(found: Found, factors: Factors) -> TrialFile:

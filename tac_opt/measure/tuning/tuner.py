@@ -9,23 +9,23 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from tac_opt.backends.claims import steered_devices
+from tac_opt.backends.registry import steered_devices
 from tac_opt.base import Clock, InfeasibleError, PathLike, TimeLimitError, amount, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
 from tac_opt.checking.checker import Checker, Finding
 from tac_opt.checking.faults import Diagnosis, Failure, subject_of
 from tac_opt.checking.verification import compare
-from tac_opt.export.deployment import ACCELERATORS
+from tac_opt.formulation.cost_file import listed_faults
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.request import Request, listed_faults, with_faults
+from tac_opt.formulation.request import Request, with_faults
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.measure.overheads import launch_and_upload_workloads
 from tac_opt.measure.tuning.paired_timing import Timing, measured_us, race, time_alone
 from tac_opt.measure.tuning.posterior import Observation, Posterior
 from tac_opt.measure.tuning.prices import Factors, corrected, overhead_parts, prices_of
 from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_files
-from tac_opt.planner.pipeline import Outcome
+from tac_opt.planner.pipeline import Outcome, materialize
 from tac_opt.planner.resizing import search_resizable
 from tac_opt.runtime.targets.job import Feed, Job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
@@ -157,11 +157,11 @@ class Tuner:
         return not is_over
 
     def _time_overheads(self) -> None:
-        for way, number in steered_devices(self.request.devices).items():
+        for number, backend in steered_devices(self.request.devices).items():
             if number not in self.request.failures:
                 device = self.request.devices[number]
                 self._clock.report(f"Timing the {device.name}'s launch and transfers")
-                self._observe_overheads(device, ACCELERATORS[way])
+                self._observe_overheads(device, backend.accelerator)
 
     def _observe_overheads(self, device: Hardware, accelerator: str) -> None:
         checker, copies = self.checker, self.checker.target.times_copies
@@ -221,7 +221,7 @@ class Tuner:
         name = trial.baseline or f"plan {count + 1}"
         self._clock.report(f"Trying {name}")
         found, is_stock = trial.found, trial.baseline is not None
-        outcome = trial.outcome(found, [""] * len(found.best.sites))
+        outcome = materialize(found, [""] * len(found.best.sites))
         subject, placed = subject_of(outcome, self._feeds, is_stock)
         job = self.checker.job(subject.file, subject.accelerators, self._feeds)
         finding = self.checker.check(subject, job)
