@@ -51,10 +51,10 @@ def main() -> None:
             if not is_proved:
                 unproved.append([f"`{model.stem}`", f"{len(plan.ops):,}", case, f"{plan.gap:.2%}"])
     rows = []
-    for case, own in results.items():
-        proved = [seconds for seconds, is_proved, _ in own if is_proved]
-        binding = [seconds for seconds, _, is_binding in own if is_binding]
-        counts = len(binding), f"{len(proved)} of {len(own)}"
+    for case, runs in results.items():
+        proved = [seconds for seconds, is_proved, _ in runs if is_proved]
+        binding = [seconds for seconds, _, is_binding in runs if is_binding]
+        counts = len(binding), f"{len(proved)} of {len(runs)}"
         rows.append([case, *counts, f"{median(binding):.2f}", f"{max(proved):.1f}"])
     print_table(["Case", "Binds on", "Proved", "Median there, s", "Slowest proof, s"], rows)
     print_table(["Not proved", "Ops", "Case", "Gap"], unproved)

@@ -16,7 +16,7 @@ UNTUNED_SECONDS = 60
 
 def main() -> None:
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else SHARED / "pipelines"
-    rows, own_total, untuned_total = [], 0.0, 0.0
+    rows, our_total, untuned_total = [], 0.0, 0.0
     for name, published in PUBLISHED_PERIODS.items():
         workload, start = read_workload(folder / f"{name}.json"), time.perf_counter()
         solution, middle = solve_workload(workload), time.perf_counter()
@@ -30,8 +30,8 @@ def main() -> None:
         rows.append(
             [f"`{name}`", nodes, accelerators, f"{period:.4f}", f"{middle - start:.1f}", untuned]
         )
-        own_total, untuned_total = own_total + middle - start, untuned_total + end - middle
-    rows.append(["All", "", "", "", f"{own_total:.1f}", f"{untuned_total:.1f}"])
+        our_total, untuned_total = our_total + middle - start, untuned_total + end - middle
+    rows.append(["All", "", "", "", f"{our_total:.1f}", f"{untuned_total:.1f}"])
     print_table(["Workload", "Nodes", "Accelerators", "Period", "tac-opt, s", "Untuned, s"], rows)
 
 

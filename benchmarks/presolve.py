@@ -50,7 +50,7 @@ def main() -> None:
     }
     rows, reductions = [], presolve.REDUCTIONS
     for dropped in (None, *reductions):
-        presolve.REDUCTIONS = [own for own in reductions if own is not dropped]
+        presolve.REDUCTIONS = [kept for kept in reductions if kept is not dropped]
         rows.append([f"`{dropped.run.__name__}`" if dropped else "Nothing"])
         for problems in groups.values():
             runs = [search(problems)]

@@ -58,8 +58,8 @@ class Account:
         return cp_model.LinearExpr.weighted_sum(self.times, self.prices)
 
     def load(self, device: int) -> cp_model.LinearExpr:
-        own = [n for n, payers in enumerate(self.payers) if payers >> device & 1]
-        times, prices = [self.times[n] for n in own], [self.prices[n] for n in own]
+        payments = [n for n, payers in enumerate(self.payers) if payers >> device & 1]
+        times, prices = [self.times[n] for n in payments], [self.prices[n] for n in payments]
         return cp_model.LinearExpr.weighted_sum(times, prices)
 
 
@@ -106,7 +106,9 @@ class Encoding:
 
     def sites(self, solver: cp_model.CpSolver) -> Array:
         """The placement that the solver found."""
-        found = (next(s for s, taken in own.items() if solver.value(taken)) for own in self.takes)
+        found = (
+            next(s for s, taken in takes.items() if solver.value(taken)) for takes in self.takes
+        )
         return np.fromiter(found, np.int64)
 
     def _take_one_candidate(self, op: int, usable: list[bool], hint: int) -> dict[int, Expression]:
@@ -148,7 +150,7 @@ class Encoding:
 
     def add_clause(self, any_of: Sequence[Expression], if_all: Sequence[Expression]) -> None:
         """For Booleans, where an int among `if_all` is 1. It is far quicker than `add_bool_or`."""
-        unless = [~_index(own) for own in if_all if not isinstance(own, int)]
+        unless = [~_index(premise) for premise in if_all if not isinstance(premise, int)]
         self.model.proto.constraints.add().bool_or.literals.extend([*map(_index, any_of), *unless])
 
     def is_hinted(self, variable: cp_model.IntVar) -> bool:
@@ -156,7 +158,7 @@ class Encoding:
 
     def exclude(self, sites: Array) -> None:
         """Rules one placement out."""
-        same = [own[site] for own, site in zip(self.takes, sites.tolist(), strict=True)]
+        same = [takes[site] for takes, site in zip(self.takes, sites.tolist(), strict=True)]
         self.model.add(sum_of(same) < len(same))
 
     def partitions(self, subgraph: int, device: int) -> Expression:
@@ -186,7 +188,7 @@ class Encoding:
         return device in partition_caps(self.problem) or bool(launch_costs(priced)[device])
 
     def counted_lanes(self, subgraph: int) -> list[Lane]:
-        return sorted(lane for own, lane in self._partitions if own == subgraph)
+        return sorted(lane for number, lane in self._partitions if number == subgraph)
 
     def most_partitions(self, subgraph: int, lane: Lane) -> int:
         """Small domains search faster."""
@@ -223,7 +225,7 @@ class Encoding:
 
     def on(self, subgraph: int, lanes: Collection[Lane]) -> dict[int, Expression]:
         """By op, from the first that may be in one of the lanes to the last."""
-        groups, spans = self.problem.groups, [self._spans[subgraph][own.group] for own in lanes]
+        groups, spans = self.problem.groups, [self._spans[subgraph][lane.group] for lane in lanes]
         sites = dict.fromkeys(self._spans[subgraph], 0)
         for lane in lanes:
             sites[lane.group] |= self.sites_of([lane.device])
@@ -236,10 +238,10 @@ class Encoding:
     def _spans(self) -> list[dict[int, range]]:
         """By subgraph and group, the range that holds its ops."""
         spans: list[dict[int, range]] = [{} for _ in self.problem.subgraphs]
-        for own, ops in zip(spans, self.problem.subgraphs, strict=True):
+        for by_group, ops in zip(spans, self.problem.subgraphs, strict=True):
             for op in ops:
                 group = self.problem.groups.get(op, 0)
-                own[group] = range(own[group].start if group in own else op, op + 1)
+                by_group[group] = range(by_group[group].start if group in by_group else op, op + 1)
         return spans
 
     def sites_of(self, devices: Collection[int]) -> int:
@@ -283,10 +285,12 @@ def _pay_at_boundaries(term: Boundaries, encoding: Encoding) -> None:
     by_charge = [list(map(_sources, *row)) for row in pairs]
     for tensor, reads in groupby(term.reads.tolist(), lambda read: read[0]):
         producer, readers = producers[tensor], [reader for _, reader in reads]
-        for charge, own in enumerate(by_charge[rows[tensor]]):
+        for charge, possible_sources in enumerate(by_charge[rows[tensor]]):
             needs = [at(r, triggers[charge]) for r in readers if possible[r] & triggers[charge]]
             sources = {
-                s: at(producer, s.sites) for s in own if needs and possible[producer] & s.sites
+                s: at(producer, s.sites)
+                for s in possible_sources
+                if needs and possible[producer] & s.sites
             }
             if sources:
                 hinted_source = bool(hinted[tensor][charge]) << hinted_sites[producer]
@@ -305,7 +309,7 @@ def _sources(prices: list[float], payers: list[int]) -> list[_Source]:
     sites: dict[tuple[float, int], int] = {}
     for site, key in enumerate(zip(prices, payers, strict=True)):
         sites[key] = sites.get(key, 0) | 1 << site
-    return [_Source(*key, own) for key, own in sites.items() if key[0]]
+    return [_Source(*key, mask) for key, mask in sites.items() if key[0]]
 
 
 def _pay_once(

@@ -29,9 +29,9 @@ class StreamOracle(Oracle):
             *(
                 [
                     (d, *rest)
-                    for own, *rest in op_choices(op)
+                    for op_kind, *rest in op_choices(op)
                     for d in self.devices
-                    if kind(d) == own
+                    if kind(d) == op_kind
                 ]
                 for op in self.graph.ops
             )

@@ -33,7 +33,7 @@ def fewest_fences(graph: Graph, most: int) -> int | None:
         [n for n, node in enumerate(graph.nodes) if node.claimed and value in node.reads]
         for value in range(len(graph.values))
     ]
-    fences = [(v, some) for v, own in enumerate(readers) for some in _subsets(own)]
+    fences = [(v, some) for v, nodes in enumerate(readers) for some in _subsets(nodes)]
     for count in range(most + 1):
         for chosen in combinations_with_replacement(fences, count):
             depths: dict[tuple[int, int], int] = {}

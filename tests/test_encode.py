@@ -42,7 +42,9 @@ def test_the_hint_of_any_feasible_placement_is_a_solution_at_its_cost(batch):
     for problem, _, hint in cases(batch):
         encoding = laid_out(problem, hint)
         domains = [set(variable.domain) for variable in encoding.model.proto.variables]
-        assert all(n in encoding.hinted_values or len(own) == 1 for n, own in enumerate(domains))
+        assert all(
+            n in encoding.hinted_values or len(domain) == 1 for n, domain in enumerate(domains)
+        )
         for index, value in encoding.hinted_values.items():
             encoding.model.add(encoding.model.get_int_var_from_proto_index(index) == value)
         assert least(encoding) == hint.total

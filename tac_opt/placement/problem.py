@@ -183,7 +183,9 @@ class Problem:
 
     def repriced(self, prices: dict[CostTerm, Array]) -> Problem:
         """The same problem, with other prices for some of its terms."""
-        new: dict[Term, Term] = {term: replace(term, prices=own) for term, own in prices.items()}
+        new: dict[Term, Term] = {
+            term: replace(term, prices=table) for term, table in prices.items()
+        }
         return replace(self, terms=tuple(new.get(term, term) for term in self.terms))
 
 

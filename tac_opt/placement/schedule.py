@@ -57,10 +57,10 @@ def schedule(
 ) -> Schedule:
     """The cheapest order within the caps, or without them if none meets them."""
     # Lanes go by number here. That of group 0 is the device's own.
-    width, own = len(launch_costs), list(op_devices[ops.start : ops.stop])
+    width, op_lanes = len(launch_costs), list(op_devices[ops.start : ops.stop])
     for op in (op for op in (ops if groups else ()) if op_devices[op] != CPU):
-        own[op - ops.start] += width * groups.get(op, 0)
-    devices = {lane: lane % width for lane in sorted(set(own) - {CPU})}
+        op_lanes[op - ops.start] += width * groups.get(op, 0)
+    devices = {lane: lane % width for lane in sorted(set(op_lanes) - {CPU})}
     if not devices:
         return Schedule([], [0] * len(ops))
     before = predecessors[ops.start : ops.stop]
@@ -69,10 +69,12 @@ def schedule(
     if len(devices) == 1:
         launches = [*devices] * len(ops)
     else:
-        search = _OrderSearch(own, before, {lane: launch_costs[d] for lane, d in devices.items()})
+        search = _OrderSearch(
+            op_lanes, before, {lane: launch_costs[d] for lane, d in devices.items()}
+        )
         lanes = {d: tuple(lane for lane in devices if devices[lane] == d) for d in caps}
         launches = search.best({lanes[d]: caps[d] for d in caps if lanes[d]}) or search.best({})
-    stages = _earliest_stages(own, before, launches)
+    stages = _earliest_stages(op_lanes, before, launches)
     used = launches[: (max(stages) + 1) // 2]
     return Schedule([Lane(lane % width, lane // width) for lane in used], stages)
 
@@ -138,7 +140,7 @@ class _OrderSearch:
             state = heapq.heappop(queue)[-1]
             if not state.ready:
                 return self._sequence(state)
-            key = (frozenset(state.ready), *(sum(state.counts[n] for n in own) for own in caps))
+            key = (frozenset(state.ready), *(sum(state.counts[n] for n in lanes) for lanes in caps))
             if key in seen:
                 continue
             seen.add(key)
@@ -150,7 +152,7 @@ class _OrderSearch:
                     number: child.counts[number] + max(map(h.__getitem__, child.ready), default=0)
                     for number, h in self.heights.items()
                 }
-                if all(sum(least[n] for n in own) <= cap for own, cap in caps.items()):
+                if all(sum(least[n] for n in lanes) <= cap for lanes, cap in caps.items()):
                     cost = sum(self.launch_costs[d] * n for d, n in least.items())
                     rank = (cost, sum(least.values()), -child.done, next(ticket))
                     heapq.heappush(queue, (*rank, child))

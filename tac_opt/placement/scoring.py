@@ -53,10 +53,10 @@ class Score(Placement):
     @property
     def partitions(self) -> Counter[int]:
         """By device, over all subgraphs."""
-        return Counter(device for own in self.schedules for device in own.launches)
+        return Counter(device for order in self.schedules for device in order.launches)
 
 
-def has_own_order(problem: Problem) -> bool:
+def search_picks_order(problem: Problem) -> bool:
     """Whether a search may know a better order for some sites than the scorer would find."""
     return bool(problem.find(PartitionSize)) or ledger_of(problem) is not None
 
@@ -77,7 +77,7 @@ def score(
         ]
     if cuts and (sizes := problem.find(PartitionSize)):
         pairs = zip(problem.subgraphs, schedules, strict=True)
-        schedules = [within_sizes(ops, own, sites, sizes) for ops, own in pairs]
+        schedules = [within_sizes(ops, order, sites, sizes) for ops, order in pairs]
     placement = Placement(sites, schedules)
     costs = [term.cost(placement) for term in problem.costs]
     parts = dict.fromkeys(get_args(Part), 0.0)

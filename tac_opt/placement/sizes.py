@@ -29,8 +29,8 @@ class PartitionSize(Limit):
         return np.asarray(self.sizes + self.floors > self.most)
 
     def fits(self, sites: Array, ops: Sequence[int]) -> bool:
-        own = ops, sites[ops]
-        if self.sizes[own].sum() + self.floors[own].max() > self.most:
+        uses = ops, sites[ops]
+        if self.sizes[uses].sum() + self.floors[uses].max() > self.most:
             return False
         return self.measure is None or self.measure(sites, ops) <= self.most
 
@@ -46,8 +46,8 @@ def within_sizes(
     stages = [0] * len(ops)
     for stage, members in enumerate(schedule.members(ops.start)):
         lane = schedule.lanes[stage // 2] if stage % 2 else Lane(CPU)
-        own = [cap for cap in caps if cap.device == lane.device]
-        runs = _runs(members, sites, own) if own and members else [members]
+        binding = [cap for cap in caps if cap.device == lane.device]
+        runs = _runs(members, sites, binding) if binding and members else [members]
         is_launched = stage % 2 or len(runs) > 1
         for run in runs:
             lanes += [lane] if is_launched else []

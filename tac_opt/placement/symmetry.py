@@ -20,7 +20,9 @@ def in_order_of_use(problem: Problem, placed: Placement) -> Placement:
             new_devices[old] = new
             new_sites[problem.site_devices == old] = np.flatnonzero(problem.site_devices == new)
     schedules = [
-        replace(own, lanes=[Lane(int(new_devices[device]), group) for device, group in own.lanes])
-        for own in placed.schedules
+        replace(
+            order, lanes=[Lane(int(new_devices[device]), group) for device, group in order.lanes]
+        )
+        for order in placed.schedules
     ]
     return Placement(new_sites[placed.sites], schedules)

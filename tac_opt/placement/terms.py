@@ -121,7 +121,7 @@ class PartitionCap(Limit):
     most: int
 
     def holds(self, placement: Placement) -> bool:
-        return all(own.launches.count(self.device) <= self.most for own in placement.schedules)
+        return all(order.launches.count(self.device) <= self.most for order in placement.schedules)
 
 
 @dataclass(frozen=True, eq=False)

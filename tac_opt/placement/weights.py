@@ -38,7 +38,7 @@ class Weights:
     def copies(self, placement: Placement) -> Iterator[tuple[int, int]]:
         """The first op to need each copy of a buffer, and its size."""
         sites = placement.sites.tolist()
-        stages = [stage for own in placement.schedules for stage in own.stages]
+        stages = [stage for order in placement.schedules for stage in order.stages]
         for size, uses, readers in self.items:
             if not readers or any(sites[op] == site for op, site in readers):
                 firsts = {stages[op]: op for op, site in reversed(uses) if sites[op] == site}
@@ -78,8 +78,8 @@ class Streaming(CostTerm):
         return {"transfers": float(self.prices[0]) * self.streamed(placement)}
 
     def loads(self, placement: Placement, site_devices: Array) -> Array:
-        is_own = np.arange(site_devices.max() + 1) == self.weights.device
-        return np.asarray(is_own * self.cost(placement)["transfers"])
+        is_holder = np.arange(site_devices.max() + 1) == self.weights.device
+        return np.asarray(is_holder * self.cost(placement)["transfers"])
 
     def most_payments(self, problem: Problem) -> int:
         return max(0, self.weights.most - self.cache)

@@ -66,18 +66,21 @@ def describe_loss(plan: Plan) -> str | None:
 def describe_stock(plan: Plan) -> str | None:
     """What the gain leaves out: a stock tool that beats the best baseline but may be wrong, or
     one that beats the plan."""
-    feasible = (own.objective_value for own in plan.baselines.values() if own.feasible)
+    feasible = (
+        baseline.objective_value for baseline in plan.baselines.values() if baseline.feasible
+    )
     best = min(feasible, default=math.inf)
-    rivals = {
-        name: own.objective_value
-        for name, own in reversed(plan.baselines.items())
+    cheaper = {
+        name: baseline.objective_value
+        for name, baseline in reversed(plan.baselines.items())
         if name.startswith("delegate")
-        and (own.violations == [RIGHT_RESULTS] if own.wrong else own.feasible)
-        and own.objective_value < (best if own.wrong else plan.objective_value * (1 - 1e-9))
+        and (baseline.violations == [RIGHT_RESULTS] if baseline.wrong else baseline.feasible)
+        and baseline.objective_value
+        < (best if baseline.wrong else plan.objective_value * (1 - 1e-9))
     }
-    if (name := min(rivals, key=rivals.__getitem__, default=None)) is None:
+    if (name := min(cheaper, key=cheaper.__getitem__, default=None)) is None:
         return None
-    ratio = rivals[name] / (plan.objective_value or 1)
+    ratio = cheaper[name] / (plan.objective_value or 1)
     how = f"{ratio:.3g} times as much as" if ratio >= 2 else "the same as"
     if ratio < 2 and not math.isclose(ratio, 1):
         how = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'} than"
@@ -133,7 +136,7 @@ def describe_assumptions(plan: Plan) -> str | None:
 def describe_signatures(plan: Plan) -> str | None:
     if len(plan.signatures) < 2:
         return None
-    totals = [f"{shorten(own.key, 30)!r} {amount(own.total or 0)}" for own in plan.signatures]
+    totals = [f"{shorten(entry.key, 30)!r} {amount(entry.total or 0)}" for entry in plan.signatures]
     return (
         f"The total covers {len(totals):,} signatures. One call costs: {first_few(totals)}. "
         "--signature plans and exports one alone."
@@ -176,26 +179,30 @@ def strategies(plan: Plan) -> list[Strategy]:
         )
     ]
     seen = set()
-    for name, own in plan.baselines.items():
-        key = (plan.kind_of(name.removeprefix("delegate:")), own.objective_value, own.feasible)
+    for name, baseline in plan.baselines.items():
+        key = (
+            plan.kind_of(name.removeprefix("delegate:")),
+            baseline.objective_value,
+            baseline.feasible,
+        )
         if key in seen:
             continue
         seen.add(key)
-        saving = plan.saving_over(name) if own.feasible else None
+        saving = plan.saving_over(name) if baseline.feasible else None
         rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
-        partitions = sum(own.partitions.values())
+        partitions = sum(baseline.partitions.values())
         rows.append(
             Strategy(
                 name,
                 rule,
-                own,
+                baseline,
                 partitions,
-                own.violations,
+                baseline.violations,
                 saving,
                 longest,
-                own.period,
-                own.objective_value,
-                own.wrong,
+                baseline.period,
+                baseline.objective_value,
+                baseline.wrong,
             )
         )
     return rows

@@ -23,7 +23,7 @@ def node_data(outcome: Outcome) -> dict[str, Json]:
         for op in plan.ops:
             if op.subgraph in graphs:
                 graphs[op.subgraph][str(op.index)] = result(op)
-        return {ids[n]: {**settings, "results": own} for n, own in graphs.items() if own}
+        return {ids[n]: {**settings, "results": by_op} for n, by_op in graphs.items() if by_op}
 
     def device(op: PlacedOp) -> Json:
         colour = colours[op.device]

@@ -72,21 +72,21 @@ def _moves(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Secti
 def _removed(found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     if found.removed:
         yield plain("Removed: what a device refuses as stored, and takes once rewritten", "bold")
-    for own in found.removed[:_SHOWN]:
-        yield plain(f"{own.device}: {own.cause}")
-        what = f"{_which(own.ops, ops)}: {first_few(own.types)}; by {first_few(own.rewrites)}"
-        yield _indented(what, "dim")
+    for removal in found.removed[:_SHOWN]:
+        yield plain(f"{removal.device}: {removal.cause}")
+        what = f"{_which(removal.ops, ops)}: {first_few(removal.types)}"
+        yield _indented(f"{what}; by {first_few(removal.rewrites)}", "dim")
     yield from _rest(len(found.removed))
 
 
 def _causes(plan: Plan, found: Explanation, ops: dict[Place, PlacedOp]) -> _Section:
     if found.causes:
         yield plain("Left for the model's author: what removing each cause would save", "bold")
-    for own in found.causes[:_SHOWN]:
-        saving = (_share(own.saving, plan), "green" * (own.saving > 0))
-        yield Text.assemble(saving, plain(f"  {own.device}: {own.cause}"))
-        hint = f". Hint: {own.hint}" if own.hint else ""
-        yield _indented(f"{_which(own.ops, ops)}: {first_few(own.types)}{hint}", "dim")
+    for cause in found.causes[:_SHOWN]:
+        saving = (_share(cause.saving, plan), "green" * (cause.saving > 0))
+        yield Text.assemble(saving, plain(f"  {cause.device}: {cause.cause}"))
+        hint = f". Hint: {cause.hint}" if cause.hint else ""
+        yield _indented(f"{_which(cause.ops, ops)}: {first_few(cause.types)}{hint}", "dim")
     yield from _rest(len(found.causes))
 
 

@@ -27,10 +27,10 @@ def stage_times(plan: Plan) -> list[float]:
     """By function. Those of a device add up to its load, whose transfers count at both ends."""
     times = [function.cost for function in plan.functions]
     for device, load in plan.loads.items():
-        own = [n for n, function in enumerate(plan.functions) if function.device == device]
-        rest = load - math.fsum(times[number] for number in own)
-        shares = [plan.functions[number].overhead or 1e-9 for number in own]
-        for number, share in zip(own, shares, strict=True):
+        stages = [n for n, function in enumerate(plan.functions) if function.device == device]
+        rest = load - math.fsum(times[number] for number in stages)
+        shares = [plan.functions[number].overhead or 1e-9 for number in stages]
+        for number, share in zip(stages, shares, strict=True):
             times[number] += max(rest, 0) * share / sum(shares)
     return times
 

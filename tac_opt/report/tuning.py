@@ -47,7 +47,7 @@ class TuningView(NamedTuple):
 
 
 def tuning_view(tuning: Tuning) -> TuningView:
-    faults = [(_fault(own), _reproduction(tuning, own)) for own in tuning.faults]
+    faults = [(_fault(fault), _reproduction(tuning, fault)) for fault in tuning.faults]
     return TuningView(_winner(tuning), _rows(tuning), _method(tuning), faults)
 
 
@@ -65,7 +65,7 @@ def _winner(tuning: Tuning) -> str:
 
 
 def _rows(tuning: Tuning) -> list[TrialRow]:
-    longest = max(max(own.predicted, own.measured or 0) for own in tuning.trials) or 1
+    longest = max(max(trial.predicted, trial.measured or 0) for trial in tuning.trials) or 1
 
     def row(trial: Trial) -> TrialRow:
         devices = "+".join(trial.accelerators[:-1])
@@ -123,8 +123,8 @@ def _method(tuning: Tuning) -> list[str]:
     if tuning.corrections:
         lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
         devices = (
-            f"{device} " + ", ".join(f"{kind} ×{factor:,g}" for kind, factor in own.items())
-            for device, own in tuning.corrections.items()
+            f"{device} " + ", ".join(f"{kind} ×{factor:,g}" for kind, factor in factors.items())
+            for device, factors in tuning.corrections.items()
         )
         lines.append(f"Corrected prices, as estimates: {'; '.join(devices)}.")
     elif tuning.ended != "converged":

@@ -26,9 +26,11 @@ class Calls:
         """11. What a launch's ops add up to, with the largest of their floors, must fit."""
         encoding, model = self._encoding, self._encoding.model
         for cap in encoding.problem.find(PartitionSize):
-            for k in (k for k, own in enumerate(self._lanes) if cap.device in dict(own)):
+            for k in (k for k, lanes in enumerate(self._lanes) if cap.device in dict(lanes)):
                 taken = dict(self._taken(cap.device, k))
-                hinted = (cap.floors[use] for use, own in taken.items() if encoding.is_hinted(own))
+                hinted = (
+                    cap.floors[use] for use, is_on in taken.items() if encoding.is_hinted(is_on)
+                )
                 floor = encoding.variable("floor", max(hinted, default=0), cap.most)
                 for use in (use for use in taken if cap.floors[use]):
                     model.add(floor >= int(cap.floors[use])).only_enforce_if(taken[use])
@@ -50,7 +52,9 @@ class Calls:
 
     def members(self, solver: cp_model.CpSolver) -> list[list[int]]:
         """The ops of each launch in the solver's solution, for those that have any."""
-        found = ([op for op, is_in in own.items() if solver.value(is_in)] for own in self._inside)
+        found = (
+            [op for op, is_in in members.items() if solver.value(is_in)] for members in self._inside
+        )
         return list(filter(None, found))
 
     def exclude(self, ops: list[int], sites: Array) -> None:
@@ -61,7 +65,7 @@ class Calls:
             touching = np.isin(ends[:, 0], ends[np.isin(ends[:, 1], ops), 0])
             near |= set(ends[touching, 1].tolist()) - {encoding.problem.op_count}
         moved = sum_of(1 - encoding.takes[op][int(sites[op])] for op in sorted(near))
-        for inside in (own for own in self._inside if own.keys() >= set(ops)):
+        for inside in (members for members in self._inside if members.keys() >= set(ops)):
             changes = (1 - is_in if op in ops else is_in for op, is_in in inside.items())
             encoding.model.add(sum_of([moved, *changes]) >= 1)
 
@@ -70,15 +74,18 @@ def schedules_of(problem: Problem, sites: Array, launches: list[list[int]]) -> l
     """Orders in which ops share a call only if they share one of the launches."""
     numbers = {op: k for k, ops in enumerate(launches, 1) for op in ops}
     groups = {op: group + len(launches) for op, group in problem.groups.items() if group} | numbers
-    own_groups = {number: problem.groups.get(op, 0) for op, number in groups.items()}
+    stored_groups = {number: problem.groups.get(op, 0) for op, number in groups.items()}
     devices, prices = problem.site_devices[sites].tolist(), launch_costs(problem).tolist()
     found = [
         schedule(ops, devices, problem.predecessors, prices, partition_caps(problem), groups)
         for ops in problem.subgraphs
     ]
     return [
-        replace(own, lanes=[Lane(device, own_groups.get(group, 0)) for device, group in own.lanes])
-        for own in found
+        replace(
+            order,
+            lanes=[Lane(device, stored_groups.get(group, 0)) for device, group in order.lanes],
+        )
+        for order in found
     ]
 
 
@@ -96,7 +103,7 @@ def _count_partitions_by_size(term: PartitionSize, encoding: Encoding) -> None:
         return
     usable = problem.usable & (problem.site_devices == term.device)
     sizes, floors = (
-        np.where(usable, own, term.most + 1).min(axis=1) for own in (term.sizes, term.floors)
+        np.where(usable, table, term.most + 1).min(axis=1) for table in (term.sizes, term.floors)
     )
     for subgraph, path in enumerate(longest_paths(problem)):
         ops = problem.subgraphs[subgraph]

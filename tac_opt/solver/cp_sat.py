@@ -13,7 +13,7 @@ from tac_opt.base import Clock
 from tac_opt.encode import Encoding, encode
 from tac_opt.placement import Lane, Problem, Score, WeightMemory, score
 from tac_opt.placement.periods import ledger_of
-from tac_opt.placement.scoring import has_own_order
+from tac_opt.placement.scoring import search_picks_order
 from tac_opt.placement.symmetry import in_order_of_use
 from tac_opt.placement.weights import weight_terms
 from tac_opt.solver.calls import Calls, fits, schedules_of
@@ -72,8 +72,8 @@ def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = m
 def _consider(state: SearchState, model: _Model, solver: cp_model.CpSolver) -> Score:
     """The solver's own order counts where the scorer's may be worse."""
     problem, sites = state.problem, model.encoding.sites(solver)
-    launches = [ops for own in model.calls for ops in own.members(solver)]
-    if launches and has_own_order(problem):
+    launches = [ops for order in model.calls for ops in order.members(solver)]
+    if launches and search_picks_order(problem):
         state.consider(sites)
         return state.consider(sites, schedules_of(problem, sites, launches))
     return state.consider(sites)
@@ -83,8 +83,8 @@ def _rule_out(
     state: SearchState, model: _Model, solver: cp_model.CpSolver, found: Score, is_first: bool
 ) -> bool:
     """Whether the model counted too few bytes for its solution."""
-    launches = ((own, ops) for own in model.calls for ops in own.members(solver))
-    misfits = [(own, ops) for own, ops in launches if not fits(state.problem, found.sites, ops)]
+    launches = ((order, ops) for order in model.calls for ops in order.members(solver))
+    misfits = [(order, ops) for order, ops in launches if not fits(state.problem, found.sites, ops)]
     for calls, ops in misfits:
         calls.exclude(ops, found.sites)
     if misfits or not undercounts(model.encoding, solver, found):
@@ -96,13 +96,13 @@ def _rule_out(
 
 
 def _model(state: SearchState, problem: Problem, order: Order) -> _Model:
-    hint, in_clauses = _hint(state), any(isinstance(own, list) for own in order.values())
+    hint, in_clauses = _hint(state), any(isinstance(slots, list) for slots in order.values())
     encoding = encode(problem, hint, in_clauses)
     calls: list[Calls] = [
-        Stages(encoding, subgraph, own)
-        if isinstance(own, list)
-        else Layout(encoding, subgraph, own)
-        for subgraph, own in order.items()
+        Stages(encoding, subgraph, slots)
+        if isinstance(slots, list)
+        else Layout(encoding, subgraph, slots)
+        for subgraph, slots in order.items()
     ]
     # Whole columns are far quicker than `add_hint` and `minimize`.
     proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
@@ -157,7 +157,7 @@ def _hint(state: SearchState) -> Score:
 def _solver_for(model: _Model, seconds: float) -> cp_model.CpSolver:
     solver, problem = tuned_solver(seconds), model.encoding.problem
     parameters = solver.parameters
-    if ledger_of(problem) or (model.calls and has_own_order(problem)):
+    if ledger_of(problem) or (model.calls and search_picks_order(problem)):
         # An LP gives each stage a fraction of every op, and so says nothing of what fits in one.
         parameters.linearization_level = 0
         parameters.search_branching = cp_model.AUTOMATIC_SEARCH

@@ -18,10 +18,12 @@ class Layout(Calls):
         hinted = [(2 * k + 1, lane) for k, lane in enumerate(hint.lanes) if lane in lanes][:most]
         hinted += [(-1, Lane(-1))] * (most - len(hinted))  # the stage and the lane of each launch
         self._launches = [
-            {own: encoding.variable(f"launch{subgraph}_{k}", own == lane) for own in lanes}
+            {option: encoding.variable(f"launch{subgraph}_{k}", option == lane) for option in lanes}
             for k, (_, lane) in enumerate(hinted)
         ]
-        for earlier, later in pairwise([1, *(sum_of(own.values()) for own in self._launches)]):
+        for earlier, later in pairwise(
+            [1, *(sum_of(launch.values()) for launch in self._launches)]
+        ):
             encoding.model.add(earlier >= later)
         for lane in lanes:
             count = sum_of(launch[lane] for launch in self._launches)
@@ -38,11 +40,15 @@ class Layout(Calls):
         for op, is_on in encoding.on(subgraph, lanes).items():
             stage = encoding.hint.schedules[subgraph].stages[op - start]
             reached[op] = [
-                encoding.variable(f"op{op}_reaches", 0 < own <= stage) for own in hinted_stages
+                encoding.variable(f"op{op}_reaches", 0 < launch_stage <= stage)
+                for launch_stage in hinted_stages
             ]
             passed[op] = [*reached[op]]
             if not is_value(is_on, 0):
-                inside = [encoding.variable(f"op{op}_in", own == stage) for own in hinted_stages]
+                inside = [
+                    encoding.variable(f"op{op}_in", launch_stage == stage)
+                    for launch_stage in hinted_stages
+                ]
                 passed[op] = [has - is_in for has, is_in in zip(reached[op], inside, strict=True)]
                 model.add(sum_of(inside) == is_on)
                 self._match_lanes(op, inside, lanes)

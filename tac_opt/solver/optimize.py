@@ -26,7 +26,7 @@ from tac_opt.placement import (
     score,
 )
 from tac_opt.placement.periods import ledger_of
-from tac_opt.placement.scoring import has_own_order
+from tac_opt.placement.scoring import search_picks_order
 from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.presolve import run_presolve
 from tac_opt.solver.scaling import Scaled, scale
@@ -80,7 +80,7 @@ def optimize(
             _search(state, presolve, effort)
         except KeyboardInterrupt:
             clock.interrupt()
-        found, keeps_order = state.best, scaled.exact or has_own_order(problem)
+        found, keeps_order = state.best, scaled.exact or search_picks_order(problem)
         if found is not None:
             found = score(problem, found.sites, found.schedules if keeps_order else None)
         if state.proved and (scaled.exact or found is None):
@@ -96,7 +96,7 @@ def reoptimize(
     problem: Problem, placed: Score, clock: Clock, presolve: bool
 ) -> tuple[Score, Score]:
     """A feasible placement's score, and the optimum. Raises TimeLimitError if that is unproved."""
-    start = score(problem, placed.sites, placed.schedules if has_own_order(problem) else None)
+    start = score(problem, placed.sites, placed.schedules if search_picks_order(problem) else None)
     solution = optimize(problem, [start], clock, presolve)
     if not solution.proved_by or solution.best is None:
         raise TimeLimitError
@@ -124,12 +124,12 @@ def _search(state: SearchState, presolve: bool, effort: float = math.inf) -> Non
         return
     kinds = {type(term) for term in state.problem.terms}
     # Balanced loads and full partitions can take for ever to prove to the last digit.
-    is_endless = math.isinf(state.clock.remaining) and has_own_order(state.problem)
+    is_endless = math.isinf(state.clock.remaining) and search_picks_order(state.problem)
     effort = min(effort, _DEFAULT_EFFORT) if is_endless else effort
     if presolve and kinds <= _SWEPT and not kinds.isdisjoint(_STALLING):
         from tac_opt.solver.race import race
 
-        race(state, lambda own, seconds: _run_cp_sat(own, presolve, seconds), effort)
+        race(state, lambda forked, seconds: _run_cp_sat(forked, presolve, seconds), effort)
     else:
         _run_cp_sat(state, presolve, effort)
 
@@ -146,7 +146,7 @@ def _run_cp_sat(state: SearchState, presolve: bool, effort: float) -> None:
         # No single order reached every accelerator's own least count of partitions.
         state.clock.report("Ordering the partitions")
         most = _most_launches(state, presolve)
-        size = sum(len(state.problem.subgraphs[number]) * own for number, own in most.items())
+        size = sum(len(state.problem.subgraphs[number]) * count for number, count in most.items())
         if 0 < size <= _MAX_ORDER_VARIABLES and state.is_open:
             run_cp_sat(state, most, effort)
 

@@ -42,7 +42,9 @@ def use_identical_devices_in_order(encoding: Encoding) -> None:
     """15. A device has an op only if the one before it has an earlier op."""
     problem = encoding.problem
     hinted_devices = problem.site_devices[encoding.hint.sites].tolist()
-    for earlier, later in (pair for own in problem.interchangeable for pair in pairwise(own)):
+    for earlier, later in (
+        pair for devices in problem.interchangeable for pair in pairwise(devices)
+    ):
         has_any: Expression = 0
         hinted = False
         for op in range(problem.op_count):

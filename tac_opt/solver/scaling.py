@@ -94,13 +94,13 @@ def in_whole_steps(problem: Problem) -> Steps:
     usable, ops = problem.usable, problem.op_costs
     prices = {term: term.prices for term in problem.costs}
     prices[ops] = np.where(usable, ops.prices, 0)
-    most = [own if t is ops else own * t.most_payments(problem) for t, own in prices.items()]
+    most = [table if t is ops else table * t.most_payments(problem) for t, table in prices.items()]
     # Along the last axis of a table lie sites, of which an op takes one.
-    everything = sum((own.max(axis=-1) if own.ndim > 1 else own).sum() for own in most)
-    needed = _decimals(np.unique(np.concatenate([own.ravel() for own in prices.values()])))
+    everything = sum((table.max(axis=-1) if table.ndim > 1 else table).sum() for table in most)
+    needed = _decimals(np.unique(np.concatenate([table.ravel() for table in prices.values()])))
     decimals = min(needed, math.floor(math.log10(EXACT_TOTAL / 4 / (everything + 1e-30))))
     factor, to_whole = 10.0**decimals, np.rint if decimals == needed else np.floor
-    whole = {term: to_whole(own * factor) for term, own in prices.items()}
+    whole = {term: to_whole(table * factor) for term, table in prices.items()}
     whole[ops] = np.where(np.isfinite(ops.prices), whole[ops], np.inf)
     ledger = problem.without(Limit).repriced(whole)
     return Steps(ledger, 1 / factor, math.ceil(everything * factor) + 1, decimals == needed)

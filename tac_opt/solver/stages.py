@@ -26,12 +26,12 @@ def slots_for(problem: Problem) -> dict[int, list[Lane]] | None:
             return None
         chains = {lane: [lane] * min(caps[lane.device], len(ops)) for lane in lanes}
         for alike in problem.interchangeable if ops is largest else ():
-            own = [lane for lane in lanes if lane.device in alike]
-            if len(own) == len(alike) and caps[alike[0]] == 1:
-                chains[own[0]] = [chains.pop(lane)[0] for lane in own]
+            twins = [lane for lane in lanes if lane.device in alike]
+            if len(twins) == len(alike) and caps[alike[0]] == 1:
+                chains[twins[0]] = [chains.pop(lane)[0] for lane in twins]
         slots[subgraph] = []
         for chain in sorted(chains.values(), key=len, reverse=True):
-            slots[subgraph] = chain + [own for slot in slots[subgraph] for own in (slot, *chain)]
+            slots[subgraph] = chain + [lane for slot in slots[subgraph] for lane in (slot, *chain)]
             if len(slots[subgraph]) > _MOST_SLOTS:
                 return None
     return slots
@@ -44,15 +44,15 @@ class Stages(Calls):
         super().__init__(encoding, [[slot] for slot in slots])
         model, problem, ops = encoding.model, encoding.problem, encoding.problem.subgraphs[subgraph]
         has_host = problem.usable[ops.start : ops.stop, problem.site_devices == CPU].any()
-        stages = [_HOST, *(own for slot in slots for own in (slot, _HOST))] if has_host else slots
+        stages = [_HOST, *(lane for slot in slots for lane in (slot, _HOST))] if has_host else slots
         launches = [stage for stage, lane in enumerate(stages) if lane != _HOST]
         reached: dict[int, list[cp_model.IntVar]] = {}
         for op in ops:
             inside = self._one_stage(op, stages)
             reached[op] = self._reached(inside, len(stages))
             for earlier in encoding.predecessors[op]:
-                for theirs, own in zip(reached[earlier], reached[op], strict=True):
-                    encoding.add_clause([own], [theirs])
+                for earlier_has, has_reached in zip(reached[earlier], reached[op], strict=True):
+                    encoding.add_clause([has_reached], [earlier_has])
             for members, stage in zip(self._inside, launches, strict=True):
                 members |= {op: inside[stage]} if stage in inside else {}
         used = [model.new_bool_var(f"slot{subgraph}_{k}") for k in range(len(slots))]
@@ -69,15 +69,13 @@ class Stages(Calls):
         encoding, inside = self._encoding, {}
         for device in range(encoding.problem.device_count):
             lane = Lane(device, encoding.problem.groups.get(op, 0) * (device != CPU))
-            is_on, own = (
-                encoding.on_device(op, device),
-                [k for k, s in enumerate(stages) if s == lane],
-            )
-            if len(own) == 1 and isinstance(is_on, cp_model.IntVar):
-                inside[own[0]] = is_on
+            is_on = encoding.on_device(op, device)
+            open_stages = [k for k, stage in enumerate(stages) if stage == lane]
+            if len(open_stages) == 1 and isinstance(is_on, cp_model.IntVar):
+                inside[open_stages[0]] = is_on
             elif not is_value(is_on, 0):
-                inside |= {stage: encoding.model.new_bool_var("") for stage in own}
-                encoding.add_one_if([inside[stage] for stage in own], is_on)
+                inside |= {stage: encoding.model.new_bool_var("") for stage in open_stages}
+                encoding.add_one_if([inside[stage] for stage in open_stages], is_on)
         return inside
 
     def _reached(self, inside: dict[int, cp_model.IntVar], count: int) -> list[cp_model.IntVar]:

@@ -37,7 +37,7 @@ def least_period(
     """Its bound is on the period. It is proved only if both searches are."""
     assert problem.throughput is not None
     plain, max_latency = replace(problem, throughput=None), problem.throughput.max_latency
-    starts = [own for own in known if own.feasible]
+    starts = [placed for placed in known if placed.feasible]
     if not starts:
         quickest = minimize(plain, [])
         too_slow = max_latency is not None and quickest.lower_bound > max_latency * (1 + 1e-14)
@@ -56,8 +56,12 @@ def least_period(
     second = Solution(None, 0, None)
     if first.lower_bound <= cutoff * (1 + 1e-14):
         second = minimize(capped, _rescored(capped, [first.best, *starts]))
-    found = _rescored(problem, [own for own in (second.best, first.best, *starts) if own])
-    best = min((own for own in found if own.feasible), key=lambda own: own.rank, default=None)
+    found = _rescored(problem, [placed for placed in (second.best, first.best, *starts) if placed])
+    best = min(
+        (placed for placed in found if placed.feasible),
+        key=lambda placed: placed.rank,
+        default=None,
+    )
     if best is None or not (first.proved_by and steps.exact):
         return Solution(best, min(first.lower_bound, best.objective if best else math.inf), None)
     provers = first.proved_by, second.proved_by
@@ -79,4 +83,4 @@ def period_problem(problem: Problem, steps: Steps) -> Problem:
 
 
 def _rescored(problem: Problem, placements: list[Score]) -> list[Score]:
-    return [score(problem, own.sites, own.schedules) for own in placements]
+    return [score(problem, placed.sites, placed.schedules) for placed in placements]

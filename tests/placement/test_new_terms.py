@@ -58,7 +58,7 @@ def few_on_the_cpu(random, problem):
 @pytest.mark.parametrize("make_term", [wake_up, few_on_the_cpu])
 def test_the_presolve_steps_aside_and_the_optimum_is_right(make_term, monkeypatch):
     ran, moved = [], 0
-    watched = [own._replace(run=ran.append) for own in presolve.REDUCTIONS]
+    watched = [reduction._replace(run=ran.append) for reduction in presolve.REDUCTIONS]
     for seed in range(60):
         random = np.random.default_rng(seed)
         plain = random_problem(random, 4)

@@ -65,8 +65,8 @@ def random_outcome(seed, folder):
     path = save(Model([random_graph(dice, count)]), folder)
     free = solve_outcome(path, {"profile": "tac", "devices": ["GPU"]}).instance.candidates.by_op
     pins = [
-        f"index:{op}={'CPU' if 1 in own.refusals else dice.choice(['CPU', 'GPU'])}"
-        for op, own in enumerate(free)
+        f"index:{op}={'CPU' if 1 in candidates.refusals else dice.choice(['CPU', 'GPU'])}"
+        for op, candidates in enumerate(free)
     ]
     return solve_outcome(path, {"profile": "tac", "devices": ["GPU"], "pins": pins})
 

@@ -83,11 +83,13 @@ def test_the_table_and_the_links_follow_the_chosen_subgraph(visit):
     condition, body = (loop.options[f"{role}_subgraph_index"] for role in ("cond", "body"))
 
     def check_shows(subgraph):
-        own = [f"{subgraph}:{op.index} {op.type}" for op in plan_ops if op.subgraph == subgraph]
+        expected = [
+            f"{subgraph}:{op.index} {op.type}" for op in plan_ops if op.subgraph == subgraph
+        ]
         assert page.input_value("#subgraph") == str(subgraph)
-        assert texts(page, "#ops button") == own
+        assert texts(page, "#ops button") == expected
         page.click("#open-all")
-        assert sorted(texts(page, "#plan-pane .op > .title")) == sorted(own)
+        assert sorted(texts(page, "#plan-pane .op > .title")) == sorted(expected)
 
     plan_ops = outcome.plan.ops
     page.select_option("#subgraph", str(body))

@@ -103,7 +103,8 @@ def check_against_enumeration(graph, held, launch_costs, random, solver, tmp_pat
     assert plan.proved_by == "cp-sat" or solver == "auto"
     assert plan.cost.total == pytest.approx(expected, abs=1e-3)
     placement = [
-        next(c for c in own if c[0] == op.device) for op, own in zip(plan.ops, choices, strict=True)
+        next(c for c in options if c[0] == op.device)
+        for op, options in zip(plan.ops, choices, strict=True)
     ]
     assert oracle.total(placement) == pytest.approx(expected, abs=1e-3)
     partitions = {f.partition for f in plan.functions if f.device != "CPU"}

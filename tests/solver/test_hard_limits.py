@@ -22,7 +22,7 @@ def test_shared_constants_that_decide_what_fits_are_counted_exactly():
     plan = tac_opt.solve(real_model("lyra_quantizer"), **settings, time_limit=120)
     assert plan.status == "optimal"
     assert 258_122_032 < plan.cost.total < 262_896_912  # CP-SAT's bound and best after 15 s
-    held = sum(own.weight_bytes for own in plan.functions if own.device == "NNAPI")
+    held = sum(function.weight_bytes for function in plan.functions if function.device == "NNAPI")
     assert 12 * 4096 < held <= 49351
 
 

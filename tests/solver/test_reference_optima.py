@@ -12,7 +12,7 @@ ROWS = shared_rows("optima.tsv") or [{"model": "missing", "flags": ""}]
 @pytest.mark.parametrize(
     ("row", "solver"),
     [*((row, "auto") for row in ROWS), *((row, "cp-sat") for row in ROWS[::4])],
-    ids=lambda own: own if isinstance(own, str) else f"{own['model']} {own['flags'][28:]}",
+    ids=lambda case: case if isinstance(case, str) else f"{case['model']} {case['flags'][28:]}",
 )
 def test_reference_row(row, solver, command):
     flags = [*row["flags"].split(), "--solver", solver, "--json", "-"]

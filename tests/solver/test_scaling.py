@@ -25,7 +25,7 @@ pytestmark = pytest.mark.parametrize("presolve", [True, False])
 def exact_total(problem, placed):
     runs = {n: times for term in problem.find(Launches) for n, times in term.runs.items()}
     launched = [
-        d for n, own in enumerate(placed.schedules) for d in [*own.launches] * runs.get(n, 1)
+        d for n, order in enumerate(placed.schedules) for d in [*order.launches] * runs.get(n, 1)
     ]
     launches = launch_costs(problem)[launched]
     paid = [problem.op_costs.paid(placed.sites), Boundaries.of(problem).paid(placed.sites).ravel()]

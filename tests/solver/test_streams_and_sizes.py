@@ -62,7 +62,7 @@ def test_the_period_and_then_the_latency_equal_enumeration(seed):
     outcomes = sorted(set(oracle.outcomes()))
     least = min(total for _, total in outcomes)
     most = chance.choice([None, None, least - 0.01, least, (least + outcomes[0][1]) / 2])
-    best = next((own for own in outcomes if most is None or own[1] <= most), None)
+    best = next((outcome for outcome in outcomes if most is None or outcome[1] <= most), None)
     settings = {"max_latency": most, "max_partitions": None if cap == 1 else cap}
     for plan in plans(graph, counts, launch_costs, objective="throughput", **settings):
         assert best == (plan and (round(plan.period, 4), round(plan.cost.total, 4)))
@@ -96,7 +96,7 @@ def test_optima_under_a_cap_on_sizes_equal_enumeration(seed):
     }
     calls = chance.choice([1, 2] if is_stream else [None, None, 2])
     oracle = StreamOracle(graph, names(counts), launch_costs, {"NNAPI": calls or math.inf}, fits)
-    best = min((own[not is_stream :] for own in oracle.outcomes()), default=None)
+    best = min((outcome[not is_stream :] for outcome in oracle.outcomes()), default=None)
 
     overrides = {f"{kind}.max_partition_{key}": most for kind, most in caps.items()}
     settings = {"objective": "throughput" if is_stream else "latency", "max_partitions": calls}
@@ -132,7 +132,7 @@ def test_each_search_alone_agrees_with_enumeration(batch, monkeypatch):
     by_sweeps = 0
     for seed in range(20 * batch, 20 * batch + 20):
         problem = raw_problem(seed)
-        best = min((own.rank for own in feasible_scores(problem)), default=None)
+        best = min((placed.rank for placed in feasible_scores(problem)), default=None)
         solution = optimize(problem, [], Clock(), presolve=False)
         assert (solution.best and solution.best.rank, solution.proved_by is None) == (
             best,

@@ -78,7 +78,7 @@ def render_html(outcome: Outcome) -> str:
 
 def _largest_functions(plan: Plan) -> list[PlannedFunction]:
     """In execution order."""
-    nbytes = [own.nbytes for own in plan.functions]
+    nbytes = [function.nbytes for function in plan.functions]
     largest = sorted(range(len(nbytes)), key=lambda number: -nbytes[number])[:_SHOWN_FUNCTIONS]
     return [plan.functions[number] for number in sorted(largest)]
 

@@ -30,7 +30,7 @@ def page_data(outcome: Outcome) -> Json:
     if outcome.instance.op_map.changes:
         flows.append(_rewritten_flow(outcome, stored_flow))
     refusals, baselines = _refusals(outcome), outcome.found.baselines
-    stock = {name: own.score for name, own in stock_baselines(stored, baselines).items()}
+    stock = {name: baseline.score for name, baseline in stock_baselines(stored, baselines).items()}
     return {
         "stock": printable(describe_stock(plan) or ""),
         "unit": printable(unit_name(plan.unit)),
@@ -38,7 +38,7 @@ def page_data(outcome: Outcome) -> Json:
             {
                 "name": printable(name),
                 "colour": colours[name],
-                "refuses": [op for op, own in enumerate(refusals) if name in own],
+                "refuses": [op for op, refusing in enumerate(refusals) if name in refusing],
             }
             for name in plan.devices
         ],
@@ -161,7 +161,7 @@ def _plan_placement(outcome: Outcome) -> Json:
 def _baseline_placement(outcome: Outcome, name: str, placed: Score) -> Json:
     """A baseline is never raised to functions, so its groups are its schedule's stages."""
     plan, stored = outcome.plan, outcome.found.stored
-    places = [(n, stage) for n, own in enumerate(placed.schedules) for stage in own.stages]
+    places = [(n, stage) for n, order in enumerate(placed.schedules) for stage in order.stages]
     stages = list(zip(places, plan.baselines[name].devices, strict=True))
     numbers = {stage: number for number, stage in enumerate(sorted(set(stages)))}
     names = [device for _, device in numbers]
@@ -191,8 +191,8 @@ def _charges(instance: Instance, sites: Array) -> dict[str, dict[int, float]]:
     # What passes between the parts of one op shows on the nearest edge before it.
     shown = _shown_reads(instance)[0]
     nearest = np.maximum(np.searchsorted(shown, np.arange(len(flow.reads)), "right") - 1, 0)
-    by_edge = [np.bincount(nearest, own, len(shown)).tolist() for own in shares]
+    by_edge = [np.bincount(nearest, by_read, len(shown)).tolist() for by_read in shares]
     return {
-        kind: {row: share for row, share in enumerate(own) if share}
-        for kind, own in zip(("transfers", "conversions"), by_edge, strict=True)
+        kind: {row: share for row, share in enumerate(paid) if share}
+        for kind, paid in zip(("transfers", "conversions"), by_edge, strict=True)
     }

@@ -50,7 +50,8 @@ class Sweeps:
         self._aim = math.inf  # the next sweep looks no higher, which makes it quicker
         self.are_spent = (
             not self._order
-            or max(width(own, problem.predecessors) for own in self._order.values()) > _WIDEST_GRAPH
+            or max(width(steps, problem.predecessors) for steps in self._order.values())
+            > _WIDEST_GRAPH
             or len(quantities) > _MOST_QUANTITIES
             or len(Boundaries.of(problem).charges) > _MOST_CHARGES
         )
@@ -80,7 +81,9 @@ class Sweeps:
         while state.is_open and not self.are_spent and self._effort + self._next_effort < effort:
             if (result := self._sweep(state, clock)) is None:
                 return
-            least = min([result.crowded_out, result.beyond, *(own for own, _ in result.finalists)])
+            least = min(
+                [result.crowded_out, result.beyond, *(value for value, _ in result.finalists)]
+            )
             misjudged = self._consider(state, result)
             self._raise_bound(state, least)
             if misjudged and (missed := self._overlooked(misjudged)):
@@ -110,7 +113,7 @@ class Sweeps:
             of_total.improve(of_graph(course), _FIRST_ROUNDS if is_first else _ROUNDS, clock)
             self._raise_bound(state, of_total.bound * (1 - _ROUNDING) - 1)
         families = filter(None, [of_total, self._of_period])
-        self._estimates = [Estimates(course, [v for own in families for v in own.vectors()])]
+        self._estimates = [Estimates(course, [v for family in families for v in family.vectors()])]
         if not is_first:  # the first sweep's best is often far off
             self._aim = (1 - _SECOND_REACH) * state.lower_bound + _SECOND_REACH * state.upper_bound
         if of_total is not None and not is_first:
@@ -144,8 +147,13 @@ class Sweeps:
         """The ids of the unwatched items of each memory in which the sweep missed some copy."""
         full = {violation.device for violation in placed.violations}.union(self._quantities.caches)
         stocks = set()
-        for own in (own for own in self._course.unwatched if own.stock.device in full):
-            is_counted = (first := next(iter(own.takes)), placed.sites[first]) in own.item.uses
-            if Weights(0, [own.item]).held(placed) > is_counted * own.item.size:
-                stocks.add(own.stock.quantity)
-        return {id(own.item) for own in self._course.unwatched if own.stock.quantity in stocks}
+        for shared in (shared for shared in self._course.unwatched if shared.stock.device in full):
+            is_counted = (
+                first := next(iter(shared.takes)),
+                placed.sites[first],
+            ) in shared.item.uses
+            if Weights(0, [shared.item]).held(placed) > is_counted * shared.item.size:
+                stocks.add(shared.stock.quantity)
+        return {
+            id(shared.item) for shared in self._course.unwatched if shared.stock.quantity in stocks
+        }

@@ -22,12 +22,12 @@ class Bounds:
         self._quantities, self._loads = course.quantities, course.quantities.loads
         self._limits = np.nan_to_num(course.quantities.limits, posinf=0)
         self._of_period = course.quantities.period_price is not None
-        self._vectors = np.vstack([own.multipliers for own in estimates])
+        self._vectors = np.vstack([estimate.multipliers for estimate in estimates])
         self._of_total = self._vectors[:, TOTAL] > 0
         self._allowed = self._vectors @ self._limits / _EXACT
 
     def last_read(self, op: int) -> int:
-        return max(own.last_reads.get(op, 0) for own in self._estimates)
+        return max(estimate.last_reads.get(op, 0) for estimate in self._estimates)
 
     def so_far(self, rows: Rows) -> Array:
         return np.asarray(
@@ -49,9 +49,9 @@ class Bounds:
                 owed = owed + table.take(rows[op], 1)
             amounts[loads] = np.where(closed, self._limits[loads, None] - owed, amounts[loads])
         priced, first = vectors @ amounts, 0
-        for own in self._estimates:
-            priced[first : first + len(own.multipliers)] += own.rest(step, rows)
-            first += len(own.multipliers)
+        for estimate in self._estimates:
+            priced[first : first + len(estimate.multipliers)] += estimate.rest(step, rows)
+            first += len(estimate.multipliers)
         priced *= _EXACT
         priced -= self._allowed[:, None]
         if self._of_period:

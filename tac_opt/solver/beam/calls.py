@@ -13,7 +13,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.placement import CPU, Lane
 from tac_opt.placement.schedule import direct_predecessors
-from tac_opt.placement.scoring import has_own_order
+from tac_opt.placement.scoring import search_picks_order
 from tac_opt.solver.beam.course import Course, Shared
 from tac_opt.solver.beam.layouts import Layouts
 from tac_opt.solver.beam.rows import Rows
@@ -37,28 +37,28 @@ class Calls:
         self._followed = sorted(
             {
                 *np.flatnonzero(self._launches.any(axis=1)).tolist(),
-                *(d for own in alike for d in own),
+                *(d for devices in alike for d in devices),
             }
         )
         self._open: dict[Shared, None] = {}
 
     def settle(self, rows: Rows, op: int) -> None:
         devices = self._problem.site_devices[self._course.sites[op]]
-        for earlier, later in (pair for own in self._alike for pair in pairwise(own)):
+        for earlier, later in (pair for twins in self._alike for pair in pairwise(twins)):
             rows.take(
                 np.flatnonzero((devices[rows[op]] != later) | (rows["call", earlier] != _NONE))
             )
-        own, groups = devices[rows[op]], self._problem.groups
+        row_devices, groups = devices[rows[op]], self._problem.groups
         if op in self._before:
             is_cut = groups.get(op, 0) != groups.get(self._before[op], 0)
             ending = [(("call", device), device) for device in self._followed]
             for name, device in [*ending, *((item, item.stock.device) for item in self._open)]:
                 known = rows[name]
                 rows[name] = np.where(
-                    (known == _CURRENT) & (is_cut | (own != device)), _PAST, known
+                    (known == _CURRENT) & (is_cut | (row_devices != device)), _PAST, known
                 )
         for device in self._followed:
-            pays = self._pays(rows, ("call", device), op, own == device)
+            pays = self._pays(rows, ("call", device), op, row_devices == device)
             rows.amounts += self._launches[device, :, None] * pays
 
     def needs_copy(self, rows: Rows, item: Shared, op: int, left: int) -> Array:
@@ -125,9 +125,9 @@ class OrderedCalls(Calls):
         self._earliest: Array | None = None  # by row, the first stage that an op can still take
         self._held: dict[Shared, None] = {}
         # The count of past launches must then be a quantity, and their order must not matter.
-        is_counted = any(own == subgraph for own, _ in course.quantities.counts)
+        is_counted = any(number == subgraph for number, _ in course.quantities.counts)
         self._may_forget = is_counted and not problem.interchangeable
-        self._counts_once = has_own_order(problem)  # then an op need not take the first launch
+        self._counts_once = search_picks_order(problem)  # then an op need not take the first launch
 
     def _sources(self, op: int) -> tuple[Hashable, ...]:
         """The columns whose largest is the earliest stage that the op can take."""
@@ -205,7 +205,7 @@ class OrderedCalls(Calls):
             return {}
         past = self._earliest // 2
         columns: dict[Hashable, Array] = {name: rows[name] - 2 * past for name in self._staged}
-        columns |= {own: rows[own] >> past for own in self._held}
+        columns |= {item: rows[item] >> past for item in self._held}
         cells = rows["layout"] * self._layouts.stage_count + self._earliest
         return columns | {"layout": self._layouts.rest_from.take(cells)}
 
@@ -220,7 +220,7 @@ class OrderedCalls(Calls):
         yield "floor", op
         self._readers.subtract(self._predecessors[op] if op not in self._early else ())
         yield from (
-            ("stage", own) for own in (op, *self._predecessors[op]) if not self._readers[own]
+            ("stage", done) for done in (op, *self._predecessors[op]) if not self._readers[done]
         )
 
     def less_prepaid(self, rows: Rows) -> Array:

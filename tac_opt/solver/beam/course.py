@@ -77,18 +77,18 @@ class Course:
         self.shared: list[Shared] = []
         self.unwatched: list[Shared] = []
 
-        self._own = quantities.of_ops()
+        self._by_op = quantities.of_ops()
         for stock in quantities.stocks:
             for item in stock.items:
                 self._add_item(stock, item, id(item) in watched)
         for op in range(problem.op_count):
-            self._add(self.factors, (op,), self._own[op, self.sites[op]])
+            self._add(self.factors, (op,), self._by_op[op, self.sites[op]])
         self._add_tensors()
         self._add_entries()
         for ops in (pair for term in problem.find(Together) for pair in pairwise(term.ops)):
             one, other = (problem.site_devices[self.sites[op]] for op in ops)
             self._add(self.factors, ops, self._only(quantities.apart, one[:, None] != other))
-        self.factors = {step: self._merged(own) for step, own in self.factors.items()}
+        self.factors = {step: self._merged(factors) for step, factors in self.factors.items()}
 
     @cached_property
     def amounts(self) -> list[list[Factor]]:
@@ -110,10 +110,10 @@ class Course:
         """By step and producer, [device, value]: the most that its later readers add to loads."""
         owed: list[dict[int, Array]] = [{}]
         for step in range(len(self.steps)):
-            own = dict(owed[-1])
+            debts = dict(owed[-1])
             for producer, change in self._debts.get(step, ()):
-                own[producer] = own.get(producer, 0) + change
-            owed.append({producer: table for producer, table in own.items() if table.any()})
+                debts[producer] = debts.get(producer, 0) + change
+            owed.append({producer: table for producer, table in debts.items() if table.any()})
         return owed[1:]
 
     @cached_property
@@ -122,8 +122,10 @@ class Course:
         lasts: dict[int, int] = {}
         for step, (op, _, _) in enumerate(self.steps):
             lasts[op] = step
-            lasts |= {own: step for factor in self.factors.get(step, ()) for own in factor.ops}
-            lasts |= {own: step for r in self.reads.get(step, ()) for own in (r.producer, r.reader)}
+            lasts |= {
+                member: step for factor in self.factors.get(step, ()) for member in factor.ops
+            }
+            lasts |= {end: step for r in self.reads.get(step, ()) for end in (r.producer, r.reader)}
             lasts |= {producer: step for producer, _ in self._debts.get(step, ())}
         return lasts
 
@@ -137,7 +139,9 @@ class Course:
                 most[step] += table.reshape(-1, len(quantities)).max(axis=0)
             for item in self.users.get(op, ()) if settles else ():
                 most[step, item.stock.quantity] += item.item.size
-        counted = [own.quantity for own in quantities.stocks] + [own[0] for own in quantities.sizes]
+        counted = [stock.quantity for stock in quantities.stocks] + [
+            size[0] for size in quantities.sizes
+        ]
         harmless = np.zeros((len(self.steps), len(quantities)))
         harmless[:, counted] = (quantities.limits - most[::-1].cumsum(axis=0)[-2::-1])[:, counted]
         return harmless
@@ -153,7 +157,7 @@ class Course:
     def _merged(self, factors: list[Factor]) -> list[Factor]:
         """Fewer tables are quicker. Each joins one that has all its ops, if there is one."""
         merged: list[Factor] = []
-        for ops, table in sorted(factors, key=lambda own: -len(own.ops)):
+        for ops, table in sorted(factors, key=lambda factor: -len(factor.ops)):
             for position, wider in enumerate(merged):
                 if set(ops).issubset(wider.ops):
                     shape = [len(self.sites[op]) if op in ops else 1 for op in wider.ops]
@@ -189,7 +193,7 @@ class Course:
         amounts = self._only(stock.quantity, takes[first] * item.size)
         is_slight = item.size < _SLIGHT * self.quantities.limits[stock.quantity]
         if not others or (is_slight and not is_watched):
-            self._own[first, self.sites[first]] += amounts
+            self._by_op[first, self.sites[first]] += amounts
             self.unwatched += [Shared(stock, item, takes)] if others else []
             return
         self.shared.append(Shared(stock, item, takes))
@@ -218,25 +222,25 @@ class Course:
         first, *others = needs
         ops = [producer]
         unpaid = np.ones(prices.shape[1], bool)  # [*earlier readers' values, charge]
-        for reader, own in needs.items():
-            is_due = unpaid[..., None, :] & own
-            if reader != first and is_due.size // own.shape[1] * len(prices) > _CELLS:
+        for reader, need in needs.items():
+            is_due = unpaid[..., None, :] & need
+            if reader != first and is_due.size // need.shape[1] * len(prices) > _CELLS:
                 break
             table = np.moveaxis(np.tensordot(is_due, prices, (-1, 1)), -2, 0)
             self._add(self.floors if others else self.factors, (*ops, reader), table)
-            ops, unpaid = [*ops, reader], unpaid[..., None, :] & ~own
+            ops, unpaid = [*ops, reader], unpaid[..., None, :] & ~need
             if len(ops) > 2 and len(needs) > _MOST_READERS:
                 break
         made_at, bits = max(0, self.chooses_at[producer]), 1 << np.arange(prices.shape[1])
         steps = [max(made_at, self.chooses_at[reader]) for reader in needs]
         priced = prices.any(axis=2) @ bits
-        for step, (reader, own) in zip(steps, needs.items(), strict=True) if others else ():
-            due = priced[:, None] & (own @ bits)
+        for step, (reader, need) in zip(steps, needs.items(), strict=True) if others else ():
+            due = priced[:, None] & (need @ bits)
             self.reads[step].append(
                 Read(tensor, producer, reader, due, prices, reader == others[-1])
             )
         if loads := self.quantities.loads:
-            most = [(own @ prices[..., loads]).max(axis=1) for own in needs.values()]
+            most = [(need @ prices[..., loads]).max(axis=1) for need in needs.values()]
             left = np.minimum(np.cumsum(most[::-1], axis=0)[::-1], prices[..., loads].sum(axis=1))
             changes = np.diff(left, axis=0, prepend=0, append=0)
             for step, change in zip([made_at, *steps], changes, strict=True):

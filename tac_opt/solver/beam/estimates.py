@@ -41,19 +41,19 @@ class Estimates:
         )
         count = len(course.steps)
         self._buckets = [
-            [self._priced(own) for own in course.amounts[step]] for step in range(count)
+            [self._priced(factor) for factor in course.amounts[step]] for step in range(count)
         ]
         self._holding: dict[int, list[Factor]] = defaultdict(list)  # by step, once it is done
         self.last_reads: dict[int, int] = {}  # by op
         self.cells = 0
         constants = np.zeros((count + 1, len(multipliers)))
-        taken = {step: own for step in range(count) if units and (own := self._taken(step))}
+        taken = {step: used for step in range(count) if units and (used := self._taken(step))}
         carrier = Factor((), np.zeros((len(multipliers), math.prod(self._rooms))))
         if taken:
             self._buckets[max(taken)].append(carrier)
         for step in reversed(range(count)):
             groups = self._split(self._buckets[step])
-            carrying = [any(own is carrier for own in group) for group in groups]
+            carrying = [any(factor is carrier for factor in group) for group in groups]
             joined = [
                 self._joined(group, taken.pop(step, None) if carries else None)
                 for group, carries in zip(groups, carrying, strict=True)
@@ -88,14 +88,14 @@ class Estimates:
             units = table[..., [*self._units]] // [*self._units.values()]
             # Few ops should join the table that knows the room, which is by far the largest.
             varies = [bool(np.ptp(units, axis=axis).any()) for axis in range(len(ops))]
-            units = units[tuple(slice(None) if own else 0 for own in varies)]
+            units = units[tuple(slice(None) if is_free else 0 for is_free in varies)]
             if units.any():
                 taken.append(Factor((*compress(ops, varies),), np.moveaxis(units, -1, 0)[:, None]))
         return taken
 
     def _split(self, factors: list[Factor]) -> list[list[Factor]]:
         groups: list[tuple[set[int], list[Factor]]] = []
-        for factor in sorted(factors, key=lambda own: -own.table.size):
+        for factor in sorted(factors, key=lambda factor: -factor.table.size):
             for ops, group in groups:
                 cells = math.prod(len(self._course.sites[op]) for op in ops.union(factor.ops))
                 if cells <= _MOST_CELLS or ops.issuperset(factor.ops):
@@ -113,24 +113,28 @@ class Estimates:
         ):
             return parts
         leasts = [t.min(axis=tuple(range(2, t.ndim - 1)))[:, -1] for _, t in parts]
-        leasts = [np.where(np.isfinite(own), own, 0) for own in leasts]
-        shifts = (sum(leasts) / len(parts) - own for own in leasts)
+        leasts = [np.where(np.isfinite(least), least, 0) for least in leasts]
+        shifts = (sum(leasts) / len(parts) - least for least in leasts)
         return [
             Factor(ops, table + shift.reshape(len(shift), *[1] * len(ops), -1))
             for (ops, table), shift in zip(parts, shifts, strict=True)
         ]
 
     def _joined(self, factors: list[Factor], taken: list[Factor] | None) -> Factor:
-        course, every = self._course, (op for own in factors + (taken or []) for op in own.ops)
+        course, every = (
+            self._course,
+            (op for factor in factors + (taken or []) for op in factor.ops),
+        )
         ops = sorted(set(every), key=course.chooses_at.__getitem__)
         shape = [len(course.sites[op]) for op in ops]
 
         def total(some: list[Factor]) -> Array:
             spread = (
                 t.reshape(
-                    *t.shape[:2], *(n if op in own else 1 for op, n in zip(ops, shape, strict=True))
+                    *t.shape[:2],
+                    *(n if op in scope else 1 for op, n in zip(ops, shape, strict=True)),
                 )
-                for own, t in reversed(some)
+                for scope, t in reversed(some)
             )
             return sum(spread, np.zeros(()))
 
@@ -167,7 +171,7 @@ class Estimates:
         for step, (op, chooses, _) in enumerate(course.steps):
             if chooses and len(course.sites[op]) > 1:
                 costs = np.zeros((len(vectors), len(course.sites[op])))
-                for ops, table in (own for own in self._buckets[step] if op in own.ops):
+                for ops, table in (factor for factor in self._buckets[step] if op in factor.ops):
                     costs += table[(vectors, 0, *(values[other] for other in ops[:-1]))]
                 values[op] = costs.argmin(axis=1)
             for ops, table in course.amounts[step]:

@@ -20,7 +20,7 @@ def list_layouts(problem: Problem, ops: range, alike: list[list[int]]) -> list[L
     caps, lanes = partition_caps(problem), problem.lanes(ops)
     if not all(lane.device in caps for lane in lanes):
         return None
-    follows = {later: earlier for own in alike for earlier, later in pairwise(own)}
+    follows = {later: earlier for devices in alike for earlier, later in pairwise(devices)}
     layouts: list[Layout] = [()]
     for layout in layouts:
         used = [lane.device for lane in layout]
@@ -81,10 +81,10 @@ class Layouts:
             (3, len(layouts), len(lanes) + 2), np.int64
         )
         flat: list[int] = []
-        for key, own in longer.items():
-            self._starts[key], self._counts[key] = len(flat), len(own)
-            self._direct[key] = len(layouts[own[0]]) == len(layouts[key[0]]) + 1
-            flat += own
+        for key, extensions in longer.items():
+            self._starts[key], self._counts[key] = len(flat), len(extensions)
+            self._direct[key] = len(layouts[extensions[0]]) == len(layouts[key[0]]) + 1
+            flat += extensions
         self._longer = np.array([*flat, 0])
 
     def number(self, lane: Lane | None) -> int:

@@ -65,12 +65,12 @@ class Multipliers:
             for quantity in varied:
                 vectors.append(self.best.copy())
                 vectors[-1][quantity] *= factor
-        vectors = [self._valid(own) for own in vectors if own[self._objective].any()]
+        vectors = [self._valid(vector) for vector in vectors if vector[self._objective].any()]
         return vectors[:_MOST_VECTORS]
 
     def _around(self, vector: Array, count: int, spread: float) -> list[Array]:
         factors = np.exp(self._random.normal(0, spread, (count, len(vector))))
-        return [self._valid(vector * own) for own in factors]
+        return [self._valid(vector * factor) for factor in factors]
 
     def _valid(self, vector: Array) -> Array:
         """A byte of a cache is worth no more than streaming it costs."""

@@ -72,5 +72,5 @@ def width(steps: list[Step], predecessors: list[list[int]]) -> float:
     for op, first in firsts.items():
         for earlier in predecessors[op]:
             lasts[earlier], lasts[op] = max(lasts[earlier], first), max(lasts[op], firsts[earlier])
-    opened, closed = (np.bincount([*own.values()], minlength=len(steps)) for own in (firsts, lasts))
+    opened, closed = (np.bincount([*at.values()], minlength=len(steps)) for at in (firsts, lasts))
     return float(np.logaddexp2.reduce(1.5 * (opened - closed).cumsum()) / 1.5)

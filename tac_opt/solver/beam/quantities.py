@@ -79,7 +79,7 @@ class Quantities:
             -_COUNTED_SUBGRAPHS:
         ]:
             self.counts |= {(subgraph, device): self._add(most) for device, most in caps.items()}
-            for size in (own for own in problem.find(PartitionSize) if own.device in caps):
+            for size in (cap for cap in problem.find(PartitionSize) if cap.device in caps):
                 quantity = self._add(size.most * caps[size.device])
                 self.sizes.append((quantity, problem.subgraphs[subgraph], size))
         return self
@@ -112,25 +112,27 @@ class Quantities:
     def of_ops(self) -> Array:
         """[op, site, quantity]"""
         problem, ledger = self.problem, self.ledger or self.problem
-        prices = [np.where(problem.usable, own.op_costs.prices, 0) for own in (problem, ledger)]
+        prices = [
+            np.where(problem.usable, source.op_costs.prices, 0) for source in (problem, ledger)
+        ]
         table = self._spread(prices[0], prices[1], 1 << problem.site_devices)
         for quantity, ops, size in self.sizes:
-            own = size.sizes * problem.usable * (problem.site_devices == size.device)
-            table[ops.start : ops.stop, :, quantity] = own[ops.start : ops.stop]
+            sizes = size.sizes * problem.usable * (problem.site_devices == size.device)
+            table[ops.start : ops.stop, :, quantity] = sizes[ops.start : ops.stop]
         return table
 
     def of_charges(self, row: int) -> Array:
         """[charge, the producer's site, quantity]"""
-        own, in_ledger = Boundaries.of(self.problem), Boundaries.of(self.ledger or self.problem)
-        return self._spread(own.prices[row], in_ledger.prices[row], own.payers[row])
+        term, in_ledger = Boundaries.of(self.problem), Boundaries.of(self.ledger or self.problem)
+        return self._spread(term.prices[row], in_ledger.prices[row], term.payers[row])
 
     def of_launches(self, subgraph: int) -> Array:
         """[device, quantity]"""
         prices = launch_costs(self.problem, subgraph)
         in_ledger = launch_costs(self.ledger or self.problem, subgraph)
         table = self._spread(prices, in_ledger, 1 << np.arange(self.problem.device_count))
-        for (own, device), quantity in self.counts.items():
-            table[device, quantity] = own == subgraph
+        for (number, device), quantity in self.counts.items():
+            table[device, quantity] = number == subgraph
         return table
 
     def of_streamed_bytes(self) -> Array:

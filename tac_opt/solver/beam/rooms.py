@@ -18,7 +18,7 @@ _SLIGHT_LOSS = 0.06  # of a memory
 def with_rooms(course: Course, plain: Estimates, best: Array) -> list[Estimates]:
     """One, or none if no memory binds or the graph is too wide. `best` are the multipliers."""
     quantities, affordable = course.quantities, _MOST_CELLS / max(plain.cells, 1)
-    hard = {own.quantity for own in quantities.stocks}.difference(quantities.caches.values())
+    hard = {stock.quantity for stock in quantities.stocks}.difference(quantities.caches.values())
     worths = {quantity: best[quantity] * quantities.limits[quantity] for quantity in sorted(hard)}
     memories = sorted(filter(worths.get, worths), key=worths.__getitem__, reverse=True)[:2]
     units, loss = _units(course, memories, affordable)
@@ -35,23 +35,23 @@ def _units(course: Course, memories: list[int], rooms: float) -> tuple[dict[int,
     """By quantity, for so many rooms in all; and the largest share that rounding overlooks."""
     memories = memories[: int(math.log(max(rooms, 1), _LEAST_ROOMS))]
     sizes = np.array(
-        [t.reshape(-1, t.shape[-1]).max(axis=0) for own in course.amounts for _, t in own]
+        [t.reshape(-1, t.shape[-1]).max(axis=0) for factors in course.amounts for _, t in factors]
     )
     units, loss = {}, 0.0
     for position, quantity in enumerate(reversed(memories)):
-        limit, own = course.quantities.limits[quantity], sizes[:, quantity].astype(np.int64)
+        limit, amounts = course.quantities.limits[quantity], sizes[:, quantity].astype(np.int64)
         most = min(rooms ** (1 / (len(memories) - position)), _MOST_ROOMS)
         finest = int(limit // int(most)) + 1
         # A unit that divides the large sizes may beat a finer one.
-        large = np.unique(own[own >= finest])
+        large = np.unique(amounts[amounts >= finest])
         parts = (large // finest)[:, None] // np.array([1, 1.1, 1.25, 1.5, 2, 3, 4])
         tried = np.unique(np.append(large[:, None] // np.maximum(parts, 1), finest)).astype(
             np.int64
         )
-        losses = (own[:, None] % tried).sum(axis=0)
+        losses = (amounts[:, None] % tried).sum(axis=0)
         units[quantity], loss = (
             int(tried[losses.argmin()]),
-            max(loss, losses.min() / max(own.sum(), 1)),
+            max(loss, losses.min() / max(amounts.sum(), 1)),
         )
         rooms /= limit // units[quantity] + 1
     return units, loss

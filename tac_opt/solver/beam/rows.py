@@ -62,7 +62,9 @@ class Rows:
         Some columns are compared as they are `seen_as`.
         """
         columns = {**self._columns, **seen_as}
-        keys = [own.take(rows) for name, own in columns.items() if name not in self._incidental]
+        keys = [
+            values.take(rows) for name, values in columns.items() if name not in self._incidental
+        ]
         amounts = self.amounts.take(rows, 1)
         spreads = amounts.max(axis=1) - (least := amounts.min(axis=1))
         amounts, least, spreads = amounts[spreads > 0], least[spreads > 0], spreads[spreads > 0]

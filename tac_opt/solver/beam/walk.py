@@ -76,8 +76,8 @@ class Walk:
             calls.finish(rows)
             ended = [
                 quantity
-                for (own, _), quantity in self._quantities.counts.items()
-                if own == subgraph
+                for (number, _), quantity in self._quantities.counts.items()
+                if number == subgraph
             ]
             rows.amounts[ended] = self._limits[ended]
         return Result(self._finalists(history), self._crowded_out, self._beyond, self._effort)

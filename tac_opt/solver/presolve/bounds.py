@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from tac_opt.placement import Boundaries, Launches, OpCosts, Problem, Score, launch_costs
-from tac_opt.placement.scoring import has_own_order
+from tac_opt.placement.scoring import search_picks_order
 from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.presolve.elimination import UNSOLVED
 from tac_opt.solver.presolve.relaxation import Relaxed, solve_relaxed
@@ -67,7 +67,12 @@ def _tightened(state: SearchState, problem: Problem, relaxed: Relaxed, fixed: fl
     single = [device for device, most in partition_caps(problem).items() if most == 1]
     is_split = any(order.launches.count(d) > 1 for order in found.schedules for d in single)
     # With more such devices the tables grow too large, and sweeps do better.
-    if len(single) == 1 and is_split and bound < state.upper_bound and not has_own_order(problem):
+    if (
+        len(single) == 1
+        and is_split
+        and bound < state.upper_bound
+        and not search_picks_order(problem)
+    ):
         relaxed = solve_relaxed(problem, state.clock, single[0])
         if (relaxed.sites != UNSOLVED).all():
             return _value(problem, state.consider(relaxed.sites)) + relaxed.launches + fixed

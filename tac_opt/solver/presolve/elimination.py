@@ -76,9 +76,9 @@ def _eliminate_many(graph: FactorGraph, remaining: Array) -> list[_Responses]:
         ranks = np.searchsorted(keys, owners[:, None] * count + scopes) - starts[owners][:, None]
         axes = np.where(touches, 0, ranks + 1)
         for k, group in groups.items():
-            if (own := degrees[owners] == k).any():
-                rows = np.searchsorted(group, owners[own])
-                _accumulate(totals[k], rows, axes[own], tables[own], width, k + 1)
+            if (in_group := degrees[owners] == k).any():
+                rows = np.searchsorted(group, owners[in_group])
+                _accumulate(totals[k], rows, axes[in_group], tables[in_group], width, k + 1)
 
     responses = []
     for k, group in groups.items():
@@ -185,8 +185,8 @@ def _good_order(
                 adjacent[variable].update(scope)
 
     def cells(variable: int) -> int:
-        own = adjacent[variable]
-        return math.prod(map(sizes.__getitem__, own)) if len(own) < 32 else 1 << 32
+        scope = adjacent[variable]
+        return math.prod(map(sizes.__getitem__, scope)) if len(scope) < 32 else 1 << 32
 
     latest = {variable: cells(variable) for variable in variables}
     queue = sorted((size, variable) for variable, size in latest.items())

@@ -77,13 +77,13 @@ def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
     most = max(2, int(np.log(_TABLE_CELLS) / np.log(graph.width)) - 1)
     for count in range(most + 1):
         group = np.flatnonzero(counts == count)
-        own = readers[counts[tensors] == count].reshape(len(group), count)
+        group_readers = readers[counts[tensors] == count].reshape(len(group), count)
         present = fixed_bits[group, None]
-        for column in own.T:
+        for column in group_readers.T:
             joint = present[:, :, None] | bits[column][:, None, :]
             present = joint.reshape(len(group), present.shape[1] * graph.width)
         due = (present[:, :, None] & triggers) != 0
-        graph.add(np.column_stack([own, term.producers[group]]), due @ prices_of(group))
+        graph.add(np.column_stack([group_readers, term.producers[group]]), due @ prices_of(group))
 
     # For a tensor with many readers, a switch for each charge says whether it is paid.
     busy, reads_busy = np.flatnonzero(counts > most), counts[tensors] > most

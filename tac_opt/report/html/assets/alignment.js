@@ -55,10 +55,10 @@ function formColumns(rows, sign) {
         [nextLane, taken] = [lanes.next().value, places.get(slot)];
         continue;
       }
-      const own = [...(ties.get(slot) ?? [])].sort(
+      const sorted = [...(ties.get(slot) ?? [])].sort(
         (a, b) => places.get(a.other) - places.get(b.other) || sign * (a.otherOffset - b.otherOffset),
       );
-      const medians = own.slice((own.length - 1) >> 1, (own.length >> 1) + 1);
+      const medians = sorted.slice((sorted.length - 1) >> 1, (sorted.length >> 1) + 1);
       const limit = places.get(nextLane) ?? Infinity;
       const chosen = medians.find(({ other }) => taken < places.get(other) && places.get(other) < limit);
       if (chosen) {
@@ -77,9 +77,9 @@ function formColumns(rows, sign) {
 // Pushes each column clear of those on its left, and then closes the slack on its right.
 function packColumns(rows, seats) {
   for (const [left, right] of rows.flatMap(({ slots }) => pairs(slots))) {
-    const [own, other] = [seats.get(left), seats.get(right)];
-    const least = own.shift - other.shift + separation(left, right);
-    const { clearances } = own.column;
+    const [seat, other] = [seats.get(left), seats.get(right)];
+    const least = seat.shift - other.shift + separation(left, right);
+    const { clearances } = seat.column;
     if (!clearances.has(other.column)) other.column.waiting += 1;
     clearances.set(other.column, Math.max(least, clearances.get(other.column) ?? least));
   }

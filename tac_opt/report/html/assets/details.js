@@ -23,8 +23,8 @@ function showDetails(op, baseline, openSubgraph) {
 }
 
 function showCallers(subgraph, jumpToOp) {
-  const calls = Object.entries(report.calls).flatMap(([op, own]) =>
-    own.filter((call) => call.subgraph === subgraph).map(({ role }) => [Number(op), role]),
+  const calls = Object.entries(report.calls).flatMap(([op, made]) =>
+    made.filter((call) => call.subgraph === subgraph).map(({ role }) => [Number(op), role]),
   );
   const links = calls
     .slice(0, LISTED_CALLERS)

@@ -80,8 +80,8 @@ function addLanes(links) {
   const long = links.filter(({ stops }) => stops[1].first - stops[0].last > 1);
   const bundlesAt = (end) => {
     const bySlot = grouped(long, ({ stops }) => stops[end].slot);
-    const bundles = [...bySlot.values()].flatMap((own) => [
-      ...grouped(own, ({ stops }) => stops[end].offset).values(),
+    const bundles = [...bySlot.values()].flatMap((sharing) => [
+      ...grouped(sharing, ({ stops }) => stops[end].offset).values(),
     ]);
     return new Map(bundles.flatMap((bundle) => bundle.map((link) => [link, bundle])));
   };
@@ -98,10 +98,10 @@ function addLanes(links) {
   });
 }
 
-function tie(ties, own, other) {
-  const known = lookUp(ties, own.slot, () => []);
+function tie(ties, stop, other) {
+  const known = lookUp(ties, stop.slot, () => []);
   if (known.some((each) => each.other === other.slot && each.otherOffset === other.offset)) return;
-  known.push({ offset: own.offset, other: other.slot, otherOffset: other.offset });
+  known.push({ offset: stop.offset, other: other.slot, otherOffset: other.offset });
 }
 
 // Sorts each layer by where its slots' ties lead. A lane follows itself, so lanes never cross.
