@@ -1,9 +1,8 @@
 """From the user's filter file and pins to rules, and to what reports say of them."""
 
 from tac_opt.base import Clock, plural
-from tac_opt.formulation.constraints.effort import Effort
 from tac_opt.formulation.constraints.pins import pin_rules
-from tac_opt.formulation.constraints.rules import Rule, settle
+from tac_opt.formulation.constraints.rules import Effort, Rule, settle
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.placement import CPU
@@ -21,8 +20,7 @@ def read_rules(
     rules, effort = [], Effort(clock)
     if (path := settings.get("filters")) is not None:
         # Protobuf is slow to import, and most runs have no filters.
-        from tac_opt.formulation.constraints.filter_file import read_filter_file
-        from tac_opt.formulation.constraints.filters import filter_rules
+        from tac_opt.formulation.constraints.filter_file import filter_rules, read_filter_file
 
         file = read_filter_file(path, settings.get("descriptor_set"))
         rules = filter_rules(file, flow, devices, effort)
@@ -30,6 +28,7 @@ def read_rules(
 
 
 def rule_warnings(rules: list[Rule], flow: Dataflow) -> list[str]:
+    """A sentence for each rule that may not do what its author meant."""
     warnings = []
     for rule in rules:
         if rule.warning:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import re2
 
 from tac_opt.base import MIB, InputError
-from tac_opt.formulation.constraints.effort import Effort
+from tac_opt.formulation.constraints.rules import Effort
 
 _BATCH_SIZE = 1_200  # instructions; a larger automaton is rebuilt more often than it saves
 _COMPILING_STEPS = 100  # for each instruction
 
 
 class Pattern(NamedTuple):
+    """A regular expression that RE2 accepts."""
+
     source: bytes
     size: int  # of its program, which bounds the steps that it takes for each byte
 
@@ -32,6 +34,7 @@ def _options() -> Any:
 
 
 def read_pattern(text: str, where: str, effort: Effort) -> Pattern:
+    """Checks a pattern. An error begins with `where`."""
     source = text.encode(errors="replace")
     try:
         size = re2.compile(source, _options()).programsize
@@ -48,6 +51,7 @@ def read_pattern(text: str, where: str, effort: Effort) -> Pattern:
 def match_names(
     patterns: Iterable[Pattern], names: Sequence[str], effort: Effort
 ) -> dict[Pattern, Matches]:
+    """Finds the names that each pattern selects."""
     found = {pattern: Matches([], []) for pattern in patterns}
     for batch in _batches(found):
         search, results = _Search(batch, effort), [found[pattern] for pattern in batch]

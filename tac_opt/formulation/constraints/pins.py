@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tac_opt.base import InputError, shorten, suggest
-from tac_opt.formulation.constraints.effort import Effort
 from tac_opt.formulation.constraints.patterns import match_names, read_pattern
-from tac_opt.formulation.constraints.rules import Rule
+from tac_opt.formulation.constraints.rules import Effort, Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.profile import find_devices
@@ -20,6 +19,7 @@ _USAGE = "write type:SUM=CPU, name:REGEX=GPU, index:7=CPU, index:7-12=CPU or ind
 def pin_rules(
     pins: Sequence[str], flow: Dataflow, devices: Sequence[Hardware], effort: Effort
 ) -> list[Rule]:
+    """Reads each `SELECTOR=DEVICE` as a rule, with the ops that it selects."""
     rules, patterns = [], {}
     of_type: dict[str, list[int]] = {}
     for number, pin in enumerate(pins):
@@ -84,7 +84,7 @@ def _at_indices(text: str, flow: Dataflow, where: str) -> list[int]:
 
 
 def find_op(flow: Dataflow, text: str) -> int:
-    """`7`, `2:7`, an op's whole name, or a part of just one op's name."""
+    """Finds an op by `7`, `2:7`, its whole name, or a part of just one op's name."""
     where = f"--op {text}"
     if text.replace(":", "", 1).isdecimal():
         found = _at_indices(text, flow, where)

@@ -88,12 +88,12 @@ def test_a_pattern_that_upstream_misreads_works_and_is_warned_of_once(model, com
     text += "{ function_filter { filter_type: INCLUDE_TARGET_ANNOTATION } }]"
     plan, path = solve(model, text), model.with_name("f.pbtxt")
     assert devices(plan) == "CCGC"
-    expected = [(5, 2, "'a[[:digit:]]'"), (7, 4, "'[Bb]2'"), (8, 5, "'.*'")]
-    for warning, (line, number, spelling) in zip(plan.warnings, expected, strict=True):
+    expected = [(5, 2, r"read \d that"), (7, 4, "read (?i) that"), (8, 5, "empty pattern")]
+    for warning, (line, number, culprit) in zip(plan.warnings, expected, strict=True):
         assert warning.startswith(f"{path}:{line}: filter {number}: ")
-        assert warning.endswith(f"write {spelling}")
+        assert culprit in warning
     for name in ("solve", "ops"):
-        assert "a[[:digit:]]" in command(name, model, "--filters", path).stderr
+        assert r"read \d that" in command(name, model, "--filters", path).stderr
 
 
 def test_a_binary_file_is_warned_of_without_a_line_and_a_pin_not_at_all(model):

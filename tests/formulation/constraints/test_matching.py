@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tac_opt.base import Clock, TimeLimitError
-from tac_opt.formulation.constraints.effort import Effort
 from tac_opt.formulation.constraints.loading import read_rules
 from tac_opt.formulation.constraints.patterns import match_names, read_pattern
+from tac_opt.formulation.constraints.rules import Effort
 from tac_opt.graph.dataflow import trace
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.tflite.reader import read_model

@@ -1,6 +1,5 @@
 """Warnings about patterns, checked against the engine that upstream TAC uses."""
 
-import ast
 import ctypes
 import importlib.util
 import random
@@ -10,53 +9,44 @@ import pytest
 
 from tac_opt.base import InputError
 from tac_opt.base.isolation import run_isolated
-from tac_opt.formulation.constraints.effort import Effort
 from tac_opt.formulation.constraints.patterns import match_names, read_pattern
 from tac_opt.formulation.constraints.posix import portability_warning
+from tac_opt.formulation.constraints.rules import Effort
 from tests.resources import require
 
-RESPELLED = {
-    r"conv\d+": "conv[[:digit:]]+",
-    r"\w\W\s\D": "[[:alnum:]_][^[:alnum:]_][[:space:]][^[:digit:]]",
-    r"\\\d": r"\\[[:digit:]]",
-    r"[\d_]": "[[:digit:]_]",
-    r"[^\w/]": "[^[:alnum:]/_]",
-    r"[a\-c]": "[ac-]",
-    r"[\]]": r"\]",
-    "[[:word:]]": "[[:alnum:]_]",
-    "(?i)a1[b-d]": "[Aa]1[B-Db-d]",
-    "(?i:a)b": "([Aa])b",
-    "(?:a|b)(?P<name>c)": "(a|b)(c)",
-    "a.*?b": "a.*b",
-    "(a|)b": "(a)?b",
-    "a|": ".*",
-    "": ".*",
-    r"\Aa\z": "^a$",
-    r"\Qa.b\E": r"a\.b",
-    r"\x41": "A",
-    "a{1": r"a\{1",
-    "é+": "(é)+",
+CULPRITS = {
+    r"conv\d+": r"\d",
+    r"\\\w\W": r"\w",
+    r"\bconv": r"\b",
+    r"\pL": r"\pL",
+    r"[\d_]": r"[\d_]",
+    r"[a\-c]": r"[a\-c]",
+    r"[\]]": r"[\]]",
+    "[[:word:]]": "[[:word:]]",
+    "[é]": "[é]",
+    "(?i)a1[b-d]": "(?i)",
+    "(?i:a)b": "(?i:",
+    "(a|b)(?P<name>c)": "(?P<name>",
+    "a.*?b": "*?",
+    "a{300}": "{300}",
+    "^*a": "a repeated ^",
+    "(a|)b": "an empty alternative",
+    "(|a)b": "an empty alternative",
+    "a||b": "an empty alternative",
+    "a|": "an empty alternative",
+    r"\Aa\z": r"\A",
+    r"\Qa.b\E": r"\Q",
+    r"\x41": r"\x41",
+    "a{1": "a { that starts no count",
+    "é+": "é+",
 }
 PORTABLE = [r"\\d", r"[\\d]", r"a\.b", r"[\._\-]", "[(?i)]", r"\(?i\)", "[*?]", r"\*?", "[]|]"]
 PORTABLE += ["()", "a{2,3}", "a{,3}", "^(a|b)+$", "[[:digit:]]", "[^a-z-]", r"a\|", "é"]
 
 
-def spelling(pattern):
-    quoted = portability_warning(pattern).rpartition("; write ")[2]
-    return ast.literal_eval(quoted) if quoted[0] in "'\"" and "; " not in quoted else None
-
-
-@pytest.mark.parametrize(("pattern", "expected"), RESPELLED.items())
-def test_a_warning_gives_a_portable_spelling(pattern, expected):
-    assert spelling(pattern) == expected
-
-
-@pytest.mark.parametrize(
-    ("pattern", "remedy"),
-    [(r"\bconv", "before a word"), (r"\pL", "list the"), ("[é]", "list the"), ("a{300}", "256")],
-)
-def test_what_posix_cannot_spell_gets_advice(pattern, remedy):
-    assert remedy in portability_warning(pattern)
+@pytest.mark.parametrize(("pattern", "culprit"), CULPRITS.items())
+def test_a_warning_names_what_upstream_misreads(pattern, culprit):
+    assert f"does not read {culprit} that way" in portability_warning(pattern)
 
 
 @pytest.mark.parametrize("pattern", PORTABLE)
@@ -83,27 +73,19 @@ def random_patterns(rng, count):
 
 
 @pytest.mark.slow
-def test_upstreams_engine_agrees_wherever_there_is_no_warning_and_on_every_spelling():
+def test_upstreams_engine_agrees_wherever_there_is_no_warning():
     converter = importlib.util.find_spec("litert_converter")
     require(converter, "the mlir extra")
     library = str(Path(converter.origin).with_name("libLiteRTCompilerMLIR.so"))
     rng, valid = random.Random(0), {}
     names = ["".join(rng.choices("abAB1d_.-]{^ ", k=rng.randrange(5))) for _ in range(200)]
-    for text in [*RESPELLED, *PORTABLE, *random_patterns(rng, 8000)]:
+    for text in [*CULPRITS, *PORTABLE, *random_patterns(rng, 8000)]:
         try:
             valid[text] = read_pattern(text, "a test", Effort())
         except InputError:
             continue
-    portable = {text: spelling(text) if portability_warning(text) else text for text in valid}
-    portable = {text: new for text, new in portable.items() if new is not None}
-    respelled = {new: read_pattern(new, "a test", Effort()) for new in portable.values()}
-    ours = match_names([*valid.values(), *respelled.values()], names, Effort())
-    theirs = run_isolated(llvm_matches, library, [*respelled], names, seconds=120, what="LLVM")
-    assert len(portable) > 1000
-    wrong = [
-        (text, new)
-        for text, new in portable.items()
-        if portability_warning(new)
-        or not ours[valid[text]].selected == ours[respelled[new]].selected == theirs[new]
-    ]
-    assert wrong == []
+    portable = {text: read for text, read in valid.items() if not portability_warning(text)}
+    ours = match_names(portable.values(), names, Effort())
+    theirs = run_isolated(llvm_matches, library, [*portable], names, seconds=120, what="LLVM")
+    assert len(portable) > 500
+    assert [text for text, read in portable.items() if ours[read].selected != theirs[text]] == []
