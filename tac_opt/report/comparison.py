@@ -8,7 +8,7 @@ from typing import get_args
 from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.planner.baselines.stock import RIGHT_RESULTS
-from tac_opt.schemas.plan import Cost, Plan
+from tac_opt.schemas.plan import Baseline, Cost, Plan
 
 COST_PARTS = get_args(Part)
 _RULES = {
@@ -24,17 +24,17 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Strategy:
-    """The plan or a baseline."""
+    """The plan or a baseline, as a row of their comparison."""
 
     name: str
     rule: str
     cost: Cost
     partitions: int
-    violations: list[str]
     saving: float | None  # what the plan saves over it, if it is a feasible baseline
     longest: float  # the greatest finite total of all strategies
     period: float | None
     objective_value: float
+    violations: Sequence[str] = ()
     wrong: Sequence[str] = ()
 
     @property
@@ -53,11 +53,12 @@ class Strategy:
 
 
 def plan_name(plan: Plan) -> str:
+    """The plan's label among its baselines."""
     return "optimal" if plan.status == "optimal" else "best found"
 
 
 def describe_loss(plan: Plan) -> str | None:
-    """Replicas are no placement, so they alone can beat a plan."""
+    """Says so if replicas beat the plan. They are no placement, so they alone can."""
     if plan.best_baseline != "replicas" or (gain := plan.gain or 0) > -1e-9:
         return None
     return f"Replicas win: their period is {percent(1 - 1 / (1 - gain))} shorter"
@@ -90,11 +91,13 @@ def describe_stock(plan: Plan) -> str | None:
 
 
 def describe_loads(plan: Plan) -> str:
+    """Each device's load in a stream, and the latency."""
     loads = (f"{name} {amount(plan.loads[name])}" for name in plan.devices)
     return f"Loads: {', '.join(loads)}. One input takes {amount(plan.cost.total)}."
 
 
 def describe_gap(plan: Plan) -> str:
+    """What is left to prove of a plan that is not optimal."""
     if plan.period is not None and plan.lower_bound == plan.period:
         return "no period is shorter, but a plan with less latency may exist"
     gap = f"{plan.gap:.2%}" if plan.gap >= 5e-5 or not plan.gap else "under 0.01%"
@@ -134,6 +137,7 @@ def describe_assumptions(plan: Plan) -> str | None:
 
 
 def describe_signatures(plan: Plan) -> str | None:
+    """What one call of each signature costs, if there are several."""
     if len(plan.signatures) < 2:
         return None
     totals = [f"{shorten(entry.key, 30)!r} {amount(entry.total or 0)}" for entry in plan.signatures]
@@ -144,6 +148,7 @@ def describe_signatures(plan: Plan) -> str | None:
 
 
 def describe_export(plan: Plan) -> str | None:
+    """The count and the sizes of the exported files, if there are any."""
     if plan.sizes is None:
         return None
     count, sizes = sum(function.file is not None for function in plan.functions), plan.sizes
@@ -164,45 +169,20 @@ def strategies(plan: Plan) -> list[Strategy]:
     """The plan comes first. Identical devices have one `delegate:` row, unless they differ."""
     totals = [cost.total for cost in (plan.cost, *plan.baselines.values())]
     longest = max(filter(math.isfinite, totals)) or 1.0
-    partitions = sum(plan.partitions.values())
-    rows = [
-        Strategy(
-            plan_name(plan),
-            "this plan",
-            plan.cost,
-            partitions,
-            [],
-            None,
-            longest,
-            plan.period,
-            plan.objective_value,
-        )
-    ]
-    seen = set()
+
+    def row(name: str, rule: str, of: Plan | Baseline, saving: float | None) -> Strategy:
+        figures = sum(of.partitions.values()), saving, longest, of.period, of.objective_value
+        if isinstance(of, Plan):
+            return Strategy(name, rule, of.cost, *figures)
+        return Strategy(name, rule, of, *figures, of.violations, of.wrong)
+
+    rows, seen = [row(plan_name(plan), "this plan", plan, None)], set()
     for name, baseline in plan.baselines.items():
-        key = (
-            plan.kind_of(name.removeprefix("delegate:")),
-            baseline.objective_value,
-            baseline.feasible,
-        )
-        if key in seen:
+        kind = plan.kind_of(name.removeprefix("delegate:"))
+        if (key := (kind, baseline.objective_value, baseline.feasible)) in seen:
             continue
         seen.add(key)
         saving = plan.saving_over(name) if baseline.feasible else None
         rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
-        partitions = sum(baseline.partitions.values())
-        rows.append(
-            Strategy(
-                name,
-                rule,
-                baseline,
-                partitions,
-                baseline.violations,
-                saving,
-                longest,
-                baseline.period,
-                baseline.objective_value,
-                baseline.wrong,
-            )
-        )
+        rows.append(row(name, rule, baseline, saving))
     return rows

@@ -14,6 +14,7 @@ _SHOWN = 12
 
 
 def print_difference(difference: Difference, console: Console) -> None:
+    """Prints two plans' figures side by side, and the ops that changed."""
     before, after = difference.before, difference.after
     if before == after and not difference.ops and not difference.repriced:
         console.print(plain("The plans do not differ.", "bold"))
@@ -80,7 +81,6 @@ def _changes(changes: list[OpChange]) -> Table:
         rows.add_row(plain(what), f"{len(ops):,}", places, plain(kinds))
     if len(groups) > _SHOWN:
         rows.caption = f"and {len(groups) - _SHOWN:,} smaller; --json lists all"
-        rows.caption_justify = "left"
     return rows
 
 

@@ -18,6 +18,7 @@ _Section = Iterator[RenderableType]
 
 
 def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
+    """Prints each section of an explanation that has something to say."""
     ops = {(op.subgraph, op.index): op for op in plan.ops}
     sections = [
         _moves(plan, found, ops),

@@ -14,24 +14,24 @@ _SHOWN_CHECKS = 12
 
 
 def print_run(run: TimedRun, console: Console) -> None:
+    """Prints each function's predicted and measured time, and the outputs' shapes."""
     rows = table("function", "ran on", f">predicted, {unit_name(run.unit)}", ">measured, µs")
     for function in run.functions:
         device = function.device + (" (fallback)" if function.fallback else "")
-        times = (
-            amount(function.predicted) if function.predicted else "",
-            amount(function.measured_us),
-        )
+        times = _times(function.predicted, function.measured_us)
         rows.add_row(plain(function.name), plain(device), *times)
     predicted = sum(function.predicted for function in run.functions)
     measured = sum(function.measured_us for function in run.functions)
-    rows.add_row(
-        "total", "", amount(predicted) if predicted else "", amount(measured), style="bold"
-    )
+    rows.add_row("total", "", *_times(predicted, measured), style="bold")
     console.print(rows)
     if run.stream is not None:
         console.print(plain(_describe_stream(run.stream), "bold"))
     for name, value in run.outputs.items():
         console.print(plain(f"output {shorten(name)}: {value.dtype}{list(value.shape)}"))
+
+
+def _times(predicted: float, measured: float) -> tuple[str, str]:
+    return amount(predicted) if predicted else "", amount(measured)
 
 
 def _describe_stream(stream: StreamTime) -> str:
@@ -43,6 +43,7 @@ def _describe_stream(stream: StreamTime) -> str:
 
 
 def print_verification(result: Verification, console: Console) -> None:
+    """Prints the errors against their tolerances, and the verdict."""
     console.print(_checks("output", result.outputs, shows_all=True))
     if any(check.tolerance is None for check in result.outputs):
         console.print("Types or forms changed, so the functions are judged, not the outputs.")
@@ -59,27 +60,31 @@ def print_verification(result: Verification, console: Console) -> None:
         notes += [describe_emulation(devices.target, devices.checked)] * devices.float16_emulated
     for note in notes:
         console.print(plain(note))
-    if (fault := result.fault) is None:
-        console.print(Text.assemble(("Verified", "bold green"), plain(_scope(devices))))
-    elif devices is not None and fault in devices.outputs:
-        cause = (
-            f" on {_devices(devices)}: {devices.problem}. `tac-opt tune` finds the ops at fault."
-        )
-        console.print(Text.assemble(("Mismatch", "bold red"), plain(cause)))
-    elif fault in result.end_to_end:
-        cause = (
+    verdict, cause = _verdict(result)
+    style = "bold green" if result.fault is None else "bold red"
+    console.print(Text.assemble((verdict, style), plain(cause)))
+
+
+def _verdict(result: Verification) -> tuple[str, str]:
+    """A word or two, and the rest of the sentence."""
+    fault, devices = result.fault, result.on_devices
+    if fault is None:
+        return "Verified", _scope(devices)
+    if devices is not None and fault in devices.outputs:
+        remedy = "`tac-opt tune` finds the ops at fault"
+        return "Mismatch", f" on {_devices(devices)}: {devices.problem}. {remedy}."
+    if fault in result.end_to_end:
+        return "Mismatch", (
             f": narrowing leaves {shorten(fault.name)!r} off by {fault.error:.3g}. Solve with a "
             "lower --max-error; or, if these inputs are unlike real ones, pass --inputs."
         )
-        console.print(Text.assemble(("Mismatch", "bold red"), plain(cause)))
-    elif not fault.differs:
+    if not fault.differs:
         where = f" at {shorten(fault.tensor)!r}" if fault.tensor else ""
         cause = f"{shorten(fault.name)} gave {fault.uncompared}{where}, so nothing was compared"
         remedy = "pass --inputs or a --signature for which the model gives numbers"
-        console.print(Text.assemble(("Not verified", "bold red"), plain(f": {cause}; {remedy}.")))
-    else:
-        cause = f"{fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}"
-        console.print(Text.assemble(("Mismatch", "bold red"), plain(f": {cause}.")))
+        return "Not verified", f": {cause}; {remedy}."
+    cause = f"{fault.name} is off by {_size(fault.error, fault)} at {shorten(fault.tensor)!r}"
+    return "Mismatch", f": {cause}."
 
 
 def _scope(devices: DeviceVerification | None) -> str:

@@ -13,6 +13,7 @@ _ACCELERATOR_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "
 
 
 def device_colours(plan: Plan) -> dict[str, str]:
+    """By device, the colour that every report gives it."""
     host = next(device for device in plan.devices if plan.kind_of(device) == "CPU")
     others = [device for device in plan.devices if device != host]
     palette = _ACCELERATOR_COLOURS * len(plan.devices)
@@ -25,9 +26,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def table(*columns: str) -> Table:
-    """A column whose header starts with `>` holds numbers."""
+    """An empty table. A column whose header starts with `>` holds numbers."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    made.collapse_padding = True
+    made.collapse_padding, made.caption_justify = True, "left"
     for header in columns:
         is_number, title = header.startswith(">"), plain(header.removeprefix(">"))
         made.add_column(
@@ -37,8 +38,10 @@ def table(*columns: str) -> Table:
 
 
 def prover_name(plan: Plan) -> str:
+    """What proved the plan, in words."""
     return "CP-SAT" if plan.proved_by == "cp-sat" else "the presolve"
 
 
 def unit_name(unit: str) -> str:
+    """A profile's unit, as it follows a number."""
     return {"us": "µs", "tac": "TAC units"}.get(unit, unit)

@@ -13,6 +13,7 @@ from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import (
     COST_PARTS,
+    Strategy,
     describe_assumptions,
     describe_gap,
     describe_loads,
@@ -27,9 +28,11 @@ from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
+_COST_HEADERS = (">total", ">ops", ">transfer", ">convert", ">launch")
 
 
 def print_headline(plan: Plan, console: Console) -> None:
+    """Prints the gain, the total, and whether that is proved."""
     scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
     title = Text.assemble(plain(plan.model, "bold"), plain(scope))
     console.print(title, _gain(plan), _verdict(plan), sep="\n")
@@ -40,9 +43,10 @@ def print_headline(plan: Plan, console: Console) -> None:
 
 
 def print_summary(outcome: Outcome, console: Console) -> None:
+    """Prints the headline, the baselines, the placement and the notes."""
     plan = outcome.plan
     print_headline(plan, console)
-    console.print("", _strategies(plan) if plan.period is None else _periods(plan), sep="\n")
+    console.print("", _strategies(plan), sep="\n")
     for each in (each for each in strategies(plan) if each.violations):
         console.print(plain(f"! {each.name} {each.flaw}", "dim"))
     if plan.ops:
@@ -82,32 +86,22 @@ def _strategies(plan: Plan) -> Table:
     compared = strategies(plan)
     # Long numbers would not fit 80 columns.
     number = _compact if max(each.cost.total for each in compared) >= 1e6 else amount
-    rows = table("", ">total", ">ops", ">transfer", ">convert", ">launch", ">partitions", ">saving")
-    for each in compared:
-        costs = (number(getattr(each.cost, part)) for part in ("total", *COST_PARTS))
-        name, style = (_label(plan), "bold") if each.cost is plan.cost else (each.name, "")
-        name, style = (f"{name} !", "dim") if each.violations else (name, style)
-        saving = "" if each.saving is None else f"{each.saving:.1%}" if each.saving else "none"
-        rows.add_row(name, *costs, f"{each.partitions:,}", saving, style=style)
-    return rows
 
+    def figures(each: Strategy) -> dict[str, str]:
+        if plan.period is None:
+            costs = (number(getattr(each.cost, part)) for part in ("total", *COST_PARTS))
+            return dict(zip(_COST_HEADERS, costs, strict=True))
+        period, per_second = number(each.objective_value), each.period and amount(1e6 / each.period)
+        rates = {">inputs/s": per_second or ""} if plan.unit == "us" else {}
+        return {">period": period, **rates, ">latency": number(each.cost.total)}
 
-def _periods(plan: Plan) -> Table:
-    is_time, compared = plan.unit == "us", strategies(plan)
-    number = _compact if max(each.cost.total for each in compared) >= 1e6 else amount
-    rows = table("", ">period", *[">inputs/s"] * is_time, ">latency", ">partitions", ">saving")
+    rows = table("", *figures(compared[0]), ">partitions", ">saving")
     for each in compared:
         name, style = (_label(plan), "bold") if each.cost is plan.cost else (each.name, "")
         name, style = (f"{name} !", "dim") if each.violations else (name, style)
-        rates = [amount(1e6 / each.period) if each.period else ""] * is_time
         saving = "" if each.saving is None else f"{each.saving:.1%}" if each.saving else "none"
-        cells = (
-            number(each.objective_value),
-            *rates,
-            number(each.cost.total),
-            f"{each.partitions:,}",
-        )
-        rows.add_row(plain(name), *cells, saving, style=style)
+        cells = *figures(each).values(), f"{each.partitions:,}", saving
+        rows.add_row(plain(name), *cells, style=style)
     return rows
 
 
@@ -171,7 +165,6 @@ def _functions(plan: Plan) -> Table:
         )
     if hidden := len(by_cost[_SHOWN_FUNCTIONS:]):
         rows.caption = f"and {hidden:,} cheaper; --json lists all"
-        rows.caption_justify = "left"
     return rows
 
 
@@ -200,6 +193,7 @@ def _selections(plan: Plan) -> list[str]:
 
 
 def describe_selection(rule: Selection) -> str:
+    """One line on what a filter or pin selects."""
     if not rule.ops:
         return f"{rule.label}: selects nothing"
     ops = f"{plural(len(rule.ops), 'op')} {rule.effect} ({describe_places(rule.ops)})"

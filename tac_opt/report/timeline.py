@@ -10,6 +10,8 @@ _MOST_BARS = 400
 
 @dataclass(frozen=True)
 class Bar:
+    """One stage at work on one input."""
+
     function: PlannedFunction
     input: int  # counted from 1
     start: float
@@ -18,6 +20,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The bars of a few inputs, until the last one is done."""
+
     bars: dict[str, list[Bar]]  # by device that has a stage
     inputs: int
     end: float

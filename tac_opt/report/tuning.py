@@ -31,6 +31,8 @@ _ENDINGS = {
 
 
 class TrialRow(NamedTuple):
+    """A trial, with the text of its cells."""
+
     trial: Trial
     devices: str
     measured: str
@@ -40,6 +42,8 @@ class TrialRow(NamedTuple):
 
 
 class TuningView(NamedTuple):
+    """The parts of the report, which the terminal and the page lay out."""
+
     headline: str
     rows: list[TrialRow]
     method: list[str]
@@ -47,6 +51,7 @@ class TuningView(NamedTuple):
 
 
 def tuning_view(tuning: Tuning) -> TuningView:
+    """Puts a tuning into words."""
     faults = [(_fault(fault), _reproduction(tuning, fault)) for fault in tuning.faults]
     return TuningView(_winner(tuning), _rows(tuning), _method(tuning), faults)
 
@@ -120,15 +125,14 @@ def _method(tuning: Tuning) -> list[str]:
     lines += [describe_emulation(tuning.target, tuning.checked)] * tuning.float16_emulated
     if tuning.gpu_precision == "float32" and "GPU" in tuning.best.accelerators:
         lines.append("The app must set the GPU's precision to float32; its default is float16.")
-    if tuning.corrections:
+    if tuning.corrections or tuning.ended != "converged":
         lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
+    if tuning.corrections:
         devices = (
             f"{device} " + ", ".join(f"{kind} ×{factor:,g}" for kind, factor in factors.items())
             for device, factors in tuning.corrections.items()
         )
         lines.append(f"Corrected prices, as estimates: {'; '.join(devices)}.")
-    elif tuning.ended != "converged":
-        lines.append(f"Tuning ended since {_ENDINGS[tuning.ended]}.")
     if tuning.costs_file:
         costs = shlex.quote(tuning.costs_file)
         lines.append(f"For later solves, pass --costs {costs} with the same profile.")
@@ -136,15 +140,18 @@ def _method(tuning: Tuning) -> list[str]:
 
 
 def not_checked(target: str) -> str:
+    """The caveat for a target that can only be timed."""
     return f"Correctness was not checked on {target}, which returns no outputs."
 
 
 def describe_emulation(target: str, returns_outputs: bool) -> str:
+    """The caveat for a GPU whose float16 results could not be checked on it."""
     cause = f"The GPU of {target} lacks float16, so its" if returns_outputs else "Float16's"
     return f"{cause} range and rounding were emulated on the CPU."
 
 
 def print_tuning(plan: Plan, tuning: Tuning, console: Console) -> None:
+    """Prints the winner, every trial, and the ops at fault."""
     view, unit = tuning_view(tuning), unit_name(plan.unit)
     scope = f": tuned on {tuning.target} ({tuning.system}), from profile {plan.profile}"
     title = Text.assemble(plain(plan.model, "bold"), plain(scope))

@@ -1,5 +1,7 @@
 """The report of `--html`: one page that needs no network."""
 
+import re
+from collections.abc import Callable
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,7 +22,6 @@ from tac_opt.report.comparison import (
 )
 from tac_opt.report.deployment import describe_checks, describe_deployment
 from tac_opt.report.html.data import page_data
-from tac_opt.report.html.prose import code_marker
 from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
 from tac_opt.report.timeline import timeline
@@ -35,6 +36,8 @@ _SCRIPTS = (
     "search table details controls main"
 ).split()
 
+_CODE = re.compile(r"((?<![^ (])`[^`]+`(?!\w))")
+
 
 def render_html(outcome: Outcome) -> str:
     """The whole page, for a result of `solve_outcome`."""
@@ -48,7 +51,7 @@ def render_html(outcome: Outcome) -> str:
     )
     plan = outcome.plan
     environment.filters.update(
-        amount=amount, percent=percent, plural=plural, size=size, with_code=code_marker(plan)
+        amount=amount, percent=percent, plural=plural, size=size, with_code=_code_marker(plan)
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html.j2").render(
@@ -89,3 +92,20 @@ def _spell_out_controls(value: object) -> object:
 
 def _asset(name: str) -> str:
     return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+def _code_marker(plan: Plan) -> Callable[[str], Markup]:
+    """A filter that sets what is in backticks as code, unless it is part of a name."""
+    names = [plan.model, *(rule.label for rule in plan.rules)]
+    names += [name for op in plan.ops for name in (op.name, op.kind)]
+    for signature in plan.signatures:
+        names += [signature.key, *(port.name for port in signature.inputs + signature.outputs)]
+    literal = "\n".join(printable(name) for name in names if "`" in name)
+
+    def with_code(sentence: str) -> Markup:
+        return Markup().join(
+            Markup("<code>{}</code>").format(part[1:-1]) if n % 2 and part not in literal else part
+            for n, part in enumerate(_CODE.split(printable(sentence)))
+        )
+
+    return with_code

@@ -23,6 +23,7 @@ _ROLES = {"cond_subgraph_index": "condition", "subgraph": "callee", "called_comp
 
 
 def page_data(outcome: Outcome) -> Json:
+    """The ops, their edges, and the placements of the plan and its baselines."""
     plan, stored = outcome.plan, outcome.found.stored
     colours = device_colours(plan)
     stored_flow = _flow(stored)
