@@ -29,10 +29,10 @@ SETUPS = [
 
 
 def search(problems: list[Problem]) -> tuple[float, int]:
-    """The seconds of all searches, and how many of them needed CP-SAT."""
-    start = time.perf_counter()
+    """The CPU seconds of all searches, and how many of them needed CP-SAT."""
+    start = time.process_time()
     provers = [optimize(problem, [], Clock(60), presolve=True).proved_by for problem in problems]
-    return time.perf_counter() - start, len(provers) - provers.count("presolve")
+    return time.process_time() - start, len(provers) - provers.count("presolve")
 
 
 def main() -> None:
@@ -45,6 +45,7 @@ def main() -> None:
     real = [problem_of(model, **settings) for model in models for settings in SETUPS]
     groups = {
         f"{len(real)} real problems": real,
+        f"{len(models)} real, `tac`": [problem_of(m, **peers.THREE_DEVICES) for m in models],
         f"{OPS:,} ops, `tac`": [problem_of(generated, **peers.THREE_DEVICES)],
         f"{OPS:,} ops, slow CPU": [problem_of(generated, **LAUNCHES)],
     }

@@ -1,7 +1,7 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
 Each numbered step is the row of the same number in docs/formulation.md. Those from 8 on are in
-`solver/`: in `launches.py`, `weights.py`, `calls.py`, `periods.py` and `stages.py`.
+`solver/cp_sat/`.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -34,10 +34,10 @@ Expression: TypeAlias = cp_model.LinearExpr | int  # an int where the candidates
 
 
 def encode(problem: Problem, hint: Placement, in_clauses: bool = False) -> "Encoding":
-    """Partition counts are exact for one lane with no cap on sizes. Otherwise they are a lower
-    bound, until `solver/launches.py` lays the launches out.
+    """Builds the model. Its partition counts are exact for one lane with no cap on sizes.
+    Otherwise they are a lower bound, until a `Layout` orders the launches.
 
-    A model `in_clauses` is for a search without an LP, and leaves them all to `solver/stages.py`.
+    A model `in_clauses` is for a search without an LP, and leaves them all to `Stages`.
     """
     encoding = Encoding(problem, hint, in_clauses)
     for term in problem.terms:
@@ -382,7 +382,7 @@ def _is_short(expression: Expression) -> bool:
 
 
 def is_value(expression: Expression, value: int) -> bool:
-    """`==` would build a constraint."""
+    """Whether it is that constant, since `==` would build a constraint."""
     return isinstance(expression, int) and expression == value
 
 

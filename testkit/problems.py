@@ -1,6 +1,7 @@
 """Placement problems: of a model, and raw random ones that no model would give."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from tac_opt.formulation.request import make_request
 from tac_opt.placement import Boundaries, Budget, Launches, OpCosts, PartitionCap, Problem, score
 from tac_opt.placement.terms import Charge
 from tac_opt.placement.weights import Item, Streaming, WeightMemory, Weights
+from tac_opt.solver import portfolio
 
 
 def problem_of(model, **settings):
@@ -97,3 +99,9 @@ def with_groups_and_weights(problem, random):
         if random.random() < 0.5:
             terms.append(Streaming(random.integers(1, 9, 1).astype(float), weights, room // 2))
     return replace(problem.adding(*terms), groups=groups if random.random() < 0.7 else {})
+
+
+def leave_out_cp_sat(patch=setattr):
+    """Leaves the beam search alone with the problems that it would share with CP-SAT."""
+    patch(portfolio, "_first_turn", lambda *_: None)
+    patch(portfolio, "_round", lambda state, beam, *_: beam.run(state, math.inf, state.clock))

@@ -16,18 +16,14 @@ from tac_opt.placement.problem import CostTerm, Limit, Part, Placement, Problem
 
 
 def loads(problem: Problem, placement: Placement) -> Array:
-    """By device."""
+    """By device, the time for which one input keeps it busy."""
     shares = (term.loads(placement, problem.site_devices) for term in problem.costs)
     return sum(shares, np.zeros(problem.device_count))
 
 
-def latency(problem: Problem, placement: Placement) -> float:
-    return math.fsum(part for term in problem.costs for part in term.cost(placement).values())
-
-
 @dataclass(frozen=True, eq=False)
 class Period(CostTerm):
-    """`prices` has one entry, which is paid for each step of the period."""
+    """The largest load, as a cost. `prices` has one entry, which is paid for each step of it."""
 
     ledger: Problem = field(repr=False)
     longest: int  # what no placement can exceed
@@ -41,6 +37,8 @@ class Period(CostTerm):
 
 @dataclass(frozen=True, eq=False)
 class PeriodCap(Limit):
+    """No device's load may exceed `most`."""
+
     ledger: Problem = field(repr=False)
     most: int
 
@@ -50,11 +48,14 @@ class PeriodCap(Limit):
 
 @dataclass(frozen=True, eq=False)
 class LatencyCap(Limit):
+    """The ledger's total may not exceed `most`."""
+
     ledger: Problem = field(repr=False)
     most: int
 
     def holds(self, placement: Placement) -> bool:
-        return latency(self.ledger, placement) <= self.most
+        parts = (part for term in self.ledger.costs for part in term.cost(placement).values())
+        return math.fsum(parts) <= self.most
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,6 @@ class Together(Limit):
 
 
 def ledger_of(problem: Problem) -> Problem | None:
-    """The one that its terms share, if any has one."""
+    """The ledger that the problem's terms share, or None if it is no stream."""
     having = (term for term in problem.terms if isinstance(term, Period | PeriodCap | LatencyCap))
     return next((term.ledger for term in having), None)

@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement.schedule import CPU, Lane, Schedule
+from tac_opt.placement.schedule import CPU, Lane, Schedule, depths
 
 Part: TypeAlias = Literal["ops", "transfers", "conversions", "launches"]  # as plans report costs
 SomeTerm = TypeVar("SomeTerm")
@@ -79,7 +79,7 @@ Term: TypeAlias = CostTerm | Limit
 
 
 class OpCosts(CostTerm):
-    """`prices` is [op, site], and infinite where the op cannot run."""
+    """What the ops cost. `prices` is [op, site], and infinite where the op cannot run."""
 
     def paid(self, sites: Array) -> Array:
         """By op."""
@@ -172,6 +172,16 @@ class Problem:
         devices = self.site_devices.tolist()
         return sorted({Lane(devices[site], self.groups.get(ops[n], 0)) for n, site in uses})
 
+    def longest_paths(self) -> list[list[int]]:
+        """One for each subgraph. Any order must launch a device each time that a path enters it."""
+        lengths, paths = depths(self.predecessors), []
+        for ops in self.subgraphs:
+            path = [max(ops, key=lengths.__getitem__)] if ops else []
+            while path and (earlier := self.predecessors[path[-1]]):
+                path.append(max(earlier, key=lengths.__getitem__))
+            paths.append(path[::-1])
+        return paths
+
     def find(self, kind: type[SomeTerm]) -> list[SomeTerm]:
         return [term for term in self.terms if isinstance(term, kind)]
 
@@ -197,3 +207,23 @@ def exact_sum(values: Array) -> float:
 def round_price(price: float) -> float:
     """Every price is rounded once: to 0.001, or to three significant digits below 0.1."""
     return round(price, 3) if price >= 0.1 else float(f"{price:.3g}")
+
+
+def in_order_of_use(problem: Problem, placed: Placement) -> Placement:
+    """The same placement, in which interchangeable devices are numbered by their first ops."""
+    firsts: dict[int, int] = {}
+    for op, device in enumerate(problem.site_devices[placed.sites].tolist()):
+        firsts.setdefault(device, op)
+    new_devices, new_sites = np.arange(problem.device_count), np.arange(len(problem.site_devices))
+    for devices in problem.interchangeable:
+        by_use = sorted(devices, key=lambda device: firsts.get(device, problem.op_count))
+        for old, new in zip(by_use, devices, strict=True):
+            new_devices[old] = new
+            new_sites[problem.site_devices == old] = np.flatnonzero(problem.site_devices == new)
+    schedules = [
+        replace(
+            order, lanes=[Lane(int(new_devices[device]), group) for device, group in order.lanes]
+        )
+        for order in placed.schedules
+    ]
+    return Placement(new_sites[placed.sites], schedules)

@@ -20,6 +20,8 @@ _LOOKBACK = 512  # ops, when looking for implied edges
 
 
 class Lane(NamedTuple):
+    """A device, with one group of ops that may share its calls."""
+
     device: int
     group: int = 0
 
@@ -214,3 +216,11 @@ def direct_predecessors(predecessors: list[list[int]]) -> list[list[int]]:
         ancestors.append(reached)
         direct.append(kept)
     return direct
+
+
+def depths(predecessors: list[list[int]]) -> list[int]:
+    """By op, the number of ops on the longest path that ends in it."""
+    lengths: list[int] = []
+    for earlier in predecessors:
+        lengths.append(1 + max([lengths[op] for op in earlier], default=0))
+    return lengths

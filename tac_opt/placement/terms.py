@@ -154,7 +154,7 @@ def launch_runs(problem: Problem) -> Array:
 
 
 def partition_caps(problem: Problem) -> dict[int, int]:
-    """By device, for those that have one."""
+    """By device that has one, its tightest cap on partitions."""
     loosest_first = sorted(problem.find(PartitionCap), key=lambda cap: -cap.most)
     return {cap.device: cap.most for cap in loosest_first}
 

@@ -50,6 +50,8 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class WeightMemory(Limit):
+    """The copies of a device's weights must fit in `most` bytes."""
+
     weights: Weights
     most: int
 
@@ -93,4 +95,5 @@ class Streaming(CostTerm):
 
 
 def weight_terms(problem: Problem) -> list[WeightMemory | Streaming]:
+    """The terms that count a device's weights."""
     return [term for term in problem.terms if isinstance(term, WeightMemory | Streaming)]

@@ -1,4 +1,4 @@
-"""The search for the cheapest placement: scale the prices, presolve, and run CP-SAT."""
+"""The way into the solver: scales the prices, searches, and scores what was found."""
 
 import math
 from collections.abc import Iterable
@@ -6,48 +6,15 @@ from functools import partial
 
 from tac_opt.base import Clock, TimeLimitError, amount
 from tac_opt.placement import (
-    Boundaries,
-    Budget,
-    LatencyCap,
-    Launches,
-    Limit,
-    OpCosts,
-    PartitionCap,
-    PartitionSize,
-    Period,
-    PeriodCap,
     Problem,
     Score,
-    Streaming,
-    Term,
-    Together,
-    WeightMemory,
-    launch_costs,
     score,
 )
-from tac_opt.placement.periods import ledger_of
 from tac_opt.placement.scoring import search_picks_order
-from tac_opt.placement.terms import partition_caps
-from tac_opt.solver.presolve import run_presolve
+from tac_opt.solver.portfolio import search
 from tac_opt.solver.scaling import Scaled, scale
 from tac_opt.solver.state import SearchState, Solution, UnsoundBoundError
 from tac_opt.solver.throughput import least_period
-
-_DEFAULT_EFFORT = 20.0  # in the deterministic seconds of CP-SAT
-# Sweeps pay for the terms on which the LP stalls, and know these others besides.
-_STALLING: set[type[Term]] = {WeightMemory, Streaming, Period, PeriodCap}
-_SWEPT = {
-    *_STALLING,
-    OpCosts,
-    Boundaries,
-    Launches,
-    PartitionCap,
-    Budget,
-    PartitionSize,
-    LatencyCap,
-    Together,
-}
-_MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 
 
 def optimize(
@@ -58,7 +25,7 @@ def optimize(
     cutoff: float = math.inf,
     effort: float = math.inf,
 ) -> Solution:
-    """Starts from the best feasible placement of `known`, which are scores under `problem`.
+    """Finds the cheapest placement, from the best of `known`, which are scores under `problem`.
 
     It stops without a proof once its bound is above the `cutoff`, or CP-SAT has spent its `effort`.
     """
@@ -77,7 +44,7 @@ def optimize(
         if best is not None:
             state.consider(best.sites, best.schedules)
         try:
-            _search(state, presolve, effort)
+            search(state, presolve, effort)
         except KeyboardInterrupt:
             clock.interrupt()
         found, keeps_order = state.best, scaled.exact or search_picks_order(problem)
@@ -114,61 +81,3 @@ def _unproved(best: Score | None, bound: float) -> Solution:
 def _report(clock: Clock, scaled: Scaled, ceiling: float, bound: float) -> None:
     best = f", best so far {amount(ceiling)}" if ceiling < math.inf else ""
     clock.report(f"Searching: at least {amount(scaled.bound(bound))}{best}")
-
-
-def _search(state: SearchState, presolve: bool, effort: float = math.inf) -> None:
-    state.on_bound(state.lower_bound)
-    if presolve:
-        run_presolve(state)
-    if not state.is_open:
-        return
-    kinds = {type(term) for term in state.problem.terms}
-    # Balanced loads and full partitions can take for ever to prove to the last digit.
-    is_endless = math.isinf(state.clock.remaining) and search_picks_order(state.problem)
-    effort = min(effort, _DEFAULT_EFFORT) if is_endless else effort
-    if presolve and kinds <= _SWEPT and not kinds.isdisjoint(_STALLING):
-        from tac_opt.solver.race import race
-
-        race(state, lambda forked, seconds: _run_cp_sat(forked, presolve, seconds), effort)
-    else:
-        _run_cp_sat(state, presolve, effort)
-
-
-def _run_cp_sat(state: SearchState, presolve: bool, effort: float) -> None:
-    from tac_opt.solver.cp_sat import run_cp_sat
-    from tac_opt.solver.stages import slots_for
-
-    state.on_bound(state.lower_bound)
-    if ledger_of(state.problem) and (slots := slots_for(state.problem)):
-        run_cp_sat(state, slots, effort)
-        return
-    if run_cp_sat(state, None, effort) and state.is_open:
-        # No single order reached every accelerator's own least count of partitions.
-        state.clock.report("Ordering the partitions")
-        most = _most_launches(state, presolve)
-        size = sum(len(state.problem.subgraphs[number]) * count for number, count in most.items())
-        if 0 < size <= _MAX_ORDER_VARIABLES and state.is_open:
-            run_cp_sat(state, most, effort)
-
-
-def _most_launches(state: SearchState, presolve: bool) -> dict[int, int]:
-    """By subgraph, the most launches that a placement as cheap as the best known can have."""
-    problem = state.problem
-    prices, caps = launch_costs(ledger_of(problem) or problem).tolist(), partition_caps(problem)
-    if not (counted := [d for d, price in enumerate(prices) if price or d in caps]):
-        return {}
-    spare = math.inf
-    if ledger_of(problem) is None:
-        unlimited = SearchState(problem.without(Launches, Limit), state.clock)
-        _search(unlimited, presolve)
-        spare = state.upper_bound - unlimited.lower_bound
-
-    def most_on(device: int, ops: range) -> int:
-        usable = problem.usable[ops.start : ops.stop, problem.site_devices == device]
-        affordable = spare / prices[device] if prices[device] else math.inf
-        return int(min(usable.any(axis=1).sum(), caps.get(device, math.inf), affordable))
-
-    return {
-        subgraph: min(len(ops), sum(most_on(device, ops) for device in counted))
-        for subgraph, ops in enumerate(problem.subgraphs)
-    }

@@ -38,7 +38,7 @@ class Scaled:
 
 
 def scale(problem: Problem, ceiling: float) -> Scaled:
-    """`ceiling` is the total of some feasible placement, or infinity."""
+    """Makes the prices whole. `ceiling` is the total of a feasible placement, or infinity."""
     usable, ops = problem.usable, problem.op_costs
     others = [term for term in problem.costs if term is not ops]
     if any((term.prices < 0).any() for term in others):
@@ -55,17 +55,17 @@ def scale(problem: Problem, ceiling: float) -> Scaled:
     everything = capped(costs, least[:, None]).sum()
     everything += sum((capped(t.prices) * t.most_payments(problem)).sum() for t in others)
     largest = min(everything, prohibitive)
-    room = min(EXACT_TOTAL / (largest + 1e-30), COEFFICIENT_SUM / (everything + 1e-30))
+    largest_factor = min(EXACT_TOTAL / (largest + 1e-30), COEFFICIENT_SUM / (everything + 1e-30))
 
     payable = [costs[costs - least[:, None] < prohibitive]]
     payable += [term.prices[term.prices < prohibitive] for term in others]
     needed = _decimals(np.unique(np.concatenate(payable)))
-    decimals = min(needed, math.floor(math.log10(room)))
+    decimals = min(needed, math.floor(math.log10(largest_factor)))
     exact = decimals == needed
     factor = 10.0**decimals
     changed = problem.changed & usable
     steps = int(changed.any(axis=1).sum()) + 1
-    if (largest * factor + 2) * steps > EXACT_TOTAL or factor * steps > room:
+    if (largest * factor + 2) * steps > EXACT_TOTAL or factor * steps > largest_factor:
         steps, changed = 1, np.zeros_like(changed)
 
     def whole(values: Array, base: Array | float = 0.0) -> Array:
@@ -91,6 +91,7 @@ class Steps:
 
 
 def in_whole_steps(problem: Problem) -> Steps:
+    """Makes a stream's ledger, at the finest resolution that cannot overflow."""
     usable, ops = problem.usable, problem.op_costs
     prices = {term: term.prices for term in problem.costs}
     prices[ops] = np.where(usable, ops.prices, 0)

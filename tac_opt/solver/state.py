@@ -12,7 +12,7 @@ from tac_opt.schemas.plan import Prover
 
 @dataclass(frozen=True)
 class Solution:
-    """`proved_by` is None while there is a gap."""
+    """What a search ends with. `proved_by` is None while there is a gap."""
 
     best: Score | None  # None if no feasible placement is known
     lower_bound: float  # on the objective; infinite if there is provably no placement
@@ -27,7 +27,7 @@ class UnsoundBoundError(RuntimeError):
 
 
 class SearchState:
-    """Shared by the presolve and CP-SAT. Prices are whole numbers, so comparisons are exact."""
+    """What the three solvers share. Prices are whole numbers, so comparisons are exact."""
 
     def __init__(
         self,

@@ -1,9 +1,8 @@
 """The least period, and then the least total at that period: two searches for a least cost."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
@@ -25,16 +24,10 @@ from tac_opt.solver.scaling import Steps, in_whole_steps
 from tac_opt.solver.state import Solution
 
 
-class Minimize(Protocol):
-    def __call__(
-        self, problem: Problem, known: list[Score], *, cutoff: float = ...
-    ) -> Solution: ...
-
-
 def least_period(
-    problem: Problem, known: Iterable[Score], minimize: Minimize, cutoff: float
+    problem: Problem, known: Iterable[Score], minimize: Callable[..., Solution], cutoff: float
 ) -> Solution:
-    """Its bound is on the period. It is proved only if both searches are."""
+    """Solves a stream by two calls of `minimize`, and bounds its period. A proof needs both."""
     assert problem.throughput is not None
     plain, max_latency = replace(problem, throughput=None), problem.throughput.max_latency
     starts = [placed for placed in known if placed.feasible]
@@ -70,7 +63,7 @@ def least_period(
 
 
 def period_problem(problem: Problem, steps: Steps) -> Problem:
-    """One whose total is the period. It must have prices for ops and boundaries, so they are 0."""
+    """A problem whose total is the period. Ops and boundaries must have prices, so those are 0."""
     ops, boundaries = problem.op_costs, Boundaries.of(problem)
     free: Array = np.where(np.isfinite(ops.prices), 0.0, np.inf)
     terms = OpCosts(free), replace(boundaries, prices=np.zeros_like(boundaries.prices))

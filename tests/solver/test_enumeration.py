@@ -6,7 +6,7 @@ import pytest
 import tac_opt
 from tac_opt.model import Model
 from tac_opt.solver import cp_sat
-from tac_opt.solver.launches import Layout
+from tac_opt.solver.cp_sat.launches import Layout
 from testkit.graphs import Graph, random_graph, save
 from testkit.oracle import Oracle, op_choices
 

@@ -1,5 +1,7 @@
 """Public problems on which an LP stalls."""
 
+import sys
+
 import pytest
 
 import tac_opt
@@ -45,9 +47,32 @@ def test_shared_constants_that_decide_what_fits_are_counted_exactly():
         ),
     ],
 )
-def test_the_race_repeats_itself_and_agrees_with_cp_sat_alone(name, settings):
+def test_the_portfolio_repeats_itself_and_agrees_with_cp_sat_alone(name, settings):
     first, again = (tac_opt.solve(real_model(name), **settings) for _ in range(2))
     alone = tac_opt.solve(real_model(name), **settings, solver="cp-sat")
     assert first.ops == again.ops
     assert (first.status, alone.status) == ("optimal", "optimal")
     assert (first.period, first.cost.total) == (alone.period, alone.cost.total)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"objective": "throughput"},
+        {
+            "profile": "tac",
+            "devices": "GPU,NNAPI",
+            "overrides": {"GPU.weight_memory": 700_000, "NNAPI.weight_memory": 360_000},
+        },
+    ],
+)
+def test_an_easy_case_is_proved_before_the_beam_search_starts(settings, monkeypatch):
+    monkeypatch.delattr("tac_opt.solver.beam.BeamSearch")
+    plan = tac_opt.solve(real_model("dtln_while"), **settings)
+    assert (plan.status, plan.proved_by) == ("optimal", "cp-sat")
+
+
+def test_a_tiny_case_is_proved_before_cp_sat_loads(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tac_opt.solver.cp_sat", None)
+    plan = tac_opt.solve(real_model("dynamic_shapes"), objective="throughput")
+    assert (plan.status, plan.proved_by) == ("optimal", "presolve")

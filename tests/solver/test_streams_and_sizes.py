@@ -15,10 +15,15 @@ from tac_opt.model import Model
 from tac_opt.placement import PartitionCap, Together, WeightMemory
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.pipeline import make_plan
-from tac_opt.solver import beam, race
+from tac_opt.solver import beam
 from tac_opt.solver.optimize import optimize
 from testkit.graphs import random_graph
-from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
+from testkit.problems import (
+    feasible_scores,
+    leave_out_cp_sat,
+    random_problem,
+    with_groups_and_weights,
+)
 from testkit.stream_oracle import StreamOracle
 
 SEEDS = 40
@@ -127,9 +132,9 @@ def raw_problem(seed):
 @pytest.mark.sampled
 @pytest.mark.parametrize("batch", range(SEEDS // 10))
 def test_each_search_alone_agrees_with_enumeration(batch, monkeypatch):
-    """Sweeps start far too narrow here, so their bounds and their growth are tested too."""
+    """The beam starts far too narrow here, so its bounds and its growth are tested too."""
     monkeypatch.setattr(beam, "_FIRST_WIDTH", 1)
-    by_sweeps = 0
+    by_beam = 0
     for seed in range(20 * batch, 20 * batch + 20):
         problem = raw_problem(seed)
         best = min((placed.rank for placed in feasible_scores(problem)), default=None)
@@ -139,12 +144,10 @@ def test_each_search_alone_agrees_with_enumeration(batch, monkeypatch):
             False,
         ), seed
         with monkeypatch.context() as patch:
-            patch.setattr(
-                race, "_round", lambda state, sweeps, *_: sweeps.run(state, math.inf, state.clock)
-            )
+            leave_out_cp_sat(patch.setattr)
             solution = optimize(problem, [], Clock(), presolve=True)
         assert solution.lower_bound <= (best[0] if best else math.inf), seed
         if solution.proved_by:
             assert (solution.best and solution.best.rank) == best, seed
-            by_sweeps += bool(problem.throughput or problem.find(WeightMemory))
-    assert by_sweeps >= 10
+            by_beam += bool(problem.throughput or problem.find(WeightMemory))
+    assert by_beam >= 10

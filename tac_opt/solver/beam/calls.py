@@ -11,52 +11,136 @@ from operator import or_
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.placement import CPU, Lane
+from tac_opt.placement import CPU, Lane, Problem
 from tac_opt.placement.schedule import direct_predecessors
 from tac_opt.placement.scoring import search_picks_order
-from tac_opt.solver.beam.course import Course, Shared
-from tac_opt.solver.beam.layouts import Layouts
+from tac_opt.placement.terms import partition_caps
 from tac_opt.solver.beam.rows import Rows
+from tac_opt.solver.beam.steps import Shared, StepTables
 
+_MOST_LAYOUTS = 1200
+_MOST_LAUNCHES = 24
+Layout = tuple[Lane, ...]
 _MOST_READY = 6  # kinds of op that could run next; with more, the earliest stage is not sought
 # What is known of a call, or of a copy of a buffer, along the longest path.
 _NONE, _OFF_THE_PATH, _CURRENT, _PAST = range(4)
 _ON_PATH_PAYS, _OFF_PATH_PAYS = np.array([1, 0, 0, 1]), np.array([1, 0, 0, 0])
 
 
+def list_layouts(problem: Problem, ops: range, alike: list[list[int]]) -> list[Layout] | None:
+    """The orders of launches, or None if too many. `alike` devices first appear in order."""
+    caps, lanes = partition_caps(problem), problem.lanes(ops)
+    if not all(lane.device in caps for lane in lanes):
+        return None
+    follows = {later: earlier for devices in alike for earlier, later in pairwise(devices)}
+    layouts: list[Layout] = [()]
+    for layout in layouts:
+        used = [lane.device for lane in layout]
+        for lane in lanes if len(layout) < len(ops) else ():
+            is_due = lane.device not in follows or follows[lane.device] in used
+            if is_due and used.count(lane.device) < caps[lane.device]:
+                layouts.append((*layout, lane))
+        if len(layouts) > _MOST_LAYOUTS or len(layout) > _MOST_LAUNCHES:
+            return None
+    return layouts
+
+
+class Layouts:
+    """Every order of launches within the caps, as tables. Stages count as in a `Schedule`.
+
+    Lane 0 is the CPU's, and lane 1 stands for any that no layout has.
+    """
+
+    def __init__(self, problem: Problem, layouts: list[Layout], launches: Array) -> None:
+        """`launches` is [device, quantity]."""
+        numbers = {layout: number for number, layout in enumerate(layouts)}
+        lanes = sorted({lane for layout in layouts for lane in layout})
+        self._lanes = {None: 0} | {lane: number for number, lane in enumerate(lanes, 2)}
+        self.stage_count = 2 * len(layouts[-1]) + 1
+        shape, stages = (len(layouts), self.stage_count), np.arange(self.stage_count)
+        self.last_stages = np.array([2 * len(layout) - 1 for layout in layouts])
+        # By layout and stage: the first stage from there on for each lane, or -1.
+        self.stages = np.full((*shape, len(lanes) + 2), -1)
+        self.stages[:, :, 0] = stages + (stages & 1)
+        self.amounts_after: Array = np.zeros((*shape, launches.shape[1]))
+        # The layout that has the same future, if no op can come before that stage.
+        self.sorted_before = np.zeros(shape, np.int64)
+        self.rest_from = np.zeros(shape, np.int64)  # the same for equal launches from that stage on
+        rests: dict[Layout, int] = {}
+        self.closed: Array = np.zeros((*shape, problem.device_count), bool)
+        longer: dict[tuple[int, int], list[int]] = {}
+        caps = partition_caps(problem)
+        for number, layout in enumerate(layouts):
+            devices = [lane.device for lane in layout]
+            full = [device for device, most in caps.items() if devices.count(device) == most]
+            self.closed[number][:, full] = True
+            for position, lane in reversed(list(enumerate(layout))):
+                self.stages[number, : 2 * position + 2, self._lanes[lane]] = 2 * position + 1
+                self.amounts_after[number, : 2 * position + 1] += launches[lane.device]
+                self.closed[number, : 2 * position + 2, lane.device] = False
+            for past in range(len(layout) + 1):
+                same = numbers[(*sorted(layout[:past]), *layout[past:])]
+                self.sorted_before[number, 2 * past :] = same
+                self.rest_from[number, 2 * past :] = rests.setdefault(layout[past:], len(rests))
+                if past < len(layout) and layout[-1] not in layout[past:-1]:
+                    key = numbers[layout[:past]], self._lanes[layout[-1]]
+                    longer.setdefault(key, []).append(number)
+        # From here on, these have a layout and a stage as one index, on their last axis.
+        self.amounts = self.amounts_after[:, 0].T.copy()
+        self.amounts_after = self.amounts_after.reshape(-1, launches.shape[1]).T.copy()
+        self.closed = self.closed.reshape(-1, problem.device_count).T.copy()
+        # By layout and lane, a range of `_longer`: those that go on to one more launch of the lane.
+        self._starts, self._counts, self._direct = np.zeros(
+            (3, len(layouts), len(lanes) + 2), np.int64
+        )
+        flat: list[int] = []
+        for key, extensions in longer.items():
+            self._starts[key], self._counts[key] = len(flat), len(extensions)
+            self._direct[key] = len(layouts[extensions[0]]) == len(layouts[key[0]]) + 1
+            flat += extensions
+        self._longer = np.array([*flat, 0])
+
+    def number(self, lane: Lane | None) -> int:
+        return self._lanes.get(lane, 1)
+
+    def extended(
+        self, layouts: Array, lanes: Array, needed: Array, may_skip: bool
+    ) -> tuple[Array, Array]:
+        """Rows, each once for each way to add a launch of its lane if that is `needed`, and their
+        layouts. Unless it `may_skip`, no other launch is added before that one."""
+        counts = np.where(needed, (self._counts if may_skip else self._direct)[layouts, lanes], 1)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        choices = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+        longer = self._longer[self._starts[layouts, lanes][rows] + choices]
+        return rows, np.where(needed[rows], longer, layouts[rows])
+
+
 class Calls:
     """For one subgraph, along its longest path. That gives lower bounds, which are exact unless
     ops off the path need further calls."""
 
-    def __init__(self, course: Course, subgraph: int, alike: list[list[int]]) -> None:
+    def __init__(self, tables: StepTables, subgraph: int, alike: list[list[int]]) -> None:
         """`alike` are devices that are to be used in order."""
-        self._course, self._problem, self._alike = course, course.problem, alike
-        self._launches = course.quantities.of_launches(subgraph)
-        self._path = course.paths[subgraph]
+        self._tables, self._problem, self._alike = tables, tables.problem, alike
+        self._launches = tables.quantities.of_launches(subgraph)
+        self._path = tables.paths[subgraph]
         self._before = dict(zip(self._path, [self._path[0], *self._path], strict=False))
-        self._followed = sorted(
-            {
-                *np.flatnonzero(self._launches.any(axis=1)).tolist(),
-                *(d for devices in alike for d in devices),
-            }
-        )
+        launched = np.flatnonzero(self._launches.any(axis=1)).tolist()
+        self._followed = sorted(set(launched).union(*alike))
         self._open: dict[Shared, None] = {}
 
     def settle(self, rows: Rows, op: int) -> None:
-        devices = self._problem.site_devices[self._course.sites[op]]
+        devices = self._problem.site_devices[self._tables.sites[op]]
         for earlier, later in (pair for twins in self._alike for pair in pairwise(twins)):
-            rows.take(
-                np.flatnonzero((devices[rows[op]] != later) | (rows["call", earlier] != _NONE))
-            )
+            is_in_order = (devices[rows[op]] != later) | (rows["call", earlier] != _NONE)
+            rows.take(np.flatnonzero(is_in_order))
         row_devices, groups = devices[rows[op]], self._problem.groups
         if op in self._before:
             is_cut = groups.get(op, 0) != groups.get(self._before[op], 0)
             ending = [(("call", device), device) for device in self._followed]
-            for name, device in [*ending, *((item, item.stock.device) for item in self._open)]:
-                known = rows[name]
-                rows[name] = np.where(
-                    (known == _CURRENT) & (is_cut | (row_devices != device)), _PAST, known
-                )
+            for name, device in [*ending, *((item, item.pool.device) for item in self._open)]:
+                ends = (rows[name] == _CURRENT) & (is_cut | (row_devices != device))
+                rows[name] = np.where(ends, _PAST, rows[name])
         for device in self._followed:
             pays = self._pays(rows, ("call", device), op, row_devices == device)
             rows.amounts += self._launches[device, :, None] * pays
@@ -100,18 +184,17 @@ class OrderedCalls(Calls):
     """Exact, for a subgraph in which every accelerator has a cap. A row holds its order of
     launches, and each op takes the first that it can, as in a schedule."""
 
-    def __init__(self, course: Course, subgraph: int, layouts: Layouts) -> None:
-        super().__init__(course, subgraph, [])
-        self._layouts, problem = layouts, course.problem
-        ops, steps = problem.subgraphs[subgraph], course.order[subgraph]
+    def __init__(self, tables: StepTables, subgraph: int, layouts: Layouts) -> None:
+        super().__init__(tables, subgraph, [])
+        self._layouts, problem = layouts, tables.problem
+        ops, steps = problem.subgraphs[subgraph], tables.order[subgraph]
         self._early = {step.op for step in steps if not step.settles}
         self._predecessors = direct_predecessors(problem.predecessors)
         self._successors: dict[int, list[int]] = {op: [] for op in ops}
         self._descendants: dict[int, int] = {}  # by op, a bit for it and for each that follows it
         for op in reversed(ops):
-            self._descendants[op] = reduce(
-                or_, map(self._descendants.get, self._successors[op]), 1 << op
-            )
+            following = (self._descendants[later] for later in self._successors[op])
+            self._descendants[op] = reduce(or_, following, 1 << op)
             for earlier in self._predecessors[op]:
                 self._successors[earlier].append(op)
         self._unsettled = sum(1 << op for op in ops)
@@ -125,7 +208,7 @@ class OrderedCalls(Calls):
         self._earliest: Array | None = None  # by row, the first stage that an op can still take
         self._held: dict[Shared, None] = {}
         # The count of past launches must then be a quantity, and their order must not matter.
-        is_counted = any(number == subgraph for number, _ in course.quantities.counts)
+        is_counted = any(number == subgraph for number, _ in tables.quantities.counts)
         self._may_forget = is_counted and not problem.interchangeable
         self._counts_once = search_picks_order(problem)  # then an op need not take the first launch
 
@@ -140,11 +223,9 @@ class OrderedCalls(Calls):
 
     def settle(self, rows: Rows, op: int) -> None:
         layouts, problem, self._settled = self._layouts, self._problem, op
-        devices, group = problem.site_devices[self._course.sites[op]], problem.groups.get(op, 0)
-        lanes = np.array(
-            [layouts.number(Lane(d, group) if d != CPU else None) for d in devices.tolist()]
-        )
-        lanes, layout = lanes[rows[op]], rows["layout"]
+        devices, group = problem.site_devices[self._tables.sites[op]], problem.groups.get(op, 0)
+        by_value = [layouts.number(Lane(d, group) if d != CPU else None) for d in devices.tolist()]
+        lanes, layout = np.array(by_value)[rows[op]], rows["layout"]
         cells = layout * layouts.stage_count + self._floor(rows, self._sources(op))
         stages = layouts.stages.take(cells * layouts.stages.shape[2] + lanes)
         # A launch of another lane can come first only if some op is left to fill it.
@@ -191,9 +272,8 @@ class OrderedCalls(Calls):
         self._earliest = None
         if () in self._ready or not 0 < len(self._ready) <= _MOST_READY:
             return None
-        earliest = self._earliest = reduce(
-            np.minimum, (self._floor(rows, sources) for sources in self._ready)
-        )
+        floors = (self._floor(rows, sources) for sources in self._ready)
+        earliest = self._earliest = reduce(np.minimum, floors)
         for name in self._staged:
             rows[name] = np.maximum(rows[name], earliest)
         cells = rows["layout"] * self._layouts.stage_count + earliest

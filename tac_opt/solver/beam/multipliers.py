@@ -9,9 +9,9 @@ import numpy as np
 from ortools.linear_solver import pywraplp
 
 from tac_opt.base import Array, Clock
-from tac_opt.solver.beam.course import Course
 from tac_opt.solver.beam.estimates import Estimates
 from tac_opt.solver.beam.quantities import TOTAL, Quantities
+from tac_opt.solver.beam.steps import StepTables
 
 _LARGEST = 100  # a whole limit is worth at most so many times the objective
 _CLOSE = 1e-4
@@ -44,21 +44,20 @@ class Multipliers:
                 return
             tried = [self.best]
             if len(self._cuts):
-                proposed, promise = self._proposal()
-                self._is_close = promise - self.bound <= _CLOSE * abs(promise)
+                proposed, hoped = self._proposal()
+                self._is_close = hoped - self.bound <= _CLOSE * abs(hoped)
                 tried = [share * proposed + (1 - share) * self.best for share in _SHARES]
                 tried += self._around(tried[1], _NEIGHBOURS, 0.7)
             least, responses = relaxation(np.array(tried))
             bounds = least - np.array(tried) @ self._limits
             self._cuts = np.vstack([self._cuts, responses - self._limits])
-            self._stalls = (
-                self._stalls + 1 if bounds.max() - self.bound <= _CLOSE * abs(bounds.max()) else 0
-            )
+            is_stalled = bounds.max() - self.bound <= _CLOSE * abs(bounds.max())
+            self._stalls = self._stalls + 1 if is_stalled else 0
             if bounds.max() > self.bound:
                 self.best, self.bound = tried[bounds.argmax()], bounds.max()
 
     def vectors(self) -> list[Array]:
-        """The best, and some for a sweep that has spent more of a limit than planned, or less."""
+        """The best, and some for a row that has spent more of a limit than planned, or less."""
         vectors = [self.best]
         varied = [q for q in range(1, len(self.best)) if self.best[q]]
         for factor in (1000 if self._of_period else 4, 0, 1.3, 0.75):
@@ -104,9 +103,11 @@ class Multipliers:
         return self._valid(vector * unit / scales), bound.solution_value() * unit
 
 
-def of_graph(course: Course) -> Relaxation:
+def of_graph(tables: StepTables) -> Relaxation:
+    """The relaxation that counts ops, tensors and launches."""
+
     def respond(vectors: Array) -> tuple[Array, Array]:
-        estimates = Estimates(course, [*vectors])
+        estimates = Estimates(tables, [*vectors])
         return estimates.constants[0], estimates.responses()
 
     return respond

@@ -1,4 +1,4 @@
-"""What a sweep adds up: the total, the loads, and whatever else has a limit."""
+"""What the beam search adds up: the total, the loads, and whatever else has a limit."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _COUNTED_SUBGRAPHS = 2  # the largest; each takes a quantity for each cap
 
 
 @dataclass(frozen=True)
-class Stock:
+class Pool:
     """Items that count towards one quantity: for each call of a device, or else only once."""
 
     quantity: int
@@ -41,7 +41,7 @@ class Stock:
 
 @dataclass
 class Quantities:
-    """They are numbered, and lie along the last axis of every table."""
+    """Numbers the amounts that a row adds up, which lie along the last axis of every table."""
 
     problem: Problem
     ledger: Problem | None
@@ -49,7 +49,7 @@ class Quantities:
     loads: list[int] = field(default_factory=list)  # by device; empty without a ledger
     latency: int | None = None  # the ledger's total
     apart: int | None = None  # counts the pairs of ops that should share a device, and do not
-    stocks: list[Stock] = field(default_factory=list)
+    pools: list[Pool] = field(default_factory=list)
     caches: dict[int, int] = field(default_factory=dict)  # by device: the bytes in its cache
     counts: dict[tuple[int, int], int] = field(default_factory=dict)  # by subgraph and device
     sizes: list[tuple[int, range, PartitionSize]] = field(default_factory=list)
@@ -66,18 +66,17 @@ class Quantities:
         if problem.find(Together):
             self.apart = self._add(0)
         for memory in problem.find(WeightMemory):
-            self.stocks.append(Stock(self._add(memory.most), memory.weights.items, memory.device))
+            self.pools.append(Pool(self._add(memory.most), memory.weights.items, memory.device))
         for cached in (ledger or problem).find(Streaming):
             device = cached.weights.device
             self.caches[device] = self._add(cached.cache)
-            self.stocks.append(Stock(self.caches[device], cached.weights.items, device))
+            self.pools.append(Pool(self.caches[device], cached.weights.items, device))
         for budget in problem.find(Budget):
             items = [Item(size, uses) for size, uses in budget.items]
-            self.stocks.append(Stock(self._add(budget.most), items, None))
+            self.pools.append(Pool(self._add(budget.most), items, None))
         caps = partition_caps(problem)
-        for subgraph in sorted(subgraphs, key=lambda n: len(problem.subgraphs[n]))[
-            -_COUNTED_SUBGRAPHS:
-        ]:
+        by_size = sorted(subgraphs, key=lambda n: len(problem.subgraphs[n]))
+        for subgraph in by_size[-_COUNTED_SUBGRAPHS:]:
             self.counts |= {(subgraph, device): self._add(most) for device, most in caps.items()}
             for size in (cap for cap in problem.find(PartitionSize) if cap.device in caps):
                 quantity = self._add(size.most * caps[size.device])
@@ -104,9 +103,8 @@ class Quantities:
         rests = np.arange(self.problem.device_count) != site_devices[term.caller_site]
         for device in range(len(rests)):
             others = site_devices != device
-            rests[device] &= not (
-                payers[term.triggers[:, others].any(axis=1)][:, others] >> device & 1
-            ).any()
+            among_others = payers[term.triggers[:, others].any(axis=1)][:, others]
+            rests[device] &= not (among_others >> device & 1).any()
         return np.asarray(rests)
 
     def of_ops(self) -> Array:

@@ -1,4 +1,4 @@
-"""The partial placements that a sweep holds. In every array, they lie along the last axis."""
+"""The partial placements in the beam. In every array, they lie along the last axis."""
 
 from __future__ import annotations
 
@@ -83,14 +83,14 @@ class Rows:
         if differs.all():
             return rows
         groups, amounts = np.append(0, differs.cumsum()), amounts.take(kept, 1)
-        # A row meets the best before it in each quantity, and then its nearest forerunners.
+        # A row meets the best before it in each quantity, and then the one just before it.
         for measure in (*scaled, *[overall] * (len(scaled) > 2), None):
-            rivals = np.arange(len(kept) - 1)
+            leaders = np.arange(len(kept) - 1)
             if measure is not None:
                 levels = measure.take(kept[:-1]) - 2.0 * groups[:-1]
-                rivals = np.maximum.accumulate(rivals * (levels == np.minimum.accumulate(levels)))
-            is_beaten = groups[1:] == groups.take(rivals)
-            is_beaten &= (amounts.take(rivals, 1) <= amounts[:, 1:]).all(axis=0)
+                leaders = np.maximum.accumulate(leaders * (levels == np.minimum.accumulate(levels)))
+            is_beaten = groups[1:] == groups.take(leaders)
+            is_beaten &= (amounts.take(leaders, 1) <= amounts[:, 1:]).all(axis=0)
             if is_beaten.any():
                 left = np.flatnonzero(np.append(True, ~is_beaten))
                 kept, groups, amounts = kept.take(left), groups.take(left), amounts.take(left, 1)

@@ -1,26 +1,21 @@
-"""Exact reductions that run before CP-SAT, and often leave it nothing to do."""
+"""Exact reductions that run before any search, and often leave nothing to do."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from tac_opt.placement import (
+    BUILT_IN_TERMS,
     Boundaries,
-    Budget,
     LatencyCap,
-    Launches,
     OpCosts,
-    PartitionCap,
-    PartitionSize,
     Period,
-    PeriodCap,
-    Streaming,
     Term,
-    Together,
     WeightMemory,
 )
-from tac_opt.solver.presolve.bounds import bound_by_devices_used, solve_relaxation
-from tac_opt.solver.presolve.dominance import drop_dominated, drop_too_large
 from tac_opt.solver.presolve.min_cut import fix_regions
+from tac_opt.solver.presolve.relaxation import bound_by_devices_used, solve_relaxation
 from tac_opt.solver.state import SearchState
 
 
@@ -31,11 +26,20 @@ class Reduction(NamedTuple):
     handles: set[type[Term]]
 
 
-_USUAL: set[type[Term]] = {OpCosts, Boundaries, Launches, PartitionCap, Budget}
-_RELAXED: set[type[Term]] = {*_USUAL, WeightMemory, Streaming, PartitionSize, PeriodCap, Together}
+def drop_too_large(state: SearchState) -> None:
+    """Drops the candidates whose own weights overfill a memory, unless that leaves an op nowhere
+    to go: then the search shows which limits clash."""
+    fits = np.ones_like(state.problem.allowed)
+    for memory in state.problem.find(WeightMemory):
+        for use in memory.too_large():
+            fits[use] = False
+    if not fits.all() and (fits & state.problem.usable).any(axis=1).all():
+        state.keep_only(fits)
+
+
+_RELAXED = BUILT_IN_TERMS - {Period, LatencyCap}
 REDUCTIONS = [
-    Reduction(drop_too_large, {*_RELAXED, Period, LatencyCap}),
-    Reduction(drop_dominated, _USUAL),
+    Reduction(drop_too_large, BUILT_IN_TERMS),
     Reduction(fix_regions, {OpCosts, Boundaries}),
     Reduction(solve_relaxation, _RELAXED),
     Reduction(bound_by_devices_used, _RELAXED),
@@ -43,6 +47,7 @@ REDUCTIONS = [
 
 
 def run_presolve(state: SearchState) -> None:
+    """Runs each reduction that knows all the problem's terms, until the optimum is proved."""
     present = {type(term) for term in state.problem.terms}
     for reduction in REDUCTIONS:
         if present <= reduction.handles and state.is_open:

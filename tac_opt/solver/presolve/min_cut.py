@@ -1,9 +1,8 @@
 """Fixes whole regions of ops at once, by one minimum cut for each site (Kovtun's method).
 
 The cut decides between a site and "anywhere else", with each op's cheapest other candidate and free
-moves among the other sites. Ops that take the site even against that rival take it in an optimum.
-It works at any width of graph, but only around tensors that cost the same to move between any two
-sites.
+moves among the other sites. Ops that take the site even so take it in an optimum. It works at any
+width of graph, but only around tensors that cost the same to move between any two sites.
 """
 
 import numpy as np
@@ -18,6 +17,7 @@ _UNCUTTABLE = 2**61
 
 
 def fix_regions(state: SearchState) -> None:
+    """Drops the other candidates of the ops that are sure to take a site."""
     problem, term = state.problem, Boundaries.of(state.problem)
     site_count = len(problem.site_devices)
     alive = np.vstack([problem.usable, np.arange(site_count) == term.caller_site])

@@ -1,33 +1,106 @@
-"""The problem without its limits, as a factor graph that elimination can solve.
+"""Bounds and placements from the problem without its limits, which elimination can solve.
 
 Launches are counted along one longest path of each subgraph. Any order must launch a device each
 time a path enters it, so the optimum is a lower bound. It is exact if ops off that path add no
 launch, as always when the graph has only one order.
 """
 
-from dataclasses import dataclass
-from itertools import pairwise
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
 
 import numpy as np
 
 from tac_opt.base import Array, Clock
-from tac_opt.placement import Boundaries, Problem, launch_costs
+from tac_opt.placement import Boundaries, Launches, OpCosts, Problem, Score, launch_costs
 from tac_opt.placement.schedule import direct_predecessors
-from tac_opt.placement.terms import launch_runs
-from tac_opt.solver.presolve.elimination import UNSOLVED, minimize
-from tac_opt.solver.presolve.factors import FactorGraph
-from tac_opt.solver.presolve.paths import longest_paths
+from tac_opt.placement.scoring import search_picks_order
+from tac_opt.placement.terms import launch_runs, partition_caps
+from tac_opt.solver.presolve.elimination import UNSOLVED, FactorGraph, minimize
+from tac_opt.solver.state import SearchState
 
+_MAX_SPLIT_DEVICES = 2
 _TABLE_CELLS = 250  # a tensor with more readers than fit one such table gets switches instead
 
 
 @dataclass(frozen=True)
-class Relaxed:
+class _Relaxed:
     sites: Array  # UNSOLVED where the graph was too wide
     launches: float  # along the longest paths
 
 
-def solve_relaxed(problem: Problem, clock: Clock, convex: int | None = None) -> Relaxed:
+def solve_relaxation(state: SearchState) -> None:
+    """Gives a bound and a placement, or settles the narrow components of a wide graph."""
+    problem = state.problem
+    relaxed = _solve_relaxed(problem, state.clock)
+    if (relaxed.sites != UNSOLVED).all():
+        state.raise_bound(_tightened(state, problem, relaxed), "presolve")
+    elif not problem.without(OpCosts, Boundaries).terms:
+        # With nothing to couple them, the solved components are final.
+        sites = relaxed.sites[:, None]
+        state.keep_only((sites == UNSOLVED) | (sites == np.arange(len(problem.site_devices))))
+
+
+def bound_by_devices_used(state: SearchState) -> None:
+    """Ops off the longest path launch for free in the relaxation. Splitting by the set of
+    accelerators in use repairs much of that, since each one in the set pays for a launch."""
+    problem = state.problem
+    paying = np.flatnonzero(launch_costs(problem)).tolist()
+    if state.bounded_by is None or not 0 < len(paying) <= _MAX_SPLIT_DEVICES:
+        return  # with no bound yet, the graph is too wide for the relaxation
+    bounds: dict[frozenset[int], float] = {}
+    for used in _subsets(paying):
+        is_kept = ~np.isin(problem.site_devices, list(set(paying) - used))
+        only = replace(problem, allowed=problem.allowed & is_kept)
+        bounds[used] = state.lower_bound if only.usable.any(axis=1).all() else math.inf
+        for once in _subsets(sorted(used)):
+            if bounds[used] < state.upper_bound and (once or len(used) < len(paying)):
+                bounds[used] = max(bounds[used], _bound(state, only, list(once)))
+    state.raise_bound(min(bounds.values()), "presolve")
+    hopeful = {d for used, bound in bounds.items() if bound <= state.upper_bound for d in used}
+    state.keep_only(~np.isin(problem.site_devices, list(set(paying) - hopeful)))
+
+
+def _bound(state: SearchState, problem: Problem, once: list[int]) -> float:
+    """The relaxation in which some devices pay for one launch, rather than along the path."""
+    prices = launch_costs(problem)
+    fixed = float(prices[once].sum())
+    prices[once] = 0
+    problem = problem.repriced(dict.fromkeys(problem.find(Launches), prices))
+    relaxed = _solve_relaxed(problem, state.clock)
+    return 0 if (relaxed.sites == UNSOLVED).any() else _tightened(state, problem, relaxed, fixed)
+
+
+def _tightened(state: SearchState, problem: Problem, relaxed: _Relaxed, fixed: float = 0) -> float:
+    """The relaxed optimum's cost, plus `fixed`. If that splits a device which may have only one
+    partition, as the GPU of a deployed file, the relaxation is solved again without such splits."""
+    found = state.consider(relaxed.sites)
+    bound = _value(problem, found) + relaxed.launches + fixed
+    single = [device for device, most in partition_caps(problem).items() if most == 1]
+    is_split = any(order.launches.count(d) > 1 for order in found.schedules for d in single)
+    # With more such devices the tables grow too large, and the beam search does better.
+    if (
+        len(single) == 1
+        and is_split
+        and bound < state.upper_bound
+        and not search_picks_order(problem)
+    ):
+        relaxed = _solve_relaxed(problem, state.clock, single[0])
+        if (relaxed.sites != UNSOLVED).all():
+            return _value(problem, state.consider(relaxed.sites)) + relaxed.launches + fixed
+    return bound
+
+
+def _value(problem: Problem, placed: Score) -> float:
+    return placed.parts["ops"] + sum(Boundaries.of(problem).cost(placed).values())
+
+
+def _subsets(items: list[int]) -> Iterator[frozenset[int]]:
+    return (frozenset(some) for size in range(len(items) + 1) for some in combinations(items, size))
+
+
+def _solve_relaxed(problem: Problem, clock: Clock, convex: int | None = None) -> _Relaxed:
     """Exact for the relaxation, in every component that is narrow enough. No path may leave the
     `convex` device and return to it, just as none can where that has a single partition."""
     boundaries = Boundaries.of(problem)
@@ -56,7 +129,7 @@ def solve_relaxed(problem: Problem, clock: Clock, convex: int | None = None) -> 
     values = minimize(graph, clock)[: problem.op_count]
     chosen = np.where(values == UNSOLVED, UNSOLVED, sites[np.arange(len(values)), values])
     ends = np.append(chosen, -1)[steps]
-    return Relaxed(chosen, float(runs @ entry_costs[np.where(is_cut, -1, ends[:, 0]), ends[:, 1]]))
+    return _Relaxed(chosen, float(runs @ entry_costs[np.where(is_cut, -1, ends[:, 0]), ends[:, 1]]))
 
 
 def _add_boundaries(graph: FactorGraph, term: Boundaries, sites: Array) -> None:
@@ -128,6 +201,6 @@ def _entry_costs(problem: Problem) -> Array:
 
 def _path_steps(problem: Problem) -> Array:
     """Pairs of consecutive ops along a longest path of each subgraph, from the caller on."""
-    paths = longest_paths(problem) if launch_costs(problem).any() else []
+    paths = problem.longest_paths() if launch_costs(problem).any() else []
     steps = [step for path in paths for step in pairwise([problem.op_count, *path])]
     return np.array(steps, np.int64).reshape(-1, 2)

@@ -1,7 +1,7 @@
 """Runs CP-SAT on the encoded problem. It is slow to import, so it is loaded only when needed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -11,39 +11,89 @@ from ortools.sat.python import cp_model
 
 from tac_opt.base import Clock
 from tac_opt.encode import Encoding, encode
-from tac_opt.placement import Lane, Problem, Score, WeightMemory, score
+from tac_opt.placement import Lane, Launches, Limit, Problem, Score, WeightMemory, score
 from tac_opt.placement.periods import ledger_of
+from tac_opt.placement.problem import in_order_of_use
 from tac_opt.placement.scoring import search_picks_order
-from tac_opt.placement.symmetry import in_order_of_use
+from tac_opt.placement.terms import launch_costs, partition_caps
 from tac_opt.placement.weights import weight_terms
-from tac_opt.solver.calls import Calls, fits, schedules_of
-from tac_opt.solver.launches import Layout
-from tac_opt.solver.periods import use_identical_devices_in_order
-from tac_opt.solver.stages import Stages
+from tac_opt.solver.cp_sat.launches import (
+    LaunchOrder,
+    Layout,
+    Stages,
+    fits,
+    schedules_of,
+    slots_for,
+)
+from tac_opt.solver.cp_sat.streams import use_identical_devices_in_order
+from tac_opt.solver.cp_sat.weights import undercounts
 from tac_opt.solver.state import SearchState
-from tac_opt.solver.weights import undercounts
 
 _MOST_RETRIED_OPS = 5000  # summed over the searches that follow an undercount of weights
 _TIGHTENINGS = 5
+_MAX_ORDER_VARIABLES = 1_000_000  # beyond that, the plan is returned with its gap
 # By subgraph: how many launches to lay out, or the lanes of a fixed row of them.
-Order: TypeAlias = Mapping[int, int] | Mapping[int, list[Lane]]
+_Slots: TypeAlias = Mapping[int, int] | Mapping[int, list[Lane]]
 
 
 @dataclass(frozen=True)
 class _Model:
     encoding: Encoding
-    calls: list[Calls]
+    orders: list[LaunchOrder]
     offset: int  # the objective's constant, which CP-SAT would round to a double
 
 
-def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = math.inf) -> bool:
+def run_cp_sat(state: SearchState, effort: float, search: Callable[[SearchState], None]) -> None:
     """Records CP-SAT's best placement and its bound in `state`. `effort` is in its own seconds.
-    Returns whether it had enough.
+
+    If the launches must be laid out, `search` first solves a problem without them.
+    """
+    slots = slots_for(state.problem)
+    if _solve(state, slots, effort) and state.is_open and not slots:
+        # No single order reached every accelerator's own least count of partitions.
+        state.clock.report("Ordering the partitions")
+        most = _most_launches(state, search)
+        size = sum(len(state.problem.subgraphs[number]) * count for number, count in most.items())
+        if 0 < size <= _MAX_ORDER_VARIABLES and state.is_open:
+            _solve(state, most, effort)
+
+
+def try_cp_sat(state: SearchState, effort: float) -> None:
+    """Only the first search of `run_cp_sat`, since `effort` does not bound all that may follow."""
+    _solve(state, slots_for(state.problem), effort, may_retry=False)
+
+
+def _most_launches(state: SearchState, search: Callable[[SearchState], None]) -> dict[int, int]:
+    """By subgraph, the most launches that a placement as cheap as the best known can have."""
+    problem = state.problem
+    prices, caps = launch_costs(ledger_of(problem) or problem).tolist(), partition_caps(problem)
+    if not (counted := [d for d, price in enumerate(prices) if price or d in caps]):
+        return {}
+    spare = math.inf
+    if ledger_of(problem) is None:
+        unlimited = SearchState(problem.without(Launches, Limit), state.clock)
+        search(unlimited)
+        spare = state.upper_bound - unlimited.lower_bound
+
+    def most_on(device: int, ops: range) -> int:
+        usable = problem.usable[ops.start : ops.stop, problem.site_devices == device]
+        affordable = spare / prices[device] if prices[device] else math.inf
+        return int(min(usable.any(axis=1).sum(), caps.get(device, math.inf), affordable))
+
+    return {
+        subgraph: min(len(ops), sum(most_on(device, ops) for device in counted))
+        for subgraph, ops in enumerate(problem.subgraphs)
+    }
+
+
+def _solve(state: SearchState, slots: _Slots, effort: float, may_retry: bool = True) -> bool:
+    """Returns whether the effort was enough.
 
     The model may count fewer bytes than the scorer: of copies of shared weights, or of one
     partition. What owes its lead to that is ruled out, and the search runs again.
     """
-    model = _model(state, state.problem, order or {})
+    state.on_bound(state.lower_bound)
+    model = _model(state, state.problem, slots)
     encoding = model.encoding
     for attempt in range(1 + _MOST_RETRIED_OPS // max(state.problem.op_count, 1)):
         solver = _solver_for(model, state.clock.remaining)
@@ -61,7 +111,7 @@ def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = m
         is_partial = attempt or encoding.in_clauses
         state.raise_bound(min(bound, state.upper_bound) if is_partial else bound, "cp-sat")
         effort -= solver.response_proto.deterministic_time
-        if found is None or not _rule_out(state, model, solver, found, is_first=not attempt):
+        if not (found and may_retry and _rule_out(state, model, solver, found, not attempt)):
             break
         if effort <= 0 or not state.is_open:
             break
@@ -72,7 +122,7 @@ def run_cp_sat(state: SearchState, order: Order | None = None, effort: float = m
 def _consider(state: SearchState, model: _Model, solver: cp_model.CpSolver) -> Score:
     """The solver's own order counts where the scorer's may be worse."""
     problem, sites = state.problem, model.encoding.sites(solver)
-    launches = [ops for order in model.calls for ops in order.members(solver)]
+    launches = [ops for order in model.orders for ops in order.members(solver)]
     if launches and search_picks_order(problem):
         state.consider(sites)
         return state.consider(sites, schedules_of(problem, sites, launches))
@@ -83,26 +133,24 @@ def _rule_out(
     state: SearchState, model: _Model, solver: cp_model.CpSolver, found: Score, is_first: bool
 ) -> bool:
     """Whether the model counted too few bytes for its solution."""
-    launches = ((order, ops) for order in model.calls for ops in order.members(solver))
+    launches = ((order, ops) for order in model.orders for ops in order.members(solver))
     misfits = [(order, ops) for order, ops in launches if not fits(state.problem, found.sites, ops)]
-    for calls, ops in misfits:
-        calls.exclude(ops, found.sites)
+    for order, ops in misfits:
+        order.exclude(ops, found.sites)
     if misfits or not undercounts(model.encoding, solver, found):
         return bool(misfits)
     if is_first and not model.encoding.in_clauses:
-        _make_room(state, model.encoding, solver, found)
+        _seek_a_fit(state, model.encoding, solver, found)
     model.encoding.exclude(found.sites)
     return True
 
 
-def _model(state: SearchState, problem: Problem, order: Order) -> _Model:
-    hint, in_clauses = _hint(state), any(isinstance(slots, list) for slots in order.values())
+def _model(state: SearchState, problem: Problem, slots: _Slots) -> _Model:
+    hint, in_clauses = _hint(state), any(isinstance(row, list) for row in slots.values())
     encoding = encode(problem, hint, in_clauses)
-    calls: list[Calls] = [
-        Stages(encoding, subgraph, slots)
-        if isinstance(slots, list)
-        else Layout(encoding, subgraph, slots)
-        for subgraph, slots in order.items()
+    orders: list[LaunchOrder] = [
+        Stages(encoding, number, row) if isinstance(row, list) else Layout(encoding, number, row)
+        for number, row in slots.items()
     ]
     # Whole columns are far quicker than `add_hint` and `minimize`.
     proto, objective = encoding.model.proto, cp_model.FlatIntExpr(encoding.objective)
@@ -116,10 +164,10 @@ def _model(state: SearchState, problem: Problem, order: Order) -> _Model:
     if hint.feasible and problem is state.problem and not in_clauses:
         proto.solution_hint.vars.extend([*encoding.hinted_values])
         proto.solution_hint.values.extend([*encoding.hinted_values.values()])
-    return _Model(encoding, calls, objective.offset)
+    return _Model(encoding, orders, objective.offset)
 
 
-def _make_room(
+def _seek_a_fit(
     state: SearchState, encoding: Encoding, solver: cp_model.CpSolver, found: Score
 ) -> None:
     """Looks for a placement that fits, under limits lowered by what was overlooked."""
@@ -157,7 +205,7 @@ def _hint(state: SearchState) -> Score:
 def _solver_for(model: _Model, seconds: float) -> cp_model.CpSolver:
     solver, problem = tuned_solver(seconds), model.encoding.problem
     parameters = solver.parameters
-    if ledger_of(problem) or (model.calls and search_picks_order(problem)):
+    if ledger_of(problem) or (model.orders and search_picks_order(problem)):
         # An LP gives each stage a fraction of every op, and so says nothing of what fits in one.
         parameters.linearization_level = 0
         parameters.search_branching = cp_model.AUTOMATIC_SEARCH
@@ -171,7 +219,7 @@ def _solver_for(model: _Model, seconds: float) -> cp_model.CpSolver:
 
 
 def tuned_solver(seconds: float) -> cp_model.CpSolver:
-    """The LP relaxation is nearly exact here, so solve all of it at once and skip the rest."""
+    """A solver that takes the whole LP at once and skips the rest, as the LP is nearly exact."""
     solver = cp_model.CpSolver()
     parameters = solver.parameters
     parameters.num_workers = 1  # also makes the answer repeatable

@@ -1,13 +1,14 @@
-"""The problem as a sweep meets it: by step, what the choices so far add to each quantity.
+"""The problem as the beam search meets it: an order of the ops, and tables for each step.
 
-An op's *value* numbers its candidates. Most amounts depend on the values of one op or two, and are
-*factors*. What several ops share and pay for once needs a memory of its own.
+The order is one in which few of the ops that are done still matter to those that are not. An op's
+*value* numbers its candidates. Most amounts depend on the values of one op or two, and are
+*factors*. What several ops share and pay for once needs a column of its own.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby, pairwise
@@ -17,23 +18,90 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.placement import Boundaries, Problem, Together
+from tac_opt.placement.periods import ledger_of
+from tac_opt.placement.schedule import depths
 from tac_opt.placement.weights import Item
-from tac_opt.solver.beam.order import Step
-from tac_opt.solver.beam.quantities import Quantities, Stock
-from tac_opt.solver.presolve.paths import longest_paths
+from tac_opt.solver.beam.quantities import Pool, Quantities
 
+_JOINS = (3, 8, 1 << 30)  # from so many predecessors on, an op chooses early; each is tried
 _SLIGHT = 1 / 500  # of its limit; below that, an item with many users is first left unwatched
 _CELLS, _MOST_READERS = 1000, 4  # of a tensor with more readers, estimates know the first two
 _NEARBY = 16  # steps
 
 
+class Step(NamedTuple):
+    """An op *chooses* its site, and *settles* into a stage once its predecessors have.
+
+    An op with many predecessors chooses before they do, so that they need not wait for it.
+    """
+
+    op: int
+    chooses: bool
+    settles: bool
+
+
+def step_order(problem: Problem) -> dict[int, list[Step]]:
+    """By subgraph that has ops. The largest comes first, where estimates know most of the rest.
+
+    In a stream it comes last, since only there can a device be known to have finished.
+    """
+    lengths = depths(problem.predecessors)
+    by_size = sorted(
+        enumerate(problem.subgraphs), key=lambda item: len(item[1]), reverse=not ledger_of(problem)
+    )
+    return {
+        subgraph: min(
+            (list(_steps(ops, problem.predecessors, lengths, join)) for join in _JOINS),
+            key=lambda steps: frontier_size(steps, problem.predecessors),
+        )
+        for subgraph, ops in by_size
+        if ops
+    }
+
+
+def _steps(
+    ops: range, predecessors: list[list[int]], lengths: list[int], join: int
+) -> Iterator[Step]:
+    """Depth first and deepest first, so that a side input is made just when it is needed."""
+    feeds: dict[int, list[int]] = {}  # by op, its successors that choose early
+    for op in (op for op in ops if len(predecessors[op]) >= join):
+        for earlier in predecessors[op]:
+            feeds.setdefault(earlier, []).append(op)
+    followed = {earlier for op in ops for earlier in predecessors[op]}
+    ends = sorted((op for op in ops if op in feeds or op not in followed), key=lengths.__getitem__)
+    chosen, settled, stack = set[int](), set[int](), ends[::-1]
+    while stack:
+        if waiting := [earlier for earlier in predecessors[stack[-1]] if earlier not in settled]:
+            stack += sorted(waiting, key=lengths.__getitem__)
+        elif (op := stack.pop()) not in settled:
+            yield from (
+                Step(later, True, False) for later in feeds.get(op, ()) if later not in chosen
+            )
+            yield Step(op, op not in chosen, True)
+            chosen.update(feeds.get(op, ()))
+            settled.add(op)
+
+
+def frontier_size(steps: list[Step], predecessors: list[list[int]]) -> float:
+    """A soft maximum of how many ops wait for a neighbour. Rows grow exponentially with it."""
+    firsts = {step.op: number for number, step in enumerate(steps) if step.chooses}
+    lasts = dict(firsts)
+    for op, first in firsts.items():
+        for earlier in predecessors[op]:
+            lasts[earlier], lasts[op] = max(lasts[earlier], first), max(lasts[op], firsts[earlier])
+    opened, closed = (np.bincount([*at.values()], minlength=len(steps)) for at in (firsts, lasts))
+    return float(np.logaddexp2.reduce(1.5 * (opened - closed).cumsum()) / 1.5)
+
+
 class Factor(NamedTuple):
+    """The amounts that some ops' values add."""
+
     ops: tuple[int, ...]  # those with a choice, in the order in which they choose
     table: Array  # [*values, quantity]
 
 
 class Read(NamedTuple):
-    """Of a tensor with several readers."""
+    """One read of a tensor with several readers."""
 
     tensor: int
     producer: int
@@ -47,12 +115,14 @@ class Read(NamedTuple):
 class Shared:
     """An item that several ops use."""
 
-    stock: Stock
+    pool: Pool
     item: Item
     takes: dict[int, Array]  # by op and its value
 
 
-class Course:
+class StepTables:
+    """By step, what the choices so far add to each quantity."""
+
     def __init__(
         self,
         problem: Problem,
@@ -63,7 +133,7 @@ class Course:
         """`watched` has the ids of the slight items that must be counted in full."""
         self.problem, self.order, self.quantities = problem, order, quantities
         self.steps = [step for steps in order.values() for step in steps]
-        self.paths = longest_paths(problem)
+        self.paths = problem.longest_paths()
         self.chooses_at = {s.op: number for number, s in enumerate(self.steps) if s.chooses}
         self.chooses_at[problem.op_count] = -1
         distinct = cache(lambda usable: np.flatnonzero(np.frombuffer(usable, bool)))
@@ -78,9 +148,9 @@ class Course:
         self.unwatched: list[Shared] = []
 
         self._by_op = quantities.of_ops()
-        for stock in quantities.stocks:
-            for item in stock.items:
-                self._add_item(stock, item, id(item) in watched)
+        for pool in quantities.pools:
+            for item in pool.items:
+                self._add_item(pool, item, id(item) in watched)
         for op in range(problem.op_count):
             self._add(self.factors, (op,), self._by_op[op, self.sites[op]])
         self._add_tensors()
@@ -138,10 +208,9 @@ class Course:
             for _, table in self.factors.get(step, ()):
                 most[step] += table.reshape(-1, len(quantities)).max(axis=0)
             for item in self.users.get(op, ()) if settles else ():
-                most[step, item.stock.quantity] += item.item.size
-        counted = [stock.quantity for stock in quantities.stocks] + [
-            size[0] for size in quantities.sizes
-        ]
+                most[step, item.pool.quantity] += item.item.size
+        counted = [pool.quantity for pool in quantities.pools]
+        counted += [quantity for quantity, _, _ in quantities.sizes]
         harmless = np.zeros((len(self.steps), len(quantities)))
         harmless[:, counted] = (quantities.limits - most[::-1].cumsum(axis=0)[-2::-1])[:, counted]
         return harmless
@@ -178,31 +247,27 @@ class Course:
                 takes[op] = takes.get(op, False) | (self.sites[op] == site)
         return takes
 
-    def _add_item(self, stock: Stock, item: Item, is_watched: bool) -> None:
+    def _add_item(self, pool: Pool, item: Item, is_watched: bool) -> None:
         if not (takes := self._takes(item.uses)):
             return
         first, *others = takes
         if item.readers:  # the first one stands for all
             for reader, reads in list(self._takes(item.readers).items())[:1]:
-                both = takes[first][:, None] & reads
+                both = self._only(pool.quantity, (takes[first][:, None] & reads) * item.size)
                 if reader != first:
-                    self._add(
-                        self.factors, (first, reader), self._only(stock.quantity, both * item.size)
-                    )
+                    self._add(self.factors, (first, reader), both)
             return
-        amounts = self._only(stock.quantity, takes[first] * item.size)
-        is_slight = item.size < _SLIGHT * self.quantities.limits[stock.quantity]
+        amounts = self._only(pool.quantity, takes[first] * item.size)
+        is_slight = item.size < _SLIGHT * self.quantities.limits[pool.quantity]
         if not others or (is_slight and not is_watched):
             self._by_op[first, self.sites[first]] += amounts
-            self.unwatched += [Shared(stock, item, takes)] if others else []
+            self.unwatched += [Shared(pool, item, takes)] if others else []
             return
-        self.shared.append(Shared(stock, item, takes))
+        self.shared.append(Shared(pool, item, takes))
         self._add(self.floors, (first,), amounts)
         if self.chooses_at[second := others[0]] - self.chooses_at[first] <= _NEARBY:
-            only_second = ~takes[first][:, None] & takes[second]
-            self._add(
-                self.floors, (first, second), self._only(stock.quantity, only_second * item.size)
-            )
+            only_second = (~takes[first][:, None] & takes[second]) * item.size
+            self._add(self.floors, (first, second), self._only(pool.quantity, only_second))
 
     def _add_tensors(self) -> None:
         term, of_charges = Boundaries.of(self.problem), cache(self.quantities.of_charges)
@@ -248,15 +313,13 @@ class Course:
 
     def _add_entries(self) -> None:
         """Each time that the longest path enters a lane takes a launch."""
-        problem = self.problem
+        problem, groups = self.problem, self.problem.groups
         for subgraph, path in enumerate(self.paths):
             launches = self.quantities.of_launches(subgraph)
             devices = [problem.site_devices[self.sites[op]] for op in path]
             for position, op in enumerate(path):
                 entered = launches[devices[position]]
-                if position and problem.groups.get(path[position - 1], 0) == problem.groups.get(
-                    op, 0
-                ):
+                if position and groups.get(path[position - 1], 0) == groups.get(op, 0):
                     enters = devices[position - 1][:, None] != devices[position]
                     self._add(self.floors, (path[position - 1], op), enters[..., None] * entered)
                 else:

@@ -35,8 +35,8 @@ def undercounts(encoding: Encoding, solver: cp_model.CpSolver, found: Score) -> 
     """The bytes that the model overlooked in a solution, for the devices where that matters."""
     missed, ledger = {}, ledger_of(encoding.problem)
     for term in weight_terms(encoding.problem) + (weight_terms(ledger) if ledger else []):
-        held, room = term.weights.held(found), term.most if isinstance(term, Limit) else term.cache
-        if held > max(room, counted := solver.value(encoding.held[term.weights][0])):
+        held, free = term.weights.held(found), term.most if isinstance(term, Limit) else term.cache
+        if held > max(free, counted := solver.value(encoding.held[term.weights][0])):
             missed[term.weights] = held - counted
     return missed
 
