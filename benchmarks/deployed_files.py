@@ -35,7 +35,7 @@ from testkit.deployed_files import (
     runs_only,
     scattered_pins,
 )
-from testkit.sweeps import fewest_fences, random_sweep_graph
+from testkit.epochs import fewest_fences, random_epoch_graph
 from testkit.whole_networks import cpu_outputs, peak_error
 
 RANDOM_GRAPHS = 200
@@ -58,7 +58,7 @@ def fences_against_enumeration() -> None:
     """On graphs that three fences or fewer can steer. These seeds did not inform the code."""
     tally: Counter[str] = Counter()
     for random in map(Random, range(10_000, 11_000)):
-        graph = random_sweep_graph(random, random.randint(4, 10))
+        graph = random_epoch_graph(random, random.randint(4, 10))
         if least := fewest_fences(graph, 3):
             cost = choose_marks(graph, 1, set()).cost
             tally["a version" if cost.versions else f"{cost.marks - least} more fences"] += 1

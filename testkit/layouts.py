@@ -1,7 +1,7 @@
 """Apart from `problems`, so that benchmarks of memory do not import CP-SAT."""
 
 from tac_opt.encode import encode
-from tac_opt.solver.launches import Layout
+from tac_opt.solver.cp_sat.launches import Layout
 
 
 def laid_out(problem, hint):

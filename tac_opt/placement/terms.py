@@ -121,7 +121,7 @@ class PartitionCap(Limit):
     most: int
 
     def holds(self, placement: Placement) -> bool:
-        return all(own.launches.count(self.device) <= self.most for own in placement.schedules)
+        return all(order.launches.count(self.device) <= self.most for order in placement.schedules)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ def launch_runs(problem: Problem) -> Array:
 
 
 def partition_caps(problem: Problem) -> dict[int, int]:
-    """By device, for those that have one."""
+    """By device that has one, its tightest cap on partitions."""
     loosest_first = sorted(problem.find(PartitionCap), key=lambda cap: -cap.most)
     return {cap.device: cap.most for cap in loosest_first}
 

@@ -8,7 +8,7 @@ from typing import get_args
 from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.planner.baselines import RIGHT_RESULTS
-from tac_opt.schemas.plan import Cost, Plan
+from tac_opt.schemas.plan import Baseline, Cost, Plan
 
 COST_PARTS = get_args(Part)
 _RULES = {
@@ -24,17 +24,17 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Strategy:
-    """The plan or a baseline."""
+    """The plan or a baseline, as a row of their comparison."""
 
     name: str
     rule: str
     cost: Cost
     partitions: int
-    violations: list[str]
     saving: float | None  # what the plan saves over it, if it is a feasible baseline
     longest: float  # the greatest finite total of all strategies
     period: float | None
     objective_value: float
+    violations: Sequence[str] = ()
     wrong: Sequence[str] = ()
 
     @property
@@ -53,11 +53,12 @@ class Strategy:
 
 
 def plan_name(plan: Plan) -> str:
+    """The plan's label among its baselines."""
     return "optimal" if plan.status == "optimal" else "best found"
 
 
 def describe_loss(plan: Plan) -> str | None:
-    """Replicas are no placement, so they alone can beat a plan."""
+    """Says so if replicas beat the plan. They are no placement, so they alone can."""
     if plan.best_baseline != "replicas" or (gain := plan.gain or 0) > -1e-9:
         return None
     return f"Replicas win: their period is {percent(1 - 1 / (1 - gain))} shorter"
@@ -66,18 +67,21 @@ def describe_loss(plan: Plan) -> str | None:
 def describe_stock(plan: Plan) -> str | None:
     """What the gain leaves out: a stock tool that beats the best baseline but may be wrong, or
     one that beats the plan."""
-    feasible = (own.objective_value for own in plan.baselines.values() if own.feasible)
+    feasible = (
+        baseline.objective_value for baseline in plan.baselines.values() if baseline.feasible
+    )
     best = min(feasible, default=math.inf)
-    rivals = {
-        name: own.objective_value
-        for name, own in reversed(plan.baselines.items())
+    cheaper = {
+        name: baseline.objective_value
+        for name, baseline in reversed(plan.baselines.items())
         if name.startswith("delegate")
-        and (own.violations == [RIGHT_RESULTS] if own.wrong else own.feasible)
-        and own.objective_value < (best if own.wrong else plan.objective_value * (1 - 1e-9))
+        and (baseline.violations == [RIGHT_RESULTS] if baseline.wrong else baseline.feasible)
+        and baseline.objective_value
+        < (best if baseline.wrong else plan.objective_value * (1 - 1e-9))
     }
-    if (name := min(rivals, key=rivals.__getitem__, default=None)) is None:
+    if (name := min(cheaper, key=cheaper.__getitem__, default=None)) is None:
         return None
-    ratio = rivals[name] / (plan.objective_value or 1)
+    ratio = cheaper[name] / (plan.objective_value or 1)
     how = f"{ratio:.3g} times as much as" if ratio >= 2 else "the same as"
     if ratio < 2 and not math.isclose(ratio, 1):
         how = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'} than"
@@ -87,11 +91,13 @@ def describe_stock(plan: Plan) -> str | None:
 
 
 def describe_loads(plan: Plan) -> str:
+    """Each device's load in a stream, and the latency."""
     loads = (f"{name} {amount(plan.loads[name])}" for name in plan.devices)
     return f"Loads: {', '.join(loads)}. One input takes {amount(plan.cost.total)}."
 
 
 def describe_gap(plan: Plan) -> str:
+    """What is left to prove of a plan that is not optimal."""
     if plan.period is not None and plan.lower_bound == plan.period:
         return "no period is shorter, but a plan with less latency may exist"
     gap = f"{plan.gap:.2%}" if plan.gap >= 5e-5 or not plan.gap else "under 0.01%"
@@ -131,9 +137,10 @@ def describe_assumptions(plan: Plan) -> str | None:
 
 
 def describe_signatures(plan: Plan) -> str | None:
+    """What one call of each signature costs, if there are several."""
     if len(plan.signatures) < 2:
         return None
-    totals = [f"{shorten(own.key, 30)!r} {amount(own.total or 0)}" for own in plan.signatures]
+    totals = [f"{shorten(entry.key, 30)!r} {amount(entry.total or 0)}" for entry in plan.signatures]
     return (
         f"The total covers {len(totals):,} signatures. One call costs: {first_few(totals)}. "
         "--signature plans and exports one alone."
@@ -141,6 +148,7 @@ def describe_signatures(plan: Plan) -> str | None:
 
 
 def describe_export(plan: Plan) -> str | None:
+    """The count and the sizes of the exported files, if there are any."""
     if plan.sizes is None:
         return None
     count, sizes = sum(function.file is not None for function in plan.functions), plan.sizes
@@ -161,41 +169,20 @@ def strategies(plan: Plan) -> list[Strategy]:
     """The plan comes first. Identical devices have one `delegate:` row, unless they differ."""
     totals = [cost.total for cost in (plan.cost, *plan.baselines.values())]
     longest = max(filter(math.isfinite, totals)) or 1.0
-    partitions = sum(plan.partitions.values())
-    rows = [
-        Strategy(
-            plan_name(plan),
-            "this plan",
-            plan.cost,
-            partitions,
-            [],
-            None,
-            longest,
-            plan.period,
-            plan.objective_value,
-        )
-    ]
-    seen = set()
-    for name, own in plan.baselines.items():
-        key = (plan.kind_of(name.removeprefix("delegate:")), own.objective_value, own.feasible)
-        if key in seen:
+
+    def row(name: str, rule: str, of: Plan | Baseline, saving: float | None) -> Strategy:
+        figures = sum(of.partitions.values()), saving, longest, of.period, of.objective_value
+        if isinstance(of, Plan):
+            return Strategy(name, rule, of.cost, *figures)
+        return Strategy(name, rule, of, *figures, of.violations, of.wrong)
+
+    rows, seen = [row(plan_name(plan), "this plan", plan, None)], set()
+    for name, baseline in plan.baselines.items():
+        kind = plan.kind_of(name.removeprefix("delegate:"))
+        if (key := (kind, baseline.objective_value, baseline.feasible)) in seen:
             continue
         seen.add(key)
-        saving = plan.saving_over(name) if own.feasible else None
+        saving = plan.saving_over(name) if baseline.feasible else None
         rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
-        partitions = sum(own.partitions.values())
-        rows.append(
-            Strategy(
-                name,
-                rule,
-                own,
-                partitions,
-                own.violations,
-                saving,
-                longest,
-                own.period,
-                own.objective_value,
-                own.wrong,
-            )
-        )
+        rows.append(row(name, rule, baseline, saving))
     return rows

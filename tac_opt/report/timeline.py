@@ -10,6 +10,8 @@ _MOST_BARS = 400
 
 @dataclass(frozen=True)
 class Bar:
+    """One stage at work on one input."""
+
     function: PlannedFunction
     input: int  # counted from 1
     start: float
@@ -18,6 +20,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The bars of a few inputs, until the last one is done."""
+
     bars: dict[str, list[Bar]]  # by device that has a stage
     inputs: int
     end: float
@@ -27,10 +31,10 @@ def stage_times(plan: Plan) -> list[float]:
     """By function. Those of a device add up to its load, whose transfers count at both ends."""
     times = [function.cost for function in plan.functions]
     for device, load in plan.loads.items():
-        own = [n for n, function in enumerate(plan.functions) if function.device == device]
-        rest = load - math.fsum(times[number] for number in own)
-        shares = [plan.functions[number].overhead or 1e-9 for number in own]
-        for number, share in zip(own, shares, strict=True):
+        stages = [n for n, function in enumerate(plan.functions) if function.device == device]
+        rest = load - math.fsum(times[number] for number in stages)
+        shares = [plan.functions[number].overhead or 1e-9 for number in stages]
+        for number, share in zip(stages, shares, strict=True):
             times[number] += max(rest, 0) * share / sum(shares)
     return times
 

@@ -1,9 +1,8 @@
 """The least period, and then the least total at that period: two searches for a least cost."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
@@ -25,19 +24,13 @@ from tac_opt.solver.scaling import Steps, in_whole_steps
 from tac_opt.solver.state import Solution
 
 
-class Minimize(Protocol):
-    def __call__(
-        self, problem: Problem, known: list[Score], *, cutoff: float = ...
-    ) -> Solution: ...
-
-
 def least_period(
-    problem: Problem, known: Iterable[Score], minimize: Minimize, cutoff: float
+    problem: Problem, known: Iterable[Score], minimize: Callable[..., Solution], cutoff: float
 ) -> Solution:
-    """Its bound is on the period. It is proved only if both searches are."""
+    """Solves a stream by two calls of `minimize`, and bounds its period. A proof needs both."""
     assert problem.throughput is not None
     plain, max_latency = replace(problem, throughput=None), problem.throughput.max_latency
-    starts = [own for own in known if own.feasible]
+    starts = [placed for placed in known if placed.feasible]
     if not starts:
         quickest = minimize(plain, [])
         too_slow = max_latency is not None and quickest.lower_bound > max_latency * (1 + 1e-14)
@@ -56,8 +49,12 @@ def least_period(
     second = Solution(None, 0, None)
     if first.lower_bound <= cutoff * (1 + 1e-14):
         second = minimize(capped, _rescored(capped, [first.best, *starts]))
-    found = _rescored(problem, [own for own in (second.best, first.best, *starts) if own])
-    best = min((own for own in found if own.feasible), key=lambda own: own.rank, default=None)
+    found = _rescored(problem, [placed for placed in (second.best, first.best, *starts) if placed])
+    best = min(
+        (placed for placed in found if placed.feasible),
+        key=lambda placed: placed.rank,
+        default=None,
+    )
     if best is None or not (first.proved_by and steps.exact):
         return Solution(best, min(first.lower_bound, best.objective if best else math.inf), None)
     provers = first.proved_by, second.proved_by
@@ -66,7 +63,7 @@ def least_period(
 
 
 def period_problem(problem: Problem, steps: Steps) -> Problem:
-    """One whose total is the period. It must have prices for ops and boundaries, so they are 0."""
+    """A problem whose total is the period. Ops and boundaries must have prices, so those are 0."""
     ops, boundaries = problem.op_costs, Boundaries.of(problem)
     free: Array = np.where(np.isfinite(ops.prices), 0.0, np.inf)
     terms = OpCosts(free), replace(boundaries, prices=np.zeros_like(boundaries.prices))
@@ -79,4 +76,4 @@ def period_problem(problem: Problem, steps: Steps) -> Problem:
 
 
 def _rescored(problem: Problem, placements: list[Score]) -> list[Score]:
-    return [score(problem, own.sites, own.schedules) for own in placements]
+    return [score(problem, placed.sites, placed.schedules) for placed in placements]

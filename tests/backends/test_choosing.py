@@ -5,8 +5,8 @@ from random import Random
 import pytest
 
 from tac_opt.backends.gpu.choosing import choose_marks
-from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
-from testkit.sweeps import fewest_fences, random_sweep_graph
+from tac_opt.backends.gpu.epochs import INPUT, Choice, Cost, Epochs, Graph, Node, Value
+from testkit.epochs import fewest_fences, random_epoch_graph
 
 
 def row(kinds, can_fence=True):
@@ -18,7 +18,7 @@ def row(kinds, can_fence=True):
 
 
 def runtime_groups(graph):
-    """Sweep after sweep, as the runtime does it."""
+    """Epochs after epochs, as the runtime does it."""
     done, groups = set(), []
     while len(done) < len(graph.nodes):
         kind, group, size = None, set(), -1
@@ -38,8 +38,8 @@ def runtime_groups(graph):
 def test_epochs_are_the_runtimes_groups(seed):
     random = Random(seed)
     for _ in range(60):
-        graph = random_sweep_graph(random, random.randint(1, 25))
-        epochs = Sweep.of(graph, Marks(int(graph.nodes[0].claimed))).epochs
+        graph = random_epoch_graph(random, random.randint(1, 25))
+        epochs = Epochs.of(graph, Choice(int(graph.nodes[0].claimed))).by_node
         claimed = sorted({epoch for epoch in epochs if epoch % 2})
         groups = [{n for n, own in enumerate(epochs) if own == epoch} for epoch in claimed]
         assert groups == runtime_groups(graph)
@@ -77,21 +77,21 @@ def test_there_is_no_answer_if_a_node_can_be_neither_fenced_nor_hidden():
 def test_every_plan_can_be_marked_and_no_mark_is_spare(seed):
     random = Random(seed)
     for _ in range(30):
-        graph = random_sweep_graph(random, random.randint(1, 30))
-        sweep = choose_marks(graph, int(graph.nodes[0].claimed), set())
-        marks = sweep.marks
-        assert sweep.follows_plan
-        fewer = [Marks(marks.start, marks.hidden - {n}, marks.fences) for n in marks.hidden]
-        for value in sweep.depths:
+        graph = random_epoch_graph(random, random.randint(1, 30))
+        epochs = choose_marks(graph, int(graph.nodes[0].claimed), set())
+        marks = epochs.marks
+        assert epochs.follows_plan
+        fewer = [Choice(marks.start, marks.hidden - {n}, marks.fences) for n in marks.hidden]
+        for value in epochs.depths:
             kept = {key: count for key, count in marks.fences.items() if key[1] != value}
-            fewer.append(Marks(marks.start, marks.hidden, kept))
-        assert not any(Sweep.of(graph, own).follows_plan for own in fewer)
+            fewer.append(Choice(marks.start, marks.hidden, kept))
+        assert not any(Epochs.of(graph, own).follows_plan for own in fewer)
 
 
 def test_one_fence_is_found_wherever_enumeration_finds_one():
     random, found = Random(1), 0
     for _ in range(200):
-        graph = random_sweep_graph(random, random.randint(3, 9))
+        graph = random_epoch_graph(random, random.randint(3, 9))
         if (least := fewest_fences(graph, 1)) is not None:
             assert choose_marks(graph, 1, set()).cost[:3] == (0, 0, least)
             found += least

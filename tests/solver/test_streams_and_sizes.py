@@ -15,10 +15,15 @@ from tac_opt.model import Model
 from tac_opt.placement import PartitionCap, Together, WeightMemory
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.pipeline import make_plan
-from tac_opt.solver import beam, race
+from tac_opt.solver import beam
 from tac_opt.solver.optimize import optimize
 from testkit.graphs import random_graph
-from testkit.problems import feasible_scores, random_problem, with_groups_and_weights
+from testkit.problems import (
+    feasible_scores,
+    leave_out_cp_sat,
+    random_problem,
+    with_groups_and_weights,
+)
 from testkit.stream_oracle import StreamOracle
 
 SEEDS = 40
@@ -62,7 +67,7 @@ def test_the_period_and_then_the_latency_equal_enumeration(seed):
     outcomes = sorted(set(oracle.outcomes()))
     least = min(total for _, total in outcomes)
     most = chance.choice([None, None, least - 0.01, least, (least + outcomes[0][1]) / 2])
-    best = next((own for own in outcomes if most is None or own[1] <= most), None)
+    best = next((outcome for outcome in outcomes if most is None or outcome[1] <= most), None)
     settings = {"max_latency": most, "max_partitions": None if cap == 1 else cap}
     for plan in plans(graph, counts, launch_costs, objective="throughput", **settings):
         assert best == (plan and (round(plan.period, 4), round(plan.cost.total, 4)))
@@ -96,7 +101,7 @@ def test_optima_under_a_cap_on_sizes_equal_enumeration(seed):
     }
     calls = chance.choice([1, 2] if is_stream else [None, None, 2])
     oracle = StreamOracle(graph, names(counts), launch_costs, {"NNAPI": calls or math.inf}, fits)
-    best = min((own[not is_stream :] for own in oracle.outcomes()), default=None)
+    best = min((outcome[not is_stream :] for outcome in oracle.outcomes()), default=None)
 
     overrides = {f"{kind}.max_partition_{key}": most for kind, most in caps.items()}
     settings = {"objective": "throughput" if is_stream else "latency", "max_partitions": calls}
@@ -127,24 +132,22 @@ def raw_problem(seed):
 @pytest.mark.sampled
 @pytest.mark.parametrize("batch", range(SEEDS // 10))
 def test_each_search_alone_agrees_with_enumeration(batch, monkeypatch):
-    """Sweeps start far too narrow here, so their bounds and their growth are tested too."""
+    """The beam starts far too narrow here, so its bounds and its growth are tested too."""
     monkeypatch.setattr(beam, "_FIRST_WIDTH", 1)
-    by_sweeps = 0
+    by_beam = 0
     for seed in range(20 * batch, 20 * batch + 20):
         problem = raw_problem(seed)
-        best = min((own.rank for own in feasible_scores(problem)), default=None)
+        best = min((placed.rank for placed in feasible_scores(problem)), default=None)
         solution = optimize(problem, [], Clock(), presolve=False)
         assert (solution.best and solution.best.rank, solution.proved_by is None) == (
             best,
             False,
         ), seed
         with monkeypatch.context() as patch:
-            patch.setattr(
-                race, "_round", lambda state, sweeps, *_: sweeps.run(state, math.inf, state.clock)
-            )
+            leave_out_cp_sat(patch.setattr)
             solution = optimize(problem, [], Clock(), presolve=True)
         assert solution.lower_bound <= (best[0] if best else math.inf), seed
         if solution.proved_by:
             assert (solution.best and solution.best.rank) == best, seed
-            by_sweeps += bool(problem.throughput or problem.find(WeightMemory))
-    assert by_sweeps >= 10
+            by_beam += bool(problem.throughput or problem.find(WeightMemory))
+    assert by_beam >= 10

@@ -1,4 +1,4 @@
-"""Chooses few marks under which the runtime's sweep gives the GPU the planned nodes.
+"""Chooses few marks under which LiteRT's partitioner gives the GPU the planned nodes.
 
 For each of a few epochs in which the planned nodes might meet, one pass adds a mark wherever a node
 would go astray. The best results are then thinned. That is not always the least number of marks.
@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Sweep, needs_of
+from tac_opt.backends.gpu.epochs import INPUT, Choice, Cost, Epochs, Graph, needs_of
 from tac_opt.backends.gpu.thinning import pruned, traded
 
 _NEVER = 1 << 40 | 1
@@ -17,22 +17,22 @@ _PRUNED_TRIES = 2
 _TRYING_EFFORT = 12_000  # in node visits; beyond it, the tries so far must do if one has worked
 
 
-def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Sweep | None:
+def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Epochs | None:
     """`start` is the file's own, and `hidden` are nodes that must be. None if no marks will do."""
     starts = (start, 1 - start)
     for first in starts:
-        if (plain := Sweep.of(graph, Marks(first, set(hidden)))).follows_plan:
+        if (plain := Epochs.of(graph, Choice(first, set(hidden)))).follows_plan:
             return plain
-    by_cost: dict[Cost, Sweep] = {}
-    tries = (sweep for first in starts for sweep in _Chooser(graph, first, hidden).tries())
-    for count, sweep in enumerate(tries, 1):
-        if sweep.follows_plan:
-            by_cost.setdefault(sweep.cost, sweep)
+    by_cost: dict[Cost, Epochs] = {}
+    tries = (epochs for first in starts for epochs in _Chooser(graph, first, hidden).tries())
+    for count, epochs in enumerate(tries, 1):
+        if epochs.follows_plan:
+            by_cost.setdefault(epochs.cost, epochs)
         has_no_shield = any(not cost.shields for cost in by_cost)
         if by_cost and count * len(graph.nodes) > _TRYING_EFFORT * (1 if has_no_shield else 3):
             break
     thinned = (pruned(by_cost[cost], hidden) for cost in sorted(by_cost)[:_PRUNED_TRIES])
-    best = min(thinned, key=lambda sweep: sweep.cost, default=None)
+    best = min(thinned, key=lambda epochs: epochs.cost, default=None)
     return best and traded(best, hidden)
 
 
@@ -43,12 +43,12 @@ class _Chooser:
         self._before, self._after = _relatives(graph)
         self._readers = Counter((v, node.planned) for node in graph.nodes for v in node.reads)
 
-    def tries(self) -> Iterator[Sweep]:
+    def tries(self) -> Iterator[Epochs]:
         nodes = self._graph.nodes
         entries = {v for n in self._planned for v in nodes[n].reads if not self._is_inner(v)}
         # The links that delay the planned nodes need room in earlier epochs.
         for reserve in sorted({0, 1, len(entries)}, reverse=True):
-            unbounded = self._pass(_NEVER, reserve).epochs
+            unbounded = self._pass(_NEVER, reserve).by_node
             before = max((unbounded[n] for n in self._before), default=0)
             beside = max((e for n, e in enumerate(unbounded) if n not in self._after), default=0)
             late = [(epoch | 1) + step for epoch in (before, beside) for step in (0, 2)]
@@ -60,49 +60,49 @@ class _Chooser:
         producer = self._graph.values[value].producer
         return producer != INPUT and self._graph.nodes[producer].planned
 
-    def _pass(self, target: int, reserve: int) -> Sweep:
+    def _pass(self, target: int, reserve: int) -> Epochs:
         """Aims the planned nodes at the epoch `target`."""
-        sweep = Sweep(self._graph, Marks(self._start, set(self._hidden)))
+        epochs = Epochs(self._graph, Choice(self._start, set(self._hidden)))
         for number, node in enumerate(self._graph.nodes):
             if node.planned:
-                if sweep.next_epoch() < target < _NEVER:
-                    self._delay(sweep, target, target)
-            elif node.may_join and self._planned and sweep.next_epoch() == target:
+                if epochs.next_epoch() < target < _NEVER:
+                    self._delay(epochs, target, target)
+            elif node.may_join and self._planned and epochs.next_epoch() == target:
                 pass
             elif node.claimed and number not in self._hidden:
-                room = len(self._planned) - 1 - reserve * (sweep.next_epoch() < target)
-                if not self._find_room(sweep, target, room) and node.hiding is not None:
-                    sweep.marks.hidden.add(number)
+                room = len(self._planned) - 1 - reserve * (epochs.next_epoch() < target)
+                if not self._find_room(epochs, target, room) and node.hiding is not None:
+                    epochs.marks.hidden.add(number)
                     for value in node.reads:
-                        sweep.marks.fences.pop((number, value), None)
-            sweep.advance()
-        return sweep
+                        epochs.marks.fences.pop((number, value), None)
+            epochs.advance()
+        return epochs
 
-    def _find_room(self, sweep: Sweep, target: int, room: int) -> bool:
+    def _find_room(self, epochs: Epochs, target: int, room: int) -> bool:
         """Delays the next node until it is in an epoch that it may share."""
-        latest = target - 2 if len(sweep.epochs) in self._before else math.inf
-        while room > 0 and (epoch := sweep.next_epoch()) <= latest:
-            if epoch != target and sweep.sizes[epoch] < room:
+        latest = target - 2 if len(epochs.by_node) in self._before else math.inf
+        while room > 0 and (epoch := epochs.next_epoch()) <= latest:
+            if epoch != target and epochs.sizes[epoch] < room:
                 return True
-            if not self._delay(sweep, epoch + 2, target):
+            if not self._delay(epochs, epoch + 2, target):
                 break
         return False
 
-    def _delay(self, sweep: Sweep, epoch: int, target: int) -> bool:
+    def _delay(self, epochs: Epochs, epoch: int, target: int) -> bool:
         """Fences the input of the next node that brings it to an epoch most cheaply."""
-        number, options = len(sweep.epochs), []
+        number, options = len(epochs.by_node), []
         for value in self._graph.nodes[number].reads:
-            source, fences = self._graph.values[value], (epoch - (sweep.made_in(value) | 1)) // 2
-            links = sweep.new_links(value, fences)
-            fit = (e != target and sweep.sizes[e] < len(self._planned) - 1 for e in links)
+            source, fences = self._graph.values[value], (epoch - (epochs.made_in(value) | 1)) // 2
+            links = epochs.new_links(value, fences)
+            fit = (e != target and epochs.sizes[e] < len(self._planned) - 1 for e in links)
             if source.can_fence and (not links or (source.can_link and all(fit))):
-                added = max(fences - sweep.depths[value], 0)
+                added = max(fences - epochs.depths[value], 0)
                 sharers = self._readers[value, self._graph.nodes[number].planned]
                 price = source.copy_price * (2 * added + len(links))
                 options.append((added, -sharers, price, value, fences))
         if options:
             *_, value, fences = min(options)
-            sweep.marks.fences[number, value] = fences
+            epochs.marks.fences[number, value] = fences
         return bool(options)
 
 

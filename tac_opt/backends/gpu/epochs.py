@@ -54,33 +54,35 @@ class Graph(NamedTuple):
 
 
 @dataclass
-class Marks:
+class Choice:
+    """Some marks, by the numbers of their nodes and values."""
+
     start: int  # the first epoch: 1 if the file begins with a claimed node, else 0
     hidden: set[int] = field(default_factory=set)
     fences: dict[tuple[int, int], int] = field(default_factory=dict)  # by (reader, value)
 
 
-class Sweep:
+class Epochs:
     """The epochs under some marks, worked out one node after another."""
 
     def __init__(self, graph: Graph, marks: Marks) -> None:
         self.graph, self.marks = graph, marks
-        self.epochs: list[int] = []  # by node
+        self.by_node: list[int] = []  # by node
         self.sizes: Counter[int] = Counter()  # of claimed epochs
         self.depths: Counter[int] = Counter()  # by value, the fences in a row that readers share
         self.links: Counter[int] = Counter()  # by value
         self._last_ordered = 0
 
     @classmethod
-    def of(cls, graph: Graph, marks: Marks) -> "Sweep":
-        sweep = cls(graph, marks)
+    def of(cls, graph: Graph, marks: Marks) -> "Epochs":
+        epochs = cls(graph, marks)
         for _ in graph.nodes:
-            sweep.advance()
-        return sweep
+            epochs.advance()
+        return epochs
 
     def made_in(self, value: int) -> int:
         producer = self.graph.values[value].producer
-        return self.marks.start if producer == INPUT else self.epochs[producer]
+        return self.marks.start if producer == INPUT else self.by_node[producer]
 
     def new_links(self, value: int, fences: int) -> range:
         """The epochs of the links that a value still lacks for that many fences."""
@@ -89,7 +91,7 @@ class Sweep:
 
     def next_epoch(self) -> int:
         """Of the next node, as the marks stand."""
-        epochs, marks, values = self.epochs, self.marks, self.graph.values
+        epochs, marks, values = self.by_node, self.marks, self.graph.values
         number, ready = len(epochs), marks.start
         node, is_hidden = self.graph.nodes[number], number in marks.hidden
         for value in node.reads:
@@ -103,14 +105,14 @@ class Sweep:
         return next_epoch(ready, node.claimed and not is_hidden)
 
     def advance(self) -> None:
-        number, epoch, marks = len(self.epochs), self.next_epoch(), self.marks
+        number, epoch, marks = len(self.by_node), self.next_epoch(), self.marks
         node = self.graph.nodes[number]
         for value in node.reads:
             if (fences := marks.fences.get((number, value))) and fences > self.depths[value]:
                 self.sizes.update(links := self.new_links(value, fences))
                 self.links[value] += len(links)
                 self.depths[value] = fences
-        self.epochs.append(epoch)
+        self.by_node.append(epoch)
         if epoch & 1:
             self.sizes[epoch] += 1
         if node.ordered or (number in marks.hidden and node.is_shielded):
@@ -123,7 +125,7 @@ class Sweep:
             return _is_all_planned(nodes)
         if any(count and not values[value].can_link for value, count in self.links.items()):
             return False
-        return _is_planned_largest(nodes, self.epochs, self.sizes)
+        return _is_planned_largest(nodes, self.by_node, self.sizes)
 
     def fence_price(self, value: int) -> float:
         """Of all its fences and links."""

@@ -12,9 +12,9 @@ from tac_opt.backends.gpu.claims import views_of
 from tac_opt.backends.gpu.epochs import (
     INPUT,
     Cost,
+    Epochs,
     Graph,
     Node,
-    Sweep,
     Value,
     follows_plan_unmarked,
 )
@@ -81,14 +81,14 @@ class GpuMarker:
         priced = self._priced(bare, tensors, hidings)
         for view, hidden in attempts:
             graph = _viewed(priced, view)
-            if sweep := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
+            if epochs := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
                 marked = _Marked([], list(marks), list(graphs))
-                self._apply(marked, subgraph, units, hidings, tensors, sweep)
+                self._apply(marked, subgraph, units, hidings, tensors, epochs)
                 if _follows_plan(
                     self._graph(marked.stages)[0], [*map(self._claims, marked.stages)]
                 ):
-                    results.append((sweep.cost, len(results), marked))
-                    if not (sweep.cost.shields or sweep.cost.versions):
+                    results.append((epochs.cost, len(results), marked))
+                    if not (epochs.cost.shields or epochs.cost.versions):
                         break
         if not results:
             return None
@@ -192,26 +192,26 @@ class GpuMarker:
         units: list[Stage],
         hidings: dict[int, _Hiding],
         tensors: list[Tensor],
-        sweep: Sweep,
+        epochs: Epochs,
     ) -> None:
         chains = [[tensor] for tensor in tensors]  # by value: after no fence, one, and so on
         twins: dict[Tensor, Tensor] = {}
         copies: dict[Op, Mark] = {}  # the RESHAPEs of lifts
         for number, (device, ops) in enumerate(units):
             fenced = {}
-            for value in sweep.graph.nodes[number].reads:
-                chain, depth = chains[value], sweep.marks.fences.get((number, value), 0)
+            for value in epochs.graph.nodes[number].reads:
+                chain, depth = chains[value], epochs.marks.fences.get((number, value), 0)
                 while len(chain) <= depth:
-                    needs_link = len(chain) > 1 or not sweep.made_in(value) & 1
+                    needs_link = len(chain) > 1 or not epochs.made_in(value) & 1
                     added = [forms.link(chain[-1])] * needs_link
                     added += forms.fence(added[0].outputs[0] if added else chain[-1])
                     chain.append(added[-1].outputs[0])
-                    price = round_price(sweep.graph.values[value].copy_price * len(added))
+                    price = round_price(epochs.graph.values[value].copy_price * len(added))
                     marked.stages += [Stage(HOST, [op]) for op in added]
                     marked.marks.append(Mark("fence", subgraph, chain[0].name, price))
                 if depth:
                     fenced[chain[0]] = chain[depth]
-            if number in sweep.marks.hidden:
+            if number in epochs.marks.hidden:
                 kind, cost = hidings[number]
                 marked.marks.append(
                     mark := Mark(kind, subgraph, ops[0].name, round_price(cost.price))
@@ -233,7 +233,7 @@ class GpuMarker:
         marked.stages = [unit for unit in marked.stages if unit.ops[0] not in spare]
         for op in (op for op in copies if op not in spare):
             copies[op].cost = round_price(copies[op].cost + self._price(op))
-        self._start_with(marked.stages, bool(sweep.marks.start))
+        self._start_with(marked.stages, bool(epochs.marks.start))
 
     def _start_with(self, units: list[Stage], claimed: bool) -> None:
         """The file's first op decides which kind of epoch comes first."""

@@ -1,54 +1,54 @@
-"""Takes marks away from a sweep that follows the plan, for as long as it still does."""
+"""Takes marks away from a choice that follows the plan, for as long as it still does."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tac_opt.backends.gpu.epochs import Graph, Marks, Sweep
+from tac_opt.backends.gpu.epochs import Choice, Epochs, Graph
 
 # In node visits. Only small graphs get to try every trade.
 _PRUNING_EFFORT = 30_000
 _TRADING_EFFORT = 15_000
 
 
-def pruned(sweep: Sweep, kept: set[int]) -> Sweep:
+def pruned(epochs: Epochs, kept: set[int]) -> Epochs:
     """Without the marks that it can do without. The nodes in `kept` stay hidden."""
     position = failures = 0
-    removals = _removals(sweep.graph, sweep.marks, kept)
-    for _ in range(_PRUNING_EFFORT // len(sweep.epochs)):
+    removals = _removals(epochs.graph, epochs.marks, kept)
+    for _ in range(_PRUNING_EFFORT // len(epochs.by_node)):
         if failures >= len(removals):
             break
-        fewer = Sweep.of(sweep.graph, removals[position % len(removals)]())
+        fewer = Epochs.of(epochs.graph, removals[position % len(removals)]())
         if fewer.follows_plan:
-            sweep, failures = fewer, 0
-            removals = _removals(sweep.graph, sweep.marks, kept)
+            epochs, failures = fewer, 0
+            removals = _removals(epochs.graph, epochs.marks, kept)
         else:
             position, failures = position + 1, failures + 1
-    return sweep
+    return epochs
 
 
-def traded(sweep: Sweep, kept: set[int]) -> Sweep:
+def traded(epochs: Epochs, kept: set[int]) -> Epochs:
     """With one fence in the place of a worse mark or of two, wherever that works."""
-    graph, effort = sweep.graph, _TRADING_EFFORT
+    graph, effort = epochs.graph, _TRADING_EFFORT
     while len(graph.nodes) ** 2 < _TRADING_EFFORT * 10:
-        for marks in _trades(graph, sweep.marks, kept):
+        for marks in _trades(graph, epochs.marks, kept):
             if (effort := effort - len(graph.nodes)) < 0:
-                return sweep
-            if (other := Sweep.of(graph, marks)).follows_plan and other.cost < sweep.cost:
-                sweep = pruned(other, kept)
+                return epochs
+            if (other := Epochs.of(graph, marks)).follows_plan and other.cost < epochs.cost:
+                epochs = pruned(other, kept)
                 break
         else:
             break
-    return sweep
+    return epochs
 
 
-def _removals(graph: Graph, marks: Marks, kept: set[int]) -> list[Callable[[], Marks]]:
+def _removals(graph: Graph, marks: Choice, kept: set[int]) -> list[Callable[[], Choice]]:
     """Each gives the marks without one. The worst go first."""
 
-    def shown(number: int) -> Marks:
+    def shown(number: int) -> Choice:
         return replace(marks, hidden=marks.hidden - {number})
 
-    def shortened(value: int, depth: int) -> Marks:
+    def shortened(value: int, depth: int) -> Choice:
         fences = marks.fences.items()
         return replace(marks, fences={k: n - (k[1] == value and n == depth) for k, n in fences})
 
@@ -57,11 +57,11 @@ def _removals(graph: Graph, marks: Marks, kept: set[int]) -> list[Callable[[], M
     return [*(partial(shown, n) for n in hidden), *(partial(shortened, *d) for d in depths.items())]
 
 
-def _with_one_less(graph: Graph, marks: Marks, kept: set[int]) -> Iterator[Marks]:
+def _with_one_less(graph: Graph, marks: Choice, kept: set[int]) -> Iterator[Choice]:
     return (removal() for removal in _removals(graph, marks, kept))
 
 
-def _trades(graph: Graph, marks: Marks, kept: set[int]) -> Iterator[Marks]:
+def _trades(graph: Graph, marks: Choice, kept: set[int]) -> Iterator[Choice]:
     for fewer in _with_one_less(graph, marks, kept):
         unhidden = (graph.nodes[number].hiding for number in marks.hidden - fewer.hidden)
         if any(cost and (cost.shields or cost.versions) for cost in unhidden):
@@ -71,7 +71,7 @@ def _trades(graph: Graph, marks: Marks, kept: set[int]) -> Iterator[Marks]:
             yield from _with_one_more(graph, fewest)
 
 
-def _with_one_more(graph: Graph, marks: Marks) -> Iterator[Marks]:
+def _with_one_more(graph: Graph, marks: Marks) -> Iterator[Choice]:
     """A fence for a value's claimed readers on the CPU, for its planned ones, or for both."""
     readers: dict[tuple[int, bool | None], list[int]] = {}
     for number, node in enumerate(graph.nodes):

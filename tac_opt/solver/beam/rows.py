@@ -1,4 +1,4 @@
-"""The partial placements that a sweep holds. In every array, they lie along the last axis."""
+"""The partial placements in the beam. In every array, they lie along the last axis."""
 
 from __future__ import annotations
 
@@ -62,7 +62,9 @@ class Rows:
         Some columns are compared as they are `seen_as`.
         """
         columns = {**self._columns, **seen_as}
-        keys = [own.take(rows) for name, own in columns.items() if name not in self._incidental]
+        keys = [
+            values.take(rows) for name, values in columns.items() if name not in self._incidental
+        ]
         amounts = self.amounts.take(rows, 1)
         spreads = amounts.max(axis=1) - (least := amounts.min(axis=1))
         amounts, least, spreads = amounts[spreads > 0], least[spreads > 0], spreads[spreads > 0]
@@ -81,14 +83,14 @@ class Rows:
         if differs.all():
             return rows
         groups, amounts = np.append(0, differs.cumsum()), amounts.take(kept, 1)
-        # A row meets the best before it in each quantity, and then its nearest forerunners.
+        # A row meets the best before it in each quantity, and then the one just before it.
         for measure in (*scaled, *[overall] * (len(scaled) > 2), None):
-            rivals = np.arange(len(kept) - 1)
+            leaders = np.arange(len(kept) - 1)
             if measure is not None:
                 levels = measure.take(kept[:-1]) - 2.0 * groups[:-1]
-                rivals = np.maximum.accumulate(rivals * (levels == np.minimum.accumulate(levels)))
-            is_beaten = groups[1:] == groups.take(rivals)
-            is_beaten &= (amounts.take(rivals, 1) <= amounts[:, 1:]).all(axis=0)
+                leaders = np.maximum.accumulate(leaders * (levels == np.minimum.accumulate(levels)))
+            is_beaten = groups[1:] == groups.take(leaders)
+            is_beaten &= (amounts.take(leaders, 1) <= amounts[:, 1:]).all(axis=0)
             if is_beaten.any():
                 left = np.flatnonzero(np.append(True, ~is_beaten))
                 kept, groups, amounts = kept.take(left), groups.take(left), amounts.take(left, 1)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import combinations, combinations_with_replacement
 from random import Random
 
-from tac_opt.backends.gpu.epochs import INPUT, Cost, Graph, Marks, Node, Sweep, Value
+from tac_opt.backends.gpu.epochs import INPUT, Choice, Cost, Epochs, Graph, Node, Value
 
 
-def random_sweep_graph(random: Random, count: int) -> Graph:
+def random_epoch_graph(random: Random, count: int) -> Graph:
     """Any claimed node can be hidden, by a version. The planned nodes can be one partition."""
     values, nodes = [Value(INPUT, 1.0, True)], []
     first = random.randrange(count)
@@ -33,13 +33,13 @@ def fewest_fences(graph: Graph, most: int) -> int | None:
         [n for n, node in enumerate(graph.nodes) if node.claimed and value in node.reads]
         for value in range(len(graph.values))
     ]
-    fences = [(v, some) for v, own in enumerate(readers) for some in _subsets(own)]
+    fences = [(v, some) for v, nodes in enumerate(readers) for some in _subsets(nodes)]
     for count in range(most + 1):
         for chosen in combinations_with_replacement(fences, count):
             depths: dict[tuple[int, int], int] = {}
             for key in ((reader, value) for value, some in chosen for reader in some):
                 depths[key] = depths.get(key, 0) + 1
-            if any(Sweep.of(graph, Marks(start, set(), depths)).follows_plan for start in (0, 1)):
+            if any(Epochs.of(graph, Choice(start, set(), depths)).follows_plan for start in (0, 1)):
                 return count
     return None
 
