@@ -65,7 +65,7 @@ class Choice:
 class Epochs:
     """The epochs under some marks, worked out one node after another."""
 
-    def __init__(self, graph: Graph, marks: Marks) -> None:
+    def __init__(self, graph: Graph, marks: Choice) -> None:
         self.graph, self.marks = graph, marks
         self.by_node: list[int] = []  # by node
         self.sizes: Counter[int] = Counter()  # of claimed epochs
@@ -74,7 +74,7 @@ class Epochs:
         self._last_ordered = 0
 
     @classmethod
-    def of(cls, graph: Graph, marks: Marks) -> "Epochs":
+    def of(cls, graph: Graph, marks: Choice) -> "Epochs":
         epochs = cls(graph, marks)
         for _ in graph.nodes:
             epochs.advance()

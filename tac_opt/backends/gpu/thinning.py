@@ -71,7 +71,7 @@ def _trades(graph: Graph, marks: Choice, kept: set[int]) -> Iterator[Choice]:
             yield from _with_one_more(graph, fewest)
 
 
-def _with_one_more(graph: Graph, marks: Marks) -> Iterator[Choice]:
+def _with_one_more(graph: Graph, marks: Choice) -> Iterator[Choice]:
     """A fence for a value's claimed readers on the CPU, for its planned ones, or for both."""
     readers: dict[tuple[int, bool | None], list[int]] = {}
     for number, node in enumerate(graph.nodes):
