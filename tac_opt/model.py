@@ -67,6 +67,11 @@ class Buffer:
         view = memoryview(data if isinstance(data, bytes) else data.tobytes())
         return cls(len(view), lambda: view)
 
+    @classmethod
+    def lazy(cls, size: int, compute: Callable[[], Array], outside: bool = False) -> Buffer:
+        """The bytes of an array that is computed only if they are asked for."""
+        return cls(size, lambda: memoryview(compute().tobytes()), outside)
+
 
 @dataclass(slots=True, eq=False)
 class Quantization:
@@ -137,6 +142,11 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.data is not None or self.weight_op is not None or self.external
+
+    @property
+    def packed(self) -> Tensor:
+        """The constant that its weight op unpacks, or else the tensor itself."""
+        return self.weight_op.operands[0] if self.weight_op else self
 
     @property
     def is_quantized(self) -> bool:
@@ -220,6 +230,11 @@ class Op:
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.operands, *self.outputs]
+
+    @property
+    def activation(self) -> int:
+        """The schema's code of its fused activation; 0 for none."""
+        return int(self.options.get("fused_activation_function", 0))
 
     def input(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -1,11 +1,13 @@
-"""Marks on tensors, for the rules that depend on an op's neighbours."""
+"""Annotates tensors with what rules must know of an op's neighbours, since they see one op."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
 from tac_opt.graph.op_signature import single_float
+from tac_opt.graph.op_types import PRODUCTS, RELU, RELU6
+from tac_opt.graph.use_def import UseDef
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 
 ZERO_PADDED = "zero-padded"
@@ -23,9 +25,8 @@ FOLDED_BACK = "folded back"  # a product whose rows a RESHAPE made, and the next
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
-_PADDINGS = {"PAD": frozenset({ZERO_PADDED}), "PADV2": frozenset({VALUE_PADDED})}
+_PADDINGS = {"PAD": ZERO_PADDED, "PADV2": VALUE_PADDED}
 _LEAST_MAXIMUM = -10_000
-_RELUS = (1, 3)  # the schema's codes of RELU and RELU6
 _SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
 # On the CPU, these never look at scales.
 _COPY_INTEGERS = frozenset(
@@ -33,9 +34,6 @@ _COPY_INTEGERS = frozenset(
     "GATHER_ND MAX_POOL_2D MAXIMUM MINIMUM MIRROR_PAD PACK PAD RESHAPE RESIZE_BILINEAR "
     "RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_DEPTH SPLIT SPLIT_V "
     "SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE UNPACK".split()
-)
-_PRODUCTS = frozenset(
-    "BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV".split()
 )
 # Ops that pass infinities on, and those that may drop them. Others make NaN or a finite value.
 _KEEP_INFINITIES = frozenset(
@@ -49,45 +47,73 @@ _KEEP_MASKS = _KEEP_INFINITIES.union(
 
 
 def annotate(model: Model) -> None:
-    kinds = {op.type for _, op in model.all_ops()}
-    for types, mark in (
-        (_PADDINGS, _mark_paddings),
-        (_SPLITS, _mark_rejoined_pieces),
-        (["FULLY_CONNECTED"], _mark_folded_back),
-        (["FULLY_CONNECTED"], _mark_summed_products),
-        (_COPY_INTEGERS, _mark_rescaled),
-    ):
-        if not kinds.isdisjoint(types):
-            mark([op for _, op in model.all_ops() if op.operands and op.outputs])
+    """Fills in `Tensor.annotations` throughout a model."""
+    types = {op.type for _, op in model.all_ops()}
     for graph in model.subgraphs:
-        for tensor in (tensor for tensor in graph.outputs if tensor.annotations & PADDED):
-            tensor.annotations |= {EXPOSED}
-        if "MAX_POOL_2D" in kinds:
-            _mark_pooled_paddings(graph)
-            _mark_sunken_pools(graph)
-        if "SOFTMAX" in kinds:
-            _mark_masks(graph)
-        if not kinds.isdisjoint(_PRODUCTS):
-            _mark_flooded_products(graph)
+        uses = UseDef([op for op in graph.ops if op.operands and op.outputs], graph.outputs)
+        for op in uses.ops:
+            source, result = op.operands[0], op.outputs[0]
+            if op.type in _PADDINGS:
+                is_pooled = "MAX_POOL_2D" in types and _is_pooled(op, uses)
+                _add(POOLED if is_pooled else _PADDINGS[op.type], [result])
+            elif op.type == "RESHAPE":  # which an accelerator may drop
+                result.annotations |= source.annotations & PADDED
+            elif op.type == "FULLY_CONNECTED":
+                if any(reader.type in ("ADD", "ADD_N") for reader in uses.readers(result)):
+                    _add(SUMMED, [result])
+                if _is_folded_back(op, uses):
+                    _add(FOLDED_BACK, [result])
+            if op.type in _COPY_INTEGERS and _rescales(op):
+                _add(RESCALED, op.outputs)
+        _add(EXPOSED, (tensor for tensor in graph.outputs if tensor.annotations & PADDED))
+        if not types.isdisjoint(_SPLITS):
+            _add(REJOINED, _rejoined_pieces(uses))
+        if "MAX_POOL_2D" in types:
+            _add(SUNKEN, _sunken_pools(graph, uses))
+        if "SOFTMAX" in types:
+            _add(MASKED, _masks(graph))
+        if not types.isdisjoint(PRODUCTS):
+            _add(FLOODED, _flooded_products(graph))
 
 
-def _mark_pooled_paddings(graph: Subgraph) -> None:
+def _add(annotation: str, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.annotations |= {annotation}
+
+
+def _is_pooled(padding: Op, uses: UseDef) -> bool:
     """Converters pad a pool with minus infinity, or with zeros after a RELU."""
-    rectified: set[Tensor] = set()
-    widths: dict[Tensor, int] = {}
-    for op in (op for op in graph.ops if op.operands and op.outputs):
-        for tensor in widths.keys() & op.operands:
-            if op.type != "MAX_POOL_2D" or _reach(op) <= widths[tensor]:
-                del widths[tensor]
-        if op.type in ("RELU", "RELU6") or op.options.get("fused_activation_function") in _RELUS:
-            rectified.add(op.outputs[0])
-        is_least = op.type == "PADV2" and (single_float(op.input(2)) or 0) <= LEAST_FLOAT
-        if is_least or (op.type == "PAD" and op.operands[0] in rectified):
-            amounts = op.integers(1)
-            if len(amounts) == 8 and not any(amounts[:2] + amounts[6:]):
-                widths[op.outputs[0]] = max(amounts)
-    for tensor in widths.keys() - graph.outputs:
-        tensor.annotations = tensor.annotations - PADDED | {POOLED}
+    result, amounts = padding.outputs[0], padding.integers(1)
+    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]) or result in uses.outputs:
+        return False
+    if any(op.type != "MAX_POOL_2D" or _reach(op) <= max(amounts) for op in uses.readers(result)):
+        return False
+    if padding.type == "PADV2":
+        return (single_float(padding.input(2)) or 0) <= LEAST_FLOAT
+    before = uses.producer(padding.operands[0])
+    return bool(before and (before.type in ("RELU", "RELU6") or before.activation in (RELU, RELU6)))
+
+
+def _is_folded_back(product: Op, uses: UseDef) -> bool:
+    rows, result = product.operands[0], product.outputs[0]
+    if (cutting := uses.producer(rows)) is None or cutting.type != "RESHAPE":
+        return False
+    shape = cutting.operands[0].shape
+    undone = (op.outputs[0].shape for op in uses.readers(result) if op.type == "RESHAPE")
+    return shape[-1:] != rows.shape[-1:] and shape in undone
+
+
+def _rescales(op: Op) -> bool:
+    scalings = [tensor.quantization for tensor in op.tensors if tensor.quantization]
+    return not all(_is_near(scalings[0], other) for other in scalings[1:])
+
+
+def _is_near(a: Quantization, b: Quantization) -> bool:
+    """Within a step over the whole range of 8 bits."""
+    if a.scales.shape != (1,) or b.scales.shape != (1,):
+        return True
+    is_shifted = a.zero_points.sum() != b.zero_points.sum()
+    return not is_shifted and math.isclose(a.scales[0], b.scales[0], rel_tol=1 / 256)
 
 
 def _reach(pool: Op) -> int:
@@ -123,97 +149,45 @@ def _spread(
     return masked
 
 
-def _mark_masks(graph: Subgraph) -> None:
+def _masks(graph: Subgraph) -> set[Tensor]:
     """A mask starts at an input, a call, a LOG, or a constant that holds an infinity."""
     leading = _leading_to(["SOFTMAX"], graph)
     starts = [t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs]
     masks = leading.intersection([*graph.inputs, *starts]) | _infinite(leading)
-    for tensor in _spread(masks, leading, graph):
-        tensor.annotations |= {MASKED}
+    return _spread(masks, leading, graph)
 
 
-def _mark_flooded_products(graph: Subgraph) -> None:
-    leading = _leading_to(_PRODUCTS, graph, _KEEP_INFINITIES)
+def _flooded_products(graph: Subgraph) -> Iterator[Tensor]:
+    leading = _leading_to(PRODUCTS, graph, _KEEP_INFINITIES)
     flooded = _spread(_infinite(leading), leading, graph, _KEEP_INFINITIES)
     for op in graph.ops if flooded else ():
-        if op.type in _PRODUCTS and not flooded.isdisjoint(op.operands):
-            for tensor in op.outputs:
-                tensor.annotations |= {FLOODED}
+        if op.type in PRODUCTS and not flooded.isdisjoint(op.operands):
+            yield from op.outputs
 
 
-def _mark_sunken_pools(graph: Subgraph) -> None:
+def _sunken_pools(graph: Subgraph, uses: UseDef) -> Iterator[Tensor]:
     """A mask starts at a large constant, which may be subtracted as well as added."""
     leading = _leading_to(["MAX_POOL_2D"], graph)
     masks = {t for t in leading if t.is_readable and (abs(t.values()) > -_LEAST_MAXIMUM).any()}
     masked = _spread(masks, leading, graph)
-    paddings = {op.outputs[0]: op for op in graph.ops if op.type == "PADV2" and op.outputs}
-    for pool in (op for op in graph.ops if op.type == "MAX_POOL_2D" and op.operands):
+    for pool in (op for op in uses.ops if masked and op.type == "MAX_POOL_2D"):
         source = pool.operands[0]
-        if (padding := paddings.get(source)) and padding.operands:
+        if (padding := uses.producer(source)) and padding.type == "PADV2":
             # Each window reaches past a padding that is narrower than itself.
             is_narrow = max(padding.integers(1), default=_reach(pool)) < _reach(pool)
             source = padding.operands[0] if is_narrow else source
-        for tensor in pool.outputs if source in masked else ():
-            tensor.annotations |= {SUNKEN}
+        if source in masked:
+            yield from pool.outputs
 
 
-def _mark_rescaled(ops: list[Op]) -> None:
-    for op in (op for op in ops if op.type in _COPY_INTEGERS):
-        scalings = [tensor.quantization for tensor in op.tensors if tensor.quantization]
-        if not all(_is_near(scalings[0], other) for other in scalings[1:]):
-            for tensor in op.outputs:
-                tensor.annotations |= {RESCALED}
-
-
-def _is_near(a: Quantization, b: Quantization) -> bool:
-    """Within a step over the whole range of 8 bits."""
-    if a.scales.shape != (1,) or b.scales.shape != (1,):
-        return True
-    is_shifted = a.zero_points.sum() != b.zero_points.sum()
-    return not is_shifted and math.isclose(a.scales[0], b.scales[0], rel_tol=1 / 256)
-
-
-def _mark_summed_products(ops: list[Op]) -> None:
-    products = {op.outputs[0] for op in ops if op.type == "FULLY_CONNECTED"}
-    for op in ops:
-        for tensor in products.intersection(op.operands) if op.type in ("ADD", "ADD_N") else ():
-            tensor.annotations |= {SUMMED}
-
-
-def _mark_paddings(ops: list[Op]) -> None:
-    """The mark passes through a RESHAPE, which an accelerator may drop."""
-    for op in ops:
-        if op.type in _PADDINGS:
-            op.outputs[0].annotations |= _PADDINGS[op.type]
-        elif op.type == "RESHAPE":
-            op.outputs[0].annotations |= op.operands[0].annotations & PADDED
-
-
-def _mark_folded_back(ops: list[Op]) -> None:
-    origins: dict[Tensor, tuple[int, ...]] = {}  # of rows: the shape that they were cut from
-    products: dict[Tensor, tuple[int, ...]] = {}
-    for op in ops:
-        source, result = op.operands[0], op.outputs[0]
-        if op.type == "FULLY_CONNECTED" and source in origins:
-            products[result] = origins[source]
-        elif op.type == "RESHAPE":
-            if products.get(source) == result.shape:
-                source.annotations |= {FOLDED_BACK}
-            if source.shape[-1:] != result.shape[-1:]:
-                origins[result] = source.shape
-
-
-def _mark_rejoined_pieces(ops: list[Op]) -> None:
-    splits: dict[Tensor, Op] = {}  # by piece
+def _rejoined_pieces(uses: UseDef) -> Iterator[Tensor]:
     pieces: dict[Tensor, Tensor] = {}  # by that piece, or by a function of it alone
-    for op in ops:
+    for op in uses.ops:
         if op.type in _SPLITS:
-            splits |= dict.fromkeys(op.outputs, op)
             pieces |= {piece: piece for piece in op.outputs}
         elif pieces and all(t in pieces for t in op.operands if not t.is_constant):
             read = {pieces[tensor] for tensor in op.operands if tensor in pieces}
             if len(read) == 1 and not op.type.endswith(("CONV_2D", "CONNECTED")):
                 pieces[op.outputs[0]] = read.pop()
-            elif len(read) > 1 and len({splits[piece] for piece in read}) == 1:
-                for piece in read:
-                    piece.annotations |= {REJOINED}
+            elif len(read) > 1 and len(set(map(uses.producer, read))) == 1:
+                yield from read

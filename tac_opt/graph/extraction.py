@@ -113,3 +113,10 @@ def weight_bytes(ops: Iterable[Op]) -> int:
     tensors = [tensor for op in ops for tensor in op.operands if tensor.data]
     tensors += [other for tensor in tensors for other in tensor.companions if other]
     return sum(buffer.size for buffer in {tensor.data for tensor in tensors} if buffer)
+
+
+def densified(tensor: Tensor) -> Tensor | None:
+    """The result of the DENSIFY behind a constant, if there is one."""
+    while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
+        tensor = tensor.packed
+    return tensor if tensor.weight_op is not None else None

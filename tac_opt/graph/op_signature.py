@@ -79,7 +79,7 @@ def _tensor_key(tensor: Tensor | None) -> str:
         scales = len(tensor.quantization.scales) if tensor.quantization else 0
         words.append({0: "by block", 1: "scaled"}.get(scales, "by channel"))
     if tensor.weight_op:
-        words.append(f"from {tensor.weight_op.type} of {tensor.weight_op.operands[0].dtype}")
+        words.append(f"from {tensor.weight_op.type} of {tensor.packed.dtype}")
     elif tensor.is_constant:
         values = None if tensor.is_quantized else tensor.small_integers()
         words.append("constant" if values is None else f"={','.join(map(str, values))}")

@@ -53,7 +53,7 @@ def is_short(tensor: Tensor) -> bool:
 
 def constant_value(tensor: Tensor) -> Array | None:
     if tensor.weight_op is not None:  # a float16 constant
-        return constant_value(tensor.weight_op.operands[0])
+        return constant_value(tensor.packed)
     if is_short(tensor) and tensor.is_readable and not tensor.dtype.startswith("complex"):
         return tensor.values().astype(float).ravel()
     return None
@@ -83,7 +83,7 @@ def _computed(op: Op, values: list[Array]) -> list[Array]:
     kind, (first, *rest) = op.type.removeprefix("STABLEHLO_"), values
     if kind == "COMPARE":
         kind = [*_COMPARISONS][op.options.get("comparison_direction", 0)]
-    if (activation := op.options.get("fused_activation_function", 0)) > _RELU:
+    if (activation := op.activation) > _RELU:
         return []
     if kind in _COPIES:
         return [first]

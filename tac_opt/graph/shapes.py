@@ -32,7 +32,7 @@ def shape_operands(op: Op) -> list[Tensor]:
     return [tensor for tensor in operands if tensor is not None]
 
 
-def mark_dynamic(model: Model) -> None:
+def flag_dynamic(model: Model) -> None:
     """An op with a computed shape operand has a dynamic result. If that operand depends on data,
     and not only on the inputs' sizes, later tensors with an open size are dynamic too. So is
     one without a shape, if an op other than its custom producer depends on that."""
@@ -57,6 +57,9 @@ def mark_dynamic(model: Model) -> None:
                 tensor.dynamic |= bool(computed) or OPEN in tensor.sizes
                 if tensor.dynamic and (inherits or not from_sizes.issuperset(computed or ())):
                     data_shaped.add(tensor)
+
+
+mark_dynamic = flag_dynamic
 
 
 def _is_sized_late(op: Op) -> bool:
@@ -107,7 +110,7 @@ def _yields_scalars(op: Op, sources: list[Tensor]) -> bool:
 
 
 def has_doubtful_shapes(model: Model) -> bool:
-    """After `mark_dynamic`: whether a shape that matters is absent, or may be a placeholder."""
+    """After `flag_dynamic`: whether a shape that matters is absent, or may be a placeholder."""
     if any(tensor.dynamic for tensor in shapeless_tensors(model)):
         return True
     return any(_may_misstate(op) for _, op in model.all_ops() if op.operands and op.outputs)

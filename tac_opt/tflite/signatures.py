@@ -6,6 +6,7 @@ their memory, and `CompiledModel` ignores the stray names and uses the subgraph'
 
 from collections import defaultdict
 
+from tac_opt.graph.use_def import UseDef
 from tac_opt.model import Model, Signature, Subgraph, Tensor, by_name
 
 Ports = dict[str, Tensor]
@@ -42,10 +43,10 @@ def _has_strays(graph: Subgraph, signatures: list[Signature]) -> bool:
 
 def _add_ports(graph: Subgraph, signatures: list[Signature]) -> None:
     """An input must be read and get its value nowhere else. An output must have a value."""
-    read = {tensor for op in graph.ops for tensor in op.operands}
+    uses = UseDef(graph.ops)
     valued = {tensor for op in graph.ops for tensor in op.outputs}.union(graph.inputs)
     fed = dict.fromkeys(tensor for own in signatures for tensor in own.inputs.values())
-    graph.inputs += [t for t in fed if t in read and t not in valued and not t.is_constant]
+    graph.inputs += [t for t in fed if uses.readers(t) and t not in valued and not t.is_constant]
     valued.update(graph.inputs)
     returned = set(graph.outputs)
     asked = dict.fromkeys(tensor for own in signatures for tensor in own.outputs.values())

@@ -9,7 +9,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from tac_opt.graph.dataflow import trace
-from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.runtime.litert import CpuModel, evaluate
 from tac_opt.tflite.writer import model_bytes
@@ -32,11 +32,11 @@ class Device:
         return self.limit
 
 
-def cleaned(graph, target=None, protected=(), outputs=()):
+def cleaned(graph, device=None, protected=(), outputs=()):
     """The input, its clean form, and the passes that changed anything."""
     model = Model([graph.finish(*outputs)])
-    mark_dynamic(model)
-    flow, op_map = clean_up(trace(model), protected, lambda m: evaluate(model_bytes(m)), target)
+    flag_dynamic(model)
+    flow, op_map = clean_up(trace(model), protected, lambda m: evaluate(model_bytes(m)), device)
     return model, flow.model, {name for names in op_map.changes.values() for name in names}
 
 

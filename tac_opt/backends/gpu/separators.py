@@ -12,6 +12,8 @@ import numpy as np
 
 from tac_opt.graph.annotations import LEAST_FLOAT, POOLED
 from tac_opt.graph.op_signature import single_float
+from tac_opt.graph.op_types import PRODUCTS
+from tac_opt.graph.use_def import UseDef
 from tac_opt.hardwares.conditions.gpu_faults import LANES
 from tac_opt.hardwares.conditions.operands import as_image, working_axes
 from tac_opt.model import COMPOSITE, Op, Tensor
@@ -25,10 +27,8 @@ from tac_opt.transforms.versions import make
 _NEVER_MERGED = frozenset({COMPOSITE, "CUSTOM", "DYNAMIC_UPDATE_SLICE", "TRANSPOSE"})
 _DROPPED_IF_IDLE = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SLICE", "STRIDED_SLICE")
 _JOINS = ("CONCATENATION", "PACK")
-_LAYERS = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
-_PRODUCTS = "BATCH_MATMUL CONV_2D Convolution2DTransposeBias FULLY_CONNECTED TRANSPOSE_CONV".split()
 _AFFINE = ("ADD", "MUL")
-_FOLDING = (*_PRODUCTS, "DEPTHWISE_CONV_2D")  # into whose weights it folds those, with a constant
+_FOLDING = PRODUCTS | {"Convolution2DTransposeBias"}  # those, with a constant, go into the weights
 _UNBOUNDED = ("EXP", "LOG", "RSQRT", "SQRT")
 
 
@@ -37,7 +37,8 @@ def separated(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
     leaving = set(outputs)
     ops = [_finite(op) if op.type == "PADV2" and op.outputs[0] in leaving else op for op in ops]
     ops = _with_neighbours_apart(_with_clean_lanes(ops))
-    return _with_outputs_apart(ops, leaving) + _unread_as_floats(ops, leaving)
+    uses = UseDef(ops, leaving)
+    return _with_outputs_apart(uses) + _unread_as_floats(uses)
 
 
 def _finite(padding: Op) -> Op:
@@ -76,7 +77,7 @@ def _sums_lanes(op: Op) -> bool:
     if op.type in ("MEAN", "REDUCE_PROD", "SUM"):
         axes, rank = working_axes(op)
         return rank > 1 and rank - 1 in axes
-    return op.kind in _PRODUCTS
+    return op.kind in _FOLDING and op.kind != "DEPTHWISE_CONV_2D"
 
 
 def _taints(op: Op, result: Tensor, tainted: set[Tensor]) -> bool:
@@ -91,11 +92,10 @@ def _taints(op: Op, result: Tensor, tainted: set[Tensor]) -> bool:
     return divides or op.type == "POW" or not tainted.isdisjoint(by_lane)
 
 
-def _unread_as_floats(ops: list[Op], outputs: set[Tensor]) -> list[Op]:
+def _unread_as_floats(uses: UseDef) -> list[Op]:
     """It crashes on an 8-bit result that nothing needs, but not on such a float."""
-    needed = outputs.union(tensor for op in ops for tensor in op.operands)
-    unread = (t for op in ops for t in op.outputs if is_eight_bit(t) and t not in needed)
-    return [conversion(tensor, as_float(tensor)) for tensor in unread]
+    results = (tensor for op in uses.ops for tensor in op.outputs if is_eight_bit(tensor))
+    return [conversion(t, as_float(t)) for t in results if not uses.use_count(t)]
 
 
 def _with_neighbours_apart(ops: list[Op]) -> list[Op]:
@@ -107,13 +107,13 @@ def _with_neighbours_apart(ops: list[Op]) -> list[Op]:
             tensor: like(tensor, f"apart_for_{op.name}")
             for tensor in op.operands
             if not tensor.is_constant and can_copy(tensor)
-            if _is_idle(op) or any(_merges_wrongly(*own, op) for own in origins.get(tensor, ()))
+            if _is_idle(op) or any(_merges_wrongly(*met, op) for met in origins.get(tensor, ()))
         }
         apart += [copy_op(tensor, copy) for tensor, copy in copies.items()]
         apart.append(op.with_tensors(copies) if copies else op)
         if not _only_reshapes(op):
-            before = (own for t in op.operands for own in origins.get(t, ()) if t not in copies)
-            scalings = [own for own in before if own[0].type in _AFFINE] if _pads(op) else []
+            before = (met for t in op.operands for met in origins.get(t, ()) if t not in copies)
+            scalings = [met for met in before if met[0].type in _AFFINE] if _pads(op) else []
             origins |= {tensor: [(op, n), *scalings] for n, tensor in enumerate(op.outputs)}
         elif op.operands[0] in origins:
             origins[op.outputs[0]] = origins[op.operands[0]]
@@ -158,7 +158,7 @@ def _misreads_padding(padding: Op, reader: Op) -> bool:
     if _pads(reader):  # which may be merged first
         return "PADV2" in (padding.type, reader.type)
     if padding.type == "PADV2":
-        return reader.type in (*_LAYERS, "ADD")
+        return reader.type in (*PRODUCTS, "ADD") and reader.type != "TRANSPOSE_CONV"
     computed = {tensor for tensor in reader.operands if not tensor.is_constant}
     is_plain = len(computed) == 2 and len({tensor.shape for tensor in reader.tensors}) == 1
     return reader.type == "ADD" and not is_plain
@@ -175,15 +175,15 @@ def _may_be_zeros(tensor: Tensor) -> bool:
     return tensor.is_constant and not (is_plain and tensor.values().any())
 
 
-def _with_outputs_apart(ops: list[Op], outputs: set[Tensor]) -> list[Op]:
+def _with_outputs_apart(uses: UseDef) -> list[Op]:
     """A merge forgets that a tensor between its ops is an output too, unless a copy reads it."""
-    read = {tensor for op in ops if op.type not in _NEVER_MERGED for tensor in op.operands}
     inner: dict[Tensor, Tensor] = {}
     apart: list[Op] = []
-    for op in ops:
+    for op in uses.ops:
         is_safe = op.type in _NEVER_MERGED or op.type == "RESHAPE"
-        exposed = [] if is_safe else [tensor for tensor in op.outputs if tensor in outputs]
-        exposed = [tensor for tensor in exposed if tensor in read and tensor.dtype == "float32"]
+        leaving = [] if is_safe else [t for t in op.outputs if t in uses.outputs]
+        exposed = [t for t in leaving if any(r.type not in _NEVER_MERGED for r in uses.readers(t))]
+        exposed = [tensor for tensor in exposed if tensor.dtype == "float32"]
         inner |= {tensor: like(tensor, "inner") for tensor in exposed}
         apart.append(op if inner.keys().isdisjoint(op.tensors) else op.with_tensors(inner))
         apart += [copy_op(inner[tensor], tensor) for tensor in exposed]

@@ -48,7 +48,7 @@ def symmetric_int8(op: Op) -> bool:
 def dense_weights(op: Op) -> bool:
     for tensor in op.operands:
         while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
-            tensor = tensor.weight_op.operands[0]
+            tensor = tensor.packed
         if tensor.weight_op is not None:
             return False
     return True

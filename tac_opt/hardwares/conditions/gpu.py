@@ -35,7 +35,7 @@ def gpu_quantized_rows(op: Op) -> bool:
     "store the weights in float16, or let the op itself read the integers",
 )
 def gpu_dequantized_weights(op: Op) -> bool:
-    return not any(t.weight_op and t.weight_op.operands[0].is_quantized for t in op.operands)
+    return not any(t.weight_op and t.packed.is_quantized for t in op.operands)
 
 
 @check("its constant right side is not a matrix", "drop the constant's batch axes")

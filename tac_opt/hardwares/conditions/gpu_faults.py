@@ -262,7 +262,7 @@ def gpu_several_inputs(op: Op) -> bool:
 )
 def gpu_integer_activation(op: Op) -> bool:
     is_real = all(tensor.dtype.startswith("float") for tensor in op.outputs)
-    return is_real or not op.options.get("fused_activation_function")
+    return is_real or not op.activation
 
 
 @check(

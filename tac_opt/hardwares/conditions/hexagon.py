@@ -40,7 +40,7 @@ def hexagon_open_sizes(op: Op) -> bool:
 @check("it has no such fused activation in this type or rank", "make it an op of its own")
 def hexagon_activation(op: Op) -> bool:
     """The plug-in makes an op of a fused activation."""
-    if not (code := op.options.get("fused_activation_function")) or not op.outputs:
+    if not (code := op.activation) or not op.outputs:
         return True
     dtype = op.outputs[0].dtype
     if dtype in ("int32", "uint32") and code not in _CLAMPS:
@@ -87,7 +87,7 @@ def hexagon_lookup(op: Op) -> bool:
     "store the weights in float16, or quantize the whole model",
 )
 def hexagon_dequantized_weights(op: Op) -> bool:
-    stored = [t.weight_op.operands[0].quantization for t in op.operands if t.weight_op]
+    stored = [t.packed.quantization for t in op.operands if t.weight_op]
     return all(own is None or len(own.scales) == 1 for own in stored)
 
 

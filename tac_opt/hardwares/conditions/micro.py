@@ -76,7 +76,7 @@ def micro_fixed_scale(op: Op) -> bool:
 @check("it may drop the activation of an int32 op", "use MAXIMUM and MINIMUM instead")
 def micro_integer_activation(op: Op) -> bool:
     has_integers = any(tensor.dtype == "int32" for tensor in op.outputs)
-    return not (has_integers and op.options.get("fused_activation_function") in _CLAMPS)
+    return not (has_integers and op.activation in _CLAMPS)
 
 
 @check("it cannot quantize between these types", "go through int8")

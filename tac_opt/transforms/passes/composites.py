@@ -1,19 +1,18 @@
 """Puts the ops of a composite's decomposition in its place."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from tac_opt.graph.state import is_stateful
-from tac_opt.model import COMPOSITE, Model, Op, Subgraph, Tensor
+from tac_opt.model import COMPOSITE, Op, Subgraph, Tensor
 from tac_opt.transforms.passes.draft import Draft
 
-INLINE_COMPOSITE = "InlineComposite"
 _MAX_DEPTH = 8
 _MAX_ADDED_OPS = 100_000
 _MARKS = ("odml.cpu_call", "odml.npu_call")  # these tell a compiler where their ops must run
 
 
-def inline_composites(draft: Draft, model: Model, protected: Collection[Op]) -> None:
+def inline_composites(draft: Draft) -> None:
+    """Replaces composites by their decompositions, and then those that these held."""
     count = len(draft.ops)
     most = count + _MAX_ADDED_OPS
 
@@ -21,22 +20,21 @@ def inline_composites(draft: Draft, model: Model, protected: Collection[Op]) -> 
         nonlocal count
         if op.kind in _MARKS or len(op.called_subgraphs) != 1:
             return None
-        body = model.subgraphs[op.called_subgraphs[0]]
+        body = draft.context.model.subgraphs[op.called_subgraphs[0]]
         if count + len(body.ops) > most or not _fits(op, body):
             return None
-        if any(inner in protected or is_stateful(inner) for inner in body.ops):
+        if any(inner in draft.context.protected or is_stateful(inner) for inner in body.ops):
             return None
         count += len(body.ops)
         copies = _copies(op, body)
         parts = {inner: inner.with_tensors(copies) for inner in body.ops if not inner.is_weight_op}
         for inner, part in parts.items():
             draft.adopt(part, inner, op)
-            draft.changes.setdefault(inner, {})[INLINE_COMPOSITE] = None
         return [*parts.values()]
 
     for _ in range(_MAX_DEPTH):
         before, count = draft.ops, len(draft.ops)
-        draft.sweep(INLINE_COMPOSITE, [COMPOSITE], inlined)
+        draft.replace_each([COMPOSITE], inlined)
         if draft.ops is before:
             return
 
@@ -50,8 +48,8 @@ def _fits(op: Op, body: Subgraph) -> bool:
         and len(set(inner)) == len(inner)
         and made.issuperset(body.outputs)
         and all(b and a.encoding == b.encoding for a, b in zip(inner, outer, strict=True))
-        and not any(own.intermediates for own in body.ops)
-        and not any(tensor.companions for own in body.ops for tensor in own.operands)
+        and not any(part.intermediates for part in body.ops)
+        and not any(tensor.companions for part in body.ops for tensor in part.operands)
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.base import MIB, Array
-from tac_opt.graph.extraction import extract, weight_bytes
+from tac_opt.graph.extraction import densified, extract, weight_bytes
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.transforms.passes.draft import Draft, is_pure
 
@@ -33,17 +33,16 @@ class ConstantFolder:
         self._attempts = _MAX_ATTEMPTS
 
     def fold(self, draft: Draft) -> None:
-        if not (ops := self._affordable(draft)):
-            return
-        folded = set(ops)
-        read = {t for op in draft.ops if op not in folded for t in op.operands}
-        constants = self._computed(ops, [t for op in ops for t in op.outputs if t in read])
-        _read_instead(draft, constants)
+        """Replaces the results of ops on constants by constants."""
+        if folded := self._affordable(draft):
+            results = (tensor for op in folded for tensor in op.outputs)
+            read = [t for t in results if any(op not in folded for op in draft.uses.readers(t))]
+            _read_instead(draft, self._computed([*folded], read))
 
     def densify(self, draft: Draft) -> None:
         """Stores sparse weights whole."""
-        weights = dict.fromkeys(t for op in draft.ops for t in op.operands if _densified(t))
-        sources = dict.fromkeys(filter(None, map(_densified, weights)))
+        weights = dict.fromkeys(t for op in draft.ops for t in op.operands if densified(t))
+        sources = dict.fromkeys(filter(None, map(densified, weights)))
         growth = sum(t.nbytes - _stored_bytes(t) for t in sources)
         if not sources or growth > self._room or not all(map(_is_array, sources)):
             return
@@ -57,27 +56,26 @@ class ConstantFolder:
                 result.weight_op = replace(unpacking, inputs=inputs, outputs=(result,), index=-1)
             return dense[tensor]
 
-        _read_instead(draft, {t: rebuilt(t) for t in weights if _densified(t) in dense})
+        _read_instead(draft, {t: rebuilt(t) for t in weights if densified(t) in dense})
 
-    def _affordable(self, draft: Draft) -> list[Op]:
+    def _affordable(self, draft: Draft) -> dict[Op, None]:
         """In order, each op that keeps the growth within the allowance."""
         known: set[Tensor] = set()
-        ops: list[Op] = []
-        readers: Counter[Tensor] = Counter()
+        ops: dict[Op, None] = {}
+        folded_reads: Counter[Tensor] = Counter()
         for op in draft.ops:
             if not all(t.is_constant or t in known for t in op.operands) or not _can_fold(op):
                 continue
             if draft.is_protected(op) or not draft.roots.isdisjoint(op.outputs):
                 continue
-            readers = readers or Counter(t for own in draft.ops for t in set(own.operands))
             made = sum(tensor.nbytes for tensor in op.outputs)
-            spent = [tensor for tensor in set(op.operands) if readers[tensor] == 1]
+            spent = [t for t in {*op.operands} if len(draft.uses.readers(t)) == folded_reads[t] + 1]
             growth = made - sum(t.nbytes if t in known else _stored_bytes(t) for t in spent)
             if growth <= self._room and made <= self._computable:
                 self._room, self._computable = self._room - growth, self._computable - made
-                readers.subtract(set(op.operands))
+                folded_reads.update(set(op.operands))
                 known.update(op.outputs)
-                ops.append(op)
+                ops[op] = None
         return ops
 
     def _computed(self, ops: list[Op], wanted: list[Tensor]) -> dict[Tensor, Tensor]:
@@ -108,7 +106,7 @@ def _read_instead(draft: Draft, constants: dict[Tensor, Tensor]) -> None:
         return None if inputs == op.inputs else [replace(op, inputs=inputs)]
 
     if constants:
-        draft.sweep(FOLD_CONSTANTS, None, rewired)
+        draft.replace_each(None, rewired)
 
 
 def _can_fold(op: Op) -> bool:
@@ -121,14 +119,7 @@ def _is_array(tensor: Tensor) -> bool:
     return tensor.dtype in np.sctypeDict and tensor.elements > 0 and not tensor.companions
 
 
-def _densified(tensor: Tensor) -> Tensor | None:
-    """The result of the DENSIFY behind a constant, if there is one."""
-    while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
-        tensor = tensor.weight_op.operands[0]
-    return tensor if tensor.weight_op is not None else None
-
-
 def _stored_bytes(tensor: Tensor) -> int:
     while tensor.weight_op is not None:
-        tensor = tensor.weight_op.operands[0]
+        tensor = tensor.packed
     return tensor.data.size if tensor.data else 0

@@ -1,42 +1,71 @@
 """A subgraph while passes rewrite it, with a record of what became of each of the input's ops."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.shapes import shape_operands
 from tac_opt.graph.state import RANDOM_OPS, is_stateful
-from tac_opt.model import Op, Subgraph, Tensor
+from tac_opt.graph.use_def import UseDef
+from tac_opt.model import Model, Op, Shape, Subgraph, Tensor
+from tac_opt.transforms.patterns import Match, Node, matches
 
-# The ops that write an op's outputs in its place, or None to keep it.
-Replacer = Callable[[Op], Sequence[Op] | None]
+if TYPE_CHECKING:
+    from tac_opt.transforms.passes.constants import ConstantFolder
+
+Parts = Sequence[Op] | None  # the ops that write an op's outputs in its place, or None to keep it
 
 
-def is_pure(op: Op) -> bool:
-    """Whether it is known to do nothing but compute its outputs from its inputs."""
-    is_opaque = op.custom_code or op.called_subgraphs or op.type.startswith("BUILTIN_")
-    return bool(op.outputs) and not (is_opaque or op.intermediates or is_stateful(op))
+class Accelerator(Protocol):
+    """What the passes ask of the device that they fit a graph to."""
+
+    def refuses(self, op: Op) -> bool: ...
+
+    def rank_limit(self, op: Op) -> int | None: ...
+
+
+class Context(NamedTuple):
+    """What the drafts of one model share."""
+
+    model: Model
+    folder: "ConstantFolder"
+    accelerator: Accelerator | None
+    protected: Collection[Op]  # neither replaced, bypassed nor removed
+    overflowing: Collection[Op]  # seen to leave the range of float16
+    frozen: Mapping[Tensor, Shape]  # by input, the sizes that the ops after it may count on
+
+
+class Pass(NamedTuple):
+    """One step of cleaning up. Plans give its name to the ops that it changes."""
+
+    name: str
+    run: Callable[["Draft"], None]
+    applies: Callable[["Draft"], object] = lambda _: True
+    in_callees: bool = False  # whether it also runs in loops and branches, whose shapes may vary
 
 
 class Draft:
-    """Passes replace one op at a time, and look back at producers. An op that loses its last
-    reader goes."""
+    """The ops of one subgraph, which passes replace. An op that loses its last reader goes."""
 
-    def __init__(self, graph: Subgraph, protected: Collection[Op], is_called: bool) -> None:
-        """The `protected` ops are neither replaced, bypassed nor removed."""
-        self._graph, self._protected, self._is_called = graph, protected, is_called
+    def __init__(self, graph: Subgraph, context: Context) -> None:
+        self._graph, self.context, self._pass_name = graph, context, ""
         self.changes: dict[Op, dict[str, None]] = {}  # by input op: the passes, in order
+        self.changed_by: set[str] = set()  # the passes that have had an effect
         self._sources: dict[Op, tuple[Op, ...]] = {}
         self._substitutes: dict[Tensor, Tensor] = {}
-        self._producers: dict[Tensor, Op] = {}
-        self._readers: dict[Tensor, list[Op]] = {}
-        # Copies, so that they can be marked anew while the input keeps its marks.
-        self.own_tensors = {t: replace(t) for op in graph.ops for t in op.outputs if t.dynamic}
-        placed = (op for op in graph.ops if not op.is_weight_op)
-        self.ops = [self._rewired(op, self.own_tensors) for op in placed]
-        self._outputs = [self.own_tensors.get(tensor, tensor) for tensor in graph.outputs]
+        # These may turn out static here, while the input's stay dynamic.
+        self.copies = {t: replace(t) for op in graph.ops for t in op.outputs if t.dynamic}
+        self.ops = [self._rewired(op, self.copies) for op in graph.ops if not op.is_weight_op]
+        self._outputs = [self.copies.get(tensor, tensor) for tensor in graph.outputs]
         self._stored_ops = self.ops
+
+    def run(self, step: Pass) -> None:
+        """Runs the pass if it applies, and records its changes under its name."""
+        if step.applies(self):
+            self._pass_name = step.name
+            step.run(self)
 
     def sources(self, op: Op) -> tuple[Op, ...]:
         """The input's op that it stands for, then any composites that held that one."""
@@ -45,20 +74,16 @@ class Draft:
     def adopt(self, op: Op, inner: Op, caller: Op) -> None:
         """Makes `op` stand for an op of the subgraph that `caller` calls."""
         self._sources[op] = (inner, *self.sources(caller))
+        self.changes.setdefault(inner, {})[self._pass_name] = None
 
     def is_protected(self, op: Op) -> bool:
         if op.type in RANDOM_OPS:  # `verify` fixes their draws by their inputs
             return True
-        return bool(self._protected) and any(own in self._protected for own in self.sources(op))
+        protected = self.context.protected
+        return bool(protected) and any(source in protected for source in self.sources(op))
 
-    def producer(self, tensor: Tensor) -> Op | None:
-        """During a sweep: the op that now writes the tensor, if it may be bypassed."""
-        op = self._producers.get(tensor)
-        return None if op is None or self.is_protected(op) else op
-
-    def readers(self, tensor: Tensor) -> list[Op]:
-        """During a sweep: the ops that read the tensor when it began."""
-        return self._readers.get(tensor, [])
+    def is_refused(self, op: Op) -> bool:
+        return self.context.accelerator is not None and self.context.accelerator.refuses(op)
 
     @cached_property
     def roots(self) -> set[Tensor]:
@@ -67,74 +92,80 @@ class Draft:
         unread = (op for op in self._stored_ops if read.isdisjoint(op.outputs))
         return {tensor for op in unread for tensor in op.outputs}.union(self._outputs)
 
-    def substitute(self, tensor: Tensor, other: Tensor) -> None:
-        """From here on in the sweep, ops read `other` instead."""
-        self._substitutes[tensor] = other
+    @cached_property
+    def uses(self) -> UseDef:
+        """While ops are being replaced, it has the new producers and the old readers."""
+        return UseDef(self.ops, self.roots)
 
-    def unsure_shapes(self) -> set[Tensor]:
+    @cached_property
+    def unsure(self) -> set[Tensor]:
         """The tensors whose recorded shape may be a placeholder."""
-        if self._is_called:  # its caller may pass it other shapes
-            return {tensor for op in self.ops for tensor in op.tensors}
         unsure: set[Tensor] = set()
         for op in self.ops:
             if hides_shapes(op, unsure):
                 unsure.update(tensor for tensor in op.outputs if not tensor.shape_signature)
         return unsure
 
-    def prepend(self, name: str, source: Tensor, parts: list[Op]) -> None:
+    def substitute(self, tensor: Tensor, other: Tensor) -> None:
+        """While ops are being replaced: makes the later ones read `other` instead."""
+        self._substitutes[tensor] = other
+
+    def prepend(self, source: Tensor, parts: list[Op]) -> None:
         """Puts ops between an input and its readers. They count as parts of the first reader."""
         readers = (at for at, op in enumerate(self.ops) if source in op.inputs)
         if (first := next(readers, None)) is None:
             return
-        self._record(self.ops[first], name)
+        self._record(self.ops[first])
         self._sources |= dict.fromkeys(parts, self.sources(self.ops[first]))
         result = parts[-1].outputs[0]
         if any(op.type in ("SHAPE", "RANK") for op in self.ops):
             self.roots.add(result)  # since all that reads it may be folded
         later = [self._rewired(op, {source: result}) for op in self.ops[first:]]
-        self.ops = [*self.ops[:first], *parts, *later]
+        self._update([*self.ops[:first], *parts, *later])
 
-    def sweep(self, name: str, types: Collection[str] | None, replacer: Replacer) -> None:
+    def replace_each(self, types: Collection[str] | None, replacer: Callable[[Op], Parts]) -> None:
         """Offers each op of those types, in order, to `replacer`."""
         if types is not None and not any(op.type in types for op in self.ops):
             return
-        self._producers, self._readers, self._substitutes = {}, {}, {}
-        for op in self.ops:
-            for tensor in op.operands:
-                self._readers.setdefault(tensor, []).append(op)
+        self._substitutes = {}
         ops: list[Op] = []
         for op in self.ops:
             if self._substitutes and not self._substitutes.keys().isdisjoint(op.inputs):
-                if any(self._substitutes.get(t, t).data is not t.data for t in op.operands):
-                    self._record(op, name)
-                op = self._reading_substitutes(op)
+                new = {t: self._substitutes[t] for t in op.operands if t in self._substitutes}
+                if any(other.data is not tensor.data for tensor, other in new.items()):
+                    self._record(op)
+                self.uses.redefine(op := self._rewired(op, new))
             is_offered = (types is None or op.type in types) and not self.is_protected(op)
-            parts = replacer(op) if is_offered else None
-            if parts is not None:
-                self._record(op, name)
+            if (parts := replacer(op) if is_offered else None) is not None:
+                self._record(op)
                 for part in parts:
                     self._sources.setdefault(part, self.sources(op))
-            for part in [op] if parts is None else parts:
-                ops.append(part)
-                self._producers.update(dict.fromkeys(part.outputs, part))
+                    self.uses.redefine(part)
+            ops += [op] if parts is None else parts
         if ops != self.ops:
-            self.ops = self._without_dead(ops, name)
+            self._update(self._without_dead(ops))
 
     def subgraph(self) -> Subgraph:
-        """Tensors keep their indices, and those that went lose their data."""
+        """The ops as they are now. Tensors keep their indices, but unused ones lose their data."""
         ops = with_weight_ops(self.ops, also=self._outputs)
         used = {t for op in ops for t in (*op.tensors, *op.intermediates)}
-        companions = [own for tensor in used for own in tensor.companions if own]
+        companions = [other for tensor in used for other in tensor.companions if other]
         used.update(self._graph.inputs, self._outputs, companions)
-        own = (self.own_tensors.get(tensor, tensor) for tensor in self._graph.tensors)
-        tensors = [t if t in used else Tensor(t.name, "float32", (0,)) for t in own]
+        listed = (self.copies.get(tensor, tensor) for tensor in self._graph.tensors)
+        tensors = [t if t in used else Tensor(t.name, "float32", (0,)) for t in listed]
         return replace(self._graph, ops=ops, outputs=self._outputs, tensors=tensors)
 
-    def _record(self, op: Op, name: str) -> None:
+    def _update(self, ops: list[Op]) -> None:
+        self.ops = ops
+        self.changed_by.add(self._pass_name)
+        for stale in ("uses", "unsure"):
+            vars(self).pop(stale, None)
+
+    def _record(self, op: Op) -> None:
         """What happens to a pass's own helpers is not news."""
         source = self.sources(op)[0]
         if op.index >= 0 or source not in self.changes:
-            self.changes.setdefault(source, {})[name] = None
+            self.changes.setdefault(source, {})[self._pass_name] = None
 
     def _rewired(self, op: Op, new: dict[Tensor, Tensor]) -> Op:
         if not new or new.keys().isdisjoint(op.tensors):
@@ -142,19 +173,40 @@ class Draft:
         self._sources[rewired := op.with_tensors(new)] = self.sources(op)
         return rewired
 
-    def _reading_substitutes(self, op: Op) -> Op:
-        new = {t: self._substitutes[t] for t in op.operands if t in self._substitutes}
-        return self._rewired(op, new)
-
-    def _without_dead(self, ops: list[Op], name: str) -> list[Op]:
+    def _without_dead(self, ops: list[Op]) -> list[Op]:
         needed, live = set(self.roots), []
         for op in reversed(ops):
             if needed.isdisjoint(op.outputs) and is_pure(op) and not self.is_protected(op):
-                self._record(op, name)
+                self._record(op)
             else:
                 needed.update(op.operands)
                 live.append(op)
         return live[::-1]
+
+
+def fusion(pattern: Node) -> Callable[[Callable[[Draft, Match], Parts]], Callable[[Draft], None]]:
+    """Makes a pass of a function that checks a match, and returns what replaces its last op.
+
+    The other ops of the match go, unless something still reads them.
+    """
+
+    def run(rewrite: Callable[[Draft, Match], Parts], draft: Draft) -> None:
+        def fused(op: Op) -> Parts:
+            for match in matches(pattern, op, draft.uses):
+                is_free = not any(map(draft.is_protected, match.ops))
+                if is_free and (parts := rewrite(draft, match)) is not None:
+                    return parts
+            return None
+
+        draft.replace_each(pattern.types, fused)
+
+    return lambda rewrite: partial(run, rewrite)
+
+
+def is_pure(op: Op) -> bool:
+    """Whether it is known to do nothing but compute its outputs from its inputs."""
+    is_opaque = op.custom_code or op.called_subgraphs or op.type.startswith("BUILTIN_")
+    return bool(op.outputs) and not (is_opaque or op.intermediates or is_stateful(op))
 
 
 def hides_shapes(op: Op, unsure: set[Tensor]) -> bool:

@@ -1,6 +1,5 @@
 """Makes a file fail at input sizes that other passes have taken as fixed."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,10 +22,10 @@ def can_freeze(source: Tensor) -> bool:
     )
 
 
-def freeze_sizes(draft: Draft, frozen: Mapping[Tensor, Shape]) -> None:
-    """`frozen` has, by input, the sizes that the ops after it may count on."""
-    for source, sizes in frozen.items():
-        draft.prepend(FREEZE_SIZES, source, _guard(source, sizes))
+def freeze_sizes(draft: Draft) -> None:
+    """Puts a check of its sizes behind each frozen input."""
+    for source, sizes in draft.context.frozen.items():
+        draft.prepend(source, _guard(source, sizes))
 
 
 def _guard(source: Tensor, sizes: Shape) -> list[Op]:

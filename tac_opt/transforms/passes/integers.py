@@ -10,14 +10,13 @@ from tac_opt.transforms.passes.intervals import KNOWN_OPS, Intervals
 from tac_opt.transforms.rewrite import like
 from tac_opt.transforms.versions import make, needed_version
 
-INT64_TO_INT32 = "Int64ToInt32"
 _INT32_CODE = 2  # in the schema
 # Besides those whose results have known intervals, these have int32 kernels.
 _NARROWABLE = KNOWN_OPS | {"ONE_HOT", "SCATTER_ND", "DYNAMIC_UPDATE_SLICE", "MIRROR_PAD", "MEAN"}
 
 
 def narrow_integers(draft: Draft) -> None:
-    """Inputs and outputs keep their types, behind a CAST."""
+    """Narrows each op whose int64 values fit. Inputs and outputs stay int64, behind a CAST."""
     intervals, limits = Intervals(draft.ops), np.iinfo(np.int32)
     narrow: dict[Tensor, Tensor] = {}
 
@@ -55,4 +54,4 @@ def narrow_integers(draft: Draft) -> None:
         op.version = needed_version(op)
         return [*before, op, *after]
 
-    draft.sweep(INT64_TO_INT32, _NARROWABLE, narrowed)
+    draft.replace_each(_NARROWABLE, narrowed)

@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from tac_opt.graph.op_types import COMPARISONS
 from tac_opt.model import Op, Tensor
 
 Interval = tuple[float, float]
@@ -41,9 +42,9 @@ def _quotient(a: Interval, b: Interval) -> Interval:
     return _ANYTHING if b[0] <= 0 <= b[1] else _whole(_corners(lambda x, y: x / y, a, b))
 
 
-def _whole(own: Interval) -> Interval:
-    is_finite = all(map(math.isfinite, own))
-    return (math.floor(own[0]), math.ceil(own[1])) if is_finite else _ANYTHING
+def _whole(interval: Interval) -> Interval:
+    is_finite = all(map(math.isfinite, interval))
+    return (math.floor(interval[0]), math.ceil(interval[1])) if is_finite else _ANYTHING
 
 
 _ARITHMETIC: dict[str, Callable[..., Interval]] = {
@@ -60,8 +61,7 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "PAD": lambda a, _: _hull(a, (0, 0)),
     **dict.fromkeys(["CAST", "FLOOR", "CEIL", "ROUND"], _whole),
 }
-_COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL".split()
-KNOWN_OPS = frozenset([*_PICKS, *_ARITHMETIC, *_COMPARISONS, "SUM", "CUMSUM", "ARG_MAX", "ARG_MIN"])
+KNOWN_OPS = frozenset([*_PICKS, *_ARITHMETIC, *COMPARISONS, "SUM", "CUMSUM", "ARG_MAX", "ARG_MIN"])
 
 
 class Intervals:
@@ -96,7 +96,7 @@ class Intervals:
             axes = [-1] if op.type == "TOPK_V2" else op.integers(1)
             is_known = count < math.inf and axes and -len(data.shape) <= axes[0] < len(data.shape)
             return 0, min(data.shape[axes[0]] if is_known else count, 2**31) - 1
-        if op.options.get("fused_activation_function") or not self._may_be_bounded(op):
+        if op.activation or not self._may_be_bounded(op):
             return _ANYTHING
         if op.type in _PICKS:
             return _hull(*map(self.of, op.operands[_PICKS[op.type]] or [data]))

@@ -1,4 +1,4 @@
-"""Folds shape arithmetic whose result the file's shapes already decide."""
+"""Makes static what the file's shapes already decide: shape arithmetic, and dynamic results."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,16 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.graph.shapes import flag_dynamic
+from tac_opt.model import OPEN, Model, Op, Subgraph, Tensor
 from tac_opt.transforms.passes.draft import Draft, hides_shapes
+from tac_opt.transforms.rewrite import like
+from tac_opt.transforms.rewrites.copies import can_copy, copy_op
+from tac_opt.transforms.windows import window_of, window_op
 
 FOLD_STATIC_SHAPES = "FoldStaticShapes"
 _MAX_ELEMENTS = 64
 
 
 def fold_static_shapes(draft: Draft) -> None:
-    if not any(op.type in ("SHAPE", "RANK") for op in draft.ops):
-        return
+    """Makes constants of SHAPE and RANK, and of the integer arithmetic on their results."""
     values: dict[Tensor, Array] = {}  # as floats, with NaN for a size that is open
     unsure: set[Tensor] = set()  # whose recorded shape may be a placeholder
     folded: dict[Op, list[Op]] = {}
@@ -28,7 +31,7 @@ def fold_static_shapes(draft: Draft) -> None:
             folded[op] = [replace(op, inputs=inputs)]
         if hides_shapes(folded.get(op, [op])[0], unsure):
             unsure.update(tensor for tensor in op.outputs if not tensor.shape_signature)
-    draft.sweep(FOLD_STATIC_SHAPES, None, folded.get)
+    draft.replace_each(None, folded.get)
 
 
 def _constant(reader: Op, tensor: Tensor, value: Array) -> Tensor:
@@ -52,7 +55,7 @@ def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array
         return shape if op.type == "SHAPE" else np.array(float(len(shape)))
     if op.type not in _ARITHMETIC or not any(tensor in values for tensor in op.operands):
         return None
-    if op.options.get("fused_activation_function"):
+    if op.activation:
         return None
     operands = []
     for tensor in op.operands:
@@ -101,3 +104,31 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     ),
     "STRIDED_SLICE": _strided_slice,
 }
+
+
+def make_results_static(draft: Draft) -> None:
+    """LiteRT makes the result of a SLICE or TOPK_V2 dynamic if its input has an open size. The
+    first becomes a STRIDED_SLICE, and the second reads a copy that records none. Both still follow
+    when an app resizes the input."""
+
+    def static(op: Op) -> list[Op] | None:
+        data = op.operands[0]
+        if OPEN not in data.recorded_signature or not draft.is_refused(op):
+            return None
+        if op.type == "SLICE":
+            window = window_of(op)
+            return None if window is None else [window_op(data, window, op.outputs[0])]
+        copy = replace(like(data, f"for_{op.name}"), stored_signature=(), dynamic=False)
+        if not (op.integers(1) and (can_copy(data) or data.dtype == "int64")):
+            return None
+        return [copy_op(data, copy), op.with_tensors({data: copy})]
+
+    draft.replace_each(("SLICE", "TOPK_V2"), static)
+
+
+def refresh_dynamic_flags(draft: Draft) -> None:
+    """Finds anew which results are dynamic, since shapes that were computed may now be constant."""
+    if dynamic := [tensor for op in draft.ops for tensor in op.outputs if tensor.dynamic]:
+        for tensor in dynamic:
+            tensor.dynamic = False
+        flag_dynamic(Model([Subgraph("", draft.ops, [], [])]))

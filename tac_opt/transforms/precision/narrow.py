@@ -31,13 +31,13 @@ def float_values(tensor: Tensor) -> Array:
     """A float constant's values, also from behind a DEQUANTIZE."""
     if tensor.weight_op is None:
         return tensor.values()
-    source = tensor.weight_op.operands[0]
+    source = tensor.packed
     values = source.values()
     return dequantized(source, values) if source.quantization else values.astype(np.float32)
 
 
 def _has_values(tensor: Tensor) -> bool:
-    source = tensor.weight_op.operands[0] if tensor.weight_op else tensor
+    source = tensor.packed
     return source.is_readable and tensor.elements > 0
 
 

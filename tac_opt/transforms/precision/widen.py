@@ -176,7 +176,7 @@ def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
     assert stored.quantization is not None
     low, high = real_range(stored)
     slack = float(stored.quantization.scales[0]) / 2
-    fused = op.options.get("fused_activation_function", 0)
+    fused = op.activation
     if op.type in _FUSING_OPS and fused in (0, _RELU) and low == 0:
         fused = _RELU6 if abs(high - 6) < slack else _RELU
         op = replace(op, options={**op.options, "fused_activation_function": fused})

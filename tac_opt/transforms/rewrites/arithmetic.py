@@ -70,7 +70,7 @@ class SubToAdd(_FloatRewrite):
         else:
             minus_one = _number(y, "minus_one", -1)
             ops.append(make("MUL", (y, minus_one), negated, fused_activation_function=0))
-        activation = op.options.get("fused_activation_function", 0)
+        activation = op.activation
         ops.append(make("ADD", (x, negated), op.outputs[0], fused_activation_function=activation))
         return ops
 
@@ -89,7 +89,7 @@ class ConstantToRight(Rewrite):
         (constant, x), output = op.operands, op.outputs[0]
         if op.type != "SUB":
             return [make(_MIRRORED[op.type], (x, constant), output)]
-        negated, fused = like(x, f"for_{op.name}"), op.options.get("fused_activation_function", 0)
+        negated, fused = like(x, f"for_{op.name}"), op.activation
         total = make("ADD", (negated, constant), output, fused_activation_function=fused)
         return [make("NEG", [x], negated), total]
 
@@ -193,7 +193,7 @@ class ArgMinToArgMax(Rewrite):
 
 class _RowRewrite(_FloatRewrite):
     def mismatch(self, op: Op) -> str | None:
-        if op.options.get("fused_activation_function") or not op.operands[0].shape:
+        if op.activation or not op.operands[0].shape:
             return "it has a fused activation, or no axis"
         return super().mismatch(op) or unreshapable(*op.tensors)
 

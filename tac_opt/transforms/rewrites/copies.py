@@ -49,7 +49,7 @@ class UnfuseActivation(Rewrite):
     op_types = ("ADD", "DIV", "MUL", "SUB", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 
     def mismatch(self, op: Op) -> str | None:
-        if op.options.get("fused_activation_function") not in _ACTIVATIONS:
+        if op.activation not in _ACTIVATIONS:
             return "it has no activation that clamps"
         output = op.outputs[0]
         is_plain = output.dtype in ("float32", "int32") or is_eight_bit(output)
@@ -57,7 +57,7 @@ class UnfuseActivation(Rewrite):
 
     def build(self, op: Op) -> list[Op]:
         output, raw = op.outputs[0], like(op.outputs[0], "unclamped")
-        activation, low, high = _ACTIVATIONS[op.options["fused_activation_function"]]
+        activation, low, high = _ACTIVATIONS[op.activation]
         ops = [remake(op, op.inputs, [raw], fused_activation_function=0)]
         if output.dtype != "int32":
             return [*ops, make(activation, [raw], output)]

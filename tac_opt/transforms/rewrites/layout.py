@@ -213,7 +213,7 @@ class SingleConcatToReshape(SqueezeToReshape):
     def mismatch(self, op: Op) -> str | None:
         if len(op.inputs) > 1 or op.operands[0].encoding != op.outputs[0].encoding:
             return "it joins several tensors, or rescales one"
-        is_plain = not op.options.get("fused_activation_function")
+        is_plain = not op.activation
         return super().mismatch(op) if is_plain else "it has a fused activation"
 
 

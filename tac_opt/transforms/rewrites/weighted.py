@@ -216,7 +216,7 @@ class FullyConnectedToConv(Rewrite):
         result = like(
             output, "as_image", lambda shape: (1, 1, row_count(shape, channels), channels)
         )
-        activation = op.options.get("fused_activation_function", 0)
+        activation = op.activation
         inputs = (image, window, op.input(2) or _zero_bias(data, weights))
         options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": activation}
         return [*ops, make("CONV_2D", inputs, result, **options), reshape_op(result, output)]
@@ -231,7 +231,7 @@ class FullyConnectedToMatmul(Rewrite):
         if any(tensor.dtype != "float32" or tensor.sparse for tensor in op.tensors):
             return "it is not a dense float32 op"
         bias = op.input(2)
-        if len(bias.shape) != 1 if bias else op.options.get("fused_activation_function"):
+        if len(bias.shape) != 1 if bias else op.activation:
             return "it has no vector for a bias, which could carry its activation"
         return _unflattenable(op)
 
@@ -242,7 +242,7 @@ class FullyConnectedToMatmul(Rewrite):
         result = like(output, "rows", lambda shape: (row_count(shape, channels), channels))
         ops.append(make("BATCH_MATMUL", (rows, weights), result, adj_y=True))
         if bias := op.input(2):
-            fused = op.options.get("fused_activation_function", 0)
+            fused = op.activation
             biased = like(result, "biased")
             ops.append(make("ADD", (result, bias), biased, fused_activation_function=fused))
         return ending_in(ops, output)

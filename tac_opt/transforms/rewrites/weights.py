@@ -13,7 +13,7 @@ from tac_opt.transforms.versions import make, remake
 
 def quantized_source(tensor: Tensor) -> Tensor | None:
     """The stored integers of a constant, which may be behind a DEQUANTIZE."""
-    source = tensor.weight_op.operands[0] if tensor.weight_op else tensor
+    source = tensor.packed
     return source if source.is_constant and source.is_quantized else None
 
 

@@ -127,11 +127,11 @@ class ActivationToBounds(_Function):
     dtypes = ("int32",)
 
     def mismatch(self, op: Op) -> str | None:
-        is_bounded = op.options.get("fused_activation_function") in _BOUNDS
+        is_bounded = op.activation in _BOUNDS
         return super().mismatch(op) if is_bounded else "it has no activation"
 
     def spell(self, f: Formula, op: Op, x: Tensor) -> Tensor:
-        low, high = _BOUNDS[op.options["fused_activation_function"]]
+        low, high = _BOUNDS[op.activation]
         x = f("MAXIMUM", f(op.type, *op.operands), low)
         return x if high is None else f("MINIMUM", x, high)
 

@@ -73,7 +73,7 @@ class NestConcatenation(Rewrite):
     op_types = ("CONCATENATION",)
 
     def mismatch(self, op: Op) -> str | None:
-        fused = op.options.get("fused_activation_function", 0)
+        fused = op.activation
         ranks = {len(tensor.shape) for tensor in op.tensors}
         if len(ranks) > 1 or 0 in ranks or (fused and fused not in _ACTIVATIONS):
             return "it has no common axis, or an unknown activation"
@@ -94,7 +94,7 @@ class NestConcatenation(Rewrite):
             parts = [
                 joined(parts[n : n + _MOST_JOINED]) for n in range(0, len(parts), _MOST_JOINED)
             ]
-        whole, fused = joined(parts), op.options.get("fused_activation_function")
+        whole, fused = joined(parts), op.activation
         return f.ending_in(f(_ACTIVATIONS[fused], whole) if fused else whole)
 
 

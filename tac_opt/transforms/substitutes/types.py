@@ -44,7 +44,7 @@ def is_packed(tensor: Tensor) -> bool:
     flatbuffer."""
     if tensor.weight_op is None:
         return tensor.sparse or tensor.external or bool(tensor.data and tensor.data.outside)
-    source = tensor.weight_op.operands[0]
+    source = tensor.packed
     has_one_scale = source.quantization is not None and len(source.quantization.scales) == 1
     is_plain = source.dtype in ("int8", "uint8", "int16") and has_one_scale
     return not is_plain or is_packed(source)
@@ -63,7 +63,7 @@ class UnpackWeights(Rewrite):
         packed = [tensor for tensor in op.operands if is_packed(tensor)]
         if not packed:
             return "its weights are plain"
-        for source in (t.weight_op.operands[0] for t in packed if t.weight_op):
+        for source in (t.packed for t in packed if t.weight_op):
             if not (can_be_float(source) or (source.dtype == "float16" and source.is_readable)):
                 return "its weights are sparse, or quantized block by block"
         return None if all(t.weight_op or t.is_readable for t in packed) else "it has no weights"
@@ -72,7 +72,7 @@ class UnpackWeights(Rewrite):
         return [op.with_tensors({t: self._plain(t) for t in op.operands if is_packed(t)})]
 
     def _plain(self, tensor: Tensor) -> Tensor:
-        source = tensor.weight_op.operands[0] if tensor.weight_op else tensor
+        source = tensor.packed
         if tensor.weight_op and source.is_quantized:
             source = self._floats(source)
         assert source.data is not None

@@ -1,0 +1,27 @@
+"""Families of op types, and the schema's codes for options that many of them share."""
+
+import math
+from typing import NamedTuple
+
+COMPARISONS = frozenset("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL".split())
+REDUCTIONS = frozenset("MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL".split())
+PRODUCTS = frozenset(
+    "BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV".split()
+)
+VALID_PADDING = 1
+RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4  # as `Op.activation`
+
+
+class Clamp(NamedTuple):
+    """A fused activation that bounds a result, with the type of op that does the same."""
+
+    op_type: str
+    low: float
+    high: float
+
+
+CLAMPS = {
+    RELU: Clamp("RELU", 0, math.inf),
+    RELU_N1_TO_1: Clamp("RELU_N1_TO_1", -1, 1),
+    RELU6: Clamp("RELU6", 0, 6),
+}
