@@ -4,14 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import ClassVar
 
 import numpy as np
 
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import OPEN, Model, Op, Tensor
+from tac_opt.model import OPEN, Model, Op, Shape, Tensor
 from tac_opt.transforms.versions import make
 
+Built = list[Op] | str  # the ops that replace one, or why there are none
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -31,12 +33,51 @@ class Rewrite(ABC):
         """The new ops in order. They must write the very tensors of `op.outputs`."""
 
 
+def rewrite(
+    *op_types: str, unless: Callable[[Op], str | None] = lambda _: None, lossy: bool = False
+) -> Callable[[Callable[[Op], Built]], type[Rewrite]]:
+    """Makes a Rewrite, of the same name, of one function that both checks and builds.
+
+    The function sees only the ops against which `unless` has nothing to say.
+    """
+
+    def as_class(function: Callable[[Op], Built]) -> type[Rewrite]:
+        checked: dict[Op, Built] = {}  # the last op, so that its parts are not built twice
+
+        def mismatch(_: Rewrite, op: Op) -> str | None:
+            checked.clear()
+            if isinstance(built := unless(op) or function(op), str):
+                return built
+            checked[op] = built
+            return None
+
+        def build(_: Rewrite, op: Op) -> Built:
+            return checked.pop(op, None) or function(op)
+
+        members = {"op_types": op_types, "lossy": lossy, "mismatch": mismatch, "build": build}
+        members |= {"__module__": function.__module__, "__doc__": function.__doc__}
+        return type(function.__name__, (Rewrite,), members)
+
+    return as_class
+
+
+def rewrites_in(*modules: ModuleType) -> dict[str, type[Rewrite]]:
+    """Those that the modules define, by the names that profiles and plans call them."""
+    return {
+        name: member
+        for module in modules
+        for name, member in vars(module).items()
+        if isinstance(member, type) and issubclass(member, Rewrite)
+        if member.__module__ == module.__name__
+    }
+
+
 def rewritten(model: Model, choose: Callable[[int, Op], Rewrite | None]) -> Model:
     """Each op in the form that is chosen for it and its subgraph's number, if that applies."""
 
     def parts(subgraph: int, op: Op) -> list[Op]:
-        rewrite = choose(subgraph, op)
-        return rewrite.build(op) if rewrite and not rewrite.mismatch(op) else [op]
+        chosen = choose(subgraph, op)
+        return chosen.build(op) if chosen and not chosen.mismatch(op) else [op]
 
     graphs = []
     for number, graph in enumerate(model.subgraphs):
@@ -50,9 +91,7 @@ def integers(owner: Tensor, role: str, values: Sequence[int]) -> Tensor:
     return Tensor.constant(f"{owner.name}/{role}", np.array(values, np.int32))
 
 
-def like(
-    tensor: Tensor, role: str, reshape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple
-) -> Tensor:
+def like(tensor: Tensor, role: str, reshape: Callable[[Shape], Shape] = tuple) -> Tensor:
     """A new activation of the same type. `reshape` is applied to its shape and its signature."""
     return Tensor(
         f"{tensor.name}/{role}",
@@ -65,39 +104,43 @@ def like(
     )
 
 
-def reshape_op(source: Tensor, target: Tensor) -> Op:
+def emit(ops: list[Op], op: Op) -> Tensor:
+    """Appends the op, and returns its result."""
+    ops.append(op)
+    return op.outputs[0]
+
+
+def reshape_op(source: Tensor, result: Tensor) -> Op:
     """The RESHAPE from one tensor to another."""
-    if not target.sizes:  # older runtimes take an empty constant for no constant
-        return make("RESHAPE", (source,), target, new_shape=())
-    return make("RESHAPE", (source, integers(target, "shape", target.sizes)), target)
+    if not result.sizes:  # older runtimes take an empty constant for no constant
+        return make("RESHAPE", (source,), result, new_shape=())
+    return make("RESHAPE", (source, integers(result, "shape", result.sizes)), result)
 
 
-def ending_in(ops: list[Op], target: Tensor) -> list[Op]:
-    """The ops, with the last one's result written to `target`: by a RESHAPE, if that needs one."""
-    result = ops[-1].outputs[0]
-    if result.sizes == target.sizes:
-        return [*ops[:-1], ops[-1].with_tensors({result: target})]
-    return [*ops, reshape_op(result, target)]
+def ending_in(ops: list[Op], result: Tensor) -> list[Op]:
+    """The ops, with the last one writing `result`: by a RESHAPE, if that needs one."""
+    last = ops[-1].outputs[0]
+    if last.sizes == result.sizes:
+        return [*ops[:-1], ops[-1].with_tensors({last: result})]
+    return [*ops, reshape_op(last, result)]
 
 
-def reshaped(
-    source: Tensor, reshape: Callable[[tuple[int, ...]], tuple[int, ...]], ops: list[Op]
-) -> Tensor:
+def reshaped(source: Tensor, reshape: Callable[[Shape], Shape], ops: list[Op]) -> Tensor:
     """`source` in another shape. Unless it is a constant, this appends a RESHAPE to `ops`."""
     shape = reshape(source.shape)
     if shape == source.shape and reshape(source.sizes) == source.sizes:
         return source
     if source.data is not None and not (source.sparse or source.companions):
         return replace(source, shape=shape, shape_signature=(), index=-1, extras=None)
-    target = like(source, "reshaped", reshape)
-    target.annotations = source.annotations
+    result = like(source, "reshaped", reshape)
+    result.annotations = source.annotations
     weight_op = source.weight_op
     if weight_op is not None and weight_op.operands[0].is_readable:
         halves = reshaped(weight_op.operands[0], reshape, ops)
-        target.weight_op = replace(weight_op, inputs=(halves,), outputs=(target,), index=-1)
+        result.weight_op = replace(weight_op, inputs=(halves,), outputs=(result,), index=-1)
     else:
-        ops.append(reshape_op(source, target))
-    return target
+        ops.append(reshape_op(source, result))
+    return result
 
 
 def unreshapable(*tensors: Tensor) -> str | None:
@@ -112,3 +155,8 @@ def unreshapable(*tensors: Tensor) -> str | None:
         if tensor.quantization is not None and len(tensor.quantization.scales) > 1:
             return "a tensor is quantized per channel"
     return None
+
+
+def unreshapable_ends(op: Op) -> str | None:
+    """Why RESHAPEs cannot stand before the op's first input and after its result, if so."""
+    return unreshapable(op.operands[0], op.outputs[0])

@@ -15,7 +15,7 @@ from tac_opt.runtime.engines import GpuModel
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.writer import model_bytes
-from tac_opt.transforms.rewrites import BUILT_IN, tables
+from tac_opt.transforms.rewrites import BUILT_IN, weights
 from testkit.graphs import Graph, save
 from tests.resources import require_gpu, standalone_model
 from tests.transforms.random_ops import CASES, depthwise, transposed_conv
@@ -30,7 +30,7 @@ SUMMING += ["DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"]
 @pytest.fixture(autouse=True, scope="module")
 def small_buffers():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "MAX_BUFFER_BYTES", 256)
+        patch.setattr(weights, "MAX_BUFFER_BYTES", 256)
         yield
 
 

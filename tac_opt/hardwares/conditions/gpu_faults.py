@@ -28,7 +28,7 @@ from tac_opt.hardwares.conditions.operands import (
 )
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import HYBRID, Op, Tensor
-from tac_opt.transforms.rewrites.tables import MAX_BUFFER_BYTES
+from tac_opt.transforms.rewrites.weights import MAX_BUFFER_BYTES
 
 LANES = 4  # it stores a last axis in groups of this many values
 _EXACT_INTEGERS = 2**24  # in a float32

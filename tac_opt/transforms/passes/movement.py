@@ -10,7 +10,11 @@ from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.patterns import PREVIOUS, Chain, Match, Node, OneOf
 from tac_opt.transforms.permutations import Permutation, transposed
 from tac_opt.transforms.rewrite import like, reshape_op, reshaped, unreshapable
-from tac_opt.transforms.rewrites.indexing import GatherNdToGather, gather_at, joined_coordinates
+from tac_opt.transforms.rewrites.indexing import (
+    gather_at,
+    joined_coordinates,
+    unusable_coordinates,
+)
 from tac_opt.transforms.windows import cut, progression, window_of, window_op
 
 RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
@@ -99,7 +103,7 @@ def slice_gathers(draft: Draft, match: Match) -> Parts:
 def join_coordinates(draft: Draft, match: Match) -> Parts:
     """GATHER_ND(x, CONCATENATION(i, j)) -> GATHER(x, i * width + j), as in sampling a grid."""
     op, joining = match.ops
-    if not only_moves(op, draft) or GatherNdToGather().mismatch(op) or not draft.is_refused(op):
+    if not only_moves(op, draft) or unusable_coordinates(op) or not draft.is_refused(op):
         return None
     data, indices = op.operands[:2]
     depth, column = indices.shape[-1], (*indices.sizes[:-1], 1)

@@ -1,4 +1,5 @@
 """Rewrites that spell out what an op broadcasts."""
+# ruff: noqa: N802
 
 import math
 from dataclasses import replace
@@ -9,13 +10,16 @@ from tac_opt.base import MIB
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import FULL_RANK, Shape, padded, resized, to_full_rank
 from tac_opt.transforms.rewrite import (
-    Rewrite,
+    Built,
+    emit,
     ending_in,
     integers,
     like,
     reshape_op,
     reshaped,
+    rewrite,
     unreshapable,
+    unreshapable_ends,
 )
 from tac_opt.transforms.versions import make, remake
 
@@ -36,14 +40,14 @@ def _unbroadcastable(shapes: list[Shape], result: Shape) -> str | None:
     return None
 
 
-def _tile(source: Tensor, target: Tensor) -> list[Op]:
+def _tile(source: Tensor, result: Tensor) -> list[Op]:
     ops: list[Op] = []
-    rank = len(target.shape)
-    repeats = [b // a for a, b in zip(padded(source.shape, rank), target.shape, strict=True)]
+    rank = len(result.shape)
+    repeats = [b // a for a, b in zip(padded(source.shape, rank), result.shape, strict=True)]
     if math.prod(repeats) == 1:
-        return [reshape_op(source, target)]
+        return [reshape_op(source, result)]
     source = reshaped(source, lambda shape: padded(shape, rank), ops)
-    return [*ops, make("TILE", (source, integers(target, "repeats", repeats)), target)]
+    return [*ops, make("TILE", (source, integers(result, "repeats", repeats)), result)]
 
 
 def _broadcast(source: Tensor, onto: Tensor, inner: int, ops: list[Op]) -> Tensor:
@@ -52,167 +56,115 @@ def _broadcast(source: Tensor, onto: Tensor, inner: int, ops: list[Op]) -> Tenso
     def spread(shape: Shape) -> Shape:
         return shape[: len(shape) - inner] + source.shape[len(source.shape) - inner :]
 
-    target = like(source, f"for_{onto.name}")
-    target.shape = spread(onto.shape)
-    target.shape_signature = spread(onto.sizes) if OPEN in onto.sizes else ()
-    if target.shape == source.shape:
+    result = like(source, f"for_{onto.name}")
+    result.shape = spread(onto.shape)
+    result.shape_signature = spread(onto.sizes) if OPEN in onto.sizes else ()
+    if result.shape == source.shape:
         return source
-    if source.is_readable and source.dtype != "int4" and target.nbytes <= MAX_BROADCAST_BYTES:
-        whole = np.broadcast_to(source.values(), target.shape)
-        return replace(target, data=Buffer(target.nbytes, lambda: memoryview(whole.tobytes())))
-    ops += _tile(source, target)
-    return target
+    if source.is_readable and source.dtype != "int4" and result.nbytes <= MAX_BROADCAST_BYTES:
+        whole = np.broadcast_to(source.values(), result.shape)
+        return replace(result, data=Buffer.lazy(result.nbytes, lambda: whole))
+    ops += _tile(source, result)
+    return result
 
 
-class BroadcastToTile(Rewrite):
+@rewrite("BROADCAST_TO", unless=unreshapable_ends)
+def BroadcastToTile(op: Op) -> Built:
     """BROADCAST_TO(x) -> TILE(RESHAPE(x))."""
-
-    op_types = ("BROADCAST_TO",)
-
-    def mismatch(self, op: Op) -> str | None:
-        data, output = op.operands[0], op.outputs[0]
-        return unreshapable(data, output) or _unbroadcastable([data.sizes], output.sizes)
-
-    def build(self, op: Op) -> list[Op]:
-        return _tile(op.operands[0], op.outputs[0])
+    data, output = op.operands[0], op.outputs[0]
+    return _unbroadcastable([data.sizes], output.sizes) or _tile(data, output)
 
 
-class PadOperands(Rewrite):
+@rewrite(*BROADCASTING_OPS)
+def PadOperands(op: Op) -> Built:
     """An op that broadcasts -> the same with every operand at rank 4, between RESHAPEs."""
-
-    op_types = BROADCASTING_OPS
-
-    def mismatch(self, op: Op) -> str | None:
-        ranks = [len(tensor.shape) for tensor in op.tensors]
-        if max(ranks) > FULL_RANK or min(ranks) == FULL_RANK or ranks[-1] != max(ranks):
-            return "it has no tensor below rank 4, or one above"
-        return unreshapable(*op.tensors)
-
-    def build(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        # Accelerators take a single value for a branch only below rank 2.
-        single = [t for t in op.operands[1:] if op.type == "SELECT_V2" and t.sizes in ((), (1,))]
-        full = {t: reshaped(t, to_full_rank, ops) for t in op.operands if t not in single}
-        result = like(op.outputs[0], "padded", to_full_rank)
-        ops.append(remake(op, [full.get(tensor, tensor) for tensor in op.operands], [result]))
-        return ending_in(ops, op.outputs[0])
+    ranks, ops = [len(tensor.shape) for tensor in op.tensors], list[Op]()
+    if max(ranks) > FULL_RANK or min(ranks) == FULL_RANK or ranks[-1] != max(ranks):
+        return "it has no tensor below rank 4, or one above"
+    if reason := unreshapable(*op.tensors):
+        return reason
+    # Accelerators take a single value for a branch only below rank 2.
+    single = [t for t in op.operands[1:] if op.type == "SELECT_V2" and t.sizes in ((), (1,))]
+    full = {t: reshaped(t, to_full_rank, ops) for t in op.operands if t not in single}
+    result = like(op.outputs[0], "padded", to_full_rank)
+    ops.append(remake(op, [full.get(tensor, tensor) for tensor in op.operands], [result]))
+    return ending_in(ops, op.outputs[0])
 
 
-class BroadcastOperands(Rewrite):
+@rewrite(*BROADCASTING_OPS)
+def BroadcastOperands(op: Op) -> Built:
     """An op that broadcasts -> the same on operands that have the result's shape, or one value."""
-
-    op_types = BROADCASTING_OPS
-
-    def mismatch(self, op: Op) -> str | None:
-        result = op.outputs[0].sizes
-        if not any(t.sizes != result and t.sizes not in ((), (1,)) for t in op.operands):
-            return "it broadcasts at most single values"
-        return unreshapable(*op.tensors) or _unbroadcastable([t.sizes for t in op.operands], result)
-
-    def build(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        result = op.outputs[0]
-        whole = [t if t.sizes in ((), (1,)) else _broadcast(t, result, 0, ops) for t in op.operands]
-        return [*ops, remake(op, whole, op.outputs)]
+    result, shapes, ops = op.outputs[0], [tensor.sizes for tensor in op.operands], list[Op]()
+    if all(shape in ((), (1,), result.sizes) for shape in shapes):
+        return "it broadcasts at most single values"
+    if reason := unreshapable(*op.tensors) or _unbroadcastable(shapes, result.sizes):
+        return reason
+    whole = [t if t.sizes in ((), (1,)) else _broadcast(t, result, 0, ops) for t in op.operands]
+    return [*ops, remake(op, whole, op.outputs)]
 
 
-class SpreadConstant(Rewrite):
+@rewrite(*BROADCASTING_OPS)
+def SpreadConstant(op: Op) -> Built:
     """An op with a constant of one integer or boolean -> the same with that along the last axis."""
-
-    op_types = BROADCASTING_OPS
-
-    def mismatch(self, op: Op) -> str | None:
-        if not any(map(_is_single, op.operands)):
-            return "it has no constant of one int32 or boolean"
-        is_fixed = not op.outputs[0].dynamic and max(op.outputs[0].sizes, default=0) > 1
-        return None if is_fixed else "its result has no fixed size above 1"
-
-    def build(self, op: Op) -> list[Op]:
-        sizes = op.outputs[0].sizes
-        axis = max(axis for axis, size in enumerate(sizes) if size > 1)
-        shape = resized((1,) * len(sizes), {axis: sizes[axis]})
-        spread = {
-            tensor: Tensor.constant(f"{op.name}/spread", np.full(shape, tensor.values().flat[0]))
-            for tensor in filter(_is_single, op.operands)
-        }
-        return [remake(op, op.with_tensors(spread).inputs, op.outputs)]
+    plain = (t for t in op.operands if t.dtype in ("int32", "bool") and not t.is_quantized)
+    if not (singles := [tensor for tensor in plain if tensor.is_readable and tensor.elements == 1]):
+        return "it has no constant of one int32 or boolean"
+    if op.outputs[0].dynamic or max(sizes := op.outputs[0].sizes, default=0) <= 1:
+        return "its result has no fixed size above 1"
+    axis = max(axis for axis, size in enumerate(sizes) if size > 1)
+    shape, name = resized((1,) * len(sizes), {axis: sizes[axis]}), f"{op.name}/spread"
+    spread = {t: Tensor.constant(name, np.full(shape, t.values().flat[0])) for t in singles}
+    return [remake(op, op.with_tensors(spread).inputs, op.outputs)]
 
 
-def _is_single(tensor: Tensor) -> bool:
-    is_plain = tensor.dtype in ("int32", "bool") and not tensor.is_quantized
-    return is_plain and tensor.is_readable and tensor.elements == 1
-
-
-class SelectToSelectV2(Rewrite):
+@rewrite("SELECT")
+def SelectToSelectV2(op: Op) -> Built:
     """SELECT -> SELECT_V2, with a vector of conditions along the first axis reshaped to fit."""
-
-    op_types = ("SELECT",)
-
-    def mismatch(self, op: Op) -> str | None:
-        is_whole = op.operands[0].sizes == op.outputs[0].sizes
-        return None if is_whole else unreshapable(*op.tensors)
-
-    def build(self, op: Op) -> list[Op]:
-        ops, rank = list[Op](), len(op.outputs[0].shape)
-        condition = reshaped(op.operands[0], lambda s: s + (1,) * (rank - len(s)), ops)
-        return [*ops, make("SELECT_V2", (condition, *op.inputs[1:]), op.outputs[0])]
+    if op.operands[0].sizes != op.outputs[0].sizes and (reason := unreshapable(*op.tensors)):
+        return reason
+    ops, rank = list[Op](), len(op.outputs[0].shape)
+    condition = reshaped(op.operands[0], lambda s: s + (1,) * (rank - len(s)), ops)
+    return [*ops, make("SELECT_V2", (condition, *op.inputs[1:]), op.outputs[0])]
 
 
-class _MatmulRewrite(Rewrite):
-    def mismatch(self, op: Op) -> str | None:
-        if len(op.operands) != 2 or any(len(tensor.shape) < 2 for tensor in op.tensors):
-            return "it does not multiply two matrices"
-        if any(OPEN in tensor.sizes[-2:] for tensor in op.tensors):
-            return "its matrices are not of fixed size"
-        batches = [tensor.sizes[:-2] for tensor in op.operands]
-        return unreshapable(*op.tensors) or _unbroadcastable(batches, op.outputs[0].sizes[:-2])
+def _unusable_matrices(op: Op) -> str | None:
+    if len(op.operands) != 2 or any(len(tensor.shape) < 2 for tensor in op.tensors):
+        return "it does not multiply two matrices"
+    if any(OPEN in tensor.sizes[-2:] for tensor in op.tensors):
+        return "its matrices are not of fixed size"
+    batches = [tensor.sizes[:-2] for tensor in op.operands]
+    return unreshapable(*op.tensors) or _unbroadcastable(batches, op.outputs[0].sizes[:-2])
 
 
-class TileMatmulBatches(_MatmulRewrite):
+@rewrite("BATCH_MATMUL", unless=_unusable_matrices)
+def TileMatmulBatches(op: Op) -> Built:
     """A BATCH_MATMUL that broadcasts -> the same on operands that have the result's batches."""
-
-    op_types = ("BATCH_MATMUL",)
-
-    def mismatch(self, op: Op) -> str | None:
-        is_whole = len({tensor.sizes[:-2] for tensor in op.tensors}) == 1
-        return "it does not broadcast" if is_whole else super().mismatch(op)
-
-    def build(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        whole = [_broadcast(tensor, op.outputs[0], 2, ops) for tensor in op.operands]
-        return [*ops, remake(op, whole, op.outputs)]
+    if len({tensor.sizes[:-2] for tensor in op.tensors}) == 1:
+        return "it does not broadcast"
+    ops: list[Op] = []
+    whole = [_broadcast(tensor, op.outputs[0], 2, ops) for tensor in op.operands]
+    return [*ops, remake(op, whole, op.outputs)]
 
 
-class SwapMatmul(_MatmulRewrite):
+@rewrite("BATCH_MATMUL", unless=_unusable_matrices)
+def SwapMatmul(op: Op) -> Built:
     """BATCH_MATMUL(c, x) for a constant c -> the transpose of x's transpose times c's."""
-
-    op_types = ("BATCH_MATMUL",)
-
-    def mismatch(self, op: Op) -> str | None:
-        if reason := super().mismatch(op):
-            return reason
-        left, right = op.operands
-        if not left.is_readable or right.is_constant or left.dtype != right.dtype:
-            return "only its left side must be a constant, of the other's type"
-        return None
-
-    def build(self, op: Op) -> list[Op]:
-        (left, right), output = op.operands, op.outputs[0]
-        ops: list[Op] = []
-        values = left.values() if op.options.get("adj_x") else left.values().swapaxes(-1, -2)
-        shape = values.shape[-2:] if math.prod(values.shape[:-2]) == 1 else values.shape
-        data = Buffer(left.nbytes, lambda: memoryview(values.tobytes()))
-        weights = replace(like(left, "transposed"), shape=shape, data=data)
-        if not op.options.get("adj_y"):
-            ops.append(_transposed(right))
-            right = ops[-1].outputs[0]
-        result = like(output, "swapped", _flipped)
-        if len(shape) == 2:
-            result.shape, result.shape_signature = (
-                own and (*own[:-1], shape[-1]) for own in (right.shape, right.shape_signature)
-            )
-        ops.append(remake(op, (right, weights), [result], adj_x=False, adj_y=False))
-        return ending_in([*ops, _transposed(result)], output)
+    (left, right), output, ops = op.operands, op.outputs[0], list[Op]()
+    if not left.is_readable or right.is_constant or left.dtype != right.dtype:
+        return "only its left side must be a constant, of the other's type"
+    values = left.values() if op.options.get("adj_x") else left.values().swapaxes(-1, -2)
+    shape = values.shape[-2:] if math.prod(values.shape[:-2]) == 1 else values.shape
+    data = Buffer.lazy(left.nbytes, lambda: values)
+    weights = replace(like(left, "transposed"), shape=shape, data=data)
+    if not op.options.get("adj_y"):
+        right = emit(ops, _transposed(right))
+    result = like(output, "swapped", _flipped)
+    if len(shape) == 2:
+        result.shape, result.shape_signature = (
+            sizes and (*sizes[:-1], shape[-1]) for sizes in (right.shape, right.shape_signature)
+        )
+    ops.append(remake(op, (right, weights), [result], adj_x=False, adj_y=False))
+    return ending_in([*ops, _transposed(result)], output)
 
 
 def _flipped(shape: Shape) -> Shape:

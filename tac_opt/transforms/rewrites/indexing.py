@@ -1,4 +1,5 @@
 """Rewrites of ops that pick values by their positions."""
+# ruff: noqa: N802
 
 import math
 from collections.abc import Sequence
@@ -9,12 +10,15 @@ import numpy as np
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import plain_axis, product, resized
 from tac_opt.transforms.rewrite import (
-    Rewrite,
+    Built,
+    emit,
     ending_in,
     integers,
     like,
     reshaped,
+    rewrite,
     unreshapable,
+    unreshapable_ends,
 )
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import window_op
@@ -33,8 +37,7 @@ def _in_int32(indices: Tensor, ops: list[Op]) -> Tensor:
         return indices
     if indices.is_readable:
         return Tensor.constant(f"{indices.name}/int32", indices.values().astype(np.int32))
-    ops.append(make("CAST", [indices], replace(like(indices, "int32"), dtype="int32")))
-    return ops[-1].outputs[0]
+    return emit(ops, make("CAST", [indices], replace(like(indices, "int32"), dtype="int32")))
 
 
 def _gather(data: Tensor, flat: Tensor, axis: int, output: Tensor, ops: list[Op]) -> list[Op]:
@@ -45,49 +48,39 @@ def _gather(data: Tensor, flat: Tensor, axis: int, output: Tensor, ops: list[Op]
     return ending_in([*ops, make("GATHER", (data, flat), rows, axis=axis)], output)
 
 
-class FlattenGather(Rewrite):
+@rewrite("GATHER", unless=_unusable_indices)
+def FlattenGather(op: Op) -> Built:
     """GATHER(x, i) -> RESHAPE(GATHER(x, j)), where j is i as a vector of int32."""
-
-    op_types = ("GATHER",)
-
-    def mismatch(self, op: Op) -> str | None:
-        if reason := _unusable_indices(op):
-            return reason
-        data, indices = op.operands[:2]
-        axis = plain_axis(op.options.get("axis", 0), len(data.shape))
-        if axis is None or op.options.get("batch_dims"):
-            return "its axis is out of range, or it gathers batch by batch"
-        if op.outputs[0].sizes != data.sizes[:axis] + indices.sizes + data.sizes[axis + 1 :]:
-            return "its shapes are not recorded"
-        is_flat = len(indices.shape) == 1 and indices.dtype == "int32"
-        return "its indices are a vector of int32" if is_flat else None
-
-    def build(self, op: Op) -> list[Op]:
-        (data, indices), ops = op.operands[:2], list[Op]()
-        flat = reshaped(_in_int32(indices, ops), lambda s: (product(s),), ops)
-        return _gather(data, flat, op.options.get("axis", 0) % len(data.shape), op.outputs[0], ops)
+    (data, indices), ops = op.operands[:2], list[Op]()
+    axis = plain_axis(op.options.get("axis", 0), len(data.shape))
+    if axis is None or op.options.get("batch_dims"):
+        return "its axis is out of range, or it gathers batch by batch"
+    if op.outputs[0].sizes != data.sizes[:axis] + indices.sizes + data.sizes[axis + 1 :]:
+        return "its shapes are not recorded"
+    if len(indices.shape) == 1 and indices.dtype == "int32":
+        return "its indices are a vector of int32"
+    flat = reshaped(_in_int32(indices, ops), lambda s: (product(s),), ops)
+    return _gather(data, flat, axis, op.outputs[0], ops)
 
 
-class GatherNdToGather(Rewrite):
+def unusable_coordinates(op: Op) -> str | None:
+    """Why a GATHER_ND cannot be a GATHER, if so."""
+    if reason := _unusable_indices(op):
+        return reason
+    data, indices = op.operands[:2]
+    depth = indices.sizes[-1] if indices.sizes else 0
+    if not 0 < depth <= len(data.shape) or OPEN in data.sizes[1:depth]:
+        return "it indexes no axes, or some of open size"
+    is_recorded = op.outputs[0].sizes == indices.sizes[:-1] + data.sizes[depth:]
+    return None if is_recorded else "its shapes are not recorded"
+
+
+@rewrite("GATHER_ND", unless=unusable_coordinates)
+def GatherNdToGather(op: Op) -> Built:
     """GATHER_ND(x, i) -> GATHER along the indexed axes of x, merged into one."""
-
-    op_types = ("GATHER_ND",)
-
-    def mismatch(self, op: Op) -> str | None:
-        if reason := _unusable_indices(op):
-            return reason
-        data, indices = op.operands[:2]
-        depth = indices.sizes[-1] if indices.sizes else 0
-        if not 0 < depth <= len(data.shape) or OPEN in data.sizes[1:depth]:
-            return "it indexes no axes, or some of open size"
-        if op.outputs[0].sizes != indices.sizes[:-1] + data.sizes[depth:]:
-            return "its shapes are not recorded"
-        return None
-
-    def build(self, op: Op) -> list[Op]:
-        (data, indices), ops = op.operands[:2], list[Op]()
-        flat = _positions(_in_int32(indices, ops), data.shape[: indices.shape[-1]], ops)
-        return gather_at(op, flat, ops)
+    (data, indices), ops = op.operands[:2], list[Op]()
+    flat = _positions(_in_int32(indices, ops), data.shape[: indices.shape[-1]], ops)
+    return gather_at(op, flat, ops)
 
 
 def gather_at(op: Op, positions: Tensor, ops: list[Op]) -> list[Op]:
@@ -102,11 +95,9 @@ def joined_coordinates(columns: Sequence[Tensor], sizes: Sequence[int], ops: lis
     total = None
     for axis, term in enumerate(columns):
         if (stride := math.prod(sizes[axis + 1 :])) != 1:
-            ops.append(make("MUL", (term, integers(term, "stride", [stride])), like(term, "far")))
-            term = ops[-1].outputs[0]
-        if total is not None:
-            ops.append(make("ADD", (total, term), like(term, "sum")))
-        total = term if total is None else ops[-1].outputs[0]
+            factor = integers(term, "stride", [stride])
+            term = emit(ops, make("MUL", (term, factor), like(term, "far")))
+        total = term if total is None else emit(ops, make("ADD", (total, term), like(term, "sum")))
     assert total is not None
     return reshaped(total, lambda shape: (product(shape),), ops)
 
@@ -122,7 +113,7 @@ def _positions(indices: Tensor, sizes: tuple[int, ...], ops: list[Op]) -> Tensor
     if indices.is_readable:
         strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
         flat = like(indices, "positions", lambda shape: (count(shape),))
-        flat.data = Buffer(flat.nbytes, lambda: _dot(indices, strides))
+        flat.data = Buffer.lazy(flat.nbytes, lambda: (indices.values() @ strides).astype(np.int32))
         return flat
     rows = reshaped(indices, lambda shape: (1, 1, count(shape), shape[-1]), ops)
     columns = [like(rows, f"axis{n}", lambda shape: (*shape[:-1], 1)) for n in range(len(sizes))]
@@ -130,55 +121,37 @@ def _positions(indices: Tensor, sizes: tuple[int, ...], ops: list[Op]) -> Tensor
     return joined_coordinates(columns, sizes, ops)
 
 
-def _dot(indices: Tensor, strides: list[int]) -> memoryview:
-    return memoryview((indices.values() @ np.array(strides)).astype(np.int32).tobytes())
-
-
-class BoolsAsFloats(Rewrite):
+@rewrite(*"BROADCAST_TO GATHER GATHER_ND PACK PAD REVERSE_V2 SLICE STRIDED_SLICE TILE".split())
+def BoolsAsFloats(op: Op) -> Built:
     """An op that moves booleans -> the same on zeros and ones, between CASTs."""
-
-    op_types = (
-        *("BROADCAST_TO", "GATHER", "GATHER_ND", "PACK", "PAD", "REVERSE_V2"),
-        *("SLICE", "STRIDED_SLICE", "TILE"),
-    )
-
-    def mismatch(self, op: Op) -> str | None:
-        is_bool = len(op.outputs) == 1 and op.operands[0].dtype == op.outputs[0].dtype == "bool"
-        return None if is_bool else "it does not move booleans"
-
-    def build(self, op: Op) -> list[Op]:
-        floats, ops = {}, []
-        for tensor in dict.fromkeys(tensor for tensor in op.tensors if tensor.dtype == "bool"):
-            floats[tensor] = replace(like(tensor, "as_float"), dtype="float32")
-            if tensor.is_readable:
-                floats[tensor].data = Buffer.of(tensor.values().astype(np.float32))
-            elif tensor in op.operands:
-                ops.append(make("CAST", [tensor], floats[tensor]))
-        moving = op.with_tensors(floats)
-        moving = remake(moving, moving.inputs, moving.outputs)
-        return [*ops, moving, make("CAST", moving.outputs, op.outputs[0])]
+    if not (len(op.outputs) == 1 and op.operands[0].dtype == op.outputs[0].dtype == "bool"):
+        return "it does not move booleans"
+    floats, ops = {}, []
+    for tensor in dict.fromkeys(tensor for tensor in op.tensors if tensor.dtype == "bool"):
+        floats[tensor] = replace(like(tensor, "as_float"), dtype="float32")
+        if tensor.is_readable:
+            floats[tensor].data = Buffer.of(tensor.values().astype(np.float32))
+        elif tensor in op.operands:
+            ops.append(make("CAST", [tensor], floats[tensor]))
+    moving = op.with_tensors(floats)
+    moving = remake(moving, moving.inputs, moving.outputs)
+    return [*ops, moving, make("CAST", moving.outputs, op.outputs[0])]
 
 
-class OneHotToSelect(Rewrite):
+@rewrite("ONE_HOT", unless=unreshapable_ends)
+def OneHotToSelect(op: Op) -> Built:
     """ONE_HOT(i, n, on, off) -> SELECT_V2(EQUAL(i, [0, ..., n - 1]), on, off)."""
-
-    op_types = ("ONE_HOT",)
-
-    def mismatch(self, op: Op) -> str | None:
-        indices, output = op.operands[0], op.outputs[0]
-        axis = plain_axis(op.options.get("axis", 0), len(output.shape))
-        if axis is None or len(op.operands) != 4 or op.integers(1) != [output.sizes[axis]]:
-            return "its depth is not a constant"
-        if indices.dtype not in ("int32", "int64") or len(indices.shape) + 1 != len(output.shape):
-            return "its indices are no integers, or its shapes are not recorded"
-        return unreshapable(indices, output) if output.shape[axis] < 2**20 else "it is too deep"
-
-    def build(self, op: Op) -> list[Op]:
-        output, ops = op.outputs[0], list[Op]()
-        axis = op.options.get("axis", 0) % len(output.shape)
-        column = reshaped(op.operands[0], lambda shape: (*shape[:axis], 1, *shape[axis:]), ops)
-        shape = resized((1,) * len(output.shape), {axis: output.shape[axis]})
-        steps = np.arange(output.shape[axis], dtype=column.dtype).reshape(shape)
-        hits = replace(like(output, "hits"), dtype="bool", quantization=None)
-        ops.append(make("EQUAL", (column, Tensor.constant(f"{op.name}/steps", steps)), hits))
-        return [*ops, make("SELECT_V2", (hits, *op.inputs[2:]), output)]
+    indices, output, ops = op.operands[0], op.outputs[0], list[Op]()
+    axis = plain_axis(op.options.get("axis", 0), len(output.shape))
+    if axis is None or len(op.operands) != 4 or op.integers(1) != [output.sizes[axis]]:
+        return "its depth is not a constant"
+    if indices.dtype not in ("int32", "int64") or len(indices.shape) + 1 != len(output.shape):
+        return "its indices are no integers, or its shapes are not recorded"
+    if output.shape[axis] >= 2**20:
+        return "it is too deep"
+    column = reshaped(indices, lambda shape: (*shape[:axis], 1, *shape[axis:]), ops)
+    shape = resized((1,) * len(output.shape), {axis: output.shape[axis]})
+    steps = np.arange(output.shape[axis], dtype=column.dtype).reshape(shape)
+    hits = replace(like(output, "hits"), dtype="bool", quantization=None)
+    ops.append(make("EQUAL", (column, Tensor.constant(f"{op.name}/steps", steps)), hits))
+    return [*ops, make("SELECT_V2", (hits, *op.inputs[2:]), output)]

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tac_opt.graph.op_types import COMPARISONS
 from tac_opt.model import Op, Quantization, Tensor
-from tac_opt.transforms.rewrite import like, reshape_op
+from tac_opt.transforms.rewrite import emit, like, reshape_op
 from tac_opt.transforms.versions import make
-
-_TESTS = frozenset({"EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "NOT_EQUAL"})
 
 
 class Formula:
@@ -21,17 +20,16 @@ class Formula:
 
     def __call__(self, op_type: str, *operands: Tensor | float, **options: Any) -> Tensor:
         """An elementwise op. A number becomes a constant of the last tensor's type."""
-        tensors = [own for own in operands if isinstance(own, Tensor)]
+        tensors = [x for x in operands if isinstance(x, Tensor)]
         dtype = tensors[-1].dtype
-        inputs = [own if isinstance(own, Tensor) else self.constant(own, dtype) for own in operands]
+        inputs = [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
         backwards = zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
         shape = tuple(map(max, backwards))[::-1]
-        result = self.tensor("bool" if op_type in _TESTS else dtype, shape)
+        result = self.tensor("bool" if op_type in COMPARISONS else dtype, shape)
         return self.add(make(op_type, inputs, result, **options))
 
     def add(self, op: Op) -> Tensor:
-        self.ops.append(op)
-        return op.outputs[0]
+        return emit(self.ops, op)
 
     def tensor(
         self, dtype: str, shape: tuple[int, ...], quantization: Quantization | None = None

@@ -1,15 +1,22 @@
 """Forms for moving values, where a kernel is absent or lacks their type."""
+# ruff: noqa: N802
 
 import math
 
+from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
-from tac_opt.transforms.rewrite import Rewrite, integers, unreshapable
+from tac_opt.transforms.axes import resized
+from tac_opt.transforms.rewrite import (
+    Built,
+    integers,
+    rewrite,
+    unreshapable_ends,
+)
 from tac_opt.transforms.substitutes.formula import Formula
 from tac_opt.transforms.versions import make, remake
 
 _MOST_JOINED = 10
 _HALF = 2**16
-_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"}
 # The positions of the operands whose values reach the result.
 _MOVED = {
     **dict.fromkeys(
@@ -27,96 +34,70 @@ _PICKING = dict.fromkeys(["REDUCE_MAX", "REDUCE_MIN"], slice(1))
 _PICKING |= dict.fromkeys(["MAXIMUM", "MINIMUM"], slice(2))
 
 
-class MoveAsFloats(Rewrite):
+@rewrite(*_MOVED, *_PICKING)
+def MoveAsFloats(op: Op) -> Built:
     """An op that moves integers or booleans -> the same on floats, between CASTs.
 
     A float cannot hold every int32, so those move in two halves.
     """
-
-    op_types = (*_MOVED, *_PICKING)
-
-    def mismatch(self, op: Op) -> str | None:
-        result = op.outputs[0]
-        dtypes = ("bool", "int8", "uint8", "int16", *["int32"] * (op.type in _MOVED))
-        if any(x and x.dtype != result.dtype for x in op.inputs[(_MOVED | _PICKING)[op.type]]):
-            return "it converts what it moves"
-        if result.is_quantized and op.type in _HEEDING_SCALES:
-            return "its kernel heeds the scale"
-        return None if result.dtype in dtypes else "it has no integers"
-
-    def build(self, op: Op) -> list[Op]:
-        result, f = op.outputs[0], Formula(op.outputs[0])
-        positions = range(len(op.inputs))[(_MOVED | _PICKING)[op.type]]
-        parts = {n: self._parts(f, x) for n in positions if (x := op.inputs[n])}
-        moved = []
-        for half in range(1 + (result.dtype == "int32")):
-            inputs = [parts[n][half] if n in parts else x for n, x in enumerate(op.inputs)]
-            floats = f.add(remake(op, inputs, [f.tensor("float32", result.shape)]))
-            moved.append(f.cast(floats, result.dtype))
-        return f.ending_in(f("ADD", moved[0], f("MUL", moved[1], _HALF)) if moved[1:] else moved[0])
-
-    def _parts(self, f: Formula, x: Tensor) -> list[Tensor]:
-        if x.is_readable:
-            values = (
-                [x.values() % _HALF, x.values() // _HALF] if x.dtype == "int32" else [x.values()]
-            )
-            return [f.constant(own, "float32") for own in values]
-        if x.dtype != "int32":
-            return [f.cast(x, "float32")]
-        high = f("DIV", x, _HALF)
-        return [f.cast(own, "float32") for own in (f("SUB", x, f("MUL", high, _HALF)), high)]
+    result, f = op.outputs[0], Formula(op.outputs[0])
+    positions = range(len(op.inputs))[_MOVED.get(op.type) or _PICKING[op.type]]
+    sources = {n: x for n in positions if (x := op.inputs[n])}
+    if any(x.dtype != result.dtype for x in sources.values()):
+        return "it converts what it moves"
+    if result.is_quantized and op.type in _HEEDING_SCALES:
+        return "its kernel heeds the scale"
+    if result.dtype not in ("bool", "int8", "uint8", "int16", *["int32"] * (op.type in _MOVED)):
+        return "it has no integers"
+    parts, moved = {n: _as_floats(f, x) for n, x in sources.items()}, []
+    for half in range(1 + (result.dtype == "int32")):
+        inputs = [parts[n][half] if n in parts else x for n, x in enumerate(op.inputs)]
+        floats = f.add(remake(op, inputs, [f.tensor("float32", result.shape)]))
+        moved.append(f.cast(floats, result.dtype))
+    return f.ending_in(f("ADD", moved[0], f("MUL", moved[1], _HALF)) if moved[1:] else moved[0])
 
 
-class NestConcatenation(Rewrite):
+def _as_floats(f: Formula, x: Tensor) -> list[Tensor]:
+    if x.is_readable:
+        halves = [x.values() % _HALF, x.values() // _HALF] if x.dtype == "int32" else [x.values()]
+        return [f.constant(half, "float32") for half in halves]
+    if x.dtype != "int32":
+        return [f.cast(x, "float32")]
+    high = f("DIV", x, _HALF)
+    return [f.cast(half, "float32") for half in (f("SUB", x, f("MUL", high, _HALF)), high)]
+
+
+@rewrite("CONCATENATION")
+def NestConcatenation(op: Op) -> Built:
     """A CONCATENATION of over ten tensors -> one of those of ten each. An activation follows."""
+    parts, result, f = op.operands, op.outputs[0], Formula(op.outputs[0])
+    ranks, clamp = {len(tensor.shape) for tensor in op.tensors}, CLAMPS.get(op.activation)
+    if len(ranks) > 1 or 0 in ranks or (op.activation and not clamp):
+        return "it has no common axis, or an unknown activation"
+    if not clamp and len(parts) <= _MOST_JOINED:
+        return "it is simple already"
+    axis = op.options.get("axis", 0) % len(result.shape)
 
-    op_types = ("CONCATENATION",)
+    def joined(parts: list[Tensor]) -> Tensor:
+        shape = resized(result.shape, {axis: sum(part.shape[axis] for part in parts)})
+        whole = f.tensor(result.dtype, shape, result.quantization)
+        return f.add(remake(op, parts, [whole], fused_activation_function=0))
 
-    def mismatch(self, op: Op) -> str | None:
-        fused = op.activation
-        ranks = {len(tensor.shape) for tensor in op.tensors}
-        if len(ranks) > 1 or 0 in ranks or (fused and fused not in _ACTIVATIONS):
-            return "it has no common axis, or an unknown activation"
-        return None if fused or len(op.operands) > _MOST_JOINED else "it is simple already"
-
-    def build(self, op: Op) -> list[Op]:
-        result, f = op.outputs[0], Formula(op.outputs[0])
-        axis = op.options.get("axis", 0) % len(result.shape)
-
-        def joined(parts: list[Tensor]) -> Tensor:
-            size = sum(part.shape[axis] for part in parts)
-            shape = (*result.shape[:axis], size, *result.shape[axis + 1 :])
-            whole = f.tensor(result.dtype, shape, result.quantization)
-            return f.add(remake(op, parts, [whole], fused_activation_function=0))
-
-        parts = op.operands
-        while len(parts) > _MOST_JOINED:
-            parts = [
-                joined(parts[n : n + _MOST_JOINED]) for n in range(0, len(parts), _MOST_JOINED)
-            ]
-        whole, fused = joined(parts), op.activation
-        return f.ending_in(f(_ACTIVATIONS[fused], whole) if fused else whole)
+    while len(parts) > _MOST_JOINED:
+        parts = [joined(parts[n : n + _MOST_JOINED]) for n in range(0, len(parts), _MOST_JOINED)]
+    return f.ending_in(f(clamp.op_type, joined(parts)) if clamp else joined(parts))
 
 
-class TileToBroadcast(Rewrite):
+@rewrite("TILE", unless=unreshapable_ends)
+def TileToBroadcast(op: Op) -> Built:
     """TILE(x) -> for each repeated axis, a BROADCAST_TO between RESHAPEs."""
-
-    op_types = ("TILE",)
-
-    def mismatch(self, op: Op) -> str | None:
-        if len(op.integers(1)) != len(op.operands[0].shape):
-            return "its multiples are computed"
-        return unreshapable(op.operands[0], op.outputs[0])
-
-    def build(self, op: Op) -> list[Op]:
-        x, result, f = op.operands[0], op.outputs[0], Formula(op.outputs[0])
-        for axis, times in enumerate(op.integers(1)):
-            if times > 1:
-                outer, inner = (
-                    math.prod(result.shape[:axis]),
-                    math.prod(op.operands[0].shape[axis:]),
-                )
-                inputs = [f.reshape(x, (outer, 1, inner)), integers(x, "to", [outer, times, inner])]
-                repeated = f.tensor(x.dtype, (outer, times, inner), x.quantization)
-                x = f.add(make("BROADCAST_TO", inputs, repeated))
-        return f.ending_in(f.reshape(x, result.shape))
+    x, result, f = op.operands[0], op.outputs[0], Formula(op.outputs[0])
+    if len(op.integers(1)) != len(shape := x.shape):
+        return "its multiples are computed"
+    for axis, times in enumerate(op.integers(1)):
+        if times > 1:
+            outer, inner = math.prod(result.shape[:axis]), math.prod(shape[axis:])
+            inputs = [f.reshape(x, (outer, 1, inner)), integers(x, "to", [outer, times, inner])]
+            repeated = f.tensor(x.dtype, (outer, times, inner), x.quantization)
+            x = f.add(make("BROADCAST_TO", inputs, repeated))
+    return f.ending_in(f.reshape(x, result.shape))

@@ -1,4 +1,5 @@
 """Forms for the types of tensors, and of weights, that a kernel lacks."""
+# ruff: noqa: N802
 
 import math
 from dataclasses import replace
@@ -13,7 +14,13 @@ from tac_opt.transforms.precision.widen import (
     conversion,
     widen,
 )
-from tac_opt.transforms.rewrite import Rewrite, like, reshape_op
+from tac_opt.transforms.rewrite import (
+    Built,
+    Rewrite,
+    like,
+    reshape_op,
+    rewrite,
+)
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
 from tac_opt.transforms.substitutes.formula import Formula
 from tac_opt.transforms.versions import remake
@@ -29,13 +36,9 @@ _OTHERS = tuple(
     "CAST DEQUANTIZE FLOOR_DIV FLOOR_MOD IF NEG ONE_HOT POW QUANTIZE REDUCE_ALL "
     "REDUCE_ANY SQUARE SVDF UNIDIRECTIONAL_SEQUENCE_LSTM WHILE".split()
 )
-_MOVING = VALUE_IDENTITY_OPS | {
-    "DYNAMIC_UPDATE_SLICE",
-    "EMBEDDING_LOOKUP",
-    "FILL",
-    "SELECT",
-    "SELECT_V2",
-}
+_MOVING = VALUE_IDENTITY_OPS.union(
+    "DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP FILL SELECT SELECT_V2".split()
+)
 _INT8_OFFSET = 128
 
 
@@ -79,9 +82,7 @@ class UnpackWeights(Rewrite):
         if source.dtype == tensor.dtype:
             data = replace(source.data, outside=False)
         else:
-            data = Buffer(
-                tensor.nbytes, lambda: memoryview(source.values().astype("<f4").tobytes())
-            )
+            data = Buffer.lazy(tensor.nbytes, lambda: source.values().astype("<f4"))
         data = self._buffers.setdefault((source.data, source.dtype), data)
         return replace(tensor, data=data, weight_op=None, index=-1)
 
@@ -97,16 +98,12 @@ def _depth_multiplier(op: Op) -> int:
     return max(channels, default=1) // max(min(channels, default=1), 1)
 
 
-class SpellOutDepthwise(Rewrite):
+@rewrite("DEPTHWISE_CONV_2D")
+def SpellOutDepthwise(op: Op) -> Built:
     """A DEPTHWISE_CONV_2D -> the same with its true depth_multiplier, and no absent bias."""
-
-    op_types = ("DEPTHWISE_CONV_2D",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return "it is in that form already" if is_spelled_out(op) else None
-
-    def build(self, op: Op) -> list[Op]:
-        return [remake(op, op.operands, op.outputs, depth_multiplier=_depth_multiplier(op))]
+    if is_spelled_out(op):
+        return "it is in that form already"
+    return [remake(op, op.operands, op.outputs, depth_multiplier=_depth_multiplier(op))]
 
 
 class RecurrentWeightsToFloat(WeightsToFloat):
@@ -155,60 +152,44 @@ def _ignores_scales(op: Op) -> bool:
     return op.type in _MOVING and (op.type, dtype) != ("CONCATENATION", "uint8")
 
 
-class QuantizeThroughInt8(Rewrite):
+@rewrite("QUANTIZE")
+def QuantizeThroughInt8(op: Op) -> Built:
     """A QUANTIZE to or from uint8 -> two, with the same values in int8 between them."""
-
-    op_types = ("QUANTIZE",)
-
-    def mismatch(self, op: Op) -> str | None:
-        if any(tensor.dtype == "int8" for tensor in op.tensors):
-            return "it goes through int8 already"
-        unsigned = [tensor for tensor in op.tensors if tensor.dtype == "uint8"]
-        return None if unsigned and all(map(can_be_float, unsigned)) else "it is not for uint8"
-
-    def build(self, op: Op) -> list[Op]:
-        x, result = op.operands[0], op.outputs[0]
-        steps = (result if result.dtype == "uint8" else x).quantization
-        assert steps is not None
-        signed = like(result, "signed")
-        signed.dtype = "int8"
-        signed.quantization = Quantization.of(steps.scales, steps.zero_points - _INT8_OFFSET)
-        return [conversion(x, signed), conversion(signed, result)]
+    x, result = op.operands[0], op.outputs[0]
+    if "int8" in (x.dtype, result.dtype):
+        return "it goes through int8 already"
+    unsigned = [tensor for tensor in (result, x) if tensor.dtype == "uint8"]
+    if not (unsigned and all(map(can_be_float, unsigned)) and (steps := unsigned[0].quantization)):
+        return "it is not for uint8"
+    shifted = Quantization.of(steps.scales, steps.zero_points - _INT8_OFFSET)
+    signed = replace(like(result, "signed"), dtype="int8", quantization=shifted)
+    return [conversion(x, signed), conversion(signed, result)]
 
 
-class CastByQuantizing(Rewrite):
+@rewrite("CAST")
+def CastByQuantizing(op: Op) -> Built:
     """A CAST from or to uint8 -> a DEQUANTIZE or QUANTIZE of those bytes at a scale of 1."""
-
-    op_types = ("CAST",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return None if any(t.dtype == "uint8" for t in op.tensors) else "it is not for uint8"
-
-    def build(self, op: Op) -> list[Op]:
-        x, result = op.operands[0], op.outputs[0]
-        formula = Formula(result)
-        scaled = formula.tensor("uint8", result.shape, Quantization.of(1))
-        if x.dtype == "uint8":  # RESHAPE copies bytes, whatever their scale
-            formula.add(reshape_op(x, scaled))
-            floats = formula.add(conversion(scaled, formula.tensor("float32", result.shape)))
-            return formula.ending_in(formula.cast(floats, result.dtype))
-        # LiteRT clamps a float. An integer wraps around, and so it does in the CAST to int8.
-        if x.dtype == "float32":
-            x = formula("MINIMUM", formula("MAXIMUM", x, 0), 255)
-        shifted = formula("SUB", formula.cast(x, "int32"), _INT8_OFFSET)
-        signed = formula.cast(shifted, "int8", Quantization.of(1, -_INT8_OFFSET))
-        return [*formula.ops, conversion(signed, scaled), reshape_op(scaled, result)]
+    if all(tensor.dtype != "uint8" for tensor in op.tensors):
+        return "it is not for uint8"
+    x, result, f = op.operands[0], op.outputs[0], Formula(op.outputs[0])
+    scaled = f.tensor("uint8", result.shape, Quantization.of(1))
+    if x.dtype == "uint8":  # RESHAPE copies bytes, whatever their scale
+        f.add(reshape_op(x, scaled))
+        floats = f.add(conversion(scaled, f.tensor("float32", result.shape)))
+        return f.ending_in(f.cast(floats, result.dtype))
+    # LiteRT clamps a float. An integer wraps around, and so it does in the CAST to int8.
+    if x.dtype == "float32":
+        x = f("MINIMUM", f("MAXIMUM", x, 0), 255)
+    shifted = f("SUB", f.cast(x, "int32"), _INT8_OFFSET)
+    signed = f.cast(shifted, "int8", Quantization.of(1, -_INT8_OFFSET))
+    return [*f.ops, conversion(signed, scaled), reshape_op(scaled, result)]
 
 
-class CastToComparison(Rewrite):
+@rewrite("CAST")
+def CastToComparison(op: Op) -> Built:
     """CAST(x) to bool -> NOT_EQUAL(x, 0)."""
-
-    op_types = ("CAST",)
-
-    def mismatch(self, op: Op) -> str | None:
-        return None if op.outputs[0].dtype == "bool" else "its result is not boolean"
-
-    def build(self, op: Op) -> list[Op]:
-        x, formula = op.operands[0], Formula(op.outputs[0])
-        x = x if x.dtype in ("int32", "int64") else formula.cast(x, "float32")
-        return formula.ending_in(formula("NOT_EQUAL", x, 0))
+    if op.outputs[0].dtype != "bool":
+        return "its result is not boolean"
+    x, f = op.operands[0], Formula(op.outputs[0])
+    x = x if x.dtype in ("int32", "int64") else f.cast(x, "float32")
+    return f.ending_in(f("NOT_EQUAL", x, 0))
