@@ -68,9 +68,9 @@ class Buffer:
         return cls(len(view), lambda: view)
 
     @classmethod
-    def lazy(cls, size: int, compute: Callable[[], Array], outside: bool = False) -> Buffer:
+    def lazy(cls, size: int, compute: Callable[[], Array]) -> Buffer:
         """The bytes of an array that is computed only if they are asked for."""
-        return cls(size, lambda: memoryview(compute().tobytes()), outside)
+        return cls(size, lambda: memoryview(compute().tobytes()))
 
 
 @dataclass(slots=True, eq=False)
@@ -194,7 +194,7 @@ class Op:
     """One node of the graph. Only the same object is the same op."""
 
     type: str  # a builtin's name, such as CONV_2D, or CUSTOM
-    inputs: tuple[Tensor | None, ...]  # None marks an absent optional input
+    inputs: tuple[Tensor | None, ...]  # None stands for an absent optional input
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # by the schema's field names
     version: int = 1
@@ -289,6 +289,8 @@ class Op:
 
 @dataclass(slots=True, eq=False)
 class Subgraph:
+    """One function of a model: its ops, and the tensors that enter and leave."""
+
     name: str
     ops: list[Op]  # in an order that runs
     inputs: list[Tensor]
@@ -313,6 +315,8 @@ class Signature:
 
 @dataclass(slots=True, eq=False)
 class Model:
+    """A whole `.tflite` file: its subgraphs, its entry points, and what else it holds."""
+
     subgraphs: list[Subgraph]
     signatures: list[Signature] = field(default_factory=list)
     metadata: list[tuple[str, Buffer | None]] = field(default_factory=list)

@@ -20,6 +20,8 @@ _MOST_PACKED = 100_000  # lifetimes, summed in ops; beyond that, gaps between te
 
 
 class Footprint(NamedTuple):
+    """The bytes of memory that some ops take."""
+
     weights: int
     activations: int
     scratch: int = 0  # of a CPU's kernels
@@ -28,7 +30,7 @@ class Footprint(NamedTuple):
 def footprint(
     model: Model, ops: Sequence[Op], inputs: Collection[Tensor], outputs: Collection[Tensor]
 ) -> Footprint:
-    """Each subgraph that the ops call has an arena of its own."""
+    """What the ops take as a model. Each subgraph that they call adds an arena."""
     called = (model.subgraphs[index] for index in model.called_by(ops))
     activations = arena_bytes(ops, inputs, outputs)
     activations += sum(arena_bytes(graph.ops, graph.inputs, graph.outputs) for graph in called)
@@ -41,8 +43,8 @@ def arena_bytes(
     outputs: Collection[Tensor],
     delegated: Collection[Tensor] = (),
 ) -> int:
-    """For activations and variable tensors, without the scratch space of kernels. The `delegated`
-    ones lie in a second arena, which is a delegate's."""
+    """The size of the arena for activations and variable tensors, without kernels' scratch space.
+    The `delegated` tensors lie in a second arena, which is a delegate's."""
     placed = [op for op in ops if not op.is_weight_op]
     arenas: dict[bool, list[_Lifetime]] = {}
     for tensor, lifetime in _lifetimes(placed, set(inputs), set(outputs), delegated).items():
@@ -60,6 +62,7 @@ def least_arena_bytes(op: Op, views: Collection[Tensor]) -> int:
 
 
 def views_in(ops: Sequence[Op]) -> set[Tensor]:
+    """The results that may lie in their input's memory."""
     return {t for op in ops if op.type in _VIEWS for t in op.outputs}
 
 
@@ -147,16 +150,16 @@ def _packed(lifetimes: list[_Lifetime], end: int) -> int:
     starting: list[list[tuple[int, int]]] = [[] for _ in range(end + 1)]
     top = 0
     for first, last, size in sorted(lifetimes, key=lambda t: (t[:2] != (0, end), -t.size, t.first)):
-        taken = live[first] + [own for step in starting[first + 1 : last + 1] for own in step]
+        taken = live[first] + [block for step in starting[first + 1 : last + 1] for block in step]
         free, gaps = 0, []
         for start, stop in sorted(taken):
             if start - free >= size:
                 gaps.append((start - free, free))
             free = max(free, stop)
         offset = min(gaps)[1] if gaps else free
-        starting[first].append(own := (offset, _aligned(offset + size)))
+        starting[first].append(block := (offset, _aligned(offset + size)))
         for step in live[first : last + 1]:
-            step.append(own)
+            step.append(block)
         top = max(top, offset + size)
     return top
 

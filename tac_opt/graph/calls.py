@@ -11,7 +11,7 @@ MARK_NAME = "mark/"  # how the names of the tensors that marks add begin
 
 
 def without_cpu_calls(model: Model) -> Model:
-    """With their bodies in their place; the same object if it has none."""
+    """The model with each CPU call's body in its place; the same object if it has none."""
     emptied: set[int] = set()
 
     def inlined(op: Op) -> list[Op]:
@@ -21,7 +21,7 @@ def without_cpu_calls(model: Model) -> Model:
         if len(ports := [*body.inputs, *body.outputs]) != len(op.tensors):
             return [op]
         emptied.update(op.called_subgraphs)
-        return [own.with_tensors(dict(zip(ports, op.tensors, strict=True))) for own in body.ops]
+        return [part.with_tensors(dict(zip(ports, op.tensors, strict=True))) for part in body.ops]
 
     graphs = [replace(g, ops=[new for op in g.ops for new in inlined(op)]) for g in model.subgraphs]
     emptied.difference_update(n for g in graphs for op in g.ops for n in op.called_subgraphs)

@@ -17,7 +17,8 @@ _ALWAYS_ORDERED = RANDOM_OPS | VARIABLE_OPS | _CONTROL_FLOW
 
 @dataclass(frozen=True)
 class Dataflow:
-    """Placed ops are numbered across subgraphs. One more number stands for the model's caller."""
+    """The dependencies of the placed ops, which are numbered across subgraphs. One more number
+    stands for the model's caller."""
 
     model: Model
     ops: list[Op]
@@ -65,9 +66,10 @@ def host_only_reason(op: Op) -> str | None:
 
 
 def trace(model: Model) -> Dataflow:
-    """Ops that share state keep their order in the file."""
+    """Numbers a model's ops, and finds what must run before each. Ops that share state keep their
+    order in the file."""
     placed = [[op for op in graph.ops if not op.is_weight_op] for graph in model.subgraphs]
-    ops = [op for own in placed for op in own]
+    ops = [op for graph_ops in placed for op in graph_ops]
     caller = len(ops)
     subgraphs: list[range] = []
     predecessors: list[list[int]] = []
@@ -76,14 +78,14 @@ def trace(model: Model) -> Dataflow:
     reads: list[int] = []
     stateful = stateful_subgraphs(model) if len(model.subgraphs) > 1 else set()
 
-    for graph, own in zip(model.subgraphs, placed, strict=True):
-        subgraphs.append(range(len(predecessors), len(predecessors) + len(own)))
+    for graph, graph_ops in zip(model.subgraphs, placed, strict=True):
+        subgraphs.append(range(len(predecessors), len(predecessors) + len(graph_ops)))
         for tensor in dict.fromkeys(graph.inputs):
             numbers[tensor] = len(producers)
             producers.append(caller)
         # State is a variable tensor, or None for everything behind resources, calls and dice.
         last_to_touch: dict[Tensor | None, int] = {}
-        for number, op in zip(subgraphs[-1], own, strict=True):
+        for number, op in zip(subgraphs[-1], graph_ops, strict=True):
             before = set()
             states: list[Tensor | None] = []
             if op.type in _ALWAYS_ORDERED or (stateful and stateful & {*op.called_subgraphs}):

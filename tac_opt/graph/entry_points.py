@@ -13,7 +13,8 @@ def reached_by(model: Model, entry: Signature) -> set[int]:
 
 
 def only_signature(model: Model, key: str) -> Model:
-    """The other subgraphs stay as empty ones, so that every op keeps its place."""
+    """The model with one entry point. Subgraphs that it cannot reach stay as empty ones, so that
+    every op keeps its place."""
     entries = {entry.key: entry for entry in model.entries()}
     if key not in entries:
         raise InputError(f"--signature: the model has no {key!r}; {suggest(key, entries)}")
@@ -28,6 +29,7 @@ def only_signature(model: Model, key: str) -> Model:
 
 
 def signature_ports(model: Model) -> list[PlannedSignature]:
+    """Each entry point's inputs and outputs, as a plan records them."""
     return [
         PlannedSignature(entry.key, entry.subgraph, _ports(entry.inputs), _ports(entry.outputs))
         for entry in model.entries()

@@ -15,7 +15,7 @@ class Interface(NamedTuple):
 
 
 def interfaces(graph: Subgraph, groups: Sequence[Sequence[Op]]) -> list[Interface]:
-    """For disjoint groups of the graph's ops, which need not cover it."""
+    """What enters and leaves each of some disjoint groups, which need not cover the graph."""
     grouped = {op for group in groups for op in group}
     *reads, others = map(_reads, [*groups, [op for op in graph.ops if op not in grouped]])
     made = {t for op in graph.ops for t in op.outputs if t.weight_op is None}.union(graph.inputs)
@@ -109,7 +109,7 @@ def with_weight_ops(ops: Iterable[Op], also: Iterable[Tensor] = ()) -> list[Op]:
 
 
 def weight_bytes(ops: Iterable[Op]) -> int:
-    """Of the stored constants that the ops read."""
+    """The size of the stored constants that the ops read, with shared ones counted once."""
     tensors = [tensor for op in ops for tensor in op.operands if tensor.data]
     tensors += [other for tensor in tensors for other in tensor.companions if other]
     return sum(buffer.size for buffer in {tensor.data for tensor in tensors} if buffer)

@@ -24,7 +24,7 @@ _STEADY_PASSES = 3  # in which the counters must take equal steps before the res
 
 
 def count_trips(model: Model) -> Trips:
-    """For the loops that constants and the tensors' sizes decide."""
+    """The passes of each loop that constants and the tensors' sizes decide."""
     tally: _Tally = Counter()
     if any(op.type in LOOPS for _, op in model.all_ops()):
         follower = _Follower(model)
@@ -50,10 +50,10 @@ def calls_of(op: Op, trips: Trips) -> list[tuple[int, float]]:
 
 
 def count_runs(model: Model, trips: Trips, starts: Iterable[int]) -> list[int]:
-    """By subgraph, when each of `starts` is called once. A body that is reached counts at least
-    once, since other inputs may need its ops."""
+    """How often each subgraph runs when each of `starts` is called once. A body that is reached
+    counts at least once, since other inputs may need its ops."""
     calls = [[call for op in g.ops for call in calls_of(op, trips)] for g in model.subgraphs]
-    callees = {number: [callee for callee, _ in own] for number, own in enumerate(calls)}
+    callees = {number: [callee for callee, _ in made] for number, made in enumerate(calls)}
     runs = dict.fromkeys(starts, 1.0)
     for number in reversed([*TopologicalSorter(callees).static_order()]):
         if number in runs:
@@ -155,7 +155,10 @@ class _Line:
     """The states that follow if the variables that have taken equal steps go on so."""
 
     def __init__(self, history: list[_State]) -> None:
-        self._start, self._steps = history[-1], [_step(own) for own in zip(*history, strict=False)]
+        self._start, self._steps = (
+            history[-1],
+            [_step(values) for values in zip(*history, strict=False)],
+        )
 
     def at(self, passes: int) -> _State:
         pairs = zip(self._start, self._steps, strict=False)

@@ -7,7 +7,7 @@ from tac_opt.model import Op, Tensor
 
 
 def op_signature(op: Op) -> Hashable:
-    """Equal for ops that differ only in names and weights, which no device tells apart."""
+    """A key that is equal for ops which differ only in names and weights."""
     return (
         op.type,
         op.custom_code,

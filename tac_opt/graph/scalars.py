@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.graph.op_types import RELU
 from tac_opt.model import OPEN, Op, Tensor
 
 _MOST_ELEMENTS = 8
@@ -44,14 +45,15 @@ _REDUCTIONS: dict[str, Callable[[Array], Array]] = {
     "SUM": np.sum,
 }
 _COPIES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "CAST", "CONVERT"})
-_RELU = 1
 
 
 def is_short(tensor: Tensor) -> bool:
+    """Whether its value is worth following, as that of a counter or a size."""
     return tensor.elements <= _MOST_ELEMENTS and not tensor.is_quantized
 
 
 def constant_value(tensor: Tensor) -> Array | None:
+    """A short constant's value; None for any other tensor."""
     if tensor.weight_op is not None:  # a float16 constant
         return constant_value(tensor.packed)
     if is_short(tensor) and tensor.is_readable and not tensor.dtype.startswith("complex"):
@@ -60,7 +62,7 @@ def constant_value(tensor: Tensor) -> Array | None:
 
 
 def results(op: Op, operands: Sequence[Array | None]) -> list[Array]:
-    """Empty if they are not known."""
+    """The values of the op's outputs, from those of its operands. Empty if they are not known."""
     if op.type == "SHAPE" and op.operands:
         return [_sizes(op.operands[0])]
     if any(value is None for value in operands) or not (operands and op.outputs):
@@ -83,7 +85,7 @@ def _computed(op: Op, values: list[Array]) -> list[Array]:
     kind, (first, *rest) = op.type.removeprefix("STABLEHLO_"), values
     if kind == "COMPARE":
         kind = [*_COMPARISONS][op.options.get("comparison_direction", 0)]
-    if (activation := op.activation) > _RELU:
+    if (activation := op.activation) > RELU:
         return []
     if kind in _COPIES:
         return [first]

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Container
 
+from tac_opt.graph.op_types import REDUCTIONS
 from tac_opt.model import OPEN, Model, Op, Tensor
 
-_REDUCTIONS = frozenset(
-    "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL ARG_MAX ARG_MIN".split()
-)
-
+_REDUCTIONS = REDUCTIONS | {"ARG_MAX", "ARG_MIN"}
 # The inputs whose values, not only whose shapes, decide the shape of an op's result.
 SHAPE_OPERANDS = {
     **dict.fromkeys(["FILL", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "SPLIT"], (0,)),
@@ -33,9 +31,12 @@ def shape_operands(op: Op) -> list[Tensor]:
 
 
 def flag_dynamic(model: Model) -> None:
-    """An op with a computed shape operand has a dynamic result. If that operand depends on data,
+    """Sets `Tensor.dynamic` throughout a model.
+
+    An op with a computed shape operand has a dynamic result. If that operand depends on data,
     and not only on the inputs' sizes, later tensors with an open size are dynamic too. So is
-    one without a shape, if an op other than its custom producer depends on that."""
+    one without a shape, if an op other than its custom producer depends on that.
+    """
     if shapeless := shapeless_tensors(model):
         for _, op in model.all_ops():
             for tensor in shapeless.intersection(op.operands if op.custom_code else op.tensors):

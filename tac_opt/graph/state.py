@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tac_opt.graph.loops import LOOPS
 from tac_opt.model import OPEN, Model, Op, Subgraph, Tensor
 
 RANDOM_OPS = frozenset({"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"})
 VARIABLE_OPS = frozenset({"READ_VARIABLE", "ASSIGN_VARIABLE"})
-_LOOPS = frozenset({"WHILE", "STABLEHLO_WHILE"})
 _READ_ONLY = frozenset(
     "READ_VARIABLE HASHTABLE_FIND HASHTABLE_SIZE "
     "FlexReadVariableOp FlexLookupTableFindV2 FlexLookupTableSizeV2".split()
@@ -60,11 +60,12 @@ def with_callees(model: Model, ops: Collection[Op]) -> Iterator[Op]:
 
 
 def touches_state(model: Model, ops: Collection[Op]) -> bool:
+    """Whether the ops do, or any subgraph that they call."""
     return any(map(is_stateful, with_callees(model, ops)))
 
 
 def stateful_subgraphs(model: Model, counts: Callable[[Op], bool] = is_stateful) -> set[int]:
-    """Those that touch state, or call one that does."""
+    """The subgraphs with an op that `counts` as touching state, and all that call those."""
     found: dict[int, bool] = {}
 
     def visit(index: int) -> bool:
@@ -77,11 +78,12 @@ def stateful_subgraphs(model: Model, counts: Callable[[Op], bool] = is_stateful)
 
 
 def initializer_of(op: Op) -> int | None:
+    """The subgraph of a CALL_ONCE; None for any other op."""
     return next(iter(op.called_subgraphs), None) if op.type == "CALL_ONCE" else None
 
 
 class StateMap:
-    """Follows handles through the calls of a model."""
+    """Says which state each op touches, by following handles through the calls of a model."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -91,24 +93,26 @@ class StateMap:
         # Every op that can run and touches state.
         self.ops = list(dict.fromkeys(filter(is_stateful, with_callees(model, top))))
         self.makers: dict[Resource, Op] = {}  # ops that any file can repeat to get a handle
-        self._targets: dict[Tensor, set[Resource]] = {}
+        self._resources: dict[Tensor, set[Resource]] = {}
         self._follow_handles()
 
-    def targets(self, handle: Tensor) -> set[Resource]:
+    def resources_of(self, handle: Tensor) -> set[Resource]:
         """What a handle may stand for."""
         if handle.dtype != "resource":
             return {Resource("resource", "numbered", "a numbered variable")}
-        return self._targets.get(handle) or {Resource("resource", handle, handle.name)}
+        return self._resources.get(handle) or {Resource("resource", handle, handle.name)}
+
+    targets = resources_of
 
     def maker(self, handle: Tensor) -> Op | None:
         """An op that makes the same handle from nothing, if it always stands for one resource."""
-        first, *others = self.targets(handle)
+        first, *others = self.resources_of(handle)
         return None if others else self.makers.get(first)
 
     def users(self, resource: Resource, kind: str) -> list[Op]:
         """The ops of one kind that may act on a resource."""
         ops = (op for op in self.ops if op.kind == kind and op.operands)
-        return [op for op in ops if resource in self.targets(op.operands[0])]
+        return [op for op in ops if resource in self.resources_of(op.operands[0])]
 
     @cached_property
     def values(self) -> dict[Resource, list[Tensor]]:
@@ -116,7 +120,7 @@ class StateMap:
         values: dict[Resource, list[Tensor]] = {}
         for op in self.ops:
             if op.type in VARIABLE_OPS and len(op.tensors) == 2:
-                for resource in sorted(self.targets(op.tensors[0]), key=lambda own: own.name):
+                for resource in sorted(self.resources_of(op.tensors[0]), key=lambda r: r.name):
                     values.setdefault(resource, []).append(op.tensors[1])
         return values
 
@@ -125,16 +129,16 @@ class StateMap:
         return any(t.shape != seen[0].shape or t.dynamic or OPEN in t.sizes for t in seen)
 
     def effects(self, ops: Iterable[Op], without: Collection[int] = ()) -> Effects:
-        """Leaves out the CALL_ONCE ops of the subgraphs `without`."""
-        own, effects = [op for op in ops if initializer_of(op) not in without], Effects()
-        for position, op in enumerate(with_callees(self._model, own)):
+        """What the ops and their callees do to state, but for the initializers in `without`."""
+        direct, effects = [op for op in ops if initializer_of(op) not in without], Effects()
+        for position, op in enumerate(with_callees(self._model, direct)):
             if (initializer := initializer_of(op)) is not None:
                 effects.initializers.add(initializer)
             touched = self._touched_by(op)
             if op.kind not in _READ_ONLY:
                 effects.writes |= touched
             # An assignment in a called subgraph may not happen, and then the old value stays.
-            if op.type != "ASSIGN_VARIABLE" or position >= len(own):
+            if op.type != "ASSIGN_VARIABLE" or position >= len(direct):
                 effects.reads |= touched
         return effects
 
@@ -148,7 +152,7 @@ class StateMap:
         calls = {index: op for op in self.ops if (index := initializer_of(op)) is not None}
         nested = {initializer_of(op) for index in self._called for op in graphs[index].ops}
         touched = {index: self.effects([op]).touched for index, op in calls.items()}
-        counts = Counter(resource for own in touched.values() for resource in own)
+        counts = Counter(resource for resources in touched.values() for resource in resources)
 
         def is_early(index: int) -> bool:
             inner = with_callees(self._model, graphs[index].ops)
@@ -176,10 +180,10 @@ class StateMap:
         if op.type in RANDOM_OPS and not is_unseeded(op):
             touched.add(Resource("random generator", op, op.name))
         if op.type in VARIABLE_OPS:
-            return touched.union(*map(self.targets, op.operands[:1]))
+            return touched.union(*map(self.resources_of, op.operands[:1]))
         if op.called_subgraphs:
             return touched  # it only passes its handles on
-        return touched.union(*(self.targets(t) for t in op.operands if t.dtype == "resource"))
+        return touched.union(*(self.resources_of(t) for t in op.operands if t.dtype == "resource"))
 
     def _follow_handles(self) -> None:
         flows: dict[Tensor, list[Tensor]] = {}
@@ -190,14 +194,14 @@ class StateMap:
             if not op.called_subgraphs and all(t.dtype != "resource" for t in op.operands):
                 for handle in (t for t in op.outputs if t.dtype == "resource"):
                     resource = made_by(op, handle)
-                    self._targets[handle] = {resource}
+                    self._resources[handle] = {resource}
                     if not op.inputs and len(op.outputs) == 1:
                         self.makers.setdefault(resource, op)
-        pending = list(self._targets)
+        pending = list(self._resources)
         for source in pending:
             for handle in flows.get(source, ()):
-                if not self._targets[source] <= self._targets.setdefault(handle, set()):
-                    self._targets[handle] |= self._targets[source]
+                if not self._resources[source] <= self._resources.setdefault(handle, set()):
+                    self._resources[handle] |= self._resources[source]
                     pending.append(handle)
 
     def _passes(self, op: Op) -> Iterator[tuple[Tensor | None, Tensor]]:
@@ -209,7 +213,7 @@ class StateMap:
             # A condition or a branch's number comes before the arguments.
             yield from zip(reversed(op.inputs), reversed(graph.inputs), strict=False)
             yield from zip(graph.outputs, op.outputs, strict=False)
-            if op.type in _LOOPS:
+            if op.type in LOOPS:
                 yield from zip(op.inputs, op.outputs, strict=False)
                 yield from zip(op.outputs, graph.inputs, strict=False)
 
@@ -272,7 +276,7 @@ def ordered_forms(model: Model) -> dict[Op, Op]:
 
 
 def in_file_order(model: Model) -> Model:
-    """With its `ordered_forms`; the same object if it needs none."""
+    """The model with its `ordered_forms`, so that LiteRT keeps its effects on state in order."""
     if not (forms := ordered_forms(model)):
         return model
     graphs = [replace(g, ops=[forms.get(op, op) for op in g.ops]) for g in model.subgraphs]

@@ -10,6 +10,7 @@ MAX_NESTING = 64
 
 
 def check_model(model: Model) -> None:
+    """Raises MalformedError unless the graph could run."""
     for index, graph in enumerate(model.subgraphs):
         _check_constants(graph)
         _check_order(graph, index)

@@ -29,25 +29,26 @@ Item = TypeVar("Item")
 
 
 def read_model(path: PathLike) -> Model:
-    """`path` may be a container, or lead into one."""
+    """The model at a path, which may be a container or lead into one."""
     return read_located(locate_model(path))
 
 
 def read_located(found: Located) -> Model:
+    """The model in those bytes, with any files that are zipped to its end."""
     model = parse_model(found.data, found.label)
     model.archive = find_archive(found.data)
     return model
 
 
 def parse_model(data: memoryview, label: str) -> Model:
-    """`label` names the data in messages."""
+    """The checked graph of a flatbuffer, which `label` names in messages."""
     model = parse_as_stored(data, label)
     mend_signatures(model)
     return model
 
 
 def parse_as_stored(data: memoryview, label: str) -> Model:
-    """Its signatures may list tensors that are not their subgraphs' inputs and outputs."""
+    """Like `parse_model`, but signatures may list tensors that are not their subgraphs' ports."""
     if data[4:8] != schema.FILE_IDENTIFIER:
         raise InputError(
             f"{label}: not a TFLite model: bytes 4 to 7 are {bytes(data[4:8])!r}, not b'TFL3'; "
@@ -64,7 +65,7 @@ def parse_as_stored(data: memoryview, label: str) -> Model:
 
 
 def parse_unchecked(data: memoryview) -> Model:
-    """It may not be a graph that runs. Raises MalformedError."""
+    """The graph of a flatbuffer, whether or not it could run. Raises MalformedError."""
     return _Reader(data).model()
 
 
@@ -148,8 +149,8 @@ class _Reader:
         columns = (tables.strings(4), ops, tables.int_tuples(1), tables.int_tuples(2), tensors)
         debug_indices = tables.scalars(5, "<i4", default=-1).tolist()
         graphs = [
-            Subgraph(name, ops, _pick_tensors(own, ins), _pick_tensors(own, outs), own, debug)
-            for name, ops, ins, outs, own, debug in zip(*columns, debug_indices, strict=True)
+            Subgraph(name, ops, _pick_tensors(pool, ins), _pick_tensors(pool, outs), pool, debug)
+            for name, ops, ins, outs, pool, debug in zip(*columns, debug_indices, strict=True)
         ]
         for graph in graphs:
             _drop_empty_buffers(graph)
@@ -185,9 +186,9 @@ class _Reader:
         tables.table_vectors(9, "variant type", MAX_SUBGRAPHS)
         tables.children(6, "sparsity")[1].table_vectors(2, "sparse dimension", MAX_OPS)
         by_subgraph = [tensors[share] for share in shares]
-        for share, own in zip(shares, by_subgraph, strict=True):
+        for share, siblings in zip(shares, by_subgraph, strict=True):
             for index in np.flatnonzero(unusual[share]).tolist():
-                self._read_extras(own[index], int(tables.positions[share][index]), own)
+                self._read_extras(siblings[index], int(tables.positions[share][index]), siblings)
         return by_subgraph
 
     def _quantizations(self, tensors: Tables) -> tuple[list[Quantization | None], Any]:
@@ -232,21 +233,21 @@ class _Reader:
             )
         )
         by_subgraph = []
-        for share, own in zip(shares, tensors, strict=True):
+        for share, pool in zip(shares, tensors, strict=True):
             ops: list[Op] = []
             for code, inputs, outputs, (table, options), custom, inner, extras in rows[share]:
                 op_type, custom_code, version = _pick(opcodes, code, "operator code")
                 op = Op(
                     op_type,
-                    tuple([None if i == -1 else _pick(own, i, "tensor") for i in inputs]),
-                    tuple(_pick_tensors(own, outputs)),
+                    tuple([None if i == -1 else _pick(pool, i, "tensor") for i in inputs]),
+                    tuple(_pick_tensors(pool, outputs)),
                     options,
                     version,
                     len(ops),
                     table,
                     custom_code,
                     custom,
-                    tuple(_pick_tensors(own, inner)) if inner else (),
+                    tuple(_pick_tensors(pool, inner)) if inner else (),
                     extras,
                 )
                 if custom_code == dispatch.CUSTOM_CODE and custom is not None:

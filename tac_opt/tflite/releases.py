@@ -16,15 +16,16 @@ def _releases() -> dict[str, list[str]]:
 
 
 def latest_version(op_type: str) -> int:
-    """The highest that the CPU is known to load."""
+    """The highest version of the op that the CPU is known to load."""
     return len(_releases().get(op_type, "1"))
 
 
 def oldest_runtime(model: Model) -> Release:
-    """Empty if no op says. A version newer than the table counts as the table's last."""
+    """The first release that loads every op; empty if none says. A version newer than the table
+    counts as the table's last."""
     kinds = {(op.type, _telling_version(op)) for _, op in model.all_ops()}
     known = (_releases().get(op_type, [])[: max(version, 1)] for op_type, version in kinds)
-    return max((parse_release(own[-1]) for own in known if own), default=())
+    return max((parse_release(releases[-1]) for releases in known if releases), default=())
 
 
 def _telling_version(op: Op) -> int:
@@ -34,11 +35,12 @@ def _telling_version(op: Op) -> int:
 
 
 def parse_release(text: str) -> Release:
-    """Empty if it is none."""
+    """The numbers of a release such as 2.17; empty if the text is none."""
     parts = text.split(".")
     is_release = all(part.isdecimal() and len(part) < 9 for part in parts)
     return (*map(int, parts), 0, 0)[:3] if is_release else ()
 
 
 def release_name(release: Release) -> str | None:
+    """A release as text, such as 2.17.0; None for an empty one."""
     return ".".join(map(str, release)) or None

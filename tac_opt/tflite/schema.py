@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as generated
 
+from tac_opt.graph.op_types import REDUCTIONS
+
 __all__ = ["generated"]
 
 FILE_IDENTIFIER = b"TFL3"
@@ -15,6 +17,7 @@ SCHEMA_VERSION = 3
 
 
 def enum_values(enum: type) -> dict[str, int]:
+    """The codes of one of the generated enums, by name."""
     return {name: value for name, value in vars(enum).items() if not name.startswith("_")}
 
 
@@ -35,9 +38,7 @@ _SHARED_TABLES = {
     "MAX_POOL_2D": "Pool2DOptions",
     "L2_POOL_2D": "Pool2DOptions",
     "L2_NORMALIZATION": "L2NormOptions",
-    **dict.fromkeys(
-        "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ALL REDUCE_ANY".split(), "ReducerOptions"
-    ),
+    **dict.fromkeys(REDUCTIONS, "ReducerOptions"),
 }
 
 
@@ -47,6 +48,7 @@ def _snake_case(name: str) -> str:
 
 
 def unpack_options(table: str, data: Any, position: int) -> dict[str, Any]:
+    """A stored table of options, as `Op.options`."""
     unpacked = getattr(generated, f"{table}T").InitFromBuf(data, position)
     return {_snake_case(name): _hashable(value) for name, value in vars(unpacked).items()}
 
@@ -56,6 +58,7 @@ def _hashable(value: Any) -> Any:
 
 
 def pack_options(table: str, options: Mapping[str, Any]) -> Any:
+    """`Op.options` as an object of the generated bindings."""
     packed = getattr(generated, f"{table}T")()
     attributes = {_snake_case(name): name for name in vars(packed)}
     for name, value in options.items():

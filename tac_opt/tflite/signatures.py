@@ -17,7 +17,9 @@ def mend_signatures(model: Model) -> bool:
     by_subgraph: defaultdict[int, list[Signature]] = defaultdict(list)
     for signature in model.signatures:
         by_subgraph[signature.subgraph].append(signature)
-    stray = {n: own for n, own in by_subgraph.items() if _has_strays(model.subgraphs[n], own)}
+    stray = {
+        n: listed for n, listed in by_subgraph.items() if _has_strays(model.subgraphs[n], listed)
+    }
     called = set(model.called_by(op for _, op in model.all_ops())) if stray else set()
     for index, signatures in stray.items():
         graph = model.subgraphs[index]
@@ -36,8 +38,8 @@ def mend_signatures(model: Model) -> bool:
 def _has_strays(graph: Subgraph, signatures: list[Signature]) -> bool:
     inputs, outputs = set(graph.inputs), set(graph.outputs)
     return not all(
-        inputs.issuperset(own.inputs.values()) and outputs.issuperset(own.outputs.values())
-        for own in signatures
+        inputs.issuperset(entry.inputs.values()) and outputs.issuperset(entry.outputs.values())
+        for entry in signatures
     )
 
 
@@ -45,11 +47,11 @@ def _add_ports(graph: Subgraph, signatures: list[Signature]) -> None:
     """An input must be read and get its value nowhere else. An output must have a value."""
     uses = UseDef(graph.ops)
     valued = {tensor for op in graph.ops for tensor in op.outputs}.union(graph.inputs)
-    fed = dict.fromkeys(tensor for own in signatures for tensor in own.inputs.values())
+    fed = dict.fromkeys(tensor for entry in signatures for tensor in entry.inputs.values())
     graph.inputs += [t for t in fed if uses.readers(t) and t not in valued and not t.is_constant]
     valued.update(graph.inputs)
     returned = set(graph.outputs)
-    asked = dict.fromkeys(tensor for own in signatures for tensor in own.outputs.values())
+    asked = dict.fromkeys(tensor for entry in signatures for tensor in entry.outputs.values())
     graph.outputs += [
         t for t in asked if t not in returned and (t in valued or t.is_constant or t.is_variable)
     ]

@@ -47,23 +47,23 @@ class Tables:
         values[fields != 0] = self._load(dtype, fields[fields != 0])
         return values
 
-    def targets(self, slot: int) -> Array:
+    def pointers(self, slot: int) -> Array:
         """Where each table's offset field points; 0 where it is absent."""
         fields = self._fields(slot)
         return np.where(fields != 0, fields + self._load("<u4", fields), 0)
 
     def children(self, slot: int, kind: str) -> tuple[Array, Tables]:
         """The rows that have a nested table, and those tables."""
-        targets = self.targets(slot)
-        rows = np.flatnonzero(targets)
-        return rows, Tables(self.data, targets[rows], kind)
+        pointers = self.pointers(slot)
+        rows = np.flatnonzero(pointers)
+        return rows, Tables(self.data, pointers[rows], kind)
 
     def spans(self, slot: int, item_size: int) -> tuple[Array, Array]:
         """The first byte and the length of each table's vector."""
-        targets = self.targets(slot)
-        lengths = np.where(targets != 0, self._load("<u4", targets), 0)
-        self._check(targets + 4 + lengths * item_size <= len(self.data))
-        return targets + 4, lengths
+        pointers = self.pointers(slot)
+        lengths = np.where(pointers != 0, self._load("<u4", pointers), 0)
+        self._check(pointers + 4 + lengths * item_size <= len(self.data))
+        return pointers + 4, lengths
 
     def int_tuples(self, slot: int) -> list[tuple[int, ...]]:
         positions, bounds = self._entries(slot, MAX_VECTOR_ENTRIES, "entries")

@@ -35,12 +35,14 @@ _ZEROED_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def model_bytes(model: Model) -> bytes:
+    """The model as the content of a `.tflite` file."""
     stream = io.BytesIO()
     write_model(model, stream)
     return stream.getvalue()
 
 
 def write_model(model: Model, file: BinaryIO) -> None:
+    """Writes the model as a `.tflite` file. What a flatbuffer cannot hold is streamed after it."""
     packer = _Packer(model, largest_inline=MAX_INLINE_BYTES)
     if packer.overflowed:
         # The flatbuffer is built in memory, while what follows it is streamed.

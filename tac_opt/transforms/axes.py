@@ -32,6 +32,7 @@ def group_axes(roles: Sequence[Hashable], limit: int) -> Groups:
 
 
 def product(sizes: Sequence[int]) -> int:
+    """The size of some axes as one, which is open if any of them is."""
     return OPEN if OPEN in sizes else math.prod(sizes)
 
 
@@ -41,29 +42,33 @@ def row_count(shape: Shape, depth: int) -> int:
 
 
 def padded(shape: Shape, rank: int) -> Shape:
-    """As broadcasting aligns it."""
+    """The shape with leading axes of size 1, as broadcasting aligns it."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def to_full_rank(shape: Shape) -> Shape:
+    """The shape with leading axes of size 1, up to the rank of an image."""
     return padded(shape, FULL_RANK)
 
 
 def merged(shape: Shape, groups: Groups) -> Shape:
+    """The shape with each group of axes as one."""
     shape = padded(shape, groups[-1].stop)
     return tuple(product(shape[axes.start : axes.stop]) for axes in groups)
 
 
 def group_of(axis: int, groups: Groups) -> int:
+    """The number of the merged axis that holds this one."""
     return next(number for number, axes in enumerate(groups) if axis in axes)
 
 
 def resized(shape: Shape, sizes: dict[int, int]) -> Shape:
+    """The shape with other sizes along some axes."""
     return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
 def plain_axis(axis: int, rank: int) -> int | None:
-    """Counted from the front, if it is in range."""
+    """The axis as counted from the front, or None if it is out of range."""
     return axis % rank if -rank <= axis < rank else None
 
 

@@ -11,7 +11,7 @@ from tac_opt.transforms.passes.draft import Draft
 
 @dataclass(frozen=True)
 class OpMap:
-    """Both kinds of op are numbered as in their own dataflow."""
+    """What the passes made of each of the input's ops. Ops are numbered as in their dataflow."""
 
     origins: Sequence[int]  # by op: the input's op that it stands for, wholly or in part
     hosts: Sequence[int]  # by op: its origin, or the composite in its own subgraph that held that
@@ -30,8 +30,8 @@ class OpMap:
         numbers = {op: number for number, op in enumerate(stored.ops)}
         origins, hosts = [], []
         parts: dict[int, list[int]] = {}
-        for draft, own in zip(drafts, flow.subgraphs, strict=True):
-            for number in own:
+        for draft, members in zip(drafts, flow.subgraphs, strict=True):
+            for number in members:
                 sources = [numbers[op] for op in draft.sources(flow.ops[number])]
                 origins.append(sources[0])
                 hosts.append(sources[-1])
@@ -40,12 +40,12 @@ class OpMap:
         changes: dict[int, tuple[str, ...]] = {}
         for op, names in (item for draft in drafts for item in draft.changes.items()):
             changes[numbers[op]] = (*dict.fromkeys([*changes.get(numbers[op], ()), *names]),)
-        chiefs = {op: _chief(stored.ops[op], own, flow.ops) for op, own in parts.items()}
+        chiefs = {op: _chief(stored.ops[op], members, flow.ops) for op, members in parts.items()}
         changed_parts = {op: parts.get(op, []) for op in changes}
         return cls(origins, hosts, _with_heirs(stored, chiefs), changes, changed_parts)
 
     def parts(self, input_op: int) -> Sequence[int]:
-        """Empty if it was removed."""
+        """The ops that stand for one of the input's; none if it was removed."""
         return self._parts.get(input_op, (self.carriers[input_op],))
 
     def heir(self, input_op: int) -> int:
@@ -54,7 +54,7 @@ class OpMap:
 
     @cached_property
     def removed(self) -> list[int]:
-        return sorted(op for op, own in self._parts.items() if not own)
+        return sorted(op for op, parts in self._parts.items() if not parts)
 
 
 def _chief(stored: Op, parts: list[int], ops: list[Op]) -> int:

@@ -15,19 +15,21 @@ _MAX_SEARCHED_RANK = 10
 
 
 class Permutation(NamedTuple):
+    """What a TRANSPOSE does to a tensor of known sizes."""
+
     sizes: Shape  # of the input
     order: tuple[int, ...]  # for each axis of the output, that of the input
 
     @classmethod
     def of(cls, op: Op) -> "Permutation | None":
-        """None unless the op is a TRANSPOSE with a constant order that fits its shapes."""
+        """That of a TRANSPOSE with a constant order that fits its shapes; otherwise None."""
         if op.type != "TRANSPOSE":
             return None
         sizes, given = op.operands[0].sizes, op.integers(1)
         order = tuple(axis + len(sizes) * (axis < 0) for axis in given)
         if not sizes or sorted(order) != [*range(len(sizes))]:
             return None
-        return own if (own := cls(sizes, order)).apply(sizes) == op.outputs[0].sizes else None
+        return found if (found := cls(sizes, order)).apply(sizes) == op.outputs[0].sizes else None
 
     def apply(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.order)
@@ -98,31 +100,34 @@ class Permutation(NamedTuple):
         cuts = sorted({*ends[0], *ends[1]})
         if len(cuts) < 2 or any(after % before for before, after in pairwise(cuts)):
             return None
-        made, read = ([range(*map(cuts.index, pair)) for pair in pairwise(own)] for own in ends)
+        made, read = (
+            [range(*map(cuts.index, pair)) for pair in pairwise(bounds)] for bounds in ends
+        )
         source = [piece for a in range(len(made)) for piece in made[first.order.index(a)]]
-        target = [piece for axis in second.order for piece in read[axis]]
+        result = [piece for axis in second.order for piece in read[axis]]
         sizes = tuple(cuts[piece + 1] // cuts[piece] for piece in source)
-        return Permutation(sizes, tuple(map(source.index, target)))
+        return Permutation(sizes, tuple(map(source.index, result)))
 
 
-def transposed(source: Tensor, steps: list[Permutation], limit: int, target: Tensor) -> list[Op]:
-    """`source` must have the first step's sizes, unless these are all fixed."""
+def transposed(source: Tensor, steps: list[Permutation], limit: int, result: Tensor) -> list[Op]:
+    """The ops that take those steps within the rank limit. `source` must have the first step's
+    sizes, unless these are all fixed."""
     ops: list[Op] = []
     if source.sizes != steps[0].sizes:
         source = reshaped(source, lambda _: steps[0].sizes, ops)
     for number, step in enumerate(steps):
         source = _transposed(source, step, limit, like(source, f"step{number}", step.apply), ops)
-    return ending_in(ops, target)
+    return ending_in(ops, result)
 
 
-def _transposed(source: Tensor, own: Permutation, limit: int, to: Tensor, ops: list[Op]) -> Tensor:
-    if own.least_rank == 1:
+def _transposed(source: Tensor, step: Permutation, limit: int, to: Tensor, ops: list[Op]) -> Tensor:
+    if step.least_rank == 1:
         ops.append(reshape_op(source, to))
-    elif len(own.sizes) <= limit:
-        ops.append(make("TRANSPOSE", (source, integers(to, "order", own.order)), to))
+    elif len(step.sizes) <= limit:
+        ops.append(make("TRANSPOSE", (source, integers(to, "order", step.order)), to))
     else:
-        groups = own.groups(limit)
-        low, source = own.over(groups), reshaped(source, lambda shape: merged(shape, groups), ops)
+        groups = step.groups(limit)
+        low, source = step.over(groups), reshaped(source, lambda shape: merged(shape, groups), ops)
         result = _transposed(source, low, limit, like(source, "moved", low.apply), ops)
         ops.append(reshape_op(result, to))
     return to

@@ -109,14 +109,14 @@ def remake(
     op: Op, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any
 ) -> Op:
     """An op of the same type over other tensors, with some of its options changed."""
-    own = {**op.options, **options} if options else op.options
-    new = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), options=own, index=-1)
+    merged = {**op.options, **options} if options else op.options
+    new = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), options=merged, index=-1)
     new.version = needed_version(new) if _is_covered(op) else op.version
     return new
 
 
 def lowest_version(op: Op) -> int:
-    """Its own, if that may stand for a feature which these tables lack."""
+    """The version that the op needs, or the one it has if that may mean a feature unknown here."""
     return min(op.version, needed_version(op)) if op.version > 1 and _is_covered(op) else op.version
 
 
@@ -125,7 +125,8 @@ def _is_covered(op: Op) -> bool:
 
 
 def needed_version(op: Op) -> int:
-    """It does not cover CAST, FAKE_QUANT or quantized recurrent ops, which the tool never makes."""
+    """The version that the converter would give the op. It does not cover CAST, FAKE_QUANT or
+    quantized recurrent ops."""
     data = op.input(_DATA_AT.get(op.type, 0))
     if data is None or not op.outputs:
         return 1

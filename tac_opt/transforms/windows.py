@@ -13,18 +13,18 @@ TO_THE_END = -1  # as a SLICE size
 
 
 def window_of(op: Op) -> Window | None:
-    """None unless the op takes a window that is constant, not empty, and fits its output."""
+    """What the op takes of its input, if that is constant, not empty, and fits its output."""
     data, reader = op.input(0), _READERS.get(op.type)
     if reader is None or data is None or len(op.outputs) != 1 or len(data.sizes) != len(data.shape):
         return None
     if (slices := reader(op, data.sizes)) is None:
         return None
     window = {}
-    for axis, own in slices.items():
+    for axis, along in slices.items():
         if data.sizes[axis] == OPEN:
-            if own.start or own.stop is not None or own.step not in (None, 1):
+            if along.start or along.stop is not None or along.step not in (None, 1):
                 return None
-        elif (positions := range(data.sizes[axis])[own]) != range(data.sizes[axis]):
+        elif (positions := range(data.sizes[axis])[along]) != range(data.sizes[axis]):
             window[axis] = positions
     taken, output = cut(data.sizes, window), op.outputs[0].sizes
     fits = [size for size in taken if size != 1] == [size for size in output if size != 1]
@@ -32,24 +32,25 @@ def window_of(op: Op) -> Window | None:
 
 
 def cut(shape: Shape, window: Window) -> Shape:
+    """The shape of what the window takes."""
     return resized(shape, {axis: len(positions) for axis, positions in window.items()})
 
 
-def window_op(source: Tensor, window: Window, target: Tensor) -> Op:
+def window_op(source: Tensor, window: Window, result: Tensor) -> Op:
     """A SLICE, or else a STRIDED_SLICE, that keeps every axis.
 
     LiteRT makes the result of a SLICE with an open size dynamic, and no GPU loads such a file.
     """
     axes = [window.get(axis, range(max(size, 0))) for axis, size in enumerate(source.sizes)]
-    begin = integers(target, "begin", [own.start for own in axes])
-    if OPEN not in source.sizes and all(own.step == 1 or len(own) < 2 for own in axes):
-        size = integers(target, "size", [len(own) or TO_THE_END for own in axes])
-        return make("SLICE", (source, begin, size), target)
-    ends = [own[-1] + (1 if own.step > 0 else -1) if own else -1 for own in axes]
+    begin = integers(result, "begin", [run.start for run in axes])
+    if OPEN not in source.sizes and all(run.step == 1 or len(run) < 2 for run in axes):
+        size = integers(result, "size", [len(run) or TO_THE_END for run in axes])
+        return make("SLICE", (source, begin, size), result)
+    ends = [run[-1] + (1 if run.step > 0 else -1) if run else -1 for run in axes]
     to_the_end = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
-    end = integers(target, "end", [max(end, 0) for end in ends])
-    strides = integers(target, "strides", [own.step for own in axes])
-    return make("STRIDED_SLICE", (source, begin, end, strides), target, end_mask=to_the_end)
+    end = integers(result, "end", [max(end, 0) for end in ends])
+    strides = integers(result, "strides", [run.step for run in axes])
+    return make("STRIDED_SLICE", (source, begin, end, strides), result, end_mask=to_the_end)
 
 
 def progression(indices: Array, size: int) -> slice | None:
@@ -85,12 +86,12 @@ def _of_strided_slice(op: Op, sizes: Shape) -> dict[int, slice] | None:
     slices = {}
     for axis, at in enumerate(named):
         first = None if at in entries("begin") else begin[at]
-        own = slice(first, None if at in entries("end") else end[at], strides[at])
+        along = slice(first, None if at in entries("end") else end[at], strides[at])
         if at in shrunk:
             if strides[at] < 0:
                 return None
-            own = slice(first or 0, (first or 0) + 1 or None)
-        slices[axis + skipped * (bool(ellipses) and at > ellipses[0])] = own
+            along = slice(first or 0, (first or 0) + 1 or None)
+        slices[axis + skipped * (bool(ellipses) and at > ellipses[0])] = along
     return slices
 
 
@@ -103,8 +104,8 @@ def _of_gather(op: Op, sizes: Shape) -> dict[int, slice] | None:
         or sum(n != 1 for n in indices.shape) > 1
     ):
         return None
-    own = progression(indices.values(), sizes[axis])
-    return own and {axis: own}
+    along = progression(indices.values(), sizes[axis])
+    return along and {axis: along}
 
 
 _READERS = {"SLICE": _of_slice, "STRIDED_SLICE": _of_strided_slice, "GATHER": _of_gather}

@@ -115,7 +115,7 @@ def test_offsets_past_the_end(content, refusal):
 @pytest.mark.parametrize("slot", [1, 2, 4], ids=["operator codes", "subgraphs", "buffers"])
 def test_vectors_that_claim_billions_of_entries(content, refusal, slot):
     data = bytearray(content)
-    (length_at,) = Tables.root(memoryview(content), "model").targets(slot)
+    (length_at,) = Tables.root(memoryview(content), "model").pointers(slot)
     struct.pack_into("<I", data, length_at, 4_000_000_000)
     assert "points outside the file" in refusal(data)
 

@@ -256,11 +256,11 @@ def test_concatenated_coordinates_become_positions(seed):
     assert cleaned(graph)[2] == set()
 
 
-@pytest.mark.parametrize(("picks", "target"), [([0, 1, 3], Device()), ([1, 2], None)])
-def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, target):
+@pytest.mark.parametrize(("picks", "device"), [([0, 1, 3], Device()), ([1, 2], None)])
+def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, device):
     graph = Graph()
     graph.op("GATHER", graph.input([5]), table(picks), shape=[len(picks)])
-    assert cleaned(graph, target)[2] == set()
+    assert cleaned(graph, device)[2] == set()
 
 
 def test_a_gather_without_an_output_is_left_alone():

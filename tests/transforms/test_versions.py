@@ -14,8 +14,12 @@ from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.tflite.reader import parse_model, read_model
 from tac_opt.tflite.schema import DTYPE_CODES, OP_CODES
 from tac_opt.tflite.writer import model_bytes
-from tac_opt.transforms.precision.kernels import QUANTIZED_KERNELS
-from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower, quantized
+from tac_opt.transforms.precision.narrow import (
+    NARROW_DTYPES,
+    QUANTIZED_KERNELS,
+    Narrower,
+    quantized,
+)
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, dequantized, saturate, widen
 from tac_opt.transforms.rewrites.weighted import FlattenFullyConnected
 from tac_opt.transforms.versions import needed_version

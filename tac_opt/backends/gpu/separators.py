@@ -14,13 +14,13 @@ from tac_opt.graph.annotations import LEAST_FLOAT, POOLED
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.graph.use_def import UseDef
-from tac_opt.hardwares.conditions.gpu_faults import LANES
 from tac_opt.hardwares.conditions.operands import as_image, working_axes
 from tac_opt.model import COMPOSITE, Op, Tensor
 from tac_opt.transforms.precision.widen import as_float, conversion, is_eight_bit
 from tac_opt.transforms.rewrite import integers, like
 from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
 from tac_opt.transforms.rewrites.copies import can_copy, copy_op
+from tac_opt.transforms.rewrites.weights import LANES
 from tac_opt.transforms.versions import make
 
 # No merge swallows the operands or results of these, which may be a whole cache.

@@ -3,8 +3,8 @@
 import math
 from itertools import combinations
 
+from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.hardwares.conditions.operands import (
-    VALID,
     input_shape,
     option_pair,
     pool_window,
@@ -32,7 +32,7 @@ def ethos_slice_strides(op: Op) -> bool:
 )
 def ethos_window(op: Op) -> bool:
     height, width = pool_window(op)
-    if op.type == "AVERAGE_POOL_2D" and op.options.get("padding") != VALID:
+    if op.type == "AVERAGE_POOL_2D" and op.options.get("padding") != VALID_PADDING:
         unpadded = option_pair(op, "stride_{}") == (height, width) == input_shape(op)[1:3]
         return unpadded or max(height, width) <= 8
     return height <= 256 and height * width <= 2**16
@@ -99,7 +99,7 @@ def ethos_transpose(op: Op) -> bool:
 def ethos_transpose_conv(op: Op) -> bool:
     image, window, result = input_shape(op, 2)[1:3], input_shape(op, 1)[1:3], result_shape(op)[1:3]
     strides = option_pair(op, "stride_{}")
-    valid = op.options.get("padding") == VALID
+    valid = op.options.get("padding") == VALID_PADDING
     for size, width, stride, new in zip(image, window, strides, result, strict=False):
         if stride > 2 or (stride < max(strides) and (size, width) != (1, 1)):
             return False

@@ -2,6 +2,7 @@
 
 import math
 
+from tac_opt.graph.extraction import densified
 from tac_opt.hardwares.conditions.operands import (
     activations,
     input_shape,
@@ -46,12 +47,7 @@ def symmetric_int8(op: Op) -> bool:
 
 @check("its weights are stored sparse", "export the model with dense weights")
 def dense_weights(op: Op) -> bool:
-    for tensor in op.operands:
-        while tensor.weight_op is not None and tensor.weight_op.type != "DENSIFY":
-            tensor = tensor.packed
-        if tensor.weight_op is not None:
-            return False
-    return True
+    return not any(map(densified, op.operands))
 
 
 @check("a tensor is a variable", "pass the state in and out of the model instead")

@@ -3,23 +3,22 @@
 import math
 
 from tac_opt.graph.annotations import FOLDED_BACK
+from tac_opt.graph.op_types import RELU6, RELU_N1_TO_1, TANH, VALID_PADDING
 from tac_opt.hardwares.conditions.operands import (
-    VALID,
     activations,
     input_shape,
     option_pair,
     result_shape,
     working_axes,
 )
-from tac_opt.hardwares.conditions.registry import check
+from tac_opt.hardwares.conditions.registry import check, fault
 from tac_opt.model import OPEN, Op
 
 _KNOWN_DTYPES = frozenset(
     "bool int2 int4 int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float16 float32 float64".split()
 )
-_CLAMPS = (2, 3)  # RELU_N1_TO_1 and RELU6
-_TANH = 4
+_CLAMPS = (RELU_N1_TO_1, RELU6)
 _WIDE = ({"int32", "int64"}, {"uint32", "int64"}, {"int16", "int32"})
 
 
@@ -45,7 +44,7 @@ def hexagon_activation(op: Op) -> bool:
     dtype = op.outputs[0].dtype
     if dtype in ("int32", "uint32") and code not in _CLAMPS:
         return False
-    if code == _TANH:
+    if code == TANH:
         return len(result_shape(op)) < 5
     return code not in _CLAMPS or dtype != "int16"
 
@@ -88,7 +87,7 @@ def hexagon_lookup(op: Op) -> bool:
 )
 def hexagon_dequantized_weights(op: Op) -> bool:
     stored = [t.packed.quantization for t in op.operands if t.weight_op]
-    return all(own is None or len(own.scales) == 1 for own in stored)
+    return all(steps is None or len(steps.scales) == 1 for steps in stored)
 
 
 @check(
@@ -127,7 +126,7 @@ def hexagon_transposed_padding(op: Op) -> bool:
     for size, taps, made, stride in zip(*sides, option_pair(op, "stride_{}"), strict=False):
         needed = max((size - 1) * stride + taps - made, 0)
         given = max(taps - ((size - 1) % max(stride, 1) + 1), 0)
-        if needed != given * (op.options.get("padding") != VALID):
+        if needed != given * (op.options.get("padding") != VALID_PADDING):
             return False
     return True
 
@@ -180,20 +179,12 @@ def hexagon_integers_only(op: Op) -> bool:
 # Faults: its validator passes these ops
 
 
-@check(
-    "its compiler stops on an 8-bit constant of several values",
-    "compute it in float",
-    is_fault=True,
-)
+@fault("its compiler stops on an 8-bit constant of several values", "compute it in float")
 def hexagon_bound(op: Op) -> bool:
     return not any(t.is_constant and t.is_quantized and t.elements > 1 for t in op.operands)
 
 
-@check(
-    "its compiler stops on a dilation over under 4 float channels",
-    "pad the channels",
-    is_fault=True,
-)
+@fault("its compiler stops on a dilation over under 4 float channels", "pad the channels")
 def hexagon_dilation(op: Op) -> bool:
     """Only before a RELU, but that may be another op."""
     is_dilated = max(option_pair(op, "dilation_{}_factor")) > 1
@@ -201,50 +192,43 @@ def hexagon_dilation(op: Op) -> bool:
     return not (is_dilated and is_float and input_shape(op, 1)[-1:] < (4,))
 
 
-@check(
-    "its compiler stops on 8-bit rows of one value, or that it must cut",
-    "RESHAPE to rows first",
-    is_fault=True,
+@fault(
+    "its compiler stops on 8-bit rows of one value, or that it must cut", "RESHAPE to rows first"
 )
 def hexagon_rows(op: Op) -> bool:
     is_quantized = any(tensor.is_quantized for tensor in op.outputs)
     return not is_quantized or input_shape(op)[-1:] == input_shape(op, 1)[-1:] != (1,)
 
 
-@check(
-    "its compiler stops on an 8-bit branch that is broadcast", "broadcast it first", is_fault=True
-)
+@fault("its compiler stops on an 8-bit branch that is broadcast", "broadcast it first")
 def hexagon_branches(op: Op) -> bool:
     return all(t.shape == result_shape(op) for t in op.operands[1:] if t.is_quantized)
 
 
-@check("its compiler crashes on a batch broadcast at rank 5", "TILE that input", is_fault=True)
+@fault("its compiler crashes on a batch broadcast at rank 5", "TILE that input")
 def hexagon_batches(op: Op) -> bool:
     return len(result_shape(op)) < 5 or input_shape(op)[:-2] == input_shape(op, 1)[:-2]
 
 
-@check("its compiler stops on strides through integers", "cast them to float", is_fault=True)
+@fault("its compiler stops on strides through integers", "cast them to float")
 def hexagon_integer_strides(op: Op) -> bool:
     return set(op.integers(3)) <= {1} or all(tensor.dtype != "int32" for tensor in op.outputs)
 
 
-@check(
-    "its compiler stops where the third of five axes grows from 1 to 2", "use rank 4", is_fault=True
-)
+@fault("its compiler stops where the third of five axes grows from 1 to 2", "use rank 4")
 def hexagon_reshape(op: Op) -> bool:
     before, after = input_shape(op), result_shape(op)
     return not (len(before) == 5 and len(after) >= 4 and (before[2], after[2]) == (1, 2))
 
 
-@check("its compiler stops on a partition that has no input", "fold the constants", is_fault=True)
+@fault("its compiler stops on a partition that has no input", "fold the constants")
 def hexagon_computed_input(op: Op) -> bool:
     return op.is_weight_op or not all(tensor.is_constant for tensor in op.operands)
 
 
-@check(
+@fault(
     "its compiler stops on a dilated window that is one wide, or multiplies channels",
     "drop the dilation",
-    is_fault=True,
 )
 def hexagon_depthwise_dilation(op: Op) -> bool:
     pairs = zip(option_pair(op, "dilation_{}_factor"), input_shape(op, 1)[1:3], strict=False)
@@ -252,13 +236,13 @@ def hexagon_depthwise_dilation(op: Op) -> bool:
     return not taps or (min(taps) > 1 and input_shape(op)[-1:] == result_shape(op)[-1:])
 
 
-@check("its compiler stops on a batch of rank 5 times one float", "merge two axes", is_fault=True)
+@fault("its compiler stops on a batch of rank 5 times one float", "merge two axes")
 def hexagon_scaling(op: Op) -> bool:
     """Only before an ADD of one float, but that is another op."""
     has_factor = any(t.is_constant and t.elements == 1 and not t.is_quantized for t in op.operands)
     return not (has_factor and len(result_shape(op)) == 5 and result_shape(op)[0] > 1)
 
 
-@check("its compiler stops on an empty constant", "leave that part out", is_fault=True)
+@fault("its compiler stops on an empty constant", "leave that part out")
 def hexagon_parts(op: Op) -> bool:
     return all(tensor.elements for tensor in op.operands)

@@ -1,5 +1,6 @@
 """Checks for TFLite Micro's kernels."""
 
+from tac_opt.graph.op_types import CLAMPS
 from tac_opt.hardwares.conditions.operands import input_shape
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op, Quantization
@@ -12,7 +13,6 @@ _WEIGHTS = {
     "int8": (["int8", "int4"], ["int32"]),
     "int16": (["int8"], ["int32", "int64"]),
 }
-_CLAMPS = (1, 2, 3)  # the fused activations that any kernel applies
 _FIXED_SCALES = {
     **dict.fromkeys([("LOGISTIC", "int8"), ("SOFTMAX", "int8")], (1 / 256, -128)),
     **dict.fromkeys([("L2_NORMALIZATION", "int8"), ("TANH", "int8")], (1 / 128, 0)),
@@ -76,7 +76,7 @@ def micro_fixed_scale(op: Op) -> bool:
 @check("it may drop the activation of an int32 op", "use MAXIMUM and MINIMUM instead")
 def micro_integer_activation(op: Op) -> bool:
     has_integers = any(tensor.dtype == "int32" for tensor in op.outputs)
-    return not (has_integers and op.activation in _CLAMPS)
+    return not (has_integers and op.activation in CLAMPS)
 
 
 @check("it cannot quantize between these types", "go through int8")

@@ -1,26 +1,29 @@
 """What checks read from an op. A malformed op gets an answer too."""
 
+from tac_opt.graph.op_types import REDUCTIONS
 from tac_opt.model import DTYPE_BITS, Op, Tensor
 
-VALID = 1  # the schema's code for no padding
-_REDUCTIONS = frozenset({"MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY"})
+_NAMING_AXES = REDUCTIONS - {"REDUCE_ALL"} | {"ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"}
 
 
 def activations(op: Op) -> list[Tensor]:
+    """The op's tensors that are not constants."""
     return [t for t in (*op.inputs, *op.outputs) if t is not None and not t.is_constant]
 
 
 def input_shape(op: Op, position: int = 0) -> tuple[int, ...]:
+    """The shape of one input; empty if it is absent."""
     tensor = op.input(position)
     return tensor.shape if tensor else ()
 
 
 def result_shape(op: Op) -> tuple[int, ...]:
+    """The shape of the first output; empty if there is none."""
     return op.outputs[0].shape if op.outputs else ()
 
 
 def stored_dtype(tensor: Tensor | None) -> str | None:
-    """What the file holds, even if the device has widened it."""
+    """The type that the file holds, even if the device has widened it."""
     return min(tensor.annotations & DTYPE_BITS.keys(), default=tensor.dtype) if tensor else None
 
 
@@ -41,13 +44,14 @@ def option_pair(op: Op, pattern: str) -> tuple[int, int]:
 
 
 def pool_window(op: Op) -> tuple[int, int]:
+    """The height and width of a pool's window."""
     return op.options.get("filter_height", 1), op.options.get("filter_width", 1)
 
 
 def working_axes(op: Op) -> tuple[set[int], int]:
     """The axes that the op works along, and the rank in which they count."""
     rank = len(input_shape(op))
-    if op.type in _REDUCTIONS or op.type in ("ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"):
+    if op.type in _NAMING_AXES:
         axes = op.integers(1)
     elif op.type in ("PAD", "PADV2", "MIRROR_PAD"):
         axes = [i // 2 for i, size in enumerate(op.integers(1)) if size]

@@ -17,12 +17,13 @@ class Refusal:
 
 
 Condition = Callable[[Op], Refusal | None]
+Register = Callable[[Callable[[Op], bool]], None]
 CHECKS: dict[str, Condition] = {}
 FAULTS: list[str] = []  # the checks for ops that a device takes, and gets wrong
 
 
-def check(reason: str, hint: str, is_fault: bool = False) -> Callable[[Callable[[Op], bool]], None]:
-    """Makes a test available to rules, under the test's own name."""
+def check(reason: str, hint: str, is_fault: bool = False) -> Register:
+    """Makes a test available to rules, under the test's name."""
     refusal = Refusal(reason, hint, is_fault=is_fault)
 
     def register(passes: Callable[[Op], bool]) -> None:
@@ -30,3 +31,13 @@ def check(reason: str, hint: str, is_fault: bool = False) -> Callable[[Callable[
         FAULTS.extend([passes.__name__] * is_fault)
 
     return register
+
+
+def fault(reason: str, hint: str) -> Register:
+    """A check against ops that a device takes, and then fails on or gets wrong."""
+    return check(reason, hint, is_fault=True)
+
+
+def miscomputation(mistake: str, hint: str) -> Register:
+    """A fault that raises no error."""
+    return fault(f"it would {mistake}, and give wrong results", hint)

@@ -31,6 +31,7 @@ _BLOCK_BYTES = 16384  # sections start on multiples, so that they can be mapped
 
 
 def matches(head: bytes) -> bool:
+    """Whether a file that starts so is a `.litertlm`."""
     return head.startswith(_MAGIC)
 
 
@@ -61,7 +62,7 @@ def write_replacing(data: memoryview, position: int, content: memoryview, file: 
     header_end = _PREFIX.unpack_from(data)[1]
     header = bytearray(data[_PREFIX.size : header_end])
     sections = list(_sections(memoryview(header), Allowance()))
-    spans = [[own.GetSlot(_entry(slot), 0, Uint64Flags) for slot in (1, 2)] for own in sections]
+    spans = [*map(_span, sections)]
     start, end = spans[position]
     others = spans[:position] + spans[position + 1 :]
     if start < header_end or any(first < end and start < last for first, last in others):
@@ -71,7 +72,7 @@ def write_replacing(data: memoryview, position: int, content: memoryview, file: 
     padding = (resumes - new_end) % _BLOCK_BYTES if resumes < len(data) else 0
     for number, (section, span) in enumerate(zip(sections, spans, strict=True)):
         if number == position or span[0] >= end:
-            moved = [own + new_end + padding - resumes for own in span]
+            moved = [offset + new_end + padding - resumes for offset in span]
             for slot, value in enumerate([start, new_end] if number == position else moved, 1):
                 if not (field := section.Offset(_entry(slot))):
                     raise _damaged("a section has no place")
@@ -86,8 +87,12 @@ def _sections(header: memoryview, allowance: Allowance) -> Iterator[Table]:
     return _tables(_child(root, 1), 0, allowance)
 
 
+def _span(section: Table) -> list[int]:
+    return [section.GetSlot(_entry(slot), 0, Uint64Flags) for slot in (1, 2)]
+
+
 def _member(section: Table, position: int, data: memoryview, allowance: Allowance) -> Member:
-    start, end = (section.GetSlot(_entry(slot), 0, Uint64Flags) for slot in (1, 2))
+    start, end = _span(section)
 
     def load() -> memoryview:
         if not start <= end <= len(data):

@@ -53,6 +53,7 @@ class Allowance:
 
 
 def check_index_size(size: int) -> None:
+    """Refuses a list of members that is too large to parse."""
     if size > MAX_INDEX_BYTES:
         raise ContainerError(
             f"its list of members is too large: the limit is {MAX_INDEX_BYTES // MIB} MiB; "

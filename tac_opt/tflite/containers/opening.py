@@ -29,7 +29,7 @@ class Located:
 
 
 def locate_model(path: PathLike) -> Located:
-    """Maps the file. Only a compressed member is copied."""
+    """Finds the bytes of the model that a path means. Only a compressed member is copied."""
     file, inside = split_at_file(path)
     with reporting(path, "read the model"):
         if file.exists() and not file.is_file():
@@ -41,11 +41,12 @@ def locate_model(path: PathLike) -> Located:
 
 
 def locate_in_stream(data: bytes, label: str) -> Located:
-    """For bytes that have no path by which to choose among members."""
+    """Finds the model in bytes that have no path by which to choose among members."""
     return _Search(has_path=False).find(Located(memoryview(data), label), "")
 
 
 def is_container(head: bytes) -> bool:
+    """Whether a file that starts so may hold models."""
     return _lister(head) is not None
 
 
@@ -78,6 +79,7 @@ def _by_name(members: list[Member]) -> dict[str, Member]:
 
 @contextmanager
 def naming(label: str) -> Iterator[None]:
+    """Turns a ContainerError into an InputError that names the container."""
     try:
         yield
     except ContainerError as error:

@@ -10,13 +10,14 @@ from tac_opt.tflite.containers.opening import Located, naming
 
 
 def repack(found: Located, content: memoryview, file: BinaryIO) -> None:
-    """From the innermost container outwards. Every other member keeps its bytes and its place."""
+    """Writes the containers around a model with that content in its place. Every other member
+    keeps its bytes and its place."""
 
-    def write(depth: int, member: memoryview, target: BinaryIO) -> None:
+    def write(depth: int, member: memoryview, sink: BinaryIO) -> None:
         old = found.containers[depth]
         kind = litertlm if litertlm.matches(bytes(old[:HEAD_BYTES])) else zips
         with naming(found.label):
-            kind.write_replacing(old, found.route[depth].position, member, target)
+            kind.write_replacing(old, found.route[depth].position, member, sink)
 
     for depth in reversed(range(1, len(found.route))):
         content = spooled(partial(write, depth, content))

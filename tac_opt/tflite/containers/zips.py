@@ -67,10 +67,12 @@ class _BoundedFile(ViewFile):
 
 
 def matches(head: bytes) -> bool:
+    """Whether a file that starts so is a zip."""
     return head.lstrip(b"\0").startswith((b"PK\3\4", b"PK\5\6"))
 
 
 def members(data: memoryview, allowance: Allowance) -> list[Member]:
+    """Lists the files in a zip, and unpacks none."""
     try:
         archive = zipfile.ZipFile(_BoundedFile(data))
     except ZIP_ERRORS as error:
@@ -98,13 +100,15 @@ def write_replacing(data: memoryview, position: int, content: memoryview, file: 
         with zipfile.ZipFile(ViewFile(data)) as old, zipfile.ZipFile(file, "w") as new:
             new.comment = old.comment
             for number, entry in enumerate(old.infolist()):
-                own, is_replaced = copy.copy(entry), number == position
-                own.file_size = len(content) if is_replaced else entry.file_size
-                is_large = own.file_size * 1.05 > zipfile.ZIP64_LIMIT
-                own.extra = _aligning_field(own, file.tell() + _ZIP64_FIELD_BYTES * is_large)
+                written, is_replaced = copy.copy(entry), number == position
+                written.file_size = len(content) if is_replaced else entry.file_size
+                is_large = written.file_size * 1.05 > zipfile.ZIP64_LIMIT
+                written.extra = _aligning_field(
+                    written, file.tell() + _ZIP64_FIELD_BYTES * is_large
+                )
                 source = ViewFile(content) if is_replaced else _open(old, entry)
-                with source, new.open(own, "w", force_zip64=is_large) as target:
-                    shutil.copyfileobj(source, target, MIB)
+                with source, new.open(written, "w", force_zip64=is_large) as sink:
+                    shutil.copyfileobj(source, sink, MIB)
     except (*_CODEC_ERRORS, EOFError) as error:
         raise _damaged(error) from None
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.graph.op_types import REDUCTIONS
+from tac_opt.model import OPEN, Op, Shape, Tensor
 from tac_opt.transforms.axes import (
     UNIT,
     Groups,
     Regrouped,
-    Shape,
     given_axis,
     group_axes,
     group_of,
@@ -28,18 +28,18 @@ from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import window_of, window_op
 
 Builder = Callable[[Op, int], list[Op] | None]
-ELEMENTWISE_OPS = frozenset(
+_ELEMENTWISE = frozenset(
     "ABS ADD ADD_N ATAN2 BITWISE_XOR CAST CEIL COS DEQUANTIZE DIV ELU EQUAL EXP FAKE_QUANT FLOOR "
     "FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG "
     "LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW PRELU "
     "QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RIGHT_SHIFT ROUND RSQRT SELECT SELECT_V2 SIGN "
     "SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH ZEROS_LIKE".split()
 )
-_REDUCTIONS = "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL".split()
 _PASSIVE = "passive"  # the role of an axis that an op only carries along
 
 
 def rank_of(op: Op) -> int:
+    """The most axes that any of the op's tensors has."""
     return max((len(tensor.shape) for tensor in op.tensors), default=0)
 
 
@@ -48,7 +48,7 @@ def at_rank(op: Op, limit: int) -> list[Op] | None:
     if rank_of(op) <= limit or op.type == "RESHAPE":
         return [op]
     builder = _BUILDERS.get(op.type)
-    if builder is None or op.input(0) is None or None in op.inputs[:2]:
+    if builder is None or not op.inputs or None in op.inputs[:2]:
         return None
     if len(op.outputs) != 1 + (op.type == "TOPK_V2") or any(t.dynamic for t in op.tensors):
         return None
@@ -79,12 +79,12 @@ def _broadcasting(op: Op, limit: int, inner: int = 0) -> list[Op] | None:
         return None  # it spreads a vector along the first axis, not the last
     roles: list[Hashable] = []
     for axis, size in enumerate(output.sizes[: rank - inner]):
-        own = [shape[axis] for shape in shapes]
-        if not {*own} <= {1, size} or (size not in own and op.type != "BROADCAST_TO"):
+        sizes = [shape[axis] for shape in shapes]
+        if not {*sizes} <= {1, size} or (size not in sizes and op.type != "BROADCAST_TO"):
             return None
         # One open size may turn out as 1, and be broadcast along another.
         roles.append(
-            axis if own.count(OPEN) > 1 else UNIT if size == 1 else (*(n == 1 for n in own),)
+            axis if sizes.count(OPEN) > 1 else UNIT if size == 1 else (*(n == 1 for n in sizes),)
         )
     groups = group_axes(roles, limit - inner)
     groups += [range(axis, axis + 1) for axis in range(rank - inner, rank)]
@@ -142,11 +142,8 @@ def _groups_around(axis: int | None, tensors: Sequence[Tensor], limit: int) -> G
 
 def _along_last_axis(op: Op, limit: int) -> list[Op] | None:
     data = op.operands[0]
-    if not data.shape or not (
-        groups := _groups_around(len(data.shape) - 1, [data, *op.outputs], limit)
-    ):
-        return None
-    if any(len(tensor.shape) > limit for tensor in op.operands[1:]):
+    groups = _groups_around(plain_axis(-1, len(data.shape)), [data, *op.outputs], limit)
+    if not groups or any(len(tensor.shape) > limit for tensor in op.operands[1:]):
         return None
     low = Regrouped(groups)
     return low.around(remake(op, [low.read(data), *op.inputs[1:]], [*map(low.write, op.outputs)]))
@@ -204,9 +201,9 @@ def _along_given_axis(op: Op, limit: int) -> list[Op] | None:
 def _gather(op: Op, limit: int) -> list[Op] | None:
     if window_of(op) is not None:
         return _window(op, limit)
-    data, indices, output = op.operands[0], op.operands[1], op.outputs[0]
+    data, indices, output = op.operands[0], op.input(1), op.outputs[0]
     axis = plain_axis(op.options.get("axis", 0), len(data.shape))
-    if axis is None or op.options.get("batch_dims") or OPEN in indices.sizes:
+    if axis is None or not indices or op.options.get("batch_dims") or OPEN in indices.sizes:
         return None
     if not (groups := _groups_around(axis, [data], limit)):
         return None
@@ -251,8 +248,8 @@ def _stepwise(
         sizes = {axis: work[axis][1] for axis in axes}
         result = like(data, f"step{len(ops)}", lambda shape: resized(shape, sizes))  # noqa: B023
         result.quantization = data.quantization if pending else output.quantization
-        own = {group_of(axis, low.groups): work[axis][0] for axis in axes}
-        ops += low.around(step(low.read(data), own, low.write(result)))
+        by_group = {group_of(axis, low.groups): work[axis][0] for axis in axes}
+        ops += low.around(step(low.read(data), by_group, low.write(result)))
         data = result
     return [*ops, reshape_op(data, output)]
 
@@ -261,25 +258,21 @@ def _window(op: Op, limit: int) -> list[Op] | None:
     if (window := window_of(op)) is None:
         return None
     work = {axis: (positions, len(positions)) for axis, positions in window.items()}
-    return _stepwise(op, limit, work, lambda source, own, to: window_op(source, {**own}, to))
-
-
-def _named_axes(op: Op) -> set[int] | None:
-    rank, given = len(op.operands[0].shape), op.operands[1].small_integers()
-    return {a % rank for a in given} if given and all(-rank <= a < rank for a in given) else None
+    return _stepwise(op, limit, work, lambda source, part, to: window_op(source, {**part}, to))
 
 
 def _over_axes(op: Op, limit: int) -> list[Op] | None:
     """Reductions, and REVERSE_V2."""
-    if (axes := _named_axes(op)) is None:
+    sizes, reduces = op.operands[0].sizes, op.type in REDUCTIONS
+    if not (given := op.integers(1)) or any(plain_axis(axis, len(sizes)) is None for axis in given):
         return None
-    sizes, reduces = op.operands[0].sizes, op.type in _REDUCTIONS
+    axes = {axis % len(sizes) for axis in given}
     if not reduces and any(sizes[axis] == OPEN for axis in axes):
         return None
 
-    def step(source: Tensor, own: Mapping[int, None], result: Tensor) -> Op:
+    def step(source: Tensor, worked: Mapping[int, None], result: Tensor) -> Op:
         options = {"keep_dims": True} if reduces else {}
-        return remake(op, [source, integers(result, "axes", sorted(own))], [result], **options)
+        return remake(op, [source, integers(result, "axes", sorted(worked))], [result], **options)
 
     work = {axis: (None, 1 if reduces else sizes[axis]) for axis in axes}
     return _stepwise(op, limit, work, step, alike=True)
@@ -296,8 +289,10 @@ def _by_table(op: Op, limit: int) -> list[Op] | None:
     if any(sizes[axis] == OPEN for axis in rows):
         return None
 
-    def step(source: Tensor, own: Mapping[int, Shape], result: Tensor) -> Op:
-        values = np.array([own.get(axis, neutral) for axis in range(len(source.shape))], np.int32)
+    def step(source: Tensor, by_axis: Mapping[int, Shape], result: Tensor) -> Op:
+        values = np.array(
+            [by_axis.get(axis, neutral) for axis in range(len(source.shape))], np.int32
+        )
         given = Tensor.constant(f"{result.name}/by", values[:, 0] if op.type == "TILE" else values)
         return remake(op, [source, given, *op.inputs[2:]], [result])
 
@@ -308,26 +303,22 @@ def _by_table(op: Op, limit: int) -> list[Op] | None:
 
 
 def _transpose(op: Op, limit: int) -> list[Op] | None:
-    steps = (own := Permutation.of(op)) and own.steps(limit)
+    steps = (order := Permutation.of(op)) and order.steps(limit)
     return transposed(op.operands[0], steps, limit, op.outputs[0]) if steps else None
 
 
-def _with_second_input(builder: Builder) -> Builder:
-    return lambda op, limit: builder(op, limit) if op.input(1) else None
-
-
 _BUILDERS: dict[str, Builder] = {
-    **dict.fromkeys([*ELEMENTWISE_OPS, "BROADCAST_TO"], _broadcasting),
+    **dict.fromkeys([*_ELEMENTWISE, "BROADCAST_TO"], _broadcasting),
     **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "TOPK_V2"], _along_last_axis),
     **dict.fromkeys(["CUMSUM", "ARG_MAX", "ARG_MIN"], _along_given_axis),
     **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _window),
-    **dict.fromkeys([*_REDUCTIONS, "REVERSE_V2"], _with_second_input(_over_axes)),
+    **dict.fromkeys([*REDUCTIONS, "REVERSE_V2"], _over_axes),
     **dict.fromkeys(["TILE", "PAD", "PADV2", "MIRROR_PAD"], _by_table),
     "BATCH_MATMUL": _matmul,
     "CONCATENATION": _concatenation,
     "FULLY_CONNECTED": _fully_connected,
-    "GATHER": _with_second_input(_gather),
-    "GATHER_ND": _with_second_input(_gather_nd),
+    "GATHER": _gather,
+    "GATHER_ND": _gather_nd,
     "PACK": _pack,
     "TRANSPOSE": _transpose,
 }

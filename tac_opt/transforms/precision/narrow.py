@@ -9,10 +9,27 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.base.disjoint_sets import DisjointSets
 from tac_opt.model import FLOAT, Buffer, Op, Quantization, Tensor
-from tac_opt.transforms.precision.kernels import QUANTIZED_KERNELS
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS, bias_quantization, dequantized
 from tac_opt.transforms.versions import needed_version
 
+_IN_BOTH = (
+    "ABS ADD AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION CONV_2D "
+    "DEPTHWISE_CONV_2D DIV EXP EXPAND_DIMS FULLY_CONNECTED GATHER GATHER_ND LEAKY_RELU LOG "
+    "LOGISTIC MAX_POOL_2D MAXIMUM MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 REDUCE_MAX "
+    "REDUCE_MIN REDUCE_PROD RELU RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 RSQRT "
+    "SLICE SOFTMAX SPACE_TO_BATCH_ND SPLIT SPLIT_V SQRT SQUEEZE STRIDED_SLICE SUB SUM TANH TILE "
+    "TRANSPOSE TRANSPOSE_CONV UNPACK"
+)
+_IN_INT8 = (
+    "DEPTH_TO_SPACE ELU GELU HARD_SWISH PRELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 SPACE_TO_DEPTH "
+    "SQUARED_DIFFERENCE"
+)
+# Left out are kernels that ignore scales, such as FLOOR_DIV's, or that dictate an output scale
+# which narrowing does not give, such as LOG_SOFTMAX's.
+QUANTIZED_KERNELS = {
+    "int8": frozenset(f"{_IN_BOTH} {_IN_INT8}".split()),
+    "int16": frozenset(_IN_BOTH.split()),
+}
 Span = tuple[float, float]  # the least and the greatest value of a tensor
 
 NARROW_DTYPES = ("int8", "int16")
@@ -37,8 +54,7 @@ def float_values(tensor: Tensor) -> Array:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    source = tensor.packed
-    return source.is_readable and tensor.elements > 0
+    return tensor.packed.is_readable and tensor.elements > 0
 
 
 def quantized(values: Array, quantization: Quantization, dtype: str) -> Array:
@@ -161,23 +177,23 @@ class Narrower:
     def narrow(self, op: Op, dtype: str, retype: Callable[[Tensor], Tensor]) -> list[Op]:
         """The op over the integer counterparts of its float activations."""
 
-        def own(tensor: Tensor) -> Tensor:
+        def integer(tensor: Tensor) -> Tensor:
             if tensor.dtype == "float32" and tensor.is_constant:
                 return self._shared(tensor, self.as_integer(tensor, dtype))
             return retype(tensor) if tensor.dtype == "float32" else tensor
 
         positions = WEIGHTED_OPS.get(op.type, (0,))
-        inputs = [t and (t if n in positions[1:] else own(t)) for n, t in enumerate(op.inputs)]
+        inputs = [t and (t if n in positions[1:] else integer(t)) for n, t in enumerate(op.inputs)]
         if op.type in WEIGHTED_OPS:
             self._narrow_weights(op, dtype, inputs)
-        narrowed = replace(op, inputs=tuple(inputs), outputs=tuple(map(own, op.outputs)))
+        narrowed = replace(op, inputs=tuple(inputs), outputs=tuple(map(integer, op.outputs)))
         ops = [narrowed]
-        target = narrowed.outputs[0]
-        if op.type in FIXED_OUTPUT_OPS and not _fixed(op.type, dtype).matches(target.quantization):
-            dictated = _integer_tensor(target, dtype, _fixed(op.type, dtype))
-            dictated.name = f"{target.name}_fixed"
+        result = narrowed.outputs[0]
+        if op.type in FIXED_OUTPUT_OPS and not _fixed(op.type, dtype).matches(result.quantization):
+            dictated = _integer_tensor(result, dtype, _fixed(op.type, dtype))
+            dictated.name = f"{result.name}_fixed"
             narrowed.outputs = (dictated,)
-            ops.append(Op("QUANTIZE", (dictated,), (target,)))
+            ops.append(Op("QUANTIZE", (dictated,), (result,)))
         if dtype == "int16" and "pot_scale_int16" in op.options:
             narrowed.options = {**op.options, "pot_scale_int16": False}
         for each in ops:
@@ -224,8 +240,7 @@ def _integer_tensor(tensor: Tensor, dtype: str, quantization: Quantization) -> T
     narrowed.shape_signature, narrowed.dynamic = tensor.shape_signature, tensor.dynamic
     narrowed.stored_signature = tensor.stored_signature
     if tensor.is_constant:
-        narrowed.data = Buffer(
-            narrowed.nbytes,
-            lambda: memoryview(quantized(float_values(tensor), quantization, dtype).tobytes()),
+        narrowed.data = Buffer.lazy(
+            narrowed.nbytes, lambda: quantized(float_values(tensor), quantization, dtype)
         )
     return narrowed

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.graph.op_types import CLAMPS, RELU, RELU6
 from tac_opt.model import INT8, UINT8, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.versions import make, needed_version
 
@@ -28,8 +29,6 @@ VALUE_IDENTITY_OPS = frozenset(
     "SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK".split()
 )
 _FUSING_OPS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MUL"})
-_RELU, _RELU_N1_TO_1, _RELU6 = 1, 2, 3
-_FUSED_RANGES = {_RELU: (0.0, np.inf), _RELU_N1_TO_1: (-1.0, 1.0), _RELU6: (0.0, 6.0)}
 
 
 def is_eight_bit(tensor: Tensor) -> bool:
@@ -50,6 +49,7 @@ def can_widen(op: Op) -> bool:
 
 
 def can_be_float(tensor: Tensor) -> bool:
+    """Whether it is a quantized tensor whose real values can be worked out."""
     quantization = tensor.quantization
     if quantization is None or _channel_shape(tensor) is None:
         return False
@@ -86,14 +86,12 @@ def dequantized(tensor: Tensor, stored: Array) -> Array:
 
 def as_float(tensor: Tensor) -> Tensor:
     """The tensor in float32. A constant's values are computed only if they are asked for."""
-
-    def load() -> memoryview:
-        return memoryview(dequantized(tensor, tensor.values()).tobytes())
-
     wide = Tensor(f"{tensor.name}_float32", "float32", tensor.shape, dynamic=tensor.dynamic)
     wide.shape_signature, wide.annotations = tensor.shape_signature, tensor.annotations
     wide.stored_signature = tensor.stored_signature
-    wide.data = tensor.data and Buffer(wide.nbytes, load, tensor.data.outside)
+    if tensor.data is not None:
+        wide.data = Buffer.lazy(wide.nbytes, lambda: dequantized(tensor, tensor.values()))
+        wide.data.outside = tensor.data.outside
     return wide
 
 
@@ -120,7 +118,7 @@ def widen(op: Op, retype: Callable[[Tensor], Tensor] = as_float) -> Op:
 
 
 def with_loadable_bias(op: Op) -> Op:
-    """Some converters gave a bias the channel axis of its weights, which LiteRT refuses."""
+    """Repairs a bias that has the channel axis of its weights, which LiteRT refuses."""
     repaired = {
         tensor: replace(tensor, quantization=replace(tensor.quantization, axis=0), index=-1)
         for tensor in op.operands
@@ -177,10 +175,10 @@ def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
     low, high = real_range(stored)
     slack = float(stored.quantization.scales[0]) / 2
     fused = op.activation
-    if op.type in _FUSING_OPS and fused in (0, _RELU) and low == 0:
-        fused = _RELU6 if abs(high - 6) < slack else _RELU
+    if op.type in _FUSING_OPS and fused in (0, RELU) and low == 0:
+        fused = RELU6 if abs(high - 6) < slack else RELU
         op = replace(op, options={**op.options, "fused_activation_function": fused})
-    floor, ceiling = _FUSED_RANGES.get(fused, (-np.inf, np.inf))
+    _, floor, ceiling = CLAMPS.get(fused, (None, -np.inf, np.inf))
     ops = [op]
     bounds = [("MAXIMUM", low, low > floor + slack), ("MINIMUM", high, high < ceiling - slack)]
     for op_type, bound, is_needed in bounds:
@@ -193,6 +191,6 @@ def saturate(op: Op, stored: Tensor, result: Tensor) -> list[Op]:
     return ops
 
 
-def conversion(source: Tensor, target: Tensor) -> Op:
+def conversion(source: Tensor, result: Tensor) -> Op:
     """The QUANTIZE or DEQUANTIZE between two tensors."""
-    return make("DEQUANTIZE" if target.dtype == "float32" else "QUANTIZE", (source,), target)
+    return make("DEQUANTIZE" if result.dtype == "float32" else "QUANTIZE", (source,), result)

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from tac_opt.model import Buffer, Op, Quantization, Tensor
-from tac_opt.transforms.precision.kernels import QUANTIZED_KERNELS
+from tac_opt.transforms.precision.narrow import QUANTIZED_KERNELS
 from tac_opt.transforms.precision.widen import (
     VALUE_IDENTITY_OPS,
     FloatCopies,
