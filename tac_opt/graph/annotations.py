@@ -50,19 +50,18 @@ def annotate(model: Model) -> None:
     """Fills in `Tensor.annotations` throughout a model."""
     types = {op.type for _, op in model.all_ops()}
     for graph in model.subgraphs:
-        uses = UseDef([op for op in graph.ops if op.operands and op.outputs], graph.outputs)
+        uses = UseDef([op for op in graph.ops if op.outputs and any(op.inputs)], graph.outputs)
         for op in uses.ops:
-            source, result = op.operands[0], op.outputs[0]
             if op.type in _PADDINGS:
                 is_pooled = "MAX_POOL_2D" in types and _is_pooled(op, uses)
-                _add(POOLED if is_pooled else _PADDINGS[op.type], [result])
+                _add(POOLED if is_pooled else _PADDINGS[op.type], op.outputs[:1])
             elif op.type == "RESHAPE":  # which an accelerator may drop
-                result.annotations |= source.annotations & PADDED
+                op.outputs[0].annotations |= op.operands[0].annotations & PADDED
             elif op.type == "FULLY_CONNECTED":
-                if any(reader.type in ("ADD", "ADD_N") for reader in uses.readers(result)):
-                    _add(SUMMED, [result])
+                if any(reader.type in ("ADD", "ADD_N") for reader in uses.readers(op.outputs[0])):
+                    _add(SUMMED, op.outputs[:1])
                 if _is_folded_back(op, uses):
-                    _add(FOLDED_BACK, [result])
+                    _add(FOLDED_BACK, op.outputs[:1])
             if op.type in _COPY_INTEGERS and _rescales(op):
                 _add(RESCALED, op.outputs)
         _add(EXPOSED, (tensor for tensor in graph.outputs if tensor.annotations & PADDED))

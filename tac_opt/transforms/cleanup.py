@@ -1,32 +1,20 @@
 """The forms of a whole graph that are priced: cleaned up, and fitted to an accelerator."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.model import Model, Op, Shape, Subgraph, Tensor
 from tac_opt.transforms.op_map import OpMap
+from tac_opt.transforms.passes import movement, static_shapes
 from tac_opt.transforms.passes.composites import inline_composites
 from tac_opt.transforms.passes.constants import FOLD_CONSTANTS, ConstantFolder, Evaluate
 from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
 from tac_opt.transforms.passes.integers import narrow_integers
-from tac_opt.transforms.passes.movement import (
-    drop_idle_transposes,
-    join_coordinates,
-    merge_reshapes,
-    merge_transposes,
-    slice_gathers,
-)
+from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
 from tac_opt.transforms.passes.norms import RESCALE_NORM, rescale_norms
-from tac_opt.transforms.passes.ranks import exceeded_limit, reduce_ranks
-from tac_opt.transforms.passes.static_shapes import (
-    FOLD_STATIC_SHAPES,
-    fold_static_shapes,
-    make_results_static,
-    refresh_dynamic_flags,
-)
 from tac_opt.transforms.versions import lowest_version
 
 LOWEST_VERSION = "LowestVersion"
@@ -40,14 +28,12 @@ def _reads_shapes(draft: Draft) -> bool:
     return any(op.type in ("SHAPE", "RANK") for op in draft.ops)
 
 
-def _refuses_packed_weights(draft: Draft) -> bool:
-    ops = (op for op in draft.ops if any(tensor.weight_op for tensor in op.operands))
-    return _is_fitted(draft) and any(map(draft.is_refused, ops))
-
-
-def _refuses_int64(draft: Draft) -> bool:
-    ops = (op for op in draft.ops if any(tensor.dtype == "int64" for tensor in op.tensors))
-    return _is_fitted(draft) and any(map(draft.is_refused, ops))
+def _refuses(is_suspect: Callable[[Tensor], object]) -> Callable[[Draft], bool]:
+    """The condition that the accelerator refuses an op with such a tensor."""
+    return lambda draft: (
+        _is_fitted(draft)
+        and any(draft.is_refused(op) for op in draft.ops if any(map(is_suspect, op.tensors)))
+    )
 
 
 def _exceeds_ranks(draft: Draft) -> bool:
@@ -70,22 +56,23 @@ def _lower_versions(draft: Draft) -> None:
 
 _FOLDING = Pass(FOLD_CONSTANTS, lambda draft: draft.context.folder.fold(draft))
 _MERGING = [
-    Pass("MergeTransposes", drop_idle_transposes),
-    Pass("MergeTransposes", merge_transposes),
-    Pass("MergeReshapes", merge_reshapes),
+    Pass("MergeTransposes", movement.drop_idle_transposes),
+    Pass("MergeTransposes", movement.merge_transposes),
+    Pass("MergeReshapes", movement.merge_reshapes),
 ]
+# In the order in which they run.
 PASSES = [
     Pass(FREEZE_SIZES, freeze_sizes),
     Pass("InlineComposite", inline_composites, _is_fitted),
-    Pass(FOLD_CONSTANTS, lambda d: d.context.folder.densify(d), _refuses_packed_weights),
-    Pass(FOLD_STATIC_SHAPES, fold_static_shapes, _reads_shapes),
+    Pass(FOLD_CONSTANTS, lambda d: d.context.folder.densify(d), _refuses(lambda t: t.weight_op)),
+    Pass(static_shapes.FOLD_STATIC_SHAPES, static_shapes.fold_static_shapes, _reads_shapes),
     _FOLDING,
-    Pass("StaticResult", make_results_static, _is_fitted),
-    Pass("RefreshDynamicFlags", refresh_dynamic_flags, lambda draft: draft.changes),
-    Pass("Int64ToInt32", narrow_integers, _refuses_int64),
-    Pass("GatherToSlice", slice_gathers),
+    Pass("StaticResult", static_shapes.make_results_static, _is_fitted),
+    Pass("RefreshDynamicFlags", static_shapes.refresh_dynamic_flags, lambda draft: draft.changes),
+    Pass("Int64ToInt32", narrow_integers, _refuses(lambda tensor: tensor.dtype == "int64")),
+    Pass("GatherToSlice", movement.slice_gathers),
     *_MERGING,
-    Pass("JoinCoordinates", join_coordinates, _is_fitted),
+    Pass("JoinCoordinates", movement.join_coordinates, _is_fitted),
     Pass("ReduceRank", reduce_ranks, _exceeds_ranks),
     *(step._replace(applies=_has_new_reshapes) for step in (_FOLDING, *_MERGING)),
     Pass(RESCALE_NORM, rescale_norms, lambda draft: draft.context.overflowing, in_callees=True),

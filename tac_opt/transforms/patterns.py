@@ -4,11 +4,11 @@
 
 In the place of an operand, a name stands for any tensor, and for the same one wherever it recurs.
 A number stands for a constant of that one value, and a function for a tensor that it accepts.
+A value that the expression uses twice is one `Node` in both places.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -57,11 +57,11 @@ Pattern: TypeAlias = Node | OneOf | Chain | str | float | Callable[[Tensor], boo
 
 
 def matches(pattern: Node, op: Op, uses: UseDef) -> Iterator[Match]:
-    """Each way in which the pattern ends in this op."""
+    """Each way in which the pattern ends in this op, with no inner value needed elsewhere."""
     for match in _match_op(pattern, op, Match(), uses):
-        reads = Counter(tensor for part in match.ops for tensor in set(part.operands))
         inner = (part.outputs[0] for part in match.ops[1:] if part not in match.shared)
-        if all(uses.use_count(tensor) <= reads[tensor] for tensor in inner):
+        reused = (tensor for tensor in inner if uses.use_count(tensor) > 1)
+        if all(uses.use_count(t) <= sum(t in part.inputs for part in match.ops) for t in reused):
             yield match
 
 
@@ -79,11 +79,7 @@ def _match(pattern: Pattern, tensor: Tensor | None, found: Match, uses: UseDef) 
         for alternative in pattern.alternatives:
             yield from _match(alternative, tensor, found, uses)
     elif isinstance(pattern, Chain):
-        while uses.use_count(tensor) <= 1:
-            yield from _match(pattern.start, tensor, found, uses)
-            if (step := next(_match(pattern.step, tensor, Match(), uses), None)) is None:
-                return
-            found, tensor = found._replace(ops=found.ops + step.ops), step.tensors[PREVIOUS]
+        yield from _match_chain(pattern, tensor, found, uses)
     elif pattern(tensor) if callable(pattern) else _is_number(tensor, pattern):
         yield found
 
@@ -97,6 +93,17 @@ def _match_op(node: Node, op: Op, found: Match, uses: UseDef) -> Iterator[Match]
     yield from _match_each(node.operands, op.inputs, found, uses)
     if op.type in _COMMUTATIVE and len(set(op.inputs)) == 2:
         yield from _match_each(node.operands, op.inputs[::-1], found, uses)
+
+
+def _match_chain(chain: Chain, tensor: Tensor, found: Match, uses: UseDef) -> Iterator[Match]:
+    steps: list[Op] = []
+    while uses.use_count(tensor) <= 1:
+        for match in _match(chain.start, tensor, found, uses):
+            yield match._replace(ops=(*dict.fromkeys([*found.ops, *steps, *match.ops]),))
+        if (step := next(_match(chain.step, tensor, Match(), uses), None)) is None:
+            return
+        steps += step.ops
+        tensor = step.tensors[PREVIOUS]
 
 
 def _match_each(

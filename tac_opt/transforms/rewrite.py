@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from types import ModuleType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import OPEN, Model, Op, Shape, Tensor
+from tac_opt.graph.op_types import COMPARISONS
+from tac_opt.model import OPEN, Model, Op, Quantization, Shape, Tensor
 from tac_opt.transforms.versions import make
 
 Built = list[Op] | str  # the ops that replace one, or why there are none
@@ -160,3 +162,54 @@ def unreshapable(*tensors: Tensor) -> str | None:
 def unreshapable_ends(op: Op) -> str | None:
     """Why RESHAPEs cannot stand before the op's first input and after its result, if so."""
     return unreshapable(op.operands[0], op.outputs[0])
+
+
+class Formula:
+    """Spells a result out as a sequence of ops, whose tensors are named after it."""
+
+    def __init__(self, result: Tensor) -> None:
+        self.ops: list[Op] = []
+        self._result = result
+
+    def __call__(self, op_type: str, *operands: Tensor | float, **options: Any) -> Tensor:
+        """An elementwise op. A number becomes a constant of the last tensor's type."""
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        dtype = tensors[-1].dtype
+        inputs = [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
+        backwards = zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
+        shape = tuple(map(max, backwards))[::-1]
+        result = self.tensor("bool" if op_type in COMPARISONS else dtype, shape)
+        return self.add(make(op_type, inputs, result, **options))
+
+    def add(self, op: Op) -> Tensor:
+        return emit(self.ops, op)
+
+    def tensor(
+        self, dtype: str, shape: tuple[int, ...], quantization: Quantization | None = None
+    ) -> Tensor:
+        new = like(self._result, f"step_{len(self.ops)}")
+        if shape != new.shape:
+            new.shape, new.shape_signature = shape, ()
+        new.dtype, new.quantization = dtype, quantization
+        return new
+
+    def constant(self, values: Any, dtype: str) -> Tensor:
+        name = f"{self._result.name}/constant_{len(self.ops)}"
+        return Tensor.constant(name, np.array(values, dtype))
+
+    def cast(self, x: Tensor, dtype: str, quantization: Quantization | None = None) -> Tensor:
+        """The stored numbers themselves, whatever their scale."""
+        if x.dtype == dtype and quantization is None:
+            return x
+        return self.add(make("CAST", [x], self.tensor(dtype, x.shape, quantization)))
+
+    def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if shape == x.shape:
+            return x
+        return self.add(reshape_op(x, self.tensor(x.dtype, shape, x.quantization)))
+
+    def ending_in(self, last: Tensor) -> list[Op]:
+        """The ops, with the result written in place of `last`."""
+        if not self.ops or self.ops[-1].outputs != (last,):
+            return [*self.ops, reshape_op(last, self._result)]
+        return [*self.ops[:-1], self.ops[-1].with_tensors({last: self._result})]

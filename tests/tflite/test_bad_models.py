@@ -15,7 +15,7 @@ from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.tflite import archive, reader, schema
-from tac_opt.tflite.operands import operand_fault
+from tac_opt.tflite.checks import operand_fault
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.tables import Tables
 from testkit.fuzz_trials import PROFILES, originals, run_quietly, try_commands, write_mutant

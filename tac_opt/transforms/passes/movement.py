@@ -52,8 +52,9 @@ def merge_reshapes(draft: Draft, match: Match) -> Parts:
 def _can_bypass(first: Op, second: Op, draft: Draft) -> bool:
     """The first may also fix an open size, if the second would too."""
     source, between, result = first.operands[0], first.outputs[0], second.outputs[0]
-    fixes = first.type == "RESHAPE" and OPEN not in result.sizes and only_moves(first, draft)
-    if not (_is_reshape(first, draft) or (fixes and source.elements == result.elements)):
+    is_fixed = OPEN not in result.sizes and source.elements == result.elements
+    is_counted = is_fixed and first.type == "RESHAPE"
+    if not (only_moves(first, draft) if is_counted else _is_reshape(first, draft)):
         return False
     # A stored one bypasses the first only if that lets it go.
     is_spare = all(reader.type in RESHAPES for reader in draft.uses.readers(between))

@@ -16,13 +16,13 @@ from tac_opt.transforms.precision.widen import (
 )
 from tac_opt.transforms.rewrite import (
     Built,
+    Formula,
     Rewrite,
     like,
     reshape_op,
     rewrite,
 )
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
-from tac_opt.transforms.substitutes.formula import Formula
 from tac_opt.transforms.versions import remake
 
 # Their quantized kernels compute with the values that the integers stand for.
