@@ -38,9 +38,9 @@ class Rewrite(ABC):
 def rewrite(
     *op_types: str, unless: Callable[[Op], str | None] = lambda _: None, lossy: bool = False
 ) -> Callable[[Callable[[Op], Built]], type[Rewrite]]:
-    """Makes a Rewrite, of the same name, of one function that both checks and builds.
+    """Turns a function that both checks and builds into a Rewrite class of the same name.
 
-    The function sees only the ops against which `unless` has nothing to say.
+    An op for which `unless` gives a reason never reaches the function.
     """
 
     def as_class(function: Callable[[Op], Built]) -> type[Rewrite]:
@@ -64,7 +64,7 @@ def rewrite(
 
 
 def rewrites_in(*modules: ModuleType) -> dict[str, type[Rewrite]]:
-    """Those that the modules define, by the names that profiles and plans call them."""
+    """The rewrites that the modules define, by the names that profiles and plans call them."""
     return {
         name: member
         for module in modules
@@ -184,9 +184,7 @@ class Formula:
     def add(self, op: Op) -> Tensor:
         return emit(self.ops, op)
 
-    def tensor(
-        self, dtype: str, shape: tuple[int, ...], quantization: Quantization | None = None
-    ) -> Tensor:
+    def tensor(self, dtype: str, shape: Shape, quantization: Quantization | None = None) -> Tensor:
         new = like(self._result, f"step_{len(self.ops)}")
         if shape != new.shape:
             new.shape, new.shape_signature = shape, ()
@@ -203,7 +201,7 @@ class Formula:
             return x
         return self.add(make("CAST", [x], self.tensor(dtype, x.shape, quantization)))
 
-    def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if shape == x.shape:
             return x
         return self.add(reshape_op(x, self.tensor(x.dtype, shape, x.quantization)))

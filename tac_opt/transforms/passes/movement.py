@@ -10,11 +10,7 @@ from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.patterns import PREVIOUS, Chain, Match, Node, OneOf
 from tac_opt.transforms.permutations import Permutation, transposed
 from tac_opt.transforms.rewrite import like, reshape_op, reshaped, unreshapable
-from tac_opt.transforms.rewrites.indexing import (
-    gather_at,
-    joined_coordinates,
-    unusable_coordinates,
-)
+from tac_opt.transforms.rewrites.indexing import gather_at, joined_coordinates, unusable_coordinates
 from tac_opt.transforms.windows import cut, progression, window_of, window_op
 
 RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})

@@ -9,13 +9,7 @@ import numpy as np
 from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    like,
-    rewrite,
-)
+from tac_opt.transforms.rewrite import Built, emit, ending_in, like, rewrite
 from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
 from tac_opt.transforms.versions import make, remake
 

@@ -14,14 +14,7 @@ from tac_opt.transforms.precision.widen import (
     conversion,
     widen,
 )
-from tac_opt.transforms.rewrite import (
-    Built,
-    Formula,
-    Rewrite,
-    like,
-    reshape_op,
-    rewrite,
-)
+from tac_opt.transforms.rewrite import Built, Formula, Rewrite, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
 from tac_opt.transforms.versions import remake
 
