@@ -67,6 +67,11 @@ class Buffer:
         view = memoryview(data if isinstance(data, bytes) else data.tobytes())
         return cls(len(view), lambda: view)
 
+    @classmethod
+    def lazy(cls, size: int, compute: Callable[[], Array]) -> Buffer:
+        """The bytes of an array that is computed only if they are asked for."""
+        return cls(size, lambda: memoryview(compute().tobytes()))
+
 
 @dataclass(slots=True, eq=False)
 class Quantization:
@@ -139,6 +144,11 @@ class Tensor:
         return self.data is not None or self.weight_op is not None or self.external
 
     @property
+    def packed(self) -> Tensor:
+        """The constant that its weight op unpacks, or else the tensor itself."""
+        return self.weight_op.operands[0] if self.weight_op else self
+
+    @property
     def is_quantized(self) -> bool:
         return self.quantization is not None or bool(self.companions)
 
@@ -184,7 +194,7 @@ class Op:
     """One node of the graph. Only the same object is the same op."""
 
     type: str  # a builtin's name, such as CONV_2D, or CUSTOM
-    inputs: tuple[Tensor | None, ...]  # None marks an absent optional input
+    inputs: tuple[Tensor | None, ...]  # None stands for an absent optional input
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # by the schema's field names
     version: int = 1
@@ -220,6 +230,11 @@ class Op:
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.operands, *self.outputs]
+
+    @property
+    def activation(self) -> int:
+        """The schema's code of its fused activation; 0 for none."""
+        return int(self.options.get("fused_activation_function", 0))
 
     def input(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -274,6 +289,8 @@ class Op:
 
 @dataclass(slots=True, eq=False)
 class Subgraph:
+    """One function of a model: its ops, and the tensors that enter and leave."""
+
     name: str
     ops: list[Op]  # in an order that runs
     inputs: list[Tensor]
@@ -298,6 +315,8 @@ class Signature:
 
 @dataclass(slots=True, eq=False)
 class Model:
+    """A whole `.tflite` file: its subgraphs, its entry points, and what else it holds."""
+
     subgraphs: list[Subgraph]
     signatures: list[Signature] = field(default_factory=list)
     metadata: list[tuple[str, Buffer | None]] = field(default_factory=list)

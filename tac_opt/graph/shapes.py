@@ -3,12 +3,10 @@
 import math
 from collections.abc import Container
 
+from tac_opt.graph.op_types import REDUCTIONS
 from tac_opt.model import OPEN, Model, Op, Tensor
 
-_REDUCTIONS = frozenset(
-    "MEAN SUM REDUCE_MAX REDUCE_MIN REDUCE_PROD REDUCE_ANY REDUCE_ALL ARG_MAX ARG_MIN".split()
-)
-
+_REDUCTIONS = REDUCTIONS | {"ARG_MAX", "ARG_MIN"}
 # The inputs whose values, not only whose shapes, decide the shape of an op's result.
 SHAPE_OPERANDS = {
     **dict.fromkeys(["FILL", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "SPLIT"], (0,)),
@@ -32,10 +30,13 @@ def shape_operands(op: Op) -> list[Tensor]:
     return [tensor for tensor in operands if tensor is not None]
 
 
-def mark_dynamic(model: Model) -> None:
-    """An op with a computed shape operand has a dynamic result. If that operand depends on data,
+def flag_dynamic(model: Model) -> None:
+    """Sets `Tensor.dynamic` throughout a model.
+
+    An op with a computed shape operand has a dynamic result. If that operand depends on data,
     and not only on the inputs' sizes, later tensors with an open size are dynamic too. So is
-    one without a shape, if an op other than its custom producer depends on that."""
+    one without a shape, if an op other than its custom producer depends on that.
+    """
     if shapeless := shapeless_tensors(model):
         for _, op in model.all_ops():
             for tensor in shapeless.intersection(op.operands if op.custom_code else op.tensors):
@@ -57,6 +58,9 @@ def mark_dynamic(model: Model) -> None:
                 tensor.dynamic |= bool(computed) or OPEN in tensor.sizes
                 if tensor.dynamic and (inherits or not from_sizes.issuperset(computed or ())):
                     data_shaped.add(tensor)
+
+
+mark_dynamic = flag_dynamic
 
 
 def _is_sized_late(op: Op) -> bool:
@@ -107,7 +111,7 @@ def _yields_scalars(op: Op, sources: list[Tensor]) -> bool:
 
 
 def has_doubtful_shapes(model: Model) -> bool:
-    """After `mark_dynamic`: whether a shape that matters is absent, or may be a placeholder."""
+    """After `flag_dynamic`: whether a shape that matters is absent, or may be a placeholder."""
     if any(tensor.dynamic for tensor in shapeless_tensors(model)):
         return True
     return any(_may_misstate(op) for _, op in model.all_ops() if op.operands and op.outputs)

@@ -15,7 +15,7 @@ from tac_opt.base import InputError
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.tflite import archive, reader, schema
-from tac_opt.tflite.operands import operand_fault
+from tac_opt.tflite.checks import operand_fault
 from tac_opt.tflite.schema import generated
 from tac_opt.tflite.tables import Tables
 from testkit.fuzz_trials import PROFILES, originals, run_quietly, try_commands, write_mutant
@@ -115,7 +115,7 @@ def test_offsets_past_the_end(content, refusal):
 @pytest.mark.parametrize("slot", [1, 2, 4], ids=["operator codes", "subgraphs", "buffers"])
 def test_vectors_that_claim_billions_of_entries(content, refusal, slot):
     data = bytearray(content)
-    (length_at,) = Tables.root(memoryview(content), "model").targets(slot)
+    (length_at,) = Tables.root(memoryview(content), "model").pointers(slot)
     struct.pack_into("<I", data, length_at, 4_000_000_000)
     assert "points outside the file" in refusal(data)
 

@@ -9,7 +9,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 from tac_opt.graph.dataflow import trace
-from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.runtime.litert import CpuModel, evaluate
 from tac_opt.tflite.writer import model_bytes
@@ -32,11 +32,11 @@ class Device:
         return self.limit
 
 
-def cleaned(graph, target=None, protected=(), outputs=()):
+def cleaned(graph, device=None, protected=(), outputs=()):
     """The input, its clean form, and the passes that changed anything."""
     model = Model([graph.finish(*outputs)])
-    mark_dynamic(model)
-    flow, op_map = clean_up(trace(model), protected, lambda m: evaluate(model_bytes(m)), target)
+    flag_dynamic(model)
+    flow, op_map = clean_up(trace(model), protected, lambda m: evaluate(model_bytes(m)), device)
     return model, flow.model, {name for names in op_map.changes.values() for name in names}
 
 
@@ -256,11 +256,11 @@ def test_concatenated_coordinates_become_positions(seed):
     assert cleaned(graph)[2] == set()
 
 
-@pytest.mark.parametrize(("picks", "target"), [([0, 1, 3], Device()), ([1, 2], None)])
-def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, target):
+@pytest.mark.parametrize(("picks", "device"), [([0, 1, 3], Device()), ([1, 2], None)])
+def test_an_uneven_gather_or_one_that_nothing_refuses_stays(picks, device):
     graph = Graph()
     graph.op("GATHER", graph.input([5]), table(picks), shape=[len(picks)])
-    assert cleaned(graph, target)[2] == set()
+    assert cleaned(graph, device)[2] == set()
 
 
 def test_a_gather_without_an_output_is_left_alone():
