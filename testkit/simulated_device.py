@@ -19,7 +19,7 @@ from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.instance import formulate_as_stored
 from tac_opt.formulation.request import make_request
 from tac_opt.graph.calls import UNDELEGATED, without_cpu_calls
-from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.placement import score
 from tac_opt.planner.prediction import delegate_sites
@@ -79,7 +79,7 @@ class SimulatedDevice(Target):
 
     def true_us(self, content: bytes, accelerators) -> float:
         file = parse_model(memoryview(content), "the file")
-        mark_dynamic(file)
+        flag_dynamic(file)
         model, seen = without_cpu_calls(file), {op for _, op in file.all_ops()}
         request = make_request(model, "file", self._settings | {"devices": list(accelerators)})
         names = [device.name for device in request.devices]

@@ -16,7 +16,7 @@ from tac_opt.checking.checks import is_always_empty
 from tac_opt.checking.gpu_emulation import steady
 from tac_opt.checking.recording import Recorder, Result
 from tac_opt.graph.entry_points import signature_ports
-from tac_opt.graph.shapes import mark_dynamic
+from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.model import Model, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.execution import ModelFile, Tapped, weight_bytes, within
@@ -51,7 +51,7 @@ class Sampling(NamedTuple):
 
 def as_reference(file: ModelFile) -> ModelFile:
     """In a form that gives the same results whenever it runs."""
-    mark_dynamic(file.model)
+    flag_dynamic(file.model)
     return steady(file)
 
 

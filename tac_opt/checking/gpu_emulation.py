@@ -32,7 +32,9 @@ def repeatable(model: Model) -> Model:
 def _with_resizable_variables(model: Model) -> Model:
     state, graphs = StateMap(model), list(model.subgraphs)
     handles = (op for op in state.ops if op.type == "VAR_HANDLE" and len(op.outputs) == 1)
-    resized = [op for op in handles if any(map(state.may_resize, state.targets(op.outputs[0])))]
+    resized = [
+        op for op in handles if any(map(state.may_resize, state.resources_of(op.outputs[0])))
+    ]
     if not resized:
         return model
     hidden = {op: hidden_from_xnnpack(op, graphs) for op in resized}

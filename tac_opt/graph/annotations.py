@@ -50,8 +50,8 @@ def annotate(model: Model) -> None:
     """Fills in `Tensor.annotations` throughout a model."""
     types = {op.type for _, op in model.all_ops()}
     for graph in model.subgraphs:
-        uses = UseDef([op for op in graph.ops if op.outputs and any(op.inputs)], graph.outputs)
-        for op in uses.ops:
+        uses = UseDef([op for op in graph.ops if any(op.inputs)], graph.outputs)
+        for op in (op for op in uses.ops if op.outputs):
             if op.type in _PADDINGS:
                 is_pooled = "MAX_POOL_2D" in types and _is_pooled(op, uses)
                 _add(POOLED if is_pooled else _PADDINGS[op.type], op.outputs[:1])

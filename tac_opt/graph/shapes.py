@@ -60,9 +60,6 @@ def flag_dynamic(model: Model) -> None:
                     data_shaped.add(tensor)
 
 
-mark_dynamic = flag_dynamic
-
-
 def _is_sized_late(op: Op) -> bool:
     """These two kernels wait for the run if the file records open sizes."""
     tensors = op.operands[:1] + [*op.outputs] * (op.type == "SLICE")

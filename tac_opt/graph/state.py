@@ -102,8 +102,6 @@ class StateMap:
             return {Resource("resource", "numbered", "a numbered variable")}
         return self._resources.get(handle) or {Resource("resource", handle, handle.name)}
 
-    targets = resources_of
-
     def maker(self, handle: Tensor) -> Op | None:
         """An op that makes the same handle from nothing, if it always stands for one resource."""
         first, *others = self.resources_of(handle)

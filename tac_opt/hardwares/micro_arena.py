@@ -224,8 +224,8 @@ def _head(buffers: list[_Buffer]) -> int:
         if given != _UNPLANNED:
             places.append((given, given + size))
             continue
-        offset, rivals = 0, np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
-        for start, stop in sorted(places[rival] for rival in rivals.tolist()):
+        offset, neighbours = 0, np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
+        for start, stop in sorted(places[neighbour] for neighbour in neighbours.tolist()):
             if start - offset >= size:
                 break
             offset = max(offset, stop)

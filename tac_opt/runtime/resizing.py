@@ -10,8 +10,8 @@ from tac_opt.base.isolation import NativeError
 from tac_opt.graph.annotations import annotate
 from tac_opt.graph.shapes import (
     close_open_sizes,
+    flag_dynamic,
     has_doubtful_shapes,
-    mark_dynamic,
     open_inputs,
     shapeless_tensors,
 )
@@ -37,7 +37,7 @@ def read_sized_model(
     need `trusts_file`, which leaves placeholders as they are."""
     model, clock = read_model(path), clock or Clock()
     model.origin = Path(path)
-    mark_dynamic(model)
+    flag_dynamic(model)
     if input_shapes:
         _resize(model, _find_inputs(model, input_shapes), clock)
     elif not trusts_file and has_doubtful_shapes(model):
@@ -61,7 +61,7 @@ def close_inputs(model: Model, inputs: Sequence[Tensor]) -> None:
         tensor.shape_signature, tensor.stored_signature = (), None
     for entry in model.entries():
         close_open_sizes(model.subgraphs[entry.subgraph].ops)
-    _mark_again(model)
+    _flag_again(model)
 
 
 def probe_seconds(clock: Clock) -> float:
@@ -88,7 +88,7 @@ def _correct_shapes(model: Model, clock: Clock) -> None:
     with ShapeProbe(model, probe_seconds(clock)) as probe, suppress(NativeError):
         for entry in model.entries():
             _adopt(model, probe.trace(entry, {}))
-    _mark_again(model)
+    _flag_again(model)
 
 
 def _adopt(model: Model, trace: Trace) -> None:
@@ -107,11 +107,11 @@ def _adopt(model: Model, trace: Trace) -> None:
         close_open_sizes(graph.ops, among=absent)
 
 
-def _mark_again(model: Model) -> None:
+def _flag_again(model: Model) -> None:
     for _, op in model.all_ops():
         for tensor in op.outputs:
             tensor.dynamic = False
-    mark_dynamic(model)
+    flag_dynamic(model)
 
 
 def _find_inputs(model: Model, input_shapes: Shapes) -> dict[Tensor, Shape]:

@@ -52,12 +52,12 @@ def verdicts(plan):
 
 
 def sabotage(monkeypatch, wrong):
-    """A pass with a bug, which takes the place of the one that merges movements."""
+    """A pass with a bug, which runs first."""
 
     def broken(draft):
-        draft.sweep("Broken", ["TANH"], lambda op: [wrong(op)])
+        draft.replace_each(["TANH"], lambda op: [wrong(op)])
 
-    monkeypatch.setattr(cleanup, "merge_movements", broken)
+    monkeypatch.setattr(cleanup, "PASSES", [cleanup.Pass("Broken", broken), *cleanup.PASSES])
 
 
 def test_the_report_the_json_and_the_page_say_what_ran_and_what_could_not(

@@ -105,10 +105,12 @@ def _first_fit(ops: list[Op], shared: set[Tensor]) -> dict[Tensor, int]:
     offsets: dict[Tensor, int] = {}
     for tensor in sorted(lives, key=_padded, reverse=True):
         life, offset = lives[tensor], 0
-        rivals = [t for t in offsets if lives[t].start < life.stop and life.start < lives[t].stop]
-        for rival in sorted(rivals, key=offsets.__getitem__):
-            if offset + _padded(tensor) > offsets[rival]:
-                offset = max(offset, offsets[rival] + _padded(rival))
+        neighbours = [
+            t for t in offsets if lives[t].start < life.stop and life.start < lives[t].stop
+        ]
+        for neighbour in sorted(neighbours, key=offsets.__getitem__):
+            if offset + _padded(tensor) > offsets[neighbour]:
+                offset = max(offset, offsets[neighbour] + _padded(neighbour))
         offsets[tensor] = offset
     return offsets
 

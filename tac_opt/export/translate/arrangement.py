@@ -7,7 +7,7 @@ from dataclasses import replace
 from tac_opt.export.handoff import device_costs
 from tac_opt.export.translate import dialect
 from tac_opt.export.translate.alternatives import alternatives
-from tac_opt.export.translate.dialect import Attributes, Marks
+from tac_opt.export.translate.dialect import Attachments, Attributes
 from tac_opt.export.translate.quirks import importable
 from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
@@ -17,18 +17,18 @@ from tac_opt.planner.lowering.raising import Function, raise_functions
 from tac_opt.planner.pipeline import Outcome
 
 
-def arrange_inlined(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]:
-    """The whole model, with each op marked by its device."""
-    model, marks = whole_model(outcome), Marks()
+def arrange_inlined(outcome: Outcome, with_costs: bool) -> tuple[Model, Attachments]:
+    """The whole model, with each op's device attached."""
+    model, attached = whole_model(outcome), Attachments()
     for index, functions in enumerate(_by_subgraph(model, outcome.functions)):
         attributes = [a for f in functions for a in _op_attributes(outcome.instance, f, with_costs)]
-        _mark_ops(marks, index, model.subgraphs[index], attributes)
-    return importable(model, model.subgraphs, []), marks
+        _attach(attached, index, model.subgraphs[index], attributes)
+    return importable(model, model.subgraphs, []), attached
 
 
-def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]:
+def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Attachments]:
     """Each implementation is a subgraph of its own, and a custom op stands for each call."""
-    instance, model, marks = outcome.instance, whole_model(outcome), Marks()
+    instance, model, attached = outcome.instance, whole_model(outcome), Attachments()
     # The outcome's boundaries suit separate files. In one module, functions pass resource handles.
     raised, lowering = raise_functions(instance, outcome.found.best)
     callers: list[Subgraph] = []
@@ -43,15 +43,15 @@ def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Marks]
                 ops = with_weight_ops(function.ops)
                 body = Subgraph(function.name, ops, inputs, function.outputs)
                 attributes = _op_attributes(instance, function, with_costs)
-                _mark_ops(marks, len(model.subgraphs) + len(bodies), body, attributes)
-                marks.functions[function.name] = _function_attributes(instance, function)
+                _attach(attached, len(model.subgraphs) + len(bodies), body, attributes)
+                attached.functions[function.name] = _function_attributes(instance, function)
                 bodies.append(body)
         graph = model.subgraphs[index]
         callers.append(replace(graph, ops=with_weight_ops(calls, also=graph.outputs), tensors=[]))
         for position, function in zip(_placed(callers[-1]), functions, strict=True):
-            marks.callees[index, position] = function.name
-            marks.ops[index, position] = _call_attributes(function)
-    return importable(model, callers, bodies), marks
+            attached.callees[index, position] = function.name
+            attached.ops[index, position] = _call_attributes(function)
+    return importable(model, callers, bodies), attached
 
 
 def _by_subgraph(model: Model, functions: list[Function]) -> list[list[Function]]:
@@ -76,9 +76,11 @@ def _placed(graph: Subgraph) -> list[int]:
     return [position for position, op in enumerate(graph.ops) if not op.is_weight_op]
 
 
-def _mark_ops(marks: Marks, index: int, graph: Subgraph, attributes: list[Attributes]) -> None:
+def _attach(
+    attached: Attachments, index: int, graph: Subgraph, attributes: list[Attributes]
+) -> None:
     places = [(index, position) for position in _placed(graph)]
-    marks.ops.update(zip(places, attributes, strict=True))
+    attached.ops.update(zip(places, attributes, strict=True))
 
 
 def _target(function: Function) -> Attributes:

@@ -107,7 +107,7 @@ OpPlace: TypeAlias = tuple[int, int]  # a subgraph's index, and an op's index in
 
 
 @dataclass
-class Marks:
+class Attachments:
     """What a flatbuffer cannot say about a placement, and the MLIR must."""
 
     ops: dict[OpPlace, Attributes] = field(default_factory=dict)

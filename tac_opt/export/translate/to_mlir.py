@@ -7,8 +7,8 @@ from typing import Any
 
 from tac_opt.export.translate import dialect
 from tac_opt.export.translate.dialect import (
+    Attachments,
     Attributes,
-    Marks,
     OpPlace,
     body_of,
     functions_of,
@@ -21,7 +21,7 @@ _ORIGIN = re.compile(r'loc\(fused<"tflite\.subgraph=(\d+)\.(op|tensor)=(\d+)')
 _HELPER_OPS = frozenset({"tfl.no_value", "tfl.pseudo_const", "quantfork.stats"})
 
 
-def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
+def flatbuffer_to_mlir(flatbuffer: bytes, attached: Attachments, label: str) -> str:
     from litert_converter.mlir import ir
     from litert_converter.mlir._mlir_libs import model_utils_ext
 
@@ -29,9 +29,9 @@ def flatbuffer_to_mlir(flatbuffer: bytes, marks: Marks, label: str) -> str:
         with context.attach_diagnostic_handler(_stop_at_error):
             module = model_utils_ext.flatbuffer_to_mlir(flatbuffer, context)
         for function in functions_of(module):
-            _set_attributes(function, marks.functions.get(name_of(function), {}))
+            _set_attributes(function, attached.functions.get(name_of(function), {}))
             for op in body_of(function):
-                _mark(op, marks)
+                _apply(op, attached)
         module.operation.verify()
         # Locations hold the tensors' names, which filters match when the text is read back.
         text: str = module.operation.get_asm(enable_debug_info=True)
@@ -51,12 +51,12 @@ def _stop_at_error(diagnostic: Any) -> bool:
     return True
 
 
-def _mark(op: Any, marks: Marks) -> None:
+def _apply(op: Any, attached: Attachments) -> None:
     place = _take_place(op)
-    if place in marks.callees:
-        op = _replace_with_call(op, marks.callees[place])
-    if place in marks.ops:
-        _set_attributes(op, marks.ops[place])
+    if place in attached.callees:
+        op = _replace_with_call(op, attached.callees[place])
+    if place in attached.ops:
+        _set_attributes(op, attached.ops[place])
 
 
 def _take_place(op: Any) -> OpPlace | None:

@@ -132,7 +132,7 @@ def _read(flags: Translation) -> Model:
 
 def _mlir(outcome: Outcome, flags: Translation) -> bytes:
     arrange = arrange_inlined if flags.inline_subgraphs else arrange_functions
-    model, marks = arrange(outcome, flags.export_runtime_metadata)
+    model, attached = arrange(outcome, flags.export_runtime_metadata)
     what = f"importing {flags.label} into the TFL dialect"
-    text = run_converter(flatbuffer_to_mlir, model_bytes(model), marks, flags.label, what=what)
+    text = run_converter(flatbuffer_to_mlir, model_bytes(model), attached, flags.label, what=what)
     return text.encode()

@@ -240,7 +240,7 @@ def gpu_condition(op: Op) -> bool:
 
 @fault(
     "it would misread a depth_multiplier with a 1x1 window or computed weights, and "
-    " give wrong results",
+    "give wrong results",
     "repeat the channels first, or use a grouped CONV_2D",
 )
 def gpu_pointwise_multiplier(op: Op) -> bool:

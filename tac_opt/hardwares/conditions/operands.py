@@ -3,7 +3,7 @@
 from tac_opt.graph.op_types import REDUCTIONS
 from tac_opt.model import DTYPE_BITS, Op, Tensor
 
-_NAMING_AXES = REDUCTIONS - {"REDUCE_ALL"} | {"ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"}
+_NAMING_AXES = REDUCTIONS | {"ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"}
 
 
 def activations(op: Op) -> list[Tensor]:

@@ -43,7 +43,7 @@ def with_resources(
         return handles[resource]
 
     def on_handles(op: Op) -> Op:
-        known = {t: handle_of(*state.targets(t)) for t in op.operands if state.maker(t)}
+        known = {t: handle_of(*state.resources_of(t)) for t in op.operands if state.maker(t)}
         return op.with_tensors(known) if known else op
 
     body = [on_handles(op) for op in body]

@@ -79,13 +79,13 @@ def _margin(
     kept, best = solve_at(end)
     limit, probe = None, end
     for _ in range(_MAX_CROSSINGS):
-        rival = score(problem, best.sites)
-        slope = quantity.share(placed) - quantity.share(rival)
+        other = score(problem, best.sites)
+        slope = quantity.share(placed) - quantity.share(other)
         if not slope or kept.total <= best.total:
             break
-        crossing = 1 + (rival.total - placed.total) / slope
+        crossing = 1 + (other.total - placed.total) / slope
         if not 0 <= (crossing - 1) / ((limit or end) - 1 or 1) < 1 - 1e-6:
-            break  # the rival leads only by the rounding of prices
+            break  # the other plan leads only by the rounding of prices
         limit = crossing
         if limit == 1:
             break
