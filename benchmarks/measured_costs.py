@@ -16,8 +16,7 @@ import tac_opt
 from benchmarks.common import print_table, real_models
 from tac_opt.base import TacOptError
 from tac_opt.formulation.cost_file import load_costs
-from tac_opt.measure.stopwatch import Stopwatch, Workload
-from tac_opt.measure.workloads import workload_of
+from tac_opt.measure.stopwatch import Stopwatch, Workload, workload_of
 from tac_opt.runtime.samples import random_array
 from tac_opt.runtime.targets.hosted import LocalTarget
 from tac_opt.runtime.targets.target import Patience, Target

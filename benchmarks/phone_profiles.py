@@ -18,7 +18,7 @@ from benchmarks.phones.measurements import FLOAT, Timing, cpu_speedup, least_npu
 from benchmarks.phones.profile_text import Device, profile_text
 from tac_opt.formulation.instance import Instance, formulate_as_stored
 from tac_opt.formulation.request import make_request
-from tac_opt.hardwares.work import work_of
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.model import TYPE_NAMES
 from tac_opt.placement import CPU, Score, score
 from tac_opt.planner.prediction import delegate_sites

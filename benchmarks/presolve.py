@@ -9,7 +9,7 @@ import time
 from benchmarks.common import DETECTOR, print_table, real_models
 from tac_opt.base import Clock
 from tac_opt.placement import Problem
-from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.runtime.true_shapes import read_sized_model
 from tac_opt.solver import presolve
 from tac_opt.solver.optimize import optimize
 from testkit import peers

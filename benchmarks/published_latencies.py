@@ -6,7 +6,7 @@ import math
 from benchmarks.common import print_table
 from tac_opt.base import Clock
 from tac_opt.formulation.request import make_request
-from tac_opt.hardwares.work import work_of
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.planner.pipeline import make_plan
 from testkit import networks
 from testkit.published import DEVICES, LEFT_OUT, PUBLISHED_MS, QUANTIZED, predicted_ms

@@ -12,7 +12,7 @@ from pathlib import Path
 import tac_opt
 from benchmarks.common import print_table, real_models, relative_time
 from tac_opt.base import TacOptError
-from tac_opt.formulation.rewriting import applies
+from tac_opt.formulation.recipes import applies
 from tac_opt.planner.baselines import RIGHT_RESULTS
 from tac_opt.tflite.reader import read_model
 from tac_opt.transforms.rewrite import rewritten

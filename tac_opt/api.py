@@ -31,8 +31,8 @@ from tac_opt.schemas.settings import (
 )
 
 if TYPE_CHECKING:
-    from tac_opt.checking.checker import Checker
-    from tac_opt.checking.checks import Verification
+    from tac_opt.checking.tally import Verification
+    from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.target import Patience
 
 
@@ -172,7 +172,7 @@ def verify(
     That is on the CPU. With `on_devices`, the plan also runs on the target's accelerators.
     """
     from tac_opt.base.isolation import run_isolated
-    from tac_opt.checking.verification import compare
+    from tac_opt.checking.cpu_check import compare
 
     is_chosen = target != "local" or any(x is not None for x in (devices, remote_python, tolerance))
     if is_chosen and not on_devices:
@@ -202,7 +202,7 @@ def verify(
 
 @contextmanager
 def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"]:
-    from tac_opt.checking.checker import Checker
+    from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.hosted import LocalTarget
     from tac_opt.runtime.targets.opening import open_target
 

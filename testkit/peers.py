@@ -12,7 +12,7 @@ import numpy as np
 
 from tac_opt.base import Clock
 from tac_opt.placement import Boundaries, Problem
-from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.runtime.true_shapes import read_sized_model
 from tac_opt.solver.optimize import optimize
 from testkit.problems import problem_of
 

@@ -21,9 +21,8 @@ from tac_opt.placement import (
 from tac_opt.placement.problem import Throughput
 from tac_opt.placement.terms import Charge
 from tac_opt.placement.weights import Item
-from tac_opt.solver.optimize import optimize
+from tac_opt.solver.optimize import optimize, period_problem
 from tac_opt.solver.scaling import in_whole_steps
-from tac_opt.solver.throughput import period_problem
 
 DECIMALS = 6  # of each price; the published periods have four
 

@@ -20,7 +20,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.profile import load_profile
 from tac_opt.model import Model, Op
 from tac_opt.runtime.engines import NO_GPU, DeviceUnavailable, GpuModel, native_log
-from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.runtime.true_shapes import read_sized_model
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.precision.widen import can_widen, widen

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from tac_opt.backends.compiler import Toolchain
 from tac_opt.backends.marked_file import MarkedFile, Marking
 from tac_opt.backends.runtimes import Loaders, Runtime
-from tac_opt.backends.toolchain import Toolchain
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op, Tensor

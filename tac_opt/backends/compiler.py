@@ -1,18 +1,21 @@
-"""The interface to a vendor's compiler, and what its implementations share."""
+"""The interfaces to a vendor's compiler: how it is installed and set up, and what it is asked."""
 
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from tac_opt.backends.marked_file import MarkedFile
 from tac_opt.base import first_few, plural, shorten
+from tac_opt.base.clock import Progress
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.base.processes import Exit, run_to_end
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 from tac_opt.schemas.costs import Verdict
 from tac_opt.schemas.plan import Compilation
@@ -109,3 +112,35 @@ def save_numbered(model: Model, path: Path) -> None:
     main = Subgraph("main", ops, inputs, outputs)
     with path.open("wb") as file:
         write_model(replace(model, subgraphs=[main, *model.subgraphs[1:]], signatures=[]), file)
+
+
+class Dialog(NamedTuple):
+    """The terminal, as an installation uses it."""
+
+    say: Callable[[str], None]
+    warn: Callable[[str], None]
+    steps: Callable[[], AbstractContextManager[Progress]]
+    # Given a way to fetch a licence's full text, it returns only if the user accepts.
+    accept: Callable[[Callable[[Progress], str]], None]
+
+
+class Toolchain(ABC):
+    name: str  # as `tac-opt toolchain` and the flag of `tac-opt measure` spell it
+    maker: str  # with which the `source` of its cost files begins
+    gives_times = False
+
+    def compiles_for(self, device: Hardware) -> bool:
+        """Its backend may also steer the devices of other makers."""
+        return True
+
+    @abstractmethod
+    def compiler(self, chip: str | None, seconds: float, flag: str, **options: float) -> Compiler:
+        """Raises InputError if this machine lacks it. `flag` is the one that needs it."""
+
+    @abstractmethod
+    def state(self) -> str:
+        """Whether it is installed, and if not, how to do that."""
+
+    @abstractmethod
+    def install(self, dialog: Dialog, sdk: str | None) -> None:
+        """`sdk` is the user's own copy of the vendor's libraries."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tac_opt.graph.calls import MARK_NAME, SHIELD_NAME
+from tac_opt.graph.marks import MARK_NAME, SHIELD_NAME
 from tac_opt.graph.state import ordered_call
 from tac_opt.model import OPEN, Op, Subgraph, Tensor
 from tac_opt.tflite.releases import latest_version

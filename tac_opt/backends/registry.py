@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tac_opt.backends.backend import Backend, MarkKind
+from tac_opt.backends.compiler import Toolchain
 from tac_opt.backends.ethos_u.backend import EthosU
 from tac_opt.backends.gpu.backend import Gpu
 from tac_opt.backends.qualcomm.backend import Hexagon
 from tac_opt.backends.runtimes import MICRO
-from tac_opt.backends.toolchain import Toolchain
 from tac_opt.base import InputError, suggest
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.schemas.costs import DeviceCosts

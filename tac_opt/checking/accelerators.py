@@ -1,7 +1,7 @@
 """A plan's file on the real GPU, NPU compiler or TFLite Micro, where this machine has it."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,26 +9,26 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from tac_opt.backends.compiler import Compiler, Toolchain
 from tac_opt.backends.registry import backend_of
 from tac_opt.backends.runtimes import COMPILED_MODEL, MICRO
-from tac_opt.backends.toolchain import Toolchain
-from tac_opt.base import Clock, InputError, TimeLimitError
-from tac_opt.base.errors import MismatchError
-from tac_opt.base.isolation import NativeError
-from tac_opt.checking.checker import UNTESTABLE, Checker, Finding, Subject
+from tac_opt.base import Array, Clock, InputError, TimeLimitError
+from tac_opt.base.errors import MismatchError, TargetError
+from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.checking.faults import Ban, Failure, subject_of
-from tac_opt.checking.tool_targets import CompilerTarget, MicroTarget
-from tac_opt.export.compiling import open_compiler
-from tac_opt.export.deployment import deployed_model
+from tac_opt.checking.target_check import UNTESTABLE, Checker, Finding, Subject
+from tac_opt.export.deployment import deployed_model, open_compiler
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime import micro
 from tac_opt.runtime.engines import WHOLE, RuntimeFailure
+from tac_opt.runtime.micro import run_on_micro
 from tac_opt.runtime.targets.hosted import LocalTarget
-from tac_opt.runtime.targets.job import Feed
-from tac_opt.runtime.targets.target import JOB_FAILURES, Patience
+from tac_opt.runtime.targets.job import Feed, Job
+from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 from tac_opt.schemas.plan import FileCheck
+from tac_opt.tflite.reader import parse_model
 
 DEVICE_SECONDS = 45  # for one sample
 _DIAGNOSIS_SECONDS = 180
@@ -201,3 +201,49 @@ def _bans(
 def _patience(seconds: float = DEVICE_SECONDS) -> Patience:
     """For all jobs together, from now on."""
     return Patience(None, "", Clock(seconds))
+
+
+class _Tool(Target):
+    def close(self) -> None:
+        """Each job has a process of its own."""
+
+    @property
+    def system(self) -> str:
+        return self.name
+
+    def time(self, jobs: Sequence[Job], pace: Pace) -> list[list[float]]:
+        raise TargetError(f"{self.name} gives no times")
+
+
+class CompilerTarget(_Tool):
+    """A job passes if the compiler takes every op of it."""
+
+    returns_outputs = False
+
+    def __init__(self, compiler: Compiler, patience: Patience) -> None:
+        super().__init__(compiler.name, patience)
+        self._compiler = compiler
+
+    def run(self, job: Job) -> list[list[Array]]:
+        if self.patience.clock is not None:
+            self.patience.clock.check()
+        model = parse_model(memoryview(job.content), "the model")
+        for op, verdict in zip(model.subgraphs[0].ops, self._compiler.judge(model), strict=True):
+            if verdict.refusal and not op.is_weight_op:
+                raise RuntimeFailure(verdict.refusal)
+        return []
+
+
+class MicroTarget(_Tool):
+    """It can call only the first subgraph."""
+
+    fuses_ops = False
+
+    def __init__(self, patience: Patience) -> None:
+        super().__init__("TFLite Micro", patience)
+
+    def run(self, job: Job) -> list[list[Array]]:
+        calls = [call.inputs for call in job.calls]
+        return run_isolated(
+            run_on_micro, job.content, calls, seconds=self.patience.left, what=self.name
+        )

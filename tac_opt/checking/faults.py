@@ -4,11 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from tac_opt.checking.checker import Checker, Finding, Subject
-from tac_opt.checking.culprits import Culprit, find_culprits
+from tac_opt.checking.culprits import (
+    ON_CPU,
+    Culprit,
+    Remedy,
+    find_culprits,
+    find_remedy,
+    rescaling,
+    unscaled_norm_ops,
+)
 from tac_opt.checking.deviation import in_words
 from tac_opt.checking.pieces import Piece
-from tac_opt.checking.remedies import ON_CPU, Remedy, find_remedy, rescaling, unscaled_norm_ops
+from tac_opt.checking.target_check import Checker, Finding, Subject
 from tac_opt.export.deployment import deployed_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.model import Op

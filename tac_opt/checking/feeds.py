@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tac_opt.base import MIB, Array, InputError, PathLike, shorten
-from tac_opt.checking.checks import is_always_empty
-from tac_opt.checking.gpu_emulation import steady
 from tac_opt.checking.recording import Recorder, Result
+from tac_opt.checking.reference_forms import steady
+from tac_opt.checking.tally import is_always_empty
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.model import Model, Tensor

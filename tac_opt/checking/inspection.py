@@ -16,15 +16,14 @@ from tac_opt.base.files import split_at_file
 from tac_opt.base.isolation import NativeMemoryError, NativeTimeoutError, Worker, run_isolated
 from tac_opt.checking import accelerators
 from tac_opt.checking.accelerators import DEVICE_SECONDS, Tested
-from tac_opt.checking.checks import Verification
+from tac_opt.checking.cpu_check import compare
 from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
-from tac_opt.checking.verification import compare
-from tac_opt.export.compiling import compiled_device
-from tac_opt.export.deployment import write_deployed
-from tac_opt.formulation.effort import memory_to_run, too_costly_to_run
+from tac_opt.checking.tally import Verification
+from tac_opt.export.deployment import compiled_device, write_deployed
 from tac_opt.formulation.request import Request
+from tac_opt.formulation.run_limits import memory_to_run, too_costly_to_run
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.planner.pipeline import Outcome

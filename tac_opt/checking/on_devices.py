@@ -9,9 +9,9 @@ from typing import TypeAlias
 from tac_opt.base import InputError, PathLike, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
-from tac_opt.checking.checker import Checker, Finding, Subject
-from tac_opt.checking.checks import Check, DeviceVerification, Verification
 from tac_opt.checking.feeds import at_stored_sizes, function_inputs
+from tac_opt.checking.tally import Check, DeviceVerification, Verification
+from tac_opt.checking.target_check import Checker, Finding, Subject
 from tac_opt.hardwares.profile import find_device
 from tac_opt.planner.prediction import predict
 from tac_opt.runtime.deployed import DeployedFile, is_deployed_file

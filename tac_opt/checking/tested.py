@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from tac_opt.base import Array, InputError, PathLike, shorten
-from tac_opt.checking.checks import Check, tally_outputs
-from tac_opt.checking.gpu_emulation import repeatable, steady
 from tac_opt.checking.probes import FunctionProbe, Probe
 from tac_opt.checking.recording import Recorder, Result
-from tac_opt.graph.calls import MARK_NAME, without_cpu_calls
+from tac_opt.checking.reference_forms import repeatable, steady
+from tac_opt.checking.tally import Check, tally_outputs
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.extraction import extract
+from tac_opt.graph.marks import MARK_NAME, without_cpu_calls
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.model import Model, Op, Signature, Tensor
 from tac_opt.runtime.deployed import DeployedFile

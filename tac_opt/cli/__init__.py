@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tac_opt.base import TacOptError, printable
-from tac_opt.cli import inspecting, measuring, running, solving, toolchains, translating
+from tac_opt.cli import inspecting, measuring, running, solving, translating
 
 _STYLE = {"help_option_names": ["-h", "--help"], "show_default": True}
 
@@ -33,7 +33,7 @@ def cli() -> None:
     """Decide which device runs each op of a .tflite model, and prove it the cheapest choice."""
 
 
-for _module in (inspecting, measuring, running, solving, toolchains, translating):
+for _module in (inspecting, measuring, running, solving, translating):
     for _name, _command in vars(_module).items():
         if isinstance(_command, click.Command) and not _name.startswith("_"):
             cli.add_command(_command)

@@ -1,21 +1,17 @@
-"""`tac-opt measure`."""
+"""`tac-opt measure`, and `tac-opt toolchain` for the compilers that it asks."""
 
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from tac_opt.base import (
-    InputError,
-    amount,
-    check_outputs,
-    plural,
-    printable,
-    reporting,
-)
+from tac_opt.base import InputError, amount, check_outputs, plural, printable, reporting, suggest
+from tac_opt.base.clock import Progress
 from tac_opt.cli import flags, terminal
 from tac_opt.cli.flags import option
 
@@ -80,7 +76,7 @@ def measure(
     chip: str,
 ) -> None:
     """Time each op, import a phone's times, or ask an NPU's compiler, for solve --costs."""
-    from tac_opt.runtime.resizing import read_sized_model
+    from tac_opt.runtime.true_shapes import read_sized_model
 
     devices = None if named is None else _device_names(named)
     _check_flags(devices, {"--import": profile is not None, "--vela": vela, "--qualcomm": qualcomm})
@@ -180,3 +176,56 @@ def _summary(device: DeviceCosts) -> str:
         taken = sum(form.refusal is None for form in device.forms.values())
         parts.append(f"{taken:,} of {plural(len(device.forms), 'rewritten or retyped form')} taken")
     return f"{', '.join(parts)} ({device.source})"
+
+
+@click.group()
+def toolchain() -> None:
+    """Fetch and list the vendors' compilers that `measure` asks."""
+
+
+@toolchain.command("list")
+def _list() -> None:
+    """Say which compilers are installed."""
+    from tac_opt.backends.registry import toolchains
+
+    for name, tools in toolchains().items():
+        click.echo(printable(f"{name:<9} {tools.state()}"))
+
+
+@toolchain.command("install")
+@click.argument("name")
+@click.option(
+    "--accept-licence", "--accept-license", is_flag=True, help="Accept without being asked."
+)
+@option("--sdk DIR", "Use your own Qualcomm AI Runtime SDK, and download nothing of Qualcomm's.")
+def _install(name: str, accept_licence: bool, sdk: str | None) -> None:
+    """Install the compiler NAME, which is qualcomm, into your cache."""
+    from tac_opt.backends.compiler import Dialog
+    from tac_opt.backends.registry import toolchains
+
+    if name.lower() not in (known := toolchains()):
+        raise InputError(f"no toolchain is called {name!r}; {suggest(name, known)}")
+    dialog = Dialog(
+        say=lambda line: click.echo(printable(line)),
+        warn=lambda line: terminal.warn([line]),
+        steps=lambda: terminal.steps("Starting"),
+        accept=(lambda _: None) if accept_licence else _ask,
+    )
+    known[name.lower()].install(dialog, sdk)
+
+
+def _ask(licence_text: Callable[[Progress], str]) -> None:
+    """Returns only if the user accepts."""
+    while True:
+        click.echo("Accept the licence? [y]es, [N]o, or download it to [r]ead first: ", nl=False)
+        if (answer := sys.stdin.readline()).strip().lower() in ("y", "yes"):
+            return
+        if answer.strip().lower() not in ("r", "read"):
+            click.echo(nl=not answer)
+            raise InputError(
+                "the licence was not accepted, so nothing is installed; "
+                "a script can pass --accept-licence"
+            )
+        with terminal.steps("Starting") as progress:
+            text = licence_text(progress)
+        click.echo_via_pager("\n".join(map(printable, text.splitlines())))

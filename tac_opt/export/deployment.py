@@ -1,4 +1,4 @@
-"""Writes the one file of `--deploy`."""
+"""Writes the one file of `--deploy`, through the NPU's compiler if `--compile` asks for that."""
 
 import os
 import shutil
@@ -9,16 +9,25 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from tac_opt.backends.compiler import CompileError, Compiler, Toolchain
 from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
-from tac_opt.backends.runtimes import COMPILED_MODEL, MEDIAPIPE, MICRO, Runtime
-from tac_opt.backends.snippets import app_snippets, micro_lines
+from tac_opt.backends.runtimes import (
+    COMPILED_MODEL,
+    MEDIAPIPE,
+    MICRO,
+    Runtime,
+    app_snippets,
+    micro_lines,
+)
 from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.base.errors import MismatchError
 from tac_opt.base.files import atomic_file, real_path, spooled
-from tac_opt.export.compiling import compile_file
+from tac_opt.base.isolation import NativeError
 from tac_opt.export.whole import writable_model
 from tac_opt.formulation.instance import custom_options
 from tac_opt.formulation.request import Request
-from tac_opt.graph.names import name_uniquely
+from tac_opt.graph.marks import name_uniquely
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.model import Buffer, Model
@@ -27,8 +36,7 @@ from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
 from tac_opt.schemas.stamp import Stamp, stamped
 from tac_opt.tflite.containers import litertlm
 from tac_opt.tflite.containers.member import HEAD_BYTES
-from tac_opt.tflite.containers.opening import Located
-from tac_opt.tflite.containers.repacking import repack
+from tac_opt.tflite.containers.opening import Located, repack
 from tac_opt.tflite.releases import oldest_runtime, parse_release, release_name
 from tac_opt.tflite.writer import write_model
 
@@ -210,3 +218,47 @@ def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
     for device in (instance.devices[n] for n in outcome.file.accelerators if not compiled):
         if warning := backend_of(device).uncompiled_warning(outcome.file, device):
             yield warning
+
+
+_SECONDS = 180  # each compiler scales that to its work
+
+
+def compiled_device(outcome: Outcome) -> tuple[Hardware, Toolchain] | None:
+    """The accelerator in the plan's file that has a compiler, if one has."""
+    for device in (outcome.instance.devices[number] for number in outcome.file.accelerators):
+        if toolchain := backend_of(device).toolchain:
+            return device, toolchain
+    return None
+
+
+def open_compiler(
+    outcome: Outcome, device: Hardware, toolchain: Toolchain, seconds: float = _SECONDS
+) -> Compiler:
+    """For the device's chip. Raises InputError if this machine lacks it."""
+    if not toolchain.compiles_for(device):
+        raise InputError(
+            f"tac-opt runs no compiler for the {device.name}; "
+            "give the file, without --compile, to that NPU's compiler"
+        )
+    measured = outcome.instance.request.measured
+    costs = measured.file.devices.get(device.name) if measured else None
+    return toolchain.compiler(
+        device.spec.chip or (costs.chip if costs else None), seconds, "--compile"
+    )
+
+
+def compile_file(outcome: Outcome, model: Model, target: Path) -> Compilation | None:
+    """`model` is the plan's deployed one. None if no device of the plan has a compiler."""
+    if (found := compiled_device(outcome)) is None:
+        return None
+    (device, toolchain), compiler = found, open_compiler(outcome, *found)
+    remedy = (
+        f"solve with the cost file of `tac-opt measure --{toolchain.name}`, "
+        "or pin the ops at fault to the CPU"
+    )
+    try:
+        return compiler.compile_plan(replace(outcome.file, model=model), device.name, target)
+    except CompileError as error:
+        raise NativeError(f"--compile: the compiler fails: {error}; {remedy}") from None
+    except MismatchError as error:
+        raise MismatchError(f"--compile: {error}; {remedy}") from None

@@ -1,4 +1,4 @@
-"""The plan in the terms of tools that take a whole model: skip lists and cut tensors."""
+"""The plan in other tools' terms: skip lists and cut tensors, and upstream's `.rtmeta`."""
 
 import json
 

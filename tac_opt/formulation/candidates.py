@@ -10,8 +10,8 @@ import numpy as np
 from tac_opt.base import Array, InputError
 from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.cost_sources import CostSource, cost_sources
+from tac_opt.formulation.recipes import Recipe, best_recipe
 from tac_opt.formulation.request import Faults, Request
-from tac_opt.formulation.rewriting import Recipe, best_recipe
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.compiled import compiled_for

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from tac_opt.base import Array, Clock, TacOptError
 from tac_opt.base.isolation import run_isolated
-from tac_opt.formulation.effort import memory_to_run, too_costly_to_run
 from tac_opt.formulation.resizes import Resizes, Sizing, find_resizes
+from tac_opt.formulation.run_limits import memory_to_run, too_costly_to_run
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op, Tensor

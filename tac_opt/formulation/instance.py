@@ -1,22 +1,22 @@
 """Cleans up a request's graph, and prices it."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
 
+from tac_opt.backends.backend import Slot
+from tac_opt.backends.registry import steered_devices
 from tac_opt.base import Array, shorten
 from tac_opt.formulation.boundaries import Site, price_boundaries, repeated
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
+from tac_opt.formulation.capacities import size_caps, weight_terms
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
-from tac_opt.formulation.file_limits import file_limits
 from tac_opt.formulation.forms import spans_in
-from tac_opt.formulation.memory import weight_terms
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
-from tac_opt.formulation.sizes import size_caps
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.compiled import compiled_for
@@ -24,6 +24,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.placement import (
     CPU,
+    Budget,
     Launches,
     Limit,
     OpCosts,
@@ -268,3 +269,29 @@ def _narrower(request: Request, form: Form) -> Narrower | None:
     value_identity = {name for device in request.devices for name in device.value_identity}
     need_spans = {name for device in request.devices for name in device.needs_statistics}
     return Narrower(form.flow.ops, spans, value_identity, need_spans)
+
+
+def file_limits(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[Limit]:
+    """Those of each accelerator's backend."""
+    backends = steered_devices(devices := request.devices)
+    for number in range(CPU + 1, len(devices)):
+        name = devices[number].name
+        if obstacle := unusable(flow, devices, number):
+            yield PartitionCap(f"what one file allows the {name} ({obstacle})", number, 0)
+            continue
+        sites = [n for n, site in enumerate(table.sites) if site.device == number]
+        others = [n for n in range(len(table.sites)) if n not in sites]
+        allowed = request.loaders, request.mark_kinds
+        yield from backends[number].limits(
+            Slot(devices[number], number, sites, others, flow, *allowed)
+        )
+        unseen = backends[number].unseen_subgraphs(flow.model)
+        if uses := [(op, site) for n in unseen for op in flow.subgraphs[n] for site in sites]:
+            limit = f"one file's limit on the subgraphs that use the {name}"
+            yield Budget(limit, number, 0, [(1, uses)])
+
+
+def unusable(flow: Dataflow, devices: Sequence[Hardware], number: int) -> str | None:
+    """Why one file cannot give an accelerator any op of the model, if that is so."""
+    backend = steered_devices(devices).get(number)
+    return backend.obstacle(flow, devices[number]) if backend else "no mark steers it"

@@ -36,7 +36,7 @@ from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
 from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
-from tac_opt.runtime.resizing import fix_sizes, read_sized_model
+from tac_opt.runtime.true_shapes import fix_sizes, read_sized_model
 from tac_opt.schemas.costs import UNSCALED, Costs, OpFault
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,

@@ -9,14 +9,14 @@ from itertools import islice
 
 from tac_opt.base import Clock, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.formulation.effort import operations
+from tac_opt.formulation.run_limits import operations
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.shapes import open_inputs, placeholder_axes, shape_operands
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import OPEN, Model, Op, Shape, Signature, Tensor
-from tac_opt.runtime.resizing import probe_seconds
 from tac_opt.runtime.shapes import ShapeProbe, Trace
+from tac_opt.runtime.true_shapes import probe_seconds
 from tac_opt.transforms.axes import FULL_RANK, resized
 from tac_opt.transforms.passes.freezing import can_freeze
 

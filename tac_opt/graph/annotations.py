@@ -98,7 +98,7 @@ def _is_folded_back(product: Op, uses: UseDef) -> bool:
     if (cutting := uses.producer(rows)) is None or cutting.type != "RESHAPE":
         return False
     shape = cutting.operands[0].shape
-    undone = (op.outputs[0].shape for op in uses.readers(result) if op.type == "RESHAPE")
+    undone = (t.shape for op in uses.readers(result) if op.type == "RESHAPE" for t in op.outputs)
     return shape[-1:] != rows.shape[-1:] and shape in undone
 
 
@@ -181,7 +181,7 @@ def _sunken_pools(graph: Subgraph, uses: UseDef) -> Iterator[Tensor]:
 
 def _rejoined_pieces(uses: UseDef) -> Iterator[Tensor]:
     pieces: dict[Tensor, Tensor] = {}  # by that piece, or by a function of it alone
-    for op in uses.ops:
+    for op in (op for op in uses.ops if op.outputs):
         if op.type in _SPLITS:
             pieces |= {piece: piece for piece in op.outputs}
         elif pieces and all(t in pieces for t in op.operands if not t.is_constant):

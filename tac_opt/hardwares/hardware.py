@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from tac_opt.base import InputError
 from tac_opt.graph.annotations import WIDENED
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.pricing import Pricing
+from tac_opt.hardwares.pricing import Pricing, work_of
 from tac_opt.hardwares.spec import HOST, MICRO, DeviceSpec, size_keys
 from tac_opt.hardwares.support import Support
-from tac_opt.hardwares.work import work_of
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, as_float, can_widen, widen

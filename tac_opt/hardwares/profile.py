@@ -24,8 +24,10 @@ from tac_opt.hardwares.spec import (
     DeviceSpec,
     PriceRow,
     ProfileSpec,
+    RuleSet,
+    SupportRule,
+    Table,
 )
-from tac_opt.hardwares.support_rule import RuleSet, SupportRule, Table
 from tac_opt.tflite.schema import OP_CODES
 from tac_opt.transforms.substitutes import SUBSTITUTES
 

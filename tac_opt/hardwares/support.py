@@ -9,8 +9,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from tac_opt.hardwares.conditions import CHECKS, Condition, Refusal, activations
-from tac_opt.hardwares.spec import DeviceSpec
-from tac_opt.hardwares.support_rule import OPTION_ENUMS, Allowed, Range, SupportRule
+from tac_opt.hardwares.spec import OPTION_ENUMS, Allowed, DeviceSpec, Range, SupportRule
 from tac_opt.model import TYPE_NAMES, Model, Op, Tensor
 
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})

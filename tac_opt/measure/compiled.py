@@ -9,7 +9,7 @@ from tac_opt.backends.compiler import CompileError, Compiler
 from tac_opt.base import first_few
 from tac_opt.base.clock import Progress
 from tac_opt.formulation.forms import Forms
-from tac_opt.formulation.rewriting import MAX_DEPTH, applies
+from tac_opt.formulation.recipes import MAX_DEPTH, applies
 from tac_opt.graph.dataflow import Dataflow, host_only_reason, trace
 from tac_opt.graph.extraction import extract, interfaces
 from tac_opt.graph.op_signature import form_key

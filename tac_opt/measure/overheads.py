@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tac_opt.measure.stopwatch import Stopwatch, Workload
-from tac_opt.measure.workloads import workload_of
+from tac_opt.measure.stopwatch import Stopwatch, Workload, workload_of
 from tac_opt.model import Model, Op, Quantization, Tensor
 from tac_opt.transforms.precision.widen import conversion
 

@@ -10,8 +10,7 @@ from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.measure.measurement import Measurement, op_costs
 from tac_opt.measure.overheads import GpuOverheads, fit_cpu_conversion, fit_gpu, smallest_workload
-from tac_opt.measure.stopwatch import Stopwatch
-from tac_opt.measure.workloads import OpWorkloads
+from tac_opt.measure.stopwatch import OpWorkloads, Stopwatch
 from tac_opt.model import Model, Op
 from tac_opt.runtime.engines import DeviceUnavailable
 from tac_opt.runtime.targets.hosted import LocalTarget

@@ -8,10 +8,10 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.model import Tensor
 from tac_opt.planner.document import write_plan
-from tac_opt.planner.document.fit import record_memory
-from tac_opt.planner.document.open_sizes import fixed_size_advice
+from tac_opt.planner.document.advice import fixed_size_advice
 from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.document.streams import state_warnings
+from tac_opt.planner.document.warnings import record_memory
 from tac_opt.planner.lowering.raising import Function, raise_functions
 from tac_opt.planner.lowering.state import ValueIds, Variable, make_state_explicit
 from tac_opt.planner.micro_kernels import kernel_warnings

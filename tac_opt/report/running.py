@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tac_opt.base import amount, plural, shorten
-from tac_opt.checking.checks import Check, DeviceVerification, Verification
+from tac_opt.checking.tally import Check, DeviceVerification, Verification
 from tac_opt.report.style import plain, table, unit_name
 from tac_opt.report.tuning import describe_emulation, not_checked
 from tac_opt.runtime.timing import StreamTime, TimedRun

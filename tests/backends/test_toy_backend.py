@@ -9,10 +9,9 @@ import pytest
 import tac_opt
 from tac_opt.backends import registry
 from tac_opt.backends.backend import Backend, MarkKind
-from tac_opt.backends.compiler import Compiler
+from tac_opt.backends.compiler import Compiler, Toolchain
 from tac_opt.backends.marked_file import Stage
 from tac_opt.backends.runtimes import COMPILED_MODEL
-from tac_opt.backends.toolchain import Toolchain
 from tac_opt.placement import PartitionCap
 from tac_opt.schemas.costs import Verdict
 from tac_opt.schemas.plan import Compilation, Mark

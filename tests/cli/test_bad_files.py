@@ -13,7 +13,7 @@ import pytest
 
 import tac_opt
 from tac_opt.base import TacOptError
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.formulation.constraints.filter_file import read_filter_file
 from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.hardwares.profile import profile_text

@@ -12,7 +12,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from flatbuffers import encode, flexbuffers, number_types, packer, table
 
 import tac_opt
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain, random_graph, save

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.export import folder as values
 from tac_opt.model import Buffer, Tensor
 from tac_opt.runtime.litert import CpuModel

@@ -9,7 +9,7 @@ import pytest
 from tac_opt import solve
 from tac_opt.base import Clock
 from tac_opt.formulation import forms
-from tac_opt.formulation.effort import too_costly_to_run
+from tac_opt.formulation.run_limits import too_costly_to_run
 from tac_opt.model import Model, Tensor
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph

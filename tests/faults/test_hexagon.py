@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.export.compiling import compiled_device, open_compiler
-from tac_opt.export.deployment import deployed_model
+from tac_opt.export.deployment import compiled_device, deployed_model, open_compiler
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from testkit.differential.generator import random_case, signature_of
 from testkit.differential.npu import compiler_fault, on_the_npu

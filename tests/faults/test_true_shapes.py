@@ -8,10 +8,10 @@ import pytest
 
 from tac_opt import InfeasibleError, solve
 from tac_opt.graph.shapes import shapeless_tensors
-from tac_opt.hardwares.work import work_of
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.model import OPEN, Model
-from tac_opt.runtime.resizing import read_sized_model
 from tac_opt.runtime.shapes import ShapeProbe
+from tac_opt.runtime.true_shapes import read_sized_model
 from testkit.graphs import Graph
 from testkit.resizing import run_resized
 from tests.resources import real_model, shared

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.model import Model, Quantization, Tensor
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model

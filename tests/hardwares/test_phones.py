@@ -10,8 +10,8 @@ import pytest
 
 import tac_opt
 from tac_opt.formulation.cost_file import file_sha256
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.hardwares.profile import load_profile, profile_text
-from tac_opt.hardwares.work import work_of
 from testkit.graphs import Graph, chain
 from tests.resources import DETECTOR, ROOT, network, real_model, shared
 

@@ -6,8 +6,8 @@ import pytest
 
 import tac_opt
 from tac_opt.formulation.cost_file import file_sha256
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.hardwares.profile import built_in_profiles, load_profile
-from tac_opt.hardwares.work import work_of
 from tac_opt.tflite.schema import OP_CODES
 from testkit.graphs import Graph, chain, install_plugin
 from testkit.published import PUBLISHED_MS, predicted_ms

@@ -7,7 +7,7 @@ import pytest
 
 from tac_opt.base import InputError
 from tac_opt.hardwares.conditions import CHECKS
-from tac_opt.hardwares.support_rule import Operand, SupportRule
+from tac_opt.hardwares.spec import Operand, SupportRule
 from tests.hardwares.single_ops import IMAGE, constant, device, int8, ints, op, tensor
 from tests.resources import ROOT
 

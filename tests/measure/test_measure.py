@@ -11,7 +11,7 @@ from tac_opt.measure import overheads, timed
 from tac_opt.measure.importer import profile_rows
 from tac_opt.measure.importer.imported import import_profile
 from tac_opt.measure.measurement import op_costs
-from tac_opt.measure.workloads import OpWorkloads
+from tac_opt.measure.stopwatch import OpWorkloads
 from tac_opt.model import Buffer, Model, Op, Tensor
 from tac_opt.runtime.engines import NO_GPU, DeviceUnavailable
 from tac_opt.runtime.targets.hosted import LocalTarget

@@ -10,7 +10,7 @@ from tac_opt.base.isolation import Worker
 from tac_opt.measure.importer.imported import import_profile
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
-from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.runtime.true_shapes import read_sized_model
 from testkit.benchmark_layout import as_proto, as_text
 from testkit.graphs import Graph, save
 from testkit.profiler_events import DELEGATE_KERNEL, OPERATOR, record

@@ -6,7 +6,7 @@ import pytest
 
 import tac_opt
 from tac_opt.planner.prediction import predict
-from tac_opt.runtime.resizing import read_sized_model
+from tac_opt.runtime.true_shapes import read_sized_model
 from testkit.deployed_files import (
     FREE_GPU,
     FREE_NPU,

@@ -8,7 +8,7 @@ import pytest
 
 import tac_opt
 from tac_opt.checking import recording
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.runtime import execution
 from tac_opt.tflite.writer import write_model
 from testkit.generated import layered_model
@@ -18,7 +18,7 @@ from tests.runtime.test_run_and_verify import lost_explicit_clamp, tampered, wro
 
 PEAK = """
 import re, sys
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 assert compare(sys.argv[1], sys.argv[2], None, None, 0, 1).ok
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """

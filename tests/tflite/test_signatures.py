@@ -6,7 +6,7 @@ from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.interpreter import Interpreter
 
 import tac_opt
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.model import Model, Op, Signature, Subgraph, Tensor
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.reader import read_model

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tac_opt
-from tac_opt.checking.verification import compare
+from tac_opt.checking.cpu_check import compare
 from tac_opt.model import Buffer
 from tac_opt.tflite.reader import parse_model, read_model
 from testkit.generated import smooth_images

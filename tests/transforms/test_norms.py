@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from tac_opt.checking.gpu_emulation import as_on_gpu
+from tac_opt.checking.reference_forms import as_on_gpu
 from tac_opt.graph.dataflow import trace
 from tac_opt.model import Model
 from tac_opt.runtime.litert import CpuModel

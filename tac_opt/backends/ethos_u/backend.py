@@ -8,8 +8,7 @@ from tac_opt.backends.backend import Backend, StockTool
 from tac_opt.backends.claims import takes
 from tac_opt.backends.ethos_u.compiler import VelaToolchain
 from tac_opt.backends.marked_file import MarkedFile
-from tac_opt.backends.runtimes import MICRO
-from tac_opt.backends.snippets import micro_lines
+from tac_opt.backends.runtimes import MICRO, micro_lines
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.state import is_stateful
 from tac_opt.hardwares.hardware import Hardware

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from tac_opt.backends.compiler import CompileError, Compiler, save_numbered
+from tac_opt.backends.compiler import CompileError, Compiler, Dialog, Toolchain, save_numbered
 from tac_opt.backends.ethos_u.disguise import NPU_OP, Disguise
 from tac_opt.backends.marked_file import MarkedFile
-from tac_opt.backends.toolchain import Dialog, Toolchain
 from tac_opt.base import InputError, suggest
 from tac_opt.base.isolation import NativeError
 from tac_opt.model import Model

@@ -25,8 +25,8 @@ from tac_opt.backends.runtimes import (
     Loaders,
     Runtime,
 )
-from tac_opt.graph.calls import UNDELEGATED
 from tac_opt.graph.dataflow import Dataflow
+from tac_opt.graph.marks import UNDELEGATED
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import HOST

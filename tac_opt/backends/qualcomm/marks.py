@@ -16,8 +16,8 @@ import numpy as np
 from tac_opt.backends.claims import Claims, ignoring, stock_device, takes, unwary
 from tac_opt.backends.mark_ops import as_body, renewed
 from tac_opt.backends.marked_file import Stage
-from tac_opt.graph.calls import CPU_CALL, MARK_NAME
 from tac_opt.graph.extraction import interfaces
+from tac_opt.graph.marks import CPU_CALL, MARK_NAME
 from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.spec import HOST

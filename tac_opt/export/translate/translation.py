@@ -18,9 +18,13 @@ from tac_opt.base import (
 from tac_opt.base.files import read_limited
 from tac_opt.export.handoff import runtime_metadata
 from tac_opt.export.translate.arrangement import arrange_functions, arrange_inlined
-from tac_opt.export.translate.dialect import require_converter, run_converter
+from tac_opt.export.translate.dialect import (
+    check_expressible,
+    require_converter,
+    restore_wide_biases,
+    run_converter,
+)
 from tac_opt.export.translate.from_mlir import mlir_to_flatbuffer
-from tac_opt.export.translate.quirks import check_expressible, restore_wide_biases
 from tac_opt.export.translate.to_mlir import flatbuffer_to_mlir
 from tac_opt.export.whole import writable_model
 from tac_opt.formulation.request import make_request

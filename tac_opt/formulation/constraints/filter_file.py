@@ -12,8 +12,13 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, text_forma
 from tac_opt.base import MIB, InputError, PathLike, read_bytes, suggest
 from tac_opt.base.files import decode
 from tac_opt.formulation.constraints import tac_filter_pb2 as proto
-from tac_opt.formulation.constraints.patterns import Matches, Pattern, match_names, read_pattern
-from tac_opt.formulation.constraints.posix import portability_warning
+from tac_opt.formulation.constraints.patterns import (
+    Matches,
+    Pattern,
+    match_names,
+    portability_warning,
+    read_pattern,
+)
 from tac_opt.formulation.constraints.rules import CustomOptions, Effort, Rule
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware

@@ -7,7 +7,7 @@ from pathlib import Path
 from tac_opt.base import InputError, PathLike, amount, first_few, plural
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
-from tac_opt.hardwares.work import work_of
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.measure.importer.delegate_kernels import WEIGHTED, Engine
 from tac_opt.measure.importer.nodes import COMPOSITE, Node, placed_ops
 from tac_opt.measure.importer.profile_rows import (

@@ -9,8 +9,8 @@ import msgspec
 from tac_opt.formulation.boundaries import price_boundaries
 from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.hardwares.spec import HOST
-from tac_opt.hardwares.work import work_of
 from tac_opt.placement import Launches, Score
 from tac_opt.schemas.costs import MAX_PRICE, Family
 

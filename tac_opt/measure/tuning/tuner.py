@@ -13,9 +13,9 @@ from tac_opt.backends.registry import steered_devices
 from tac_opt.base import Clock, InfeasibleError, PathLike, TimeLimitError, amount, first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
-from tac_opt.checking.checker import Checker, Finding
+from tac_opt.checking.cpu_check import compare
 from tac_opt.checking.faults import Diagnosis, Failure, subject_of
-from tac_opt.checking.verification import compare
+from tac_opt.checking.target_check import Checker, Finding
 from tac_opt.formulation.cost_file import listed_faults
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request, with_faults

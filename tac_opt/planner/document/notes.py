@@ -10,8 +10,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.profile import read_rule_set
 from tac_opt.placement import CPU, PartitionSize, Score, Streaming
-from tac_opt.planner.document.advice import advice, one_file_obstacles
-from tac_opt.planner.document.open_sizes import assumed_sizes
+from tac_opt.planner.document.advice import advice, assumed_sizes, one_file_obstacles
 from tac_opt.planner.resizing import frozen_sizes
 from tac_opt.planner.search import Found
 

@@ -7,8 +7,8 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.formulation.capacities import size_name
 from tac_opt.formulation.instance import Instance
-from tac_opt.formulation.sizes import size_name
 from tac_opt.graph.arena import Footprint, footprint
 from tac_opt.graph.extraction import extract, with_weight_ops
 from tac_opt.graph.state import touches_state, with_callees
@@ -20,8 +20,7 @@ from tac_opt.placement import CPU, PartitionSize, Term
 from tac_opt.planner.lowering.files import with_ops
 from tac_opt.planner.lowering.ops import Lowering
 from tac_opt.planner.lowering.raising import Function
-from tac_opt.planner.lowering.resources import with_resources
-from tac_opt.planner.lowering.state import Variable, make_state_explicit
+from tac_opt.planner.lowering.state import Variable, make_state_explicit, with_resources
 
 
 class Footprints:

@@ -14,7 +14,7 @@ from tac_opt.formulation.constraints.rules import CustomOptions
 from tac_opt.formulation.instance import Instance, custom_options
 from tac_opt.graph.arena import overwritten_too_soon
 from tac_opt.graph.extraction import interfaces
-from tac_opt.graph.names import name_uniquely
+from tac_opt.graph.marks import name_uniquely
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import FLOAT, HOST_DTYPES, Model, Op, Subgraph, Tensor
 from tac_opt.placement import CPU, Score

@@ -12,15 +12,7 @@ import numpy as np
 
 from tac_opt.base import Array, Clock
 from tac_opt.formulation.instance import Instance
-from tac_opt.placement import (
-    Boundaries,
-    CostTerm,
-    Launches,
-    Problem,
-    Score,
-    round_price,
-    score,
-)
+from tac_opt.placement import Boundaries, CostTerm, Launches, Problem, Score, round_price, score
 from tac_opt.planner.document import tidy
 from tac_opt.schemas.explanation import Margin, Sensitivity
 from tac_opt.solver.optimize import reoptimize

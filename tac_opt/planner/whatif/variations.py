@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few, plural
+from tac_opt.formulation.capacities import memory_name, size_name
 from tac_opt.formulation.constraints.pins import pinned
 from tac_opt.formulation.constraints.rules import settle
-from tac_opt.formulation.memory import memory_name
 from tac_opt.formulation.request import Request
-from tac_opt.formulation.sizes import size_name
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.placement.problem import Throughput

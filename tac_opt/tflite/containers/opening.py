@@ -1,4 +1,4 @@
-"""From a path such as `bundle.task/detector.tflite` to the model that it means."""
+"""From a path such as `bundle.task/detector.tflite` to the model that it means, and back."""
 
 import shlex
 from collections import Counter
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import BinaryIO
 
 from tac_opt.base.errors import InputError
-from tac_opt.base.files import PathLike, mapped, reporting, split_at_file
+from tac_opt.base.files import PathLike, mapped, reporting, split_at_file, spooled
 from tac_opt.base.text import first_few, plural, printable, shorten
 from tac_opt.tflite.containers import litertlm, zips
 from tac_opt.tflite.containers.member import HEAD_BYTES, TOO_MUCH, Allowance, ContainerError, Member
@@ -157,3 +158,18 @@ class _Search:
 
 def _fail(error: InputError) -> Located:
     raise error
+
+
+def repack(found: Located, content: memoryview, file: BinaryIO) -> None:
+    """Writes the containers around a model with that content in its place. Every other member
+    keeps its bytes and its place."""
+
+    def write(depth: int, member: memoryview, sink: BinaryIO) -> None:
+        old = found.containers[depth]
+        kind = litertlm if litertlm.matches(bytes(old[:HEAD_BYTES])) else zips
+        with naming(found.label):
+            kind.write_replacing(old, found.route[depth].position, member, sink)
+
+    for depth in reversed(range(1, len(found.route))):
+        content = spooled(partial(write, depth, content))
+    write(0, content, file)

@@ -9,8 +9,7 @@ import pytest
 
 from tac_opt.base import InputError
 from tac_opt.base.isolation import run_isolated
-from tac_opt.formulation.constraints.patterns import match_names, read_pattern
-from tac_opt.formulation.constraints.posix import portability_warning
+from tac_opt.formulation.constraints.patterns import match_names, portability_warning, read_pattern
 from tac_opt.formulation.constraints.rules import Effort
 from tests.resources import require
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.checks import Check, named_outputs
 from tac_opt.checking.deviation import (
     FLOAT32_TOLERANCE,
     ROUNDED_TOLERANCE,
@@ -20,8 +19,9 @@ from tac_opt.checking.deviation import (
     in_words,
     with_infinities,
 )
-from tac_opt.checking.gpu_emulation import as_on_gpu, repeatable, steady
 from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
+from tac_opt.checking.reference_forms import as_on_gpu, repeatable, steady
+from tac_opt.checking.tally import Check, named_outputs
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from tac_opt.base import Array, PathLike, first_few, plural, shorten
-from tac_opt.checking.checks import Check, Tally, Verification, named_outputs, tally_outputs
 from tac_opt.checking.deviation import deviation
 from tac_opt.checking.feeds import Range, Sampling, Stimuli, as_reference
 from tac_opt.checking.probes import Probe
 from tac_opt.checking.recording import Recorder, Result
+from tac_opt.checking.tally import Check, Tally, Verification, named_outputs, tally_outputs
 from tac_opt.checking.tested import Outputs, TestedFile, TestedFolder
 from tac_opt.graph.state import is_unseeded
 from tac_opt.model import HYBRID, Model, Tensor

@@ -3,7 +3,7 @@
 from tac_opt.base import MIB
 from tac_opt.base.text import size
 from tac_opt.graph.extraction import weight_bytes
-from tac_opt.hardwares.work import work_of
+from tac_opt.hardwares.pricing import work_of
 from tac_opt.model import Model
 from tac_opt.runtime.shapes import CHILD_BYTES
 

@@ -1,5 +1,7 @@
-"""What the marks of a deployed file are called, and how to see through its calls."""
+"""What the tool's own tensors and calls are named in a file, and how to see through the calls."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tac_opt.model import COMPOSITE, Model, Op, Subgraph
@@ -28,3 +30,17 @@ def without_cpu_calls(model: Model) -> Model:
     emptied.difference_update(signature.subgraph for signature in model.signatures)
     graphs = [Subgraph("", [], [], []) if n in emptied else g for n, g in enumerate(graphs)]
     return replace(model, subgraphs=graphs) if emptied else model
+
+
+def name_uniquely(graph: Subgraph, ops: Iterable[Op]) -> None:
+    """Numbers each added tensor of the ops whose name is taken. They are to replace the graph's."""
+    ports = {*graph.inputs, *graph.outputs}
+    tensors = dict.fromkeys(tensor for op in ops for tensor in op.tensors if tensor not in ports)
+    taken = {tensor.name for tensor in (*ports, *tensors) if tensor in ports or tensor.index >= 0}
+    counts: Counter[str] = Counter()
+    for tensor in (tensor for tensor in tensors if tensor.index < 0):
+        stem = tensor.name
+        while tensor.name in taken:
+            counts[stem] += 1
+            tensor.name = f"{stem}#{counts[stem]}"
+        taken.add(tensor.name)
