@@ -72,7 +72,11 @@ def test_a_device_that_no_mark_steers_is_left_out_or_refused(file):
     assert "One file cannot use the NNAPI: no mark steers it." in plan.notes
     with pytest.raises(InputError, match="no mark in a file steers the EDGETPU"):
         tac_opt.solve(DETECTOR, profile="coral", deploy=file)
-    settings = {"overrides": {"NNAPI.steering": "plugin"}, "pins": ["index:0=NNAPI"]}
+    settings = {
+        "profile": "phone",
+        "overrides": {"NNAPI.steering": "plugin"},
+        "pins": ["index:0=NNAPI"],
+    }
     assert "NPU" in tac_opt.solve(DETECTOR, deploy=file, **settings).deploy.accelerators
 
 
