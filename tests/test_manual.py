@@ -1,7 +1,9 @@
 """The manual's links, and the public names."""
 
+import pkgutil
 import re
 import shlex
+import tomllib
 
 import pytest
 
@@ -46,3 +48,21 @@ def test_the_page_on_streams_runs_as_written(command, tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(program, names := {})
     assert names["outputs"]
+
+
+def test_the_developers_page_names_only_what_exists():
+    package, text = ROOT / "tac_opt", (ROOT / "docs/development.md").read_text()
+    spans = set(re.findall(r"`([\w./]+)`", text))
+    paths = {span for span in spans if "/" in span and not span.startswith("../")}
+    assert [p for p in paths if not ((package / p).exists() or (ROOT / p).exists())] == []
+    layers = {path.stem for path in package.iterdir() if not path.name.startswith("_")}
+    dotted = {s for s in spans - paths if s.partition(".")[0] in layers and "." in s}
+    names = [name for name in dotted if not name.endswith(".py")]
+    assert len(names) > 15
+    assert all(pkgutil.resolve_name(f"tac_opt.{name}") for name in names)
+    table = text[text.index("## Layers") :].split("\n\n")[2]
+    rows = [re.findall(r"`(\w+)", row.split("|")[1]) for row in table.splitlines()[2:]]
+    (contract, *_) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"][
+        "contracts"
+    ]
+    assert [" | ".join(row) for row in reversed(rows)] == contract["layers"]

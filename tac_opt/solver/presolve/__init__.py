@@ -9,11 +9,13 @@ from tac_opt.placement import (
     BUILT_IN_TERMS,
     Boundaries,
     LatencyCap,
+    Launches,
     OpCosts,
     Period,
     Term,
     WeightMemory,
 )
+from tac_opt.solver.presolve.dominance import drop_dominated
 from tac_opt.solver.presolve.min_cut import fix_regions
 from tac_opt.solver.presolve.relaxation import bound_by_devices_used, solve_relaxation
 from tac_opt.solver.state import SearchState
@@ -40,6 +42,7 @@ def drop_too_large(state: SearchState) -> None:
 _RELAXED = BUILT_IN_TERMS - {Period, LatencyCap}
 REDUCTIONS = [
     Reduction(drop_too_large, BUILT_IN_TERMS),
+    Reduction(drop_dominated, {OpCosts, Boundaries, Launches}),
     Reduction(fix_regions, {OpCosts, Boundaries}),
     Reduction(solve_relaxation, _RELAXED),
     Reduction(bound_by_devices_used, _RELAXED),
