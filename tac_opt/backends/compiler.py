@@ -44,9 +44,9 @@ class Compiler(ABC):
 
     @abstractmethod
     def compile_plan(
-        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+        self, file: MarkedFile, device: str, output: Path, only_divides: bool = False
     ) -> Compilation:
-        """Writes the compiled model to `target`, in a folder that it may fill. Raises MismatchError
+        """Writes the compiled model to `output`, in a folder that it may fill. Raises MismatchError
         if the partitions are not those of the `device` in the plan."""
 
     def is_slow_on(self, model: Model) -> bool:
@@ -107,9 +107,8 @@ def save_numbered(model: Model, path: Path) -> None:
     others = dict.fromkeys(tensor for tensor in used if tensor not in made)
     numbers = made | {tensor: number for number, tensor in enumerate(others, len(graph.ops))}
     new: dict[Tensor, Tensor] = {t: replace(t, name=f"t{number}") for t, number in numbers.items()}
-    ops = [op.with_tensors(new) for op in graph.ops]
-    inputs, outputs = ([new[t] for t in side] for side in (graph.inputs, graph.outputs))
-    main = Subgraph("main", ops, inputs, outputs)
+    bare = Model([Subgraph("main", graph.ops, graph.inputs, graph.outputs)])
+    (main,) = bare.with_tensors(new).subgraphs
     with path.open("wb") as file:
         write_model(replace(model, subgraphs=[main, *model.subgraphs[1:]], signatures=[]), file)
 
@@ -125,6 +124,8 @@ class Dialog(NamedTuple):
 
 
 class Toolchain(ABC):
+    """How a vendor's compiler is installed, found and set up for a chip."""
+
     name: str  # as `tac-opt toolchain` and the flag of `tac-opt measure` spell it
     maker: str  # with which the `source` of its cost files begins
     gives_times = False

@@ -23,9 +23,8 @@ def can_fence(tensor: Tensor) -> bool:
 
 def can_reshape(tensor: Tensor) -> bool:
     """A RESHAPE leaves only one size open, and a shape of () may stand for an unknown one."""
-    return (
-        can_fence(tensor) and tensor.sizes.count(OPEN) < 2 and bool(tensor.shape or tensor.has_rank)
-    )
+    has_rank = bool(tensor.shape or tensor.has_rank)
+    return can_fence(tensor) and tensor.sizes.count(OPEN) < 2 and has_rank
 
 
 def fence(source: Tensor) -> list[Op]:
@@ -37,12 +36,12 @@ def fence(source: Tensor) -> list[Op]:
     return plain_copy(source, fenced)
 
 
-def plain_copy(source: Tensor, target: Tensor) -> list[Op]:
+def plain_copy(source: Tensor, result: Tensor) -> list[Op]:
     """Of any shape. No GPU claims these ops, and LiteRT never runs them ahead of time."""
     high = copy_of(source, lambda shape: (1, *shape))
     return [
         make("EXPAND_DIMS", (source, integers(high, "axis", [0])), high),
-        make("SQUEEZE", (high,), target, squeeze_dims=(0,)),
+        make("SQUEEZE", (high,), result, squeeze_dims=(0,)),
     ]
 
 
@@ -67,7 +66,7 @@ def outdated(op: Op, is_claimed: Callable[[Op], bool]) -> Op | None:
     """The op at the first version that the CPU knows and the GPU does not."""
     versions = range(op.version + 1, latest_version(op.type) + 1)
     later = (replace(op, version=version) for version in versions)
-    return next((version_of_op for version_of_op in later if not is_claimed(version_of_op)), None)
+    return next((newer for newer in later if not is_claimed(newer)), None)
 
 
 def shielded(op: Op, graphs: list[Subgraph]) -> Op:
@@ -91,9 +90,9 @@ def raised(tensor: Tensor) -> Tensor:
     return copy_of(tensor, lambda shape: padded(shape, HIGH_RANK))
 
 
-def reshape(source: Tensor, target: Tensor) -> Op:
+def reshape(source: Tensor, result: Tensor) -> Op:
     """Apps resize the batch of models that claim a fixed one, so one size is always left open."""
-    sizes = list(target.sizes)
+    sizes = list(result.sizes)
     if sizes and OPEN not in sizes:
         sizes[-min(len(sizes), len(source.shape) or 1)] = OPEN
-    return make("RESHAPE", (source,), target, new_shape=tuple(sizes))
+    return make("RESHAPE", (source,), result, new_shape=tuple(sizes))

@@ -17,6 +17,7 @@ BACKENDS: dict[str, Backend] = {}  # in the order in which they mark a file
 
 
 def register(backend: Backend) -> None:
+    """Lets a profile's `steering`, and the backend's rule sets, lead to it."""
     BACKENDS[backend.name] = backend
 
 

@@ -81,9 +81,9 @@ def micro_lines(arena_size: str) -> str:
 
 def _kotlin(name: str, accelerators: Sequence[str], has_npu: bool) -> str:
     wanted = ", ".join(f"Accelerator.{kind}" for kind in accelerators)
+    environment = "val env = Environment.create(context, BuiltinNpuAcceleratorProvider(context))"
     lines = [
-        *["val env = Environment.create(context, BuiltinNpuAcceleratorProvider(context))"]
-        * has_npu,
+        *[environment] * has_npu,
         f"val options = CompiledModel.Options({wanted})",
         f"val model = CompiledModel.create(context.assets, {name}, options{', env' * has_npu})",
     ]

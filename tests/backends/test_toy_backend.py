@@ -40,7 +40,7 @@ class ToyCompiler(Compiler):
     def judge(self, model):
         return [Verdict(refusal=None if is_taken(op) else "no") for _, op in model.all_ops()]
 
-    def compile_plan(self, file, device, target, only_divides=False):
+    def compile_plan(self, file, device, output, only_divides=False):
         ops = file.model.subgraphs[0].ops
         planned = [
             op.name for stage in file.stages[0] if stage.device != device for op in stage.ops
@@ -48,7 +48,7 @@ class ToyCompiler(Compiler):
         left = [op.name for op in ops if not is_taken(op)]
         partitions = sum(taken for taken, _ in groupby(ops, is_taken))
         self.check_division(planned, left, file.partition_count(device), partitions)
-        target.write_bytes(model_bytes(replace(file.model, description="compiled by the toy")))
+        output.write_bytes(model_bytes(replace(file.model, description="compiled by the toy")))
         return Compilation(self.source, partitions)
 
 

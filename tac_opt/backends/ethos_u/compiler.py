@@ -58,12 +58,15 @@ class Vela(Compiler):
         self.source = f"Vela {release} estimates for {self.chip} at {megahertz:g} MHz"
 
     def judge(self, model: Model) -> list[Verdict]:
-        log, tables = self._tables(model)
+        with tempfile.TemporaryDirectory() as folder:
+            save_numbered(model, Path(folder, "model.tflite"))
+            log, database = self._run(model, Path(folder))
+        tables = {t.get("name"): (t.text or "").strip().splitlines() for t in database}
         reasons = {int(n): _TENSOR_MENTION.sub("", why) for n, why in _REFUSAL.findall(log)}
         cycles: Counter[int] = Counter()
         try:
-            positions = {row["id"]: int(row["ext_key"]) for row in tables["source"]}
-            for row in tables["perf"]:
+            positions = {row["id"]: int(row["ext_key"]) for row in csv.DictReader(tables["source"])}
+            for row in csv.DictReader(tables["perf"]):
                 position = positions[row["source_id"]]
                 cycles[position] += int(row["op_cycles"])
                 if row["operator"] == "Passthrough":
@@ -78,18 +81,18 @@ class Vela(Compiler):
         ]
 
     def compile_plan(
-        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+        self, file: MarkedFile, device: str, output: Path, only_divides: bool = False
     ) -> Compilation:
         if any(op.custom_code == NPU_OP for _, op in file.model.all_ops()):
             raise InputError(
                 "--compile: Vela has compiled this model already; solve it as it was before"
             )
         disguise = Disguise(file.model, file.stages[0], device)
-        compiled = self.compile(disguise.model, target.parent)
+        compiled = self.compile(disguise.model, output.parent)
         planned = file.partition_count(device)
         left, partitions = disguise.leftovers(compiled.model)
         self.check_division([], left, planned, partitions)
-        with target.open("wb") as written:
+        with output.open("wb") as written:
             write_model(disguise.restored(compiled.model), written)
         source = f"Vela {self._release} for {self.chip}"
         return Compilation(source, planned, compiled.sram_bytes, compiled.flash_bytes)
@@ -123,15 +126,6 @@ class Vela(Compiler):
             if fatal := _FATAL.search(log):
                 raise CompileError(fatal[2], int(fatal[1])) from None
             raise CompileError([done.ending, *re.findall(r"Error: (.+)", log)][-1]) from None
-
-    def _tables(self, model: Model) -> tuple[str, dict[str, list[dict[str, str]]]]:
-        with tempfile.TemporaryDirectory() as folder:
-            save_numbered(model, Path(folder, "model.tflite"))
-            log, database = self._run(model, Path(folder))
-        return log, {
-            table.get("name", ""): list(csv.DictReader((table.text or "").strip().splitlines()))
-            for table in database
-        }
 
 
 class VelaToolchain(Toolchain):

@@ -52,10 +52,7 @@ class Disguise:
         graph = Subgraph("main", ops, inputs, [t for t in outputs if is_fed(t)])
         new = {t: replace(t, name=f"t{n}") for t, n in number_tensors(graph).items()}
         self._originals = {renamed.name: tensor for tensor, renamed in new.items()}
-        inputs, outputs = ([new[t] for t in side] for side in (graph.inputs, graph.outputs))
-        self.model = Model(
-            [Subgraph("main", [op.with_tensors(new) for op in ops], inputs, outputs)]
-        )
+        self.model = Model([graph]).with_tensors(new)
 
     def _workspace(self, ops: list[Op], shared: set[Tensor]) -> Tensor:
         offsets = _first_fit(ops, shared)
@@ -83,11 +80,8 @@ class Disguise:
         for workspace, inner in self._inner.items():
             if (start := offsets.get(workspace, _UNPLANNED)) != _UNPLANNED:
                 offsets |= {tensor: start + offset for tensor, offset in inner.items()}
-        ops = [
-            real_op
-            for op in graph.ops
-            for real_op in self._stretches.get(op.kind, [op.with_tensors(known)])
-        ]
+        stretches = (self._stretches.get(op.kind, [op.with_tensors(known)]) for op in graph.ops)
+        ops = [op for stretch in stretches for op in stretch]
         graphs = [replace(self._graph, ops=ops, tensors=[]), *self._model.subgraphs[1:]]
         places = [offsets.get(tensor, _UNPLANNED) for tensor in number_tensors(graphs[0])]
         places += [_UNPLANNED for other in graphs[1:] for _ in number_tensors(other)]
@@ -105,10 +99,8 @@ def _first_fit(ops: list[Op], shared: set[Tensor]) -> dict[Tensor, int]:
     offsets: dict[Tensor, int] = {}
     for tensor in sorted(lives, key=_padded, reverse=True):
         life, offset = lives[tensor], 0
-        neighbours = [
-            t for t in offsets if lives[t].start < life.stop and life.start < lives[t].stop
-        ]
-        for neighbour in sorted(neighbours, key=offsets.__getitem__):
+        alive = (t for t in offsets if lives[t].start < life.stop and life.start < lives[t].stop)
+        for neighbour in sorted(alive, key=offsets.__getitem__):
             if offset + _padded(tensor) > offsets[neighbour]:
                 offset = max(offset, offsets[neighbour] + _padded(neighbour))
         offsets[tensor] = offset

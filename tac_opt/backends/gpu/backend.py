@@ -53,10 +53,9 @@ class _StockGpu(StockTool):
         unchanged = set(separated(ops, ()))
         merged = [op for op in ops if op not in unchanged and op.type not in _WARY]
         # It also merges an ADD into a reduction, and loses the sum.
-        adds = (
-            op for op in ops if op.type == "ADD" and not any(t.is_constant for t in op.operands)
-        )
-        sums = {tensor for op in adds for tensor in op.outputs} & leaving
+        adds = (op for op in ops if op.type == "ADD")
+        computed = (op for op in adds if not any(t.is_constant for t in op.operands))
+        sums = {tensor for op in computed for tensor in op.outputs} & leaving
         return merged + [op for op in ops if op.type in _REDUCTIONS and op.input(0) in sums]
 
 
@@ -91,9 +90,8 @@ class Gpu(Backend):
         unsized = (t for op in flow.ops if op.inputs for t in op.outputs if t.dtype in HOST_DTYPES)
         if any(unsized) or any(tensor.dynamic for tensor in flow.activations):
             return "it fails on a file with a dynamic tensor"
-        if device.rule_set != CLASSIC and any(
-            t.is_variable for op in flow.ops for t in op.operands
-        ):
+        operands = (tensor for op in flow.ops for tensor in op.operands)
+        if device.rule_set != CLASSIC and any(tensor.is_variable for tensor in operands):
             return "LiteRT's CompiledModel loads no file with a variable tensor"
         return None
 
@@ -126,14 +124,9 @@ class Gpu(Backend):
         return separated if device.rule_set == ACCELERATOR and avoids_faults else None
 
     def mark(self, file: Marking, device: Hardware) -> bool:
-        marker = GpuMarker(device, file.kinds, file.is_pinned)
-        for number, stages in enumerate(file.stages):
-            if file.graphs[number].name.startswith(UNDELEGATED):
-                continue
-            if (marked := marker.mark(stages, number, file.graphs)) is None:
-                return False
-            file.stages[number] = marked[0]
-            file.marks += marked[1]
+        seen = [n for n, graph in enumerate(file.graphs) if not graph.name.startswith(UNDELEGATED)]
+        if not all(map(GpuMarker(device, file).mark, seen)):
+            return False
         file.stages += [[Stage(HOST, shield.ops)] for shield in file.graphs[len(file.stages) :]]
         return True
 

@@ -54,48 +54,48 @@ class _Chooser:
             beside = max((e for n, e in enumerate(unbounded) if n not in self._after), default=0)
             late = [(epoch | 1) + step for epoch in (before, beside) for step in (0, 2)]
             # The likeliest come first: the planned nodes wait for no more than they need.
-            for target in dict.fromkeys([*late, *_EARLY_EPOCHS]) if self._planned else [1]:
-                yield self._pass(target, reserve)
+            for goal in dict.fromkeys([*late, *_EARLY_EPOCHS]) if self._planned else [1]:
+                yield self._pass(goal, reserve)
 
     def _is_inner(self, value: int) -> bool:
         producer = self._graph.values[value].producer
         return producer != INPUT and self._graph.nodes[producer].planned
 
-    def _pass(self, target: int, reserve: int) -> Epochs:
-        """Aims the planned nodes at the epoch `target`."""
+    def _pass(self, goal: int, reserve: int) -> Epochs:
+        """Aims the planned nodes at the epoch `goal`."""
         epochs = Epochs(self._graph, Choice(self._start, set(self._hidden)))
         for number, node in enumerate(self._graph.nodes):
             if node.planned:
-                if epochs.next_epoch() < target < _NEVER:
-                    self._delay(epochs, target, target)
-            elif node.may_join and self._planned and epochs.next_epoch() == target:
+                if epochs.next_epoch() < goal < _NEVER:
+                    self._delay(epochs, goal, goal)
+            elif node.may_join and self._planned and epochs.next_epoch() == goal:
                 pass
             elif node.claimed and number not in self._hidden:
-                room = len(self._planned) - 1 - reserve * (epochs.next_epoch() < target)
-                if not self._find_room(epochs, target, room) and node.hiding is not None:
+                room = len(self._planned) - 1 - reserve * (epochs.next_epoch() < goal)
+                if not self._find_room(epochs, goal, room) and node.hiding is not None:
                     epochs.marks.hidden.add(number)
                     for value in node.reads:
                         epochs.marks.fences.pop((number, value), None)
             epochs.advance()
         return epochs
 
-    def _find_room(self, epochs: Epochs, target: int, room: int) -> bool:
+    def _find_room(self, epochs: Epochs, goal: int, room: int) -> bool:
         """Delays the next node until it is in an epoch that it may share."""
-        latest = target - 2 if len(epochs.by_node) in self._before else math.inf
+        latest = goal - 2 if len(epochs.by_node) in self._before else math.inf
         while room > 0 and (epoch := epochs.next_epoch()) <= latest:
-            if epoch != target and epochs.sizes[epoch] < room:
+            if epoch != goal and epochs.sizes[epoch] < room:
                 return True
-            if not self._delay(epochs, epoch + 2, target):
+            if not self._delay(epochs, epoch + 2, goal):
                 break
         return False
 
-    def _delay(self, epochs: Epochs, epoch: int, target: int) -> bool:
+    def _delay(self, epochs: Epochs, epoch: int, goal: int) -> bool:
         """Fences the input of the next node that brings it to an epoch most cheaply."""
         number, options = len(epochs.by_node), []
         for value in self._graph.nodes[number].reads:
             source, fences = self._graph.values[value], (epoch - (epochs.made_in(value) | 1)) // 2
             links = epochs.new_links(value, fences)
-            fit = (e != target and epochs.sizes[e] < len(self._planned) - 1 for e in links)
+            fit = (e != goal and epochs.sizes[e] < len(self._planned) - 1 for e in links)
             if source.can_fence and (not links or (source.can_link and all(fit))):
                 added = max(fences - epochs.depths[value], 0)
                 sharers = self._readers[value, self._graph.nodes[number].planned]
@@ -192,9 +192,7 @@ def _with_one_more(graph: Graph, marks: Choice) -> Iterator[Choice]:
         for value in node.reads if node.claimed and number not in marks.hidden else ():
             for side in (node.planned, None):
                 readers.setdefault((value, side), []).append(number)
-    for value, some in dict.fromkeys(
-        (value, tuple(nodes)) for (value, _), nodes in readers.items()
-    ):
+    for value, some in dict.fromkeys((v, tuple(nodes)) for (v, _), nodes in readers.items()):
         if graph.values[value].can_fence:
             added = {(n, value): marks.fences.get((n, value), 0) + 1 for n in some}
             yield replace(marks, fences=marks.fences | added)

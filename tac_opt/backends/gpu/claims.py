@@ -4,7 +4,7 @@ That option is to become the default. It takes rank 5, and elementwise ops of an
 """
 
 import math
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 from tac_opt.backends.claims import Claims, ignoring, stock_device, takes, unwary
 from tac_opt.backends.language_models import is_decomposed, is_native
@@ -69,9 +69,10 @@ _GPU_MAX_RANK = 4
 
 
 @lru_cache(maxsize=8)  # a new device compiles its rules again
-def gpu_claims(device: Hardware) -> list[Claims]:
-    """Views that may each be true: the accelerator's least, its most, and the profile's."""
-    (stock, lenient), profiled = _stock_gpu(), unwary(device)
+def views_of(gpu: Hardware) -> list[Claims]:
+    """What the accelerator may claim. A file must follow its plan under each view: the least and
+    the most as it comes, the profile's, and the most and the least with the option."""
+    stock, lenient = _stock_gpu()
 
     def at_most(op: Op) -> bool:
         if any(len(tensor.shape) > _GPU_MAX_RANK for tensor in op.tensors):
@@ -87,7 +88,11 @@ def gpu_claims(device: Hardware) -> list[Claims]:
         is_doubtful = op.kind in _DOUBTFUL_KINDS or (is_odd and stock.lists(op))
         return is_doubtful or takes(lenient, op)
 
-    return [lambda op: takes(stock, op), at_most, lambda op: takes(profiled, op)]
+    def with_option(op: Op) -> bool:
+        return takes(stock, op) or _is_added(op)
+
+    as_it_comes: list[Claims] = [partial(takes, stock), at_most, partial(takes, unwary(gpu))]
+    return [*as_it_comes, with_option, lambda op: with_option(op) and not _may_be_refused(op)]
 
 
 @cache
@@ -95,17 +100,6 @@ def _stock_gpu() -> tuple[Hardware, Hardware]:
     """As it surely claims ops, and as it may."""
     stock = unwary(stock_device(ACCELERATOR))
     return stock, ignoring(stock, _DOUBTFUL_CHECKS)
-
-
-def views_of(gpu: Hardware) -> list[Claims]:
-    """A file must follow its plan under each. The first is the stock accelerator's, and the last
-    two are the most and the least that it claims with the option."""
-    views = gpu_claims(gpu)
-
-    def at_most(op: Op) -> bool:
-        return views[0](op) or _is_added(op)
-
-    return [*views, at_most, lambda op: at_most(op) and not _may_be_refused(op)]
 
 
 def _is_added(op: Op) -> bool:

@@ -19,7 +19,7 @@ from tac_opt.backends.gpu.epochs import (
     follows_plan_unmarked,
 )
 from tac_opt.backends.gpu.lifting import lifted
-from tac_opt.backends.marked_file import Stage
+from tac_opt.backends.marked_file import Marking, Stage
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.graph.state import KEPT_IN_ORDER
 from tac_opt.hardwares.hardware import Hardware, estimate
@@ -47,64 +47,59 @@ class _Marked:
 class GpuMarker:
     """Works on *units*: single ops, and an NPU's partitions, which its compiler makes one op."""
 
-    def __init__(self, gpu: Hardware, kinds: frozenset[str], is_pinned: bool) -> None:
-        self._is_pinned = is_pinned
-        self._gpu, self._views, self._kinds = gpu, views_of(gpu), kinds
+    def __init__(self, gpu: Hardware, file: Marking) -> None:
+        self._gpu, self._views, self._file, self._kinds = gpu, views_of(gpu), file, file.kinds
         self._verdicts: dict[object, tuple[bool, ...]] = {}
         self._hidings: dict[object, _Hiding | None] = {}
         self._signature = cache(op_signature)
         self._copies: dict[object, tuple[float, bool]] = {}
 
-    def mark(
-        self, stages: Sequence[Stage], subgraph: int, graphs: list[Subgraph]
-    ) -> tuple[list[Stage], list[Mark]] | None:
-        """Shields add to `graphs`. None if no marks will do."""
-        stages, marks = self._apart_from_npu(stages, subgraph)
+    def mark(self, subgraph: int) -> bool:
+        """Changes the file's stages, and adds to its marks and graphs. False if none will do."""
+        file = self._file
+        stages, marks = self._apart_from_npu(subgraph)
         units = [
             Stage(device, unit_ops)
             for device, ops in stages
             for unit_ops in ([[op] for op in ops] if device in (HOST, self._gpu.name) else [ops])
         ]
         if marks and "fence" not in self._kinds:
-            return None
+            return False
+        file.stages[subgraph] = stages
+        file.marks += marks
         claims, (bare, tensors) = [self._claims(unit) for unit in units], self._graph(units)
         if not units or _follows_plan(bare, claims):
-            return list(stages), marks
+            return True
         hidings = {n: h for n, unit in enumerate(units) if (h := self._hiding(unit))}
         doubtful = {number for number, by_view in enumerate(claims) if len(set(by_view)) > 1}
         # Marks for one view may hold under the others too. If not, hiding settles the doubts.
-        attempts: list[tuple[Sequence[bool], set[int]]] = [
-            (claimed, set()) for claimed in _views(claims)
-        ]
+        attempts = [(view, set[int]()) for view in _views(claims)]
         attempts += [(attempts[0][0], doubtful)] * bool(doubtful and doubtful <= hidings.keys())
-        results: list[tuple[Cost, int, _Marked]] = []
+        results: list[tuple[Cost, _Marked]] = []
         priced = self._priced(bare, tensors, hidings)
         for view, hidden in attempts:
             graph = _viewed(priced, view)
             if epochs := choose_marks(graph, int(graph.nodes[0].claimed), hidden):
-                marked = _Marked([], list(marks), list(graphs))
-                self._apply(marked, subgraph, units, hidings, tensors, epochs)
-                if _follows_plan(
-                    self._graph(marked.stages)[0], [*map(self._claims, marked.stages)]
-                ):
-                    results.append((epochs.cost, len(results), marked))
+                marked = self._marked(subgraph, units, tensors, epochs)
+                new_claims = [*map(self._claims, marked.stages)]
+                if _follows_plan(self._graph(marked.stages)[0], new_claims):
+                    results.append((epochs.cost, marked))
                     if not (epochs.cost.shields or epochs.cost.versions):
                         break
         if not results:
-            return None
-        best = min(results)[-1]
-        graphs[:] = best.graphs
-        return best.stages, best.marks
+            return False
+        _, best = min(results, key=lambda result: result[0])
+        file.stages[subgraph], file.graphs = best.stages, best.graphs
+        file.marks += best.marks
+        return True
 
-    def _apart_from_npu(
-        self, stages: Sequence[Stage], subgraph: int
-    ) -> tuple[list[Stage], list[Mark]]:
+    def _apart_from_npu(self, subgraph: int) -> tuple[list[Stage], list[Mark]]:
         """LiteRT fails on a tensor that two accelerators touch, unless they have a type of buffer
         in common. So the second to touch one gets a copy from the CPU."""
         owners: dict[Tensor, str] = {}
         copies: dict[Tensor, Tensor] = {}
         apart, marks = [], []
-        for device, ops in stages:
+        for device, ops in self._file.stages[subgraph]:
             tensors = [] if device == HOST else [t for op in ops for t in op.tensors]
             foreign = [t for t in tensors if owners.setdefault(t, device) != device]
             shared = dict.fromkeys(filter(forms.can_fence, foreign))
@@ -128,13 +123,22 @@ class GpuMarker:
         return self._verdicts[key]
 
     def _graph(self, units: list[Stage]) -> tuple[Graph, list[Tensor]]:
-        """A RESHAPE that only its rank keeps on the CPU is no choice of the plan, unless the user
-        has pinned ops. A GPU that takes rank 5 may have it, which saves a copy to hide it."""
-        graph, tensors = _graph(units)
-        for number, (device, (op, *_)) in enumerate(() if self._is_pinned else units):
-            if device == HOST and op.type == "RESHAPE" and rank_of(op) == 5:
-                graph.nodes[number] = graph.nodes[number]._replace(may_join=True)
-        return graph, tensors
+        """With every node claimed, and no way to mark it. Also returns each value's tensor."""
+        producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
+        numbers: dict[Tensor, int] = {}
+        nodes = []
+        for number, unit in enumerate(units):
+            read = [t for op in unit.ops for t in op.inputs if t and not (t.data or t.external)]
+            outer = [t for t in dict.fromkeys(read) if producers.get(t) != number]
+            reads = tuple([numbers.setdefault(tensor, len(numbers)) for tensor in outer])
+            op, planned = unit.ops[0], unit.device != HOST
+            rides_along = len(unit.ops) == 1 and _unpacks_halves(op)
+            # A RESHAPE that only its rank keeps on the CPU is no choice of the plan, unless the
+            # user has pinned ops. A GPU that takes rank 5 may have it, which saves hiding it.
+            is_free = not (planned or self._file.is_pinned)
+            may_join = is_free and op.type == "RESHAPE" and rank_of(op) == 5
+            nodes.append(Node(reads, True, planned, None, _is_ordered(unit), rides_along, may_join))
+        return Graph(nodes, [Value(producers.get(t, INPUT)) for t in numbers]), list(numbers)
 
     def _is_claimed(self, op: Op) -> bool:
         return any(self._claims(Stage(HOST, [op])))
@@ -185,15 +189,11 @@ class GpuMarker:
             self._copies[key] = self._price(copy), can_link
         return self._copies[key]
 
-    def _apply(
-        self,
-        marked: _Marked,
-        subgraph: int,
-        units: list[Stage],
-        hidings: dict[int, _Hiding],
-        tensors: list[Tensor],
-        epochs: Epochs,
-    ) -> None:
+    def _marked(
+        self, subgraph: int, units: list[Stage], tensors: list[Tensor], epochs: Epochs
+    ) -> _Marked:
+        """The units with the marks that `epochs` has chosen. The file stays as it is."""
+        marked = _Marked([], [], list(self._file.graphs))
         chains = [[tensor] for tensor in tensors]  # by value: after no fence, one, and so on
         twins: dict[Tensor, Tensor] = {}
         copies: dict[Op, Mark] = {}  # the RESHAPEs of lifts
@@ -211,11 +211,9 @@ class GpuMarker:
                     marked.marks.append(Mark("fence", subgraph, chain[0].name, price))
                 if depth:
                     fenced[chain[0]] = chain[depth]
-            if number in epochs.marks.hidden:
-                kind, cost = hidings[number]
-                marked.marks.append(
-                    mark := Mark(kind, subgraph, ops[0].name, round_price(cost.price))
-                )
+            if number in epochs.marks.hidden and (hiding := self._hiding(units[number])):
+                kind, price = hiding.kind, round_price(hiding.cost.price)
+                marked.marks.append(mark := Mark(kind, subgraph, ops[0].name, price))
                 if kind == "lift" and (lift := lifted(ops[0], twins)):
                     ops, mark.cost = lift.ops, 0.0
                     copies |= dict.fromkeys(lift.before + lift.after, mark)
@@ -234,6 +232,7 @@ class GpuMarker:
         for op in (op for op in copies if op not in spare):
             copies[op].cost = round_price(copies[op].cost + self._price(op))
         self._start_with(marked.stages, bool(epochs.marks.start))
+        return marked
 
     def _start_with(self, units: list[Stage], claimed: bool) -> None:
         """The file's first op decides which kind of epoch comes first."""
@@ -265,20 +264,6 @@ def _viewed(graph: Graph, claimed: Sequence[bool]) -> Graph:
         for node, claims in zip(graph.nodes, claimed, strict=True)
     ]
     return Graph(nodes, graph.values)
-
-
-def _graph(units: list[Stage]) -> tuple[Graph, list[Tensor]]:
-    """With every node claimed, and no way to mark it. Also returns each value's tensor."""
-    producers = {t: n for n, unit in enumerate(units) for op in unit.ops for t in op.outputs}
-    numbers: dict[Tensor, int] = {}
-    nodes = []
-    for number, unit in enumerate(units):
-        read = [t for op in unit.ops for t in op.inputs if t and not (t.data or t.external)]
-        outer = [t for t in dict.fromkeys(read) if producers.get(t) != number]
-        reads = tuple([numbers.setdefault(tensor, len(numbers)) for tensor in outer])
-        rides_along = len(unit.ops) == 1 and _unpacks_halves(unit.ops[0])
-        nodes.append(Node(reads, True, unit.device != HOST, None, _is_ordered(unit), rides_along))
-    return Graph(nodes, [Value(producers.get(t, INPUT)) for t in numbers]), list(numbers)
 
 
 def _is_ordered(unit: Stage) -> bool:

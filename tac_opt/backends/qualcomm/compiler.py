@@ -43,6 +43,8 @@ _REFUSED = re.compile(
     re.DOTALL,
 )
 _ERROR = re.compile(r"\[ ERROR \] +(?:<E> +)?(?:\[\d+\] )?([^<\s].+)")
+_PLUGIN_ERROR = re.compile(r"^ERROR: \[[^\]]*\] *(?!ERROR)(\S.*)", re.MULTILINE)
+_MISSING_LIBRARY = re.compile(r"\S+: (?:cannot open shared object file|version `.*' not found)")
 _SILENT = "it gives no reason"
 _NOISE = re.compile(r"validateOpConfig|validateNativeOps|Op specific validation")
 
@@ -105,11 +107,11 @@ class Qualcomm(Compiler):
         return seconds > _SLOW_SECONDS
 
     def compile_plan(
-        self, file: MarkedFile, device: str, target: Path, only_divides: bool = False
+        self, file: MarkedFile, device: str, output: Path, only_divides: bool = False
     ) -> Compilation:
         """It drops the files that are zipped to a model's end, so they go on afterwards."""
         step = "partition" if only_divides else "apply"
-        compiled = self.compile(replace(file.model, archive=None), target.parent, step)
+        compiled = self.compile(replace(file.model, archive=None), output.parent, step)
         # The plug-in may inline a composite, which renumbers subgraphs, so all count together.
         found = [op for ops in ops_by_subgraph(compiled) for op in ops]
         left = [name for code, name in found if code != dispatch.CUSTOM_CODE]
@@ -119,9 +121,9 @@ class Qualcomm(Compiler):
         names -= inlined & (names - Counter(left))
         planned = file.partition_count(device)
         self.check_division([*names.elements()], left, planned, len(found) - len(left))
-        shutil.move(compiled, target)
+        shutil.move(compiled, output)
         if file.model.archive is not None:
-            with target.open("r+b") as written:
+            with output.open("r+b") as written:
                 written.seek(0, 2)
                 append_archive(file.model.archive, written)
         return Compilation(self.source, planned)
@@ -167,13 +169,13 @@ def ops_by_subgraph(compiled: Path) -> list[list[tuple[str, str]]]:
     try:
         model = generated.Model.GetRootAs(mapped(compiled), 0)
         graphs = [model.Subgraphs(n) for n in range(max(model.SubgraphsLength(), 1))]
-        ops = [[graph.Operators(n) for n in range(graph.OperatorsLength())] for graph in graphs]
-        found = [
-            [described(g, op) for op in graph_ops] for g, graph_ops in zip(graphs, ops, strict=True)
-        ]
-        # A partition that is not compiled yet has no options, and its body is a last subgraph.
-        pairs = zip(chain(*found), chain(*ops), strict=True)
-        bodies = sum(c == dispatch.CUSTOM_CODE and op.CustomOptionsIsNone() for (c, _), op in pairs)
+        found, bodies = [], 0
+        for graph in graphs:
+            ops = [graph.Operators(n) for n in range(graph.OperatorsLength())]
+            found.append([described(graph, op) for op in ops])
+            # A partition that is not compiled yet has no options, and its body is a last subgraph.
+            bare = (n for n, op in enumerate(ops) if op.CustomOptionsIsNone())
+            bodies += sum(found[-1][n][0] == dispatch.CUSTOM_CODE for n in bare)
         return found[: max(len(found) - bodies, 1)]
     except (OSError, AttributeError, TypeError, ValueError, struct.error):
         raise CompileError("it writes no model that can be read") from None
@@ -182,11 +184,8 @@ def ops_by_subgraph(compiled: Path) -> list[list[tuple[str, str]]]:
 def _first_error(done: Exit) -> str:
     if done.code < 0:
         return done.ending
-    errors = re.findall(r"^ERROR: \[[^\]]*\] *(?!ERROR)(\S.*)", done.err, re.MULTILINE)
-    missing = re.findall(
-        r"\S+: (?:cannot open shared object file|version `.*' not found)", done.err
-    )
-    return str((missing or errors or [done.ending])[0]).rstrip(".")
+    errors = _MISSING_LIBRARY.findall(done.err) or _PLUGIN_ERROR.findall(done.err)
+    return str((errors or [done.ending])[0]).rstrip(".")
 
 
 def _reasons(done: Exit, ops: list[Op]) -> dict[int, str]:
@@ -196,21 +195,15 @@ def _reasons(done: Exit, ops: list[Op]) -> dict[int, str]:
     for found in _REFUSED.finditer(done.err):
         if (position := int(found["op"] or found["lacked"])) >= len(ops):
             continue
-        op = ops[position]
-        lines = [
-            line
-            for line in _ERROR.findall(by_node.get(found["node"], ""))
-            if not _NOISE.search(line)
-        ]
+        op, errors = ops[position], _ERROR.findall(by_node.get(found["node"], ""))
+        lines = [line for line in errors if not _NOISE.search(line)]
         if found["lacked"]:
             reasons[position] = f"it has no {op.kind}"
         elif lines and not lines[0].startswith("Unsupported input/output datatypes"):
             reasons[position] = re.sub("^has ", "a tensor has ", lines[0].strip().rstrip("."))
         else:
-            dtypes = [
-                ", ".join(dict.fromkeys(t.dtype for t in side))
-                for side in (op.operands, op.outputs)
-            ]
-            fused = " with this activation" * bool(op.options.get("fused_activation_function"))
-            reasons[position] = f"it has no {op.kind}{fused} from {dtypes[0]} to {dtypes[1]}"
+            fused = " with this activation" * bool(op.activation)
+            sides = (dict.fromkeys(t.dtype for t in side) for side in (op.operands, op.outputs))
+            source, result = map(", ".join, sides)
+            reasons[position] = f"it has no {op.kind}{fused} from {source} to {result}"
     return reasons

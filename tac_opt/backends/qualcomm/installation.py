@@ -93,9 +93,8 @@ def installed_toolchain() -> CompilerFolder:
     if toolchain.is_complete:
         return toolchain
     require_platform()
-    state = (
-        f"in {toolchain.folder} lacks files" if toolchain.folder.exists() else "is not installed"
-    )
+    folder = toolchain.folder
+    state = f"in {folder} lacks files" if folder.exists() else "is not installed"
     raise InputError(f"Qualcomm's compiler {state}; run: {HOW_TO_INSTALL}")
 
 
@@ -146,9 +145,9 @@ class Installation:
             self.staged.libraries.symlink_to(libraries)
 
     def finish(self) -> None:
-        if (target := cached_toolchain().folder).exists():
-            target.rename(self._scratch / "old")
-        self.staged.folder.rename(target)
+        if (home := cached_toolchain().folder).exists():
+            home.rename(self._scratch / "old")
+        self.staged.folder.rename(home)
 
     def _download(self, wheel: Wheel, progress: Progress) -> Path:
         if wheel not in self._downloads:

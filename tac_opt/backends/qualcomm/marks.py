@@ -5,11 +5,11 @@ inside an `odml.cpu_call`. `odml.npu_call` is not used: it would skip the vendor
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, groupby, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from tac_opt.transforms.versions import make
 
 _OPTIONAL_BIAS = ("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _NO_ATTRIBUTES = b"\0\0\1\0\0$\1"  # an empty flexbuffer map
+_CALL_OPTIONS = {"name": CPU_CALL.encode(), "composite_attributes": _NO_ATTRIBUTES}
 
 
 class Hidden(NamedTuple):
@@ -50,10 +51,8 @@ def hide_from_plugin(
 ) -> Hidden:
     """The bodies of the calls are added to `graphs`. If it `is_wary`, it also hides the ops that
     the rules refuse, of any type that the plug-in has: it takes some, and crashes on others."""
-    claims, runs = (
-        npu_claims(npu),
-        list(_runs(_without_namesakes(stages, graphs[subgraph]), npu.name)),
-    )
+    claims = npu_claims(npu)
+    runs = _runs(_without_namesakes(stages, graphs[subgraph]), npu.name)
     whole = replace(graphs[subgraph], ops=[op for _, run in runs for _, op in run])
     read = {tensor for op in whole.ops for tensor in op.operands}.union(whole.outputs)
     ports = interfaces(whole, [[op for _, op in run] for _, run in runs])
@@ -66,9 +65,8 @@ def hide_from_plugin(
             inlined += run
             written += ops
             continue
-        outputs += [
-            op.outputs[0] for op in ops if op.is_weight_op and op.outputs[0] in whole.outputs
-        ]
+        weights = (op.outputs[0] for op in ops if op.is_weight_op)
+        outputs += [tensor for tensor in weights if tensor in whole.outputs]
         # Where LiteRT inlines a call, it frees each result that has no reader, and then aborts.
         unread = [tensor for op in ops for tensor in op.outputs if tensor not in read]
         readers = list(map(_reader, unread))
@@ -76,11 +74,7 @@ def hide_from_plugin(
         body = as_body(list(map(_without_gap, ops)), outputs)
         # A composite needs an input.
         inputs = inputs or [tensor for op in ops for tensor in op.operands][:1]
-        options: dict[str, Any] = {
-            "name": CPU_CALL.encode(),
-            "composite_attributes": _NO_ATTRIBUTES,
-        }
-        options |= {"decomposition_subgraph_index": len(graphs)}
+        options = {**_CALL_OPTIONS, "decomposition_subgraph_index": len(graphs)}
         written += [Op(COMPOSITE, tuple(inputs), tuple(outputs), options), *readers]
         devices = chain((device for device, _ in run), repeat(HOST))
         inlined += zip(devices, body + readers, strict=False)
@@ -121,11 +115,11 @@ def _without_gap(op: Op) -> Op:
     return replace(op, inputs=op.inputs[:-1]) if is_last_absent else op
 
 
-def _runs(stages: Sequence[Stage], npu: str) -> Iterator[tuple[bool, list[tuple[str, Op]]]]:
+def _runs(stages: Sequence[Stage], npu: str) -> list[tuple[bool, list[tuple[str, Op]]]]:
     """Whether each may be hidden, and its ops with their devices."""
     ops = [(device, op) for device, stage in stages for op in stage]
-    for may_hide, run in groupby(ops, lambda pair: pair[0] != npu and _may_move(pair[1])):
-        yield may_hide, list(run)
+    runs = groupby(ops, lambda pair: pair[0] != npu and _may_move(pair[1]))
+    return [(may_hide, list(run)) for may_hide, run in runs]
 
 
 def _may_move(op: Op) -> bool:
