@@ -134,9 +134,7 @@ def tune_outcome(
     clock, (costs_file, fault_files) = _clock(settings), tuning_files(settings)
     seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
     tuning_keys = TuneSettings.__optional_keys__ - Settings.__optional_keys__
-    solving = cast(
-        Settings, {key: value for key, value in settings.items() if key not in tuning_keys}
-    )
+    solving = cast(Settings, {k: v for k, v in settings.items() if k not in tuning_keys})
     request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
     check_deployable(request, file, output)
     check_outputs([file, output, costs_file, *chain(*fault_files)], sources)

@@ -55,10 +55,9 @@ def check_deployable(request: Request, file: PathLike, folder: PathLike | None) 
         )
     if os.path.isdir(file) or os.fspath(file) in ("", "-"):  # noqa: PTH112 (never raises)
         raise InputError(f"--deploy: {os.fspath(file)!r} is not a file; name one, like a.tflite")
-    target, export = real_path(file), None if folder is None else real_path(folder)
-    if export and (
-        target in export.parents or (target.parent == export and is_export_name(target.name))
-    ):
+    output, export = real_path(file), None if folder is None else real_path(folder)
+    is_among_its_files = output.parent == export and is_export_name(output.name)
+    if export and (output in export.parents or is_among_its_files):
         raise InputError(f"{file} is a part of the export to {folder}; choose another name")
     suffix = Path(file).suffix.lower()
     assert request.source is not None
@@ -138,11 +137,11 @@ def write_deployed(outcome: Outcome, path: PathLike, bare: Path | None = None) -
     write = partial(_copy, bare) if bare else partial(write_model, deployed_model(outcome))
     with reporting(path, "write"):
         real_path(path).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as target:
+        with atomic_file(path) as output:
             if container := _container(outcome.instance.request, path):
-                repack(container, spooled(write), target)
+                repack(container, spooled(write), output)
             else:
-                write(target)
+                write(output)
 
 
 def lost_runtime(outcome: Outcome) -> tuple[Runtime, str] | None:
@@ -156,9 +155,9 @@ def lost_runtime(outcome: Outcome) -> tuple[Runtime, str] | None:
     return None
 
 
-def _copy(path: Path, target: BinaryIO) -> None:
+def _copy(path: Path, output: BinaryIO) -> None:
     with path.open("rb") as source:
-        shutil.copyfileobj(source, target)
+        shutil.copyfileobj(source, output)
 
 
 def _container(request: Request, path: PathLike) -> Located | None:
@@ -240,14 +239,12 @@ def open_compiler(
             f"tac-opt runs no compiler for the {device.name}; "
             "give the file, without --compile, to that NPU's compiler"
         )
-    measured = outcome.instance.request.measured
-    costs = measured.file.devices.get(device.name) if measured else None
-    return toolchain.compiler(
-        device.spec.chip or (costs.chip if costs else None), seconds, "--compile"
-    )
+    costs = outcome.instance.request.device_costs.get(device.name)
+    chip = device.spec.chip or (costs.chip if costs else None)
+    return toolchain.compiler(chip, seconds, "--compile")
 
 
-def compile_file(outcome: Outcome, model: Model, target: Path) -> Compilation | None:
+def compile_file(outcome: Outcome, model: Model, output: Path) -> Compilation | None:
     """`model` is the plan's deployed one. None if no device of the plan has a compiler."""
     if (found := compiled_device(outcome)) is None:
         return None
@@ -257,7 +254,7 @@ def compile_file(outcome: Outcome, model: Model, target: Path) -> Compilation | 
         "or pin the ops at fault to the CPU"
     )
     try:
-        return compiler.compile_plan(replace(outcome.file, model=model), device.name, target)
+        return compiler.compile_plan(replace(outcome.file, model=model), device.name, output)
     except CompileError as error:
         raise NativeError(f"--compile: the compiler fails: {error}; {remedy}") from None
     except MismatchError as error:

@@ -31,7 +31,7 @@ from tac_opt.tflite.writer import model_bytes, number_tensors, write_model
 
 
 def export(outcome: Outcome, folder: PathLike, inputs: list[PathLike | None]) -> None:
-    """Also fills in the plan's `file` fields. `inputs` are files that must stay as they are."""
+    """Writes the folder, and fills in the plan's `file` fields. It overwrites no `inputs`."""
     whole = whole_model(outcome)
     with staged_folder(Path(folder), inputs) as staging:
         weights = _write_functions(outcome, whole, staging)
@@ -135,7 +135,7 @@ def _computed(model: Model, ops: list[Op], tensors: list[Tensor]) -> list[Array]
 
 
 def function_model(outcome: Outcome, whole: Model, function: Function) -> Model:
-    """`whole` supplies the subgraphs that the function calls."""
+    """The model of one function's file. `whole` supplies the subgraphs that it calls."""
     ops = function.ops
     if touches_state(whole, ops):
         whole, ops = with_resources(whole, function, outcome.variables)

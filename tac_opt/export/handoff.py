@@ -16,10 +16,9 @@ HANDOFF_FORMAT = 1
 
 
 def handoff_json(outcome: Outcome, whole: Model) -> bytes:
-    names, graphs = (
-        [device.name for device in outcome.instance.devices[1:]],
-        range(len(whole.subgraphs)),
-    )
+    """For each accelerator and subgraph, the ops that its own tool must skip, and where to cut."""
+    names = [device.name for device in outcome.instance.devices[1:]]
+    graphs = range(len(whole.subgraphs))
     devices = {name: [_for_device(outcome, whole, name, n) for n in graphs] for name in names}
     document = {"format": HANDOFF_FORMAT, "model": "model.tflite", "devices": devices}
     return json.dumps(document, indent=1).encode() + b"\n"
@@ -57,6 +56,7 @@ def device_costs(instance: Instance, op: Op) -> list[float]:
 
 
 def runtime_metadata(outcome: Outcome) -> bytes:
+    """The `.rtmeta` flatbuffer: each op's device, and its cost on every device."""
     instance, builder = outcome.instance, flatbuffers.Builder()
     order = sorted(range(len(instance.devices)), key=lambda number: instance.devices[number].name)
     names = [instance.devices[number].name for number in order]

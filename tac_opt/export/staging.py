@@ -15,22 +15,22 @@ from tac_opt.schemas.plan import PLAN_FILE, Plan
 def staged_folder(folder: Path, inputs: list[PathLike | None]) -> Iterator[Path]:
     """Yields an empty folder, whose files move to `folder` if the block succeeds."""
     with reporting(folder, "export"):
-        target = real_path(folder)
-        if target.exists() and not target.is_dir():
+        real = real_path(folder)
+        if real.exists() and not real.is_dir():
             raise InputError(f"{folder} is a file; -o needs a folder")
-        target.parent.mkdir(parents=True, exist_ok=True)
+        real.parent.mkdir(parents=True, exist_ok=True)
         # Renames cannot cross file systems, so stage inside a folder that is one's root.
-        inside = target.is_dir() and (target.is_mount() or not os.access(target.parent, os.W_OK))
-        scratch = scratch_beside(target / PLAN_FILE if inside else target)
+        inside = real.is_dir() and (real.is_mount() or not os.access(real.parent, os.W_OK))
+        scratch = scratch_beside(real / PLAN_FILE if inside else real)
         new, old = scratch / "new", scratch / "old"
         try:
             new.mkdir(parents=True)
             old.mkdir()
             yield new
-            if target.exists():
+            if real.exists():
                 _swap_files(folder, new, old, inputs)
             else:
-                new.rename(target)
+                new.rename(real)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

@@ -6,6 +6,7 @@ from tac_opt.base import InputError
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Op, Subgraph
 from tac_opt.planner.lowering.files import with_ops
+from tac_opt.planner.lowering.raising import ops_by_subgraph
 from tac_opt.planner.pipeline import Outcome
 
 # These records address ops and tensors by position, in formats that only their makers can redo.
@@ -14,9 +15,7 @@ _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
 
 def whole_model(outcome: Outcome) -> Model:
     model = outcome.instance.model
-    lowered: list[list[Op]] = [[] for _ in model.subgraphs]
-    for function in outcome.functions:
-        lowered[function.subgraph] += function.ops
+    lowered = ops_by_subgraph(model, outcome.functions)
     return replace(model, subgraphs=list(map(_with_ops, model.subgraphs, lowered)))
 
 

@@ -77,22 +77,22 @@ def route(
     """
     made = producer.dtype if producer.dtype in dtypes else STORED
     wanted = reader.dtype if reader.dtype in dtypes else STORED
-    source, target = producer.device, reader.device
-    if (source, made) == (target, wanted):
+    source, sink = producer.device, reader.device
+    if (source, made) == (sink, wanted):
         return ()
-    if made in NARROW_DTYPES and wanted in NARROW_DTYPES and integer_only & {source, target}:
+    if made in NARROW_DTYPES and wanted in NARROW_DTYPES and integer_only & {source, sink}:
         if made == wanted:
-            return (Transfer(source, target, made),)
-        if source == target:
+            return (Transfer(source, sink, made),)
+        if source == sink:
             return (Conversion(source, made, wanted),)
     first = CPU if made in NARROW_DTYPES and source in integer_only else source
-    last = CPU if wanted in NARROW_DTYPES and target in integer_only else target
+    last = CPU if wanted in NARROW_DTYPES and sink in integer_only else sink
     steps: list[tuple[Transfer | Conversion, bool]] = [
         (Transfer(source, first, made), source != first),
         (Conversion(first, made, STORED), made != STORED),
         (Transfer(first, last, STORED), first != last),
         (Conversion(last, STORED, wanted), wanted != STORED),
-        (Transfer(last, target, wanted), last != target),
+        (Transfer(last, sink, wanted), last != sink),
     ]
     return tuple(step for step, is_needed in steps if is_needed)
 
@@ -156,8 +156,8 @@ def price_boundaries(
     prices = np.zeros((len(distinct), len(charges), len(sites)))
     payers = np.zeros(prices.shape, np.int16)
     accelerators = sum(1 << number for number, device in enumerate(devices) if not device.is_cpu)
-    for (dtypes, stored, elements, inner, own_clamps, _), row in distinct.items():
-        for number, price in own_clamps:
+    for (dtypes, stored, elements, inner, row_clamps, _), row in distinct.items():
+        for number, price in row_clamps:
             prices[row, clamp_columns[number], number] = price
             payers[row, clamp_columns[number], number] = 1 << sites[number].device
         for column, number, step in steps_by_dtypes[dtypes]:
@@ -172,19 +172,14 @@ def price_boundaries(
                 payers[row, column, number] = (1 << step.source | 1 << step.device) & accelerators
             prices[row, column, number] = round_price(price)
     prices = repeated(prices, np.array([key[-1] for key in distinct]))
-    price_rows, caller_site = np.array(rows, np.int64), io_device or CPU
-    return Boundaries(
-        prices, price_rows, tuple(charges), flow.producers, reads, caller_site, payers
-    )
+    price_rows, caller = np.array(rows, np.int64), io_device or CPU
+    return Boundaries(prices, price_rows, tuple(charges), flow.producers, reads, caller, payers)
 
 
 def _times_made(flow: Dataflow, runs: Sequence[int]) -> list[int]:
     """By activation. Each subgraph's are numbered together, its inputs first."""
     graphs = zip(flow.model.subgraphs, flow.subgraphs, strict=True)
-    counts = [
-        len(set(graph.inputs)) + sum(len(flow.ops[op].outputs) for op in ops)
-        for graph, ops in graphs
-    ]
+    counts = [len({*g.inputs}) + sum(len(flow.ops[n].outputs) for n in ops) for g, ops in graphs]
     return list(np.repeat(runs, counts).tolist())
 
 

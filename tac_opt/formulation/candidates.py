@@ -48,9 +48,8 @@ class Candidate:
     @property
     def is_lossy(self) -> bool:
         """Whether the exported ops compute other numbers than the stored one."""
-        return self.written_site.dtype != STORED or bool(
-            self.recipe and self.recipe.changes_numbers
-        )
+        is_retyped = self.written_site.dtype != STORED
+        return is_retyped or bool(self.recipe and self.recipe.changes_numbers)
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,7 @@ class OpCandidates:
     refusals: dict[int, Refusal]  # by device, for those with no candidate at all
     inference_type: str  # as stored
     is_fixed: bool  # no change to a profile's op support could move it
-    no_kernel: Refusal | None = (
-        None  # TFLite Micro's, if the op is listed there for want of a place
-    )
+    no_kernel: Refusal | None = None  # TFLite Micro's, if the op is there for want of a place
 
     def cheapest_on(self, device: int) -> Candidate | None:
         there = (candidate for site, candidate in self.by_site.items() if site.device == device)
@@ -89,6 +86,9 @@ class CandidateTable:
         """The ops that no device can run."""
         return [op for op, candidates in enumerate(self.by_op) if candidates.no_kernel]
 
+    def at(self, op: int, site: int) -> Candidate:
+        return self.by_op[op].by_site[self.sites[site]]
+
     def chosen(self, sites: Array) -> list[Candidate]:
         """The candidate that each op takes in a placement."""
         pairs = zip(self.by_op, sites.tolist(), strict=True)
@@ -103,7 +103,7 @@ def list_candidates(
     faults: Mapping[int, Faults],
     known: Mapping[Op, OpCandidates],
 ) -> CandidateTable:
-    """The devices are not sources again about the `known` ops."""
+    """Every op's candidates. The devices are not asked again about the `known` ops."""
     rows: dict[Hashable, int] = {}
     distinct: list[OpCandidates] = []
     op_rows, sources = [], cost_sources(request)
@@ -113,13 +113,12 @@ def list_candidates(
         if op_rows[-1] == len(distinct):
             entries, its = measured.get(number, {}), sources
             if number in faults:
-                its = [replace(j, faults=faults[number].get(n, {})) for n, j in enumerate(sources)]
+                its = [replace(s, faults=faults[number].get(n, {})) for n, s in enumerate(sources)]
             distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, entries))
 
     stored = [Site(device) for device in range(len(request.devices))]
-    sites = stored + sorted(
-        {site for offered in distinct for site in offered.by_site} - set(stored)
-    )
+    offered = {site for candidates in distinct for site in candidates.by_site}
+    sites = stored + sorted(offered.difference(stored))
     if len(sites) > _MOST_SITES:
         raise InputError(
             f"ops can run in {len(sites)} ways, by device and type, and the limit is "
@@ -159,15 +158,13 @@ def _ask_devices(
             continue
         rewrites = (request.rewrites or {}).get(number, [])
         for dtype, ops in retyped.items():
-            site, running = Site(number, dtype), _INFERENCE_TYPES.get(dtype, stored_type)
+            site = Site(number, dtype)
             takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
             if dtype == STORED or takes_dtype or site in measured:
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
-                answer = _ask(source, site, running, form, rewrites, measured.get(site))
+                answer = _ask(source, site, stored_type, form, rewrites, measured.get(site))
                 if isinstance(answer, Candidate):
-                    by_site |= {
-                        candidate.site: candidate for candidate in _forms(answer, device, request)
-                    }
+                    by_site |= {way.site: way for way in _forms(answer, device, request)}
                 elif dtype != "int16" or number not in refusals:
                     refusals[number] = answer  # the latest dtype has the most telling reason
         is_assumed = not {op.type, op.profile_name}.isdisjoint(device.spec.assume_supported)
@@ -176,10 +173,8 @@ def _ask_devices(
             by_site[assumed.site] = assumed
     no_kernel = None
     if not by_site:  # so that the rest of the model still gets an estimate
-        no_kernel, by_site[Site(CPU)] = (
-            refusals[CPU],
-            _assumed(sources[CPU].device, CPU, {STORED: [op]}),
-        )
+        no_kernel = refusals[CPU]
+        by_site[Site(CPU)] = _assumed(sources[CPU].device, CPU, {STORED: [op]})
     for site in by_site:
         refusals.pop(site.device, None)
     return OpCandidates(by_site, refusals, stored_type, bool(host_only), no_kernel)
@@ -244,7 +239,7 @@ def _retyped(op: Op, narrower: Narrower | None) -> dict[str, list[Op]]:
 def _ask(
     source: CostSource,
     site: Site,
-    inference_type: str,
+    stored_type: str,
     ops: list[Op],
     rewrites: list[Rewrite],
     measured: OpCost | None,
@@ -253,7 +248,8 @@ def _ask(
     device, (written, *requantizing) = source.device, ops
     dequantized = site.dtype == WIDENED and device.dequantizes
     as_run = device.as_computed if dequantized else lambda op: op
-    candidate = partial(Candidate, site, inference_type, dequantized=dequantized)
+    running = _INFERENCE_TYPES.get(site.dtype, stored_type)
+    candidate = partial(Candidate, site, running, dequantized=dequantized)
     extras = [source.answer(extra) for extra in requantizing]
     if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
         return refusal
@@ -275,9 +271,7 @@ def _ask(
     # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
     # A CPU's rewrites only stand in for kernels that it lacks.
     if rewrites and (answer.refusal or not (answer.is_real or device.is_cpu)):
-        recipe = best_recipe(
-            written, part_cost, [rewrite for rewrite in rewrites if not rewrite.retypes]
-        )
+        recipe = best_recipe(written, part_cost, [r for r in rewrites if not r.retypes])
         if recipe is None and answer.refusal:  # a last resort, since the file grows
             recipe = best_recipe(written, part_cost, rewrites)
         if recipe is not None and price(recipe.cost) < plain:

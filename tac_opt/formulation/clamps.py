@@ -52,11 +52,9 @@ def _price_and_size(device: Hardware, op: Op, stored: Tensor) -> tuple[float, in
     _, *added = clamped(device, wide, stored, wide.outputs[op.outputs.index(stored)])
     prices = (
         device.conversion_cost(stored.elements)
-        if added_op.type in ("QUANTIZE", "DEQUANTIZE")
-        else estimate(added_op, device) * device.op_scale(added_op)
-        for added_op in added
+        if part.type in ("QUANTIZE", "DEQUANTIZE")
+        else estimate(part, device) * device.op_scale(part)
+        for part in added
     )
-    nbytes = sum(
-        tensor.nbytes for added_op in added for tensor in added_op.operands if tensor.is_constant
-    )
+    nbytes = sum(t.nbytes for part in added for t in part.operands if t.is_constant)
     return round_price(sum(map(round_price, prices))), nbytes

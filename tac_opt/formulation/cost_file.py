@@ -58,10 +58,8 @@ def check_profile(costs: Costs, path: PathLike | None, profile: Profile, name: P
                 f"{path}: corrects the prices of profile {listed.tuned.profile}, not "
                 f"those of {profile.name}; choose that one with --profile"
             )
-        asked, expected = (
-            toolchain_behind(listed),
-            backend_of_rules(profile.devices[device]).toolchain,
-        )
+        asked = toolchain_behind(listed)
+        expected = backend_of_rules(profile.devices[device]).toolchain
         if asked and expected and asked is not expected:
             raise InputError(
                 f"{path}: its {device} is from {listed.source}, and that of profile "
@@ -106,6 +104,7 @@ def model_failures(
 def tied_to_ops(
     costs: Costs, flow: Dataflow, devices: list[Hardware], path: PathLike | None
 ) -> Measured:
+    """Finds the op and the site of each of the file's entries."""
     by_op: dict[int, dict[Site, OpCost]] = {}
     for device, kind in enumerate(hardware.kind for hardware in devices):
         entries = costs.devices[kind].ops if kind in costs.devices else []
@@ -116,12 +115,12 @@ def tied_to_ops(
 
 
 def listed_faults(costs: Costs | None) -> dict[str, list[OpFault]]:
-    """By device."""
+    """By device, the ops that the cost file lists as wrong there."""
     return {name: list(listed.faults) for name, listed in costs.devices.items()} if costs else {}
 
 
 def numbered(flow: Dataflow, entries: Sequence[Entry], where: str) -> Iterator[tuple[int, Entry]]:
-    """Leaves out those of the subgraphs that --signature has emptied."""
+    """Each entry with its op's number, but for the subgraphs that --signature has emptied."""
     numbers = flow.numbers() if entries else {}
     left_out = {number for number, graph in enumerate(flow.model.subgraphs) if graph.is_empty}
     for entry in (listed for listed in entries if listed.subgraph not in left_out):

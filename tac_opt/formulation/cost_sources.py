@@ -44,24 +44,18 @@ class CostSource:
         if self.device.is_micro and not must_run and (lack := self.device.refusal(op)):
             return Answer(math.inf, lack)
         real = measured or (self.forms.get(form_key(op)) if self.forms else None)
-        if real is None:
-            refusal = None if must_run else self.device.refusal(op)
-        else:
-            refusal = (
-                None if must_run or real.refusal is None else Refusal(real.refusal, MEASURE_AGAIN)
-            )
-        # Measuring tells whether an op compiles, not whether its result is right.
-        fault = self.device.refusal(op) if real and not (refusal or must_run) else None
-        if fault and fault.is_fault:
-            return Answer(math.inf, fault)
-        if refusal:
-            return Answer(math.inf, refusal, real is not None)
+        if not must_run:
+            if real and real.refusal is not None:
+                return Answer(math.inf, Refusal(real.refusal, MEASURE_AGAIN), is_real=True)
+            # Measuring tells whether an op compiles, not whether its result is right.
+            if (refusal := self.device.refusal(op)) and (real is None or refusal.is_fault):
+                return Answer(math.inf, refusal)
         if real is not None and real.us is not None:
             return Answer(real.us, is_real=True, is_timed=True)
         return Answer(estimate(op, self.device), is_real=real is not None)
 
 
 def cost_sources(request: Request) -> list[CostSource]:
-    """By device."""
-    costs = request.measured.file.devices if request.measured else {}
+    """One for each of the request's devices."""
+    costs = request.device_costs
     return [CostSource(d, costs[d.kind].forms if d.kind in costs else {}) for d in request.devices]

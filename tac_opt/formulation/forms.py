@@ -49,16 +49,12 @@ class Findings:
         content = model_bytes(graph)
         if (key := hashlib.sha256(content).digest()) not in self._values:
             self._values[key], start = None, time.monotonic()
-            seconds = min(
-                _FOLDING_SECONDS - self._wasted,
-                max(_LEAST_FOLDING_SECONDS - self._wasted, self._clock.remaining),
-            )
-            if seconds > 0:
+            allowed = max(_LEAST_FOLDING_SECONDS - self._wasted, self._clock.remaining)
+            if (seconds := min(_FOLDING_SECONDS - self._wasted, allowed)) > 0:
                 with suppress(TacOptError):
-                    memory = memory_to_run(graph)
-                    self._values[key] = run_isolated(
-                        evaluate, content, seconds=seconds, memory=memory
-                    )
+                    room = memory_to_run(graph)
+                    values = run_isolated(evaluate, content, seconds=seconds, memory=room)
+                    self._values[key] = values
             self._wasted += (time.monotonic() - start) * (self._values[key] is None)
         return self._values[key]
 
@@ -86,14 +82,12 @@ class Forms:
         overflowing, kept = self.overflowing.get(fitted_to, frozenset()), self.kept.union(protected)
         if (key := (fitted_to, kept, overflowing, self.sizing)) not in self._made:
             is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
-            fitted = (
-                _Limits(self.devices[fitted_to or 0]) if fitted_to is not None or is_micro else None
-            )
-            flow, frozen = (
-                (self.sizing.flow, self.sizing.frozen) if self.sizing else (self.flow, {})
-            )
+            is_fitted = fitted_to is not None or is_micro
+            limits = _Limits(self.devices[fitted_to or 0]) if is_fitted else None
+            flow = self.sizing.flow if self.sizing else self.flow
+            frozen = self.sizing.frozen if self.sizing else {}
             evaluate = self.findings.constants
-            self._made[key] = clean_up(flow, kept, evaluate, fitted, overflowing, frozen)
+            self._made[key] = clean_up(flow, kept, evaluate, limits, overflowing, frozen)
         return self._made[key]
 
 
@@ -103,7 +97,7 @@ _MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "TILE", "BROADCAST_T
 def spans_in(
     form: Form, stored: Dataflow, seen: Mapping[tuple[int, int], Span]
 ) -> dict[Tensor, Span]:
-    """`seen` is by subgraph and index of the input's tensors."""
+    """The ranges of a form's tensors. `seen` has those of the input's, by subgraph and index."""
     graphs, (flow, op_map) = form.flow.model.subgraphs, form
     spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
     if not op_map.changes:

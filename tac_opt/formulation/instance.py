@@ -11,7 +11,7 @@ from tac_opt.backends.registry import steered_devices
 from tac_opt.base import Array, shorten
 from tac_opt.formulation.boundaries import Site, price_boundaries, repeated
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
-from tac_opt.formulation.capacities import size_caps, weight_terms
+from tac_opt.formulation.capacities import Capacity
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.forms import spans_in
@@ -77,14 +77,16 @@ class Instance:
         places = self.request.flow.places()
         return [places[origin] for origin in self.op_map.origins]
 
+    def offers(self) -> Iterator[tuple[Op, OpCandidates]]:
+        """Each op, with what the devices say of it."""
+        return zip(self.flow.ops, self.candidates.by_op, strict=True)
+
     def describe(self, op: int) -> str:
         return self.request.flow.describe(self.op_map.origins[op])
 
     def refusal(self, candidates: OpCandidates, device: int) -> str:
         refusing = self.devices[device]
-        name = (
-            refusing.name if refusing.is_cpu else refusing.kind
-        )  # the host is unlike the other CPUs
+        name = refusing.name if refusing.is_cpu else refusing.kind  # the host is unlike other CPUs
         return f"the {name} refuses it: {candidates.refusals[device].reason}"
 
 
@@ -95,9 +97,8 @@ def formulate(
     rule on an op that is removed passes to the op that it fed."""
     if request.rewrites is None:
         return formulate_as_stored(request, known)
-    return _price(
-        request, request.forms.get(fitted_to, custom_options(request.rules)), known, fitted_to
-    )
+    form = request.forms.get(fitted_to, custom_options(request.rules))
+    return _price(request, form, known, fitted_to)
 
 
 def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
@@ -131,11 +132,10 @@ def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
         binding = (op for op in op_map.removed if (allowed[op_map.heir(op)] > allowed[op]).any())
         # Only the last of a chain is spared, since earlier ones may fold into it.
         if not (last := {op_map.heir(op): op for op in binding if op not in protected}):
-            return (
-                whole if op_map is whole.op_map else _price(request, form, known, whole.fitted_to)
-            )
+            break
         protected.update(last.values())
         form = request.forms.get(whole.fitted_to, protected)
+    return whole if op_map is whole.op_map else _price(request, form, known, whole.fitted_to)
 
 
 def _price(request: Request, form: Form, known: Known, fitted_to: int | None) -> Instance:
@@ -176,14 +176,14 @@ def _terms(
     yield OpCosts(table.costs)
     yield price_boundaries(flow, table.sites, devices, request.io_device, clamps, free_dtypes, runs)
     if any(prices := [round_price(device.spec.launch_cost) for device in devices]):
-        yield Launches(
-            np.array(prices, float), {n: count for n, count in enumerate(runs) if count > 1}
-        )
+        repeats = {subgraph: count for subgraph, count in enumerate(runs) if count > 1}
+        yield Launches(np.array(prices, float), repeats)
     for number, device in enumerate(devices):
         if (most := device.spec.max_partitions) is not None:
             yield PartitionCap(f"the {device.name} partition cap", number, most)
-    yield from weight_terms(flow, table, devices, narrower, clamps)
-    yield from size_caps(form, table, devices, narrower)
+    capacities = [Capacity(form, table, narrower, d, n) for n, d in enumerate(devices)]
+    yield from (term for capacity in capacities for term in capacity.weight_terms(clamps))
+    yield from (cap for capacity in capacities for cap in capacity.size_caps(devices[CPU].is_micro))
     if request.throughput is not None:
         yield from _shared_state(flow, table)
 
@@ -214,10 +214,8 @@ def _call_groups(
     request: Request, flow: Dataflow, rules: list[Rule], allowed: Array
 ) -> dict[int, int]:
     """A compiled op is a call of its own. Others share one if their custom options are equal."""
-    are_free = not any(
-        d.spec.launch_cost or d.counts_weights or d.caps_sizes for d in request.devices
-    )
-    if are_free and request.profile.conventions.clusters_by_type:
+    are_priced = (d.spec.launch_cost or d.counts_weights or d.caps_sizes for d in request.devices)
+    if not any(are_priced) and request.profile.conventions.clusters_by_type:
         return {}  # upstream's clusters then divide a partition, at no cost
     kinds: dict[int, Hashable] = {} if request.one_file else {**custom_options(rules)}
     kinds |= {n: op for n, op in enumerate(flow.ops) if op.custom_code and compiled_for(op)}
@@ -274,17 +272,15 @@ def _narrower(request: Request, form: Form) -> Narrower | None:
 def file_limits(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[Limit]:
     """Those of each accelerator's backend."""
     backends = steered_devices(devices := request.devices)
-    for number in range(CPU + 1, len(devices)):
-        name = devices[number].name
+    for number, device in enumerate(devices[CPU + 1 :], CPU + 1):
+        name = device.name
         if obstacle := unusable(flow, devices, number):
             yield PartitionCap(f"what one file allows the {name} ({obstacle})", number, 0)
             continue
         sites = [n for n, site in enumerate(table.sites) if site.device == number]
         others = [n for n in range(len(table.sites)) if n not in sites]
-        allowed = request.loaders, request.mark_kinds
-        yield from backends[number].limits(
-            Slot(devices[number], number, sites, others, flow, *allowed)
-        )
+        slot = Slot(device, number, sites, others, flow, request.loaders, request.mark_kinds)
+        yield from backends[number].limits(slot)
         unseen = backends[number].unseen_subgraphs(flow.model)
         if uses := [(op, site) for n in unseen for op in flow.subgraphs[n] for site in sites]:
             limit = f"one file's limit on the subgraphs that use the {name}"

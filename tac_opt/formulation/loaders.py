@@ -38,8 +38,7 @@ def find_loaders(
     rules: list[Rule],
 ) -> Loaders:
     """Those that the user names, or else those that the container, metadata and profile imply."""
-    names = settings.get("runtime") or ()
-    loaders = Loaders(_named(names.split(",") if isinstance(names, str) else names))
+    loaders = Loaders(_named(settings.get("runtime") or ()))
     if found is None:
         return loaders
     loaders = loaders if loaders.planned else _implied(settings, model, found, devices, rules)
@@ -54,16 +53,12 @@ def _implied(
 ) -> Loaders:
     records, steered = {name for name, _ in model.metadata}, steered_devices(devices)
     # Whoever asks for an NPU, or for certain ops on certain devices, has more in mind than a task.
-    npus = {
-        n for n, b in steered.items() if b.accelerator == "NPU" and COMPILED_MODEL in b.runtimes
-    }
-    wants_npu = npus and (
-        settings.get("compile")
-        or settings.get("devices")
-        or any(rule.devices == npus for rule in rules)
-    )
+    compiled = {n: b for n, b in steered.items() if COMPILED_MODEL in b.runtimes}
+    npus = {number for number, backend in compiled.items() if backend.accelerator == "NPU"}
+    is_held = any(rule.devices == npus for rule in rules)
+    wants_npu = bool(npus and (settings.get("compile") or settings.get("devices") or is_held))
     if _is_in_language_bundle(found) or _LANGUAGE_RECORD in records:
-        return Loaders((LITERT_LM,), wants_npu=bool(wants_npu))
+        return Loaders((LITERT_LM,), wants_npu=wants_npu)
     if devices[CPU].is_micro or any(MICRO in backend.runtimes for backend in steered.values()):
         return Loaders((MICRO,))
     if wants_npu or len(model.subgraphs) > 1:
@@ -75,13 +70,11 @@ def _implied(
     return Loaders((COMPILED_MODEL,), (MEDIAPIPE,) * is_possible)
 
 
-def _named(names: Iterable[str]) -> tuple[Runtime, ...]:
-    runtimes = []
-    for name in (name.strip().lower() for name in names):
-        if name not in RUNTIMES:
-            raise InputError(f"--runtime: there is no {name!r}; {suggest(name, RUNTIMES)}")
-        runtimes.append(RUNTIMES[name])
-    return tuple(dict.fromkeys(runtimes))
+def _named(given: str | Iterable[str]) -> tuple[Runtime, ...]:
+    names = [n.strip().lower() for n in (given.split(",") if isinstance(given, str) else given)]
+    for name in (name for name in names if name not in RUNTIMES):
+        raise InputError(f"--runtime: there is no {name!r}; {suggest(name, RUNTIMES)}")
+    return tuple(RUNTIMES[name] for name in dict.fromkeys(names))
 
 
 def _is_in_language_bundle(found: Located) -> bool:

@@ -37,7 +37,7 @@ from tac_opt.model import Model
 from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.true_shapes import fix_sizes, read_sized_model
-from tac_opt.schemas.costs import UNSCALED, Costs, OpFault
+from tac_opt.schemas.costs import UNSCALED, Costs, DeviceCosts, OpFault
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
     OBJECTIVES,
@@ -94,6 +94,11 @@ class Request:
     @property
     def runtimes(self) -> tuple[str, ...]:
         return tuple(runtime.name for runtime in self.loaders.all)
+
+    @property
+    def device_costs(self) -> Mapping[str, DeviceCosts]:
+        """What the cost file has, if there is one, by kind of device."""
+        return self.measured.file.devices if self.measured else {}
 
     @property
     def accelerators(self) -> list[int]:
@@ -189,23 +194,19 @@ def make_request(
 
 
 def _throughput(settings: Settings) -> Throughput | None:
-    objective, most = settings.get("objective", "latency").lower(), settings.get("max_latency")
-    if objective not in OBJECTIVES:
-        raise InputError(
-            f"--objective: there is no {objective!r}; {suggest(objective, OBJECTIVES)}"
-        )
-    if most is not None and objective != "throughput":
+    goal, most = settings.get("objective", "latency").lower(), settings.get("max_latency")
+    if goal not in OBJECTIVES:
+        raise InputError(f"--objective: there is no {goal!r}; {suggest(goal, OBJECTIVES)}")
+    if most is not None and goal != "throughput":
         raise InputError("--max-latency needs --objective throughput; or use --fail-above-total")
     if most is not None and not 0 <= most < math.inf:
         raise InputError(f"--max-latency: {most} is not a cost from 0 up")
-    return Throughput(most) if objective == "throughput" else None
+    return Throughput(most) if goal == "throughput" else None
 
 
 def _profile(settings: Settings, costs: Costs | None) -> Profile:
     name, wanted = profile_name(settings), device_names(settings) or ()
-    fitted = (
-        {device: listed.overrides() for device, listed in costs.devices.items()} if costs else {}
-    )
+    fitted = {kind: listed.overrides() for kind, listed in costs.devices.items()} if costs else {}
     profile = load_profile(name, settings.get("overrides"), wanted, fitted)
     if costs:
         check_profile(costs, settings.get("costs"), profile, name)
@@ -243,18 +244,14 @@ def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rew
             return False
         return bool(settings.get("lossy_rewrites")) or not rewrite.lossy
 
-    return {
-        number: [
-            rewrite() for rewrite in map(find_rewrite, device.spec.rewrites) if is_allowed(rewrite)
-        ]
-        for number, device in enumerate(devices)
-    }
+    listed = (map(find_rewrite, device.spec.rewrites) for device in devices)
+    return {n: [kind() for kind in kinds if is_allowed(kind)] for n, kinds in enumerate(listed)}
 
 
 def with_faults(
     request: Request, listed: Mapping[str, Sequence[OpFault]], path: PathLike | None = None
 ) -> Request:
-    """In place of those that it has."""
+    """The request, with the faults that are `listed` by device in place of its own."""
     faults: dict[int, Faults] = {}
     overflowing: dict[int | None, frozenset[int]] = {}
     for device, name in enumerate(hardware.kind for hardware in request.devices):

@@ -64,9 +64,7 @@ class Resizes:
         return [*map(self._sizing, dict.fromkeys(map(frozenset, choices)))]
 
     def _sizing(self, axes: frozenset[Axis]) -> Sizing:
-        signatures = _signatures(
-            [resize for resize in self.accepted if axes.isdisjoint(resize.axes)]
-        )
+        signatures = _signatures([r for r in self.accepted if axes.isdisjoint(r.axes)])
         checked = {tensor: signatures.get(tensor, tensor.sizes) for tensor, _ in axes}
         unchecked = _signatures(self.accepted)
         signatures |= {t: unchecked.get(t, t.shape_signature) for t in checked}
@@ -173,9 +171,7 @@ class _Trials:
 
     def _trace(self, shapes: dict[Tensor, Shape]) -> Trace:
         """If LiteRT gives no answer in time, or none at the stored sizes, any size may work."""
-        found = Trace(
-            {tensor: shapes.get(tensor, tensor.shape) for tensor in self._graph.inputs}, set()
-        )
+        found = Trace({t: shapes.get(t, t.shape) for t in self._graph.inputs}, set())
         try:
             found = self._probe.allocate(self._entry, shapes) if self._answers else found
         except NativeError as error:
@@ -215,12 +211,7 @@ class _Trials:
             for tensor, shape in found.shapes.items()
             if shape != stored[tensor] and (tensor in known or tensor in shapes)
         }
-        axes = {
-            (t, n)
-            for t, shape in shapes.items()
-            for n, size in enumerate(shape)
-            if size != t.shape[n]
-        }
+        axes = {(t, n) for t in shapes for n, size in enumerate(shapes[t]) if size != t.shape[n]}
         if any(tensor.sizes[axis] != OPEN for tensor, axis in axes):  # or else the record holds
             self._open_unknown(known, opened)
         return Resize(self._entry, shapes, frozenset(axes), opened)
@@ -229,12 +220,11 @@ class _Trials:
         """Where LiteRT did not get to, any size may change that the op itself does not fix."""
         for op in self._graph.ops:
             is_computed = not all(tensor.is_constant for tensor in shape_operands(op))
-            if op.type in ("SHAPE", "RANK") or not (
-                is_computed or any(t in opened for t in op.operands)
-            ):
+            may_change = is_computed or any(tensor in opened for tensor in op.operands)
+            if op.type in ("SHAPE", "RANK") or not may_change:
                 continue
             bodies = (self._model.subgraphs[n] for n in self._model.called_by([op]))
-            inner = [t for body in bodies for inner in body.ops for t in inner.tensors]
+            inner = [t for body in bodies for part in body.ops for t in part.tensors]
             given = op.integers(1) or op.options.get("new_shape") if op.type == "RESHAPE" else ()
             loses_rank = (op.type == "SQUEEZE" and not op.options.get("squeeze_dims")) or any(
                 len(opened.get(t, t.shape)) != len(t.shape) for t in op.operands
@@ -270,6 +260,4 @@ def _other_shapes(axes: Collection[Axis]) -> Iterator[dict[Tensor, Shape]]:
     for sizes in dict.fromkeys(zip(*changes, strict=True)):
         if [*sizes] != stored and max(sizes) < 2**31:
             new = dict(zip(axes, sizes, strict=True))
-            yield {
-                t: tuple(new.get((t, n), size) for n, size in enumerate(t.shape)) for t, _ in axes
-            }
+            yield {t: tuple(new.get((t, n), k) for n, k in enumerate(t.shape)) for t, _ in axes}

@@ -16,7 +16,7 @@ from tac_opt.formulation.boundaries import STORED
 from tac_opt.formulation.instance import Instance
 from tac_opt.placement import Budget, Problem, Score, score
 from tac_opt.placement.scoring import Violation
-from tac_opt.planner.lowering.ops import lowered_model
+from tac_opt.planner.lowering.ops import traced_model
 from tac_opt.schemas.plan import Accuracy, AccuracyTrial
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
@@ -32,19 +32,16 @@ _UNITS = 10_000  # whole units in a squared error of the budget's size
 _ROUNDING_NOISE = 1e-5  # what float rewrites alone can cause; it counts as no error
 
 
-def held_to_budget(
-    instance: Instance, baselines: dict[str, Score], clock: Clock
-) -> dict[str, Score]:
-    """Runs the baselines that lose accuracy, and flags those that are beyond the budget."""
-    budget, flagged = _budget(instance), dict(baselines)
-    for name, placed in baselines.items():
-        if any(candidate.is_lossy for candidate in instance.candidates.chosen(placed.sites)):
-            broken: str | None = f"{BUDGET_NAME}, perhaps: it was not run"
-            with clock.stoppable():
-                broken = None if _passes(_trial(instance, placed, clock), budget) else BUDGET_NAME
-            if broken:
-                flagged[name] = replace(placed, violations=[*placed.violations, Violation(broken)])
-    return flagged
+def held_to_budget(instance: Instance, placed: Score, clock: Clock) -> Score:
+    """Runs a baseline that loses accuracy, and flags it if it is beyond the budget."""
+    if not any(candidate.is_lossy for candidate in instance.candidates.chosen(placed.sites)):
+        return placed
+    broken = f"{BUDGET_NAME}, perhaps: it was not run"
+    with clock.stoppable():
+        if _passes(_trial(instance, placed, clock), _budget(instance)):
+            return placed
+        broken = BUDGET_NAME
+    return replace(placed, violations=[*placed.violations, Violation(broken)])
 
 
 def within_budget(
@@ -54,9 +51,10 @@ def within_budget(
 
     Returns the instance with the bound that was needed.
     """
-    budget, search = _budget(instance), _Search(instance, passing, [], clock)
+    budget = _budget(instance)
+    search = _Search(instance, budget, passing, [], clock)
     with clock.stoppable():
-        search.run(free, budget)
+        search.run(free)
     if search.chosen is None and clock.expired:
         search.keep_the_model_as_it_is()
     if search.chosen is None and clock.expired:
@@ -82,33 +80,30 @@ class _Search:
     """Tries placements. Whenever it is stopped, `chosen` is the cheapest one that passed."""
 
     instance: Instance
+    budget: float
     known: list[Score]
     trials: list[AccuracyTrial]
     clock: Clock
     chosen: tuple[Problem, Solution, AccuracyTrial] | None = None
 
-    def run(self, free: Solution, budget: float) -> None:
+    def run(self, free: Solution) -> None:
         assert free.best is not None
-        if self._try(self.instance.problem, free, budget):
+        if self._try(self.instance.problem, free):
             return
         uses, error = _lossy_uses(self.instance), self.trials[0].error
         # The lossless plan comes first, so that there is one to return if time runs out.
-        self._try(
-            *self._solve(Budget(BUDGET_NAME, None, 0, [(1, group) for group in uses])), budget
-        )
-        if budget:
+        self._try(*self._solve(Budget(BUDGET_NAME, None, 0, [(1, group) for group in uses])))
+        if budget := self.budget:
             # An op that there was no time for is taken to add its share of the whole error.
             typical = error / math.sqrt(max(self.trials[0].retyped_ops, 1))
             errors = [*_sensitivities(self.instance, uses, self.clock), *[typical] * len(uses)]
             scale = max(budget, _ROUNDING_NOISE)
-            sizes = [
-                1 + int(min(sensitivity / scale, 1000) ** 2 * _UNITS) for sensitivity in errors
-            ]
+            sizes = [1 + int(min(added / scale, 1000) ** 2 * _UNITS) for added in errors]
             noise = Budget(BUDGET_NAME, None, 0, list(zip(sizes, uses, strict=False)))
-            self._bisect(noise, noise.used(free.best.sites), (budget / error) ** 2, budget)
+            self._bisect(noise, noise.used(free.best.sites), (budget / error) ** 2)
         for baseline in sorted(self.known, key=lambda placed: placed.rank):
             if baseline.feasible and baseline.rank < self._rank:
-                self._try(self.instance.problem, Solution(baseline, free.lower_bound, None), budget)
+                self._try(self.instance.problem, Solution(baseline, free.lower_bound, None))
 
     def keep_the_model_as_it_is(self) -> None:
         """Such a plan has no error, and needs no run to show that."""
@@ -123,12 +118,12 @@ class _Search:
         best = self.chosen[1].best if self.chosen else None
         return best.rank if best else (math.inf, math.inf)
 
-    def _bisect(self, noise: Budget, failing: int, first_share: float, budget: float) -> None:
+    def _bisect(self, noise: Budget, failing: int, first_share: float) -> None:
         passing, limit = 0, int(failing * first_share)
         for _ in range(_ROUNDS):
             self.clock.check()
             problem, solution = self._solve(replace(noise, most=limit))
-            if solution.best is None or self._try(problem, solution, budget):
+            if solution.best is None or self._try(problem, solution):
                 passing = limit  # or too tight for the other constraints
             else:
                 failing = noise.used(solution.best.sites)
@@ -141,13 +136,13 @@ class _Search:
         starts = [score(problem, placed.sites, placed.schedules) for placed in self.known]
         return problem, optimize(problem, starts, self.clock, presolve)
 
-    def _try(self, problem: Problem, solution: Solution, budget: float) -> bool:
+    def _try(self, problem: Problem, solution: Solution) -> bool:
         if solution.best is None:
             return False
         self.trials.append(trial := _trial(self.instance, solution.best, self.clock))
-        if _passes(trial, budget) and solution.best.rank <= self._rank:
+        if _passes(trial, self.budget) and solution.best.rank <= self._rank:
             self.chosen, self.known = (problem, solution, trial), [*self.known, solution.best]
-        return _passes(trial, budget)
+        return _passes(trial, self.budget)
 
 
 def _budget(instance: Instance) -> float:
@@ -168,10 +163,9 @@ def _trial(instance: Instance, placed: Score, clock: Clock) -> AccuracyTrial:
 
 def _lossy_uses(instance: Instance) -> list[list[tuple[int, int]]]:
     """The (op, site) pairs that add noise, grouped where they add the same."""
-    table = instance.candidates
     uses: dict[object, list[tuple[int, int]]] = {}
     for op, site in np.argwhere(instance.problem.usable).tolist():
-        if (candidate := table.by_op[op].by_site[table.sites[site]]).is_lossy:
+        if (candidate := instance.candidates.at(op, site)).is_lossy:
             is_rewritten = bool(candidate.recipe and candidate.recipe.changes_numbers)
             uses.setdefault((op, candidate.site.dtype, is_rewritten), []).append((op, site))
     return list(uses.values())
@@ -201,7 +195,7 @@ def _errors(
     calibration, batch = instance.request.precision.calibration, []
     for count, sites in enumerate(placements, 1):
         clock.check()
-        batch.append(model_bytes(lowered_model(instance, sites)))
+        batch.append(model_bytes(traced_model(instance, sites)[0]))
         is_full = len(batch) == batch_size or len(batch[-1]) * len(batch) > _BATCH_BYTES
         if is_full or count == len(placements):
             yield from calibration.errors(batch, clock, *sample_limit)

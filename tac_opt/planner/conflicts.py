@@ -59,9 +59,8 @@ def _too_slow(instance: Instance, clock: Clock) -> list[str]:
     stream = instance.problem.throughput
     if stream is None or stream.max_latency is None:
         return []
-    quickest = optimize(
-        replace(instance.problem, throughput=None), [], clock, instance.request.presolve
-    )
+    one_input = replace(instance.problem, throughput=None)
+    quickest = optimize(one_input, [], clock, instance.request.presolve)
     if quickest.lower_bound == math.inf:
         return []
     least = f"{quickest.lower_bound:.15g}"
@@ -73,11 +72,9 @@ def _oversized(instance: Instance, op: int) -> list[str]:
     problem, lines = instance.problem, []
     possible = problem.without(PartitionSize).usable[op]
     for cap in problem.find(PartitionSize):
-        if (possible & cap.ruled_out()[op]).any():
-            needed = (cap.sizes + cap.floors)[op, possible & cap.ruled_out()[op]].min()
-            lines.append(
-                f"it alone takes at least {needed / max(cap.most, 1):.3g} times {cap.name}"
-            )
+        if (too_small := possible & cap.ruled_out()[op]).any():
+            times = (cap.sizes + cap.floors)[op, too_small].min() / max(cap.most, 1)
+            lines.append(f"it alone takes at least {times:.3g} times {cap.name}")
     return list(dict.fromkeys(lines))
 
 
@@ -100,9 +97,7 @@ def _stranded_op(instance: Instance, op: int, holding: list[Rule]) -> str:
 
     rules = _irreducible(holding, lambda some: permitted(some) <= candidates.refusals.keys())
     demands = " and ".join(f"{rule.label} wants it {rule.effect}" for rule in rules)
-    refusals = list(
-        dict.fromkeys(instance.refusal(candidates, n) for n in sorted(permitted(rules)))
-    )
+    refusals = [*dict.fromkeys(instance.refusal(candidates, n) for n in sorted(permitted(rules)))]
     if len(rules) == 1 and not refusals:
         refusals = ["no accelerator is in use"]
     because = ", but " + "; ".join(refusals) if refusals else ""

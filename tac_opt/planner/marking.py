@@ -39,7 +39,7 @@ class Marked(NamedTuple):
 
 
 def with_marks(instance: Instance, placed: Score) -> Marked | None:
-    """None if no marks make the runtime follow the placement."""
+    """Raises, marks and prices a placement. None if no marks make the runtime follow it."""
     raised = raise_functions(instance, placed)
     if (file := marked_file(instance, raised.functions)) is None:
         return None
@@ -48,7 +48,7 @@ def with_marks(instance: Instance, placed: Score) -> Marked | None:
 
 
 def baselines_with_marks(stored: Instance, baselines: dict[str, Score]) -> dict[str, Score]:
-    """So that they compete on equal terms. Several are often the same."""
+    """With their marks paid for, so that they compete on equal terms. Several are often alike."""
     keys = {name: (b.sites.tobytes(), b.total, b.feasible) for name, b in baselines.items()}
     marked = {}
     for key, placed in {keys[name]: placed for name, placed in baselines.items()}.items():
@@ -67,8 +67,8 @@ def _is_marked_for_free(instance: Instance, placed: Score) -> bool:
 def cheapest_marked(
     forms: Sequence[tuple[Instance, Solution]], known: Sequence[Score], clock: Clock
 ) -> tuple[Marked, Solution]:
-    """`forms` have their optima without marks, the preferred first. `known` are placements of the
-    first, to fall back on."""
+    """The best placement with its marks. `forms` have their optima without marks, the preferred
+    first. `known` are placements of the first, to fall back on."""
     solutions = [solution for _, solution in forms]
     problems = [instance.problem for instance, _ in forms]
     best: Marked | None = None
@@ -135,9 +135,8 @@ def marked_solution(
             "constraints; loosen the pins and filters, or export separate files with -o"
         )
     total = best.score.total
-    return best, Solution(
-        best.score, min(bound, total), unmarked.proved_by if bound >= total else None
-    )
+    proved_by = unmarked.proved_by if bound >= total else None
+    return best, Solution(best.score, min(bound, total), proved_by)
 
 
 def _excluding(problem: Problem, placed: Score) -> Problem:

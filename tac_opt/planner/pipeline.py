@@ -12,7 +12,7 @@ from tac_opt.planner.document.advice import fixed_size_advice
 from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.document.streams import state_warnings
 from tac_opt.planner.document.warnings import record_memory
-from tac_opt.planner.lowering.raising import Function, raise_functions
+from tac_opt.planner.lowering.raising import Function, Raised, raise_functions
 from tac_opt.planner.lowering.state import ValueIds, Variable, make_state_explicit
 from tac_opt.planner.micro_kernels import kernel_warnings
 from tac_opt.planner.resizing import search_resizable
@@ -43,6 +43,7 @@ class Outcome:
 
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
+    """Searches for the best placement, and writes it down with its reasons."""
     found = search_resizable(request, clock)
     reasons = op_reasons(found, clock)
     clock.report("Raising functions")
@@ -58,9 +59,7 @@ def materialize(found: Found, reasons: list[str]) -> Outcome:
     functions = [replace(function) for function in functions]  # they get state as ports
     variables = make_state_explicit(instance.model, functions)
     ids = ValueIds(instance.model, variables)
-    plan = write_plan(
-        found, lowering.chosen, functions, reasons, ids, marked.file.marks if marked else []
-    )
+    plan = write_plan(found, Raised(functions, lowering), reasons, ids)
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
     record_memory(instance, functions, variables, plan)
     plan.warnings += kernel_warnings(instance)

@@ -83,7 +83,7 @@ class StockRuntime:
         if request.profile.conventions.delegates_keep_to_rules:
             return None
         devices = [device if device.is_cpu else unwary(device) for device in stored.devices]
-        by_op = dict(zip(flow.ops, stored.candidates.by_op, strict=True))
+        by_op = dict(stored.offers())
         doubted = {
             id(candidates)
             for op, candidates in {id(c): (op, c) for op, c in by_op.items()}.values()
@@ -95,21 +95,15 @@ class StockRuntime:
         drops_ops = any(b.stock.dropped(stored.flow, flow) for b in self._backends.values())
         if flow is stored.flow and not (doubted or drops_ops or any(map(_is_composite, flow.ops))):
             return None
-        known = {
-            op: candidates for op, candidates in by_op.items() if id(candidates) not in doubted
-        }
-        bare = replace(
-            request, flow=flow, devices=devices, faults={}, rewrites=None, precision=None
-        )
+        known = {op: offered for op, offered in by_op.items() if id(offered) not in doubted}
+        as_seen = replace(request, flow=flow, devices=devices)
+        bare = replace(as_seen, faults={}, rewrites=None, precision=None)
         instance = with_footprints(formulate_as_stored(bare, {} if stored.narrower else known))
         return _with_whole_composites(instance)
 
     def _divide(self, seen: Instance, accelerators: Sequence[int]) -> Prediction:
-        stored, problem, sites = (
-            self._stored,
-            seen.plain_problem,
-            delegate_sites(seen, accelerators),
-        )
+        stored, problem = self._stored, seen.plain_problem
+        sites = delegate_sites(seen, accelerators)
         absorbed = dict(_in_composites(seen.flow, problem.site_devices[sites]))
         for number, backend in self._backends.items():
             if number in accelerators and number in problem.site_devices[sites]:
@@ -183,10 +177,8 @@ def delegate_sites(instance: Instance, accelerators: Iterable[int]) -> Array:
 def claimed_sites(instance: Instance, device: int, usable: Array) -> Array:
     """By op, the site at which the device would run it as it is stored, or else the CPU."""
     sites, widened = np.where(usable[:, device], device, CPU), Site(device, WIDENED)
-    if (
-        widened in instance.candidates.sites
-        and instance.devices[device].spec.dequantizes is not False
-    ):
+    may_widen = instance.devices[device].spec.dequantizes is not False
+    if may_widen and widened in instance.candidates.sites:
         number = instance.candidates.sites.index(widened)
         sites[(sites == CPU) & usable[:, number]] = number
     return sites
@@ -264,6 +256,5 @@ def _without(problem: Problem, ops: list[int]) -> Problem:
         for op, earlier in enumerate(problem.predecessors)
     ]
     free = problem.repriced({problem.op_costs: costs}).without(Boundaries)
-    return replace(
-        free.adding(replace(term, reads=reads)), allowed=allowed, predecessors=predecessors
-    )
+    free = free.adding(replace(term, reads=reads))
+    return replace(free, allowed=allowed, predecessors=predecessors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -74,15 +75,13 @@ class Found:
         return bool(self.solution.proved_by) and self.lower_bound >= self.best.objective
 
 
-def search(
-    request: Request, clock: Clock, known: Known = NOTHING_KNOWN, measure_error: bool = True
-) -> Found:
-    """Raises InfeasibleError or TimeLimitError if it has no placement to return."""
+def search(request: Request, clock: Clock, known: Known = NOTHING_KNOWN) -> Found:
+    """The best placement over all forms. Without any, raises InfeasibleError or TimeLimitError."""
     contest = _Contest(request, known, clock)
     forms = contest.run()
     found = contest.result(forms)
     if not request.one_file:
-        return _within_error_budget(found, clock) if measure_error else found
+        return _within_error_budget(found, clock)
     found = replace(found, separate=contest.separate_result(forms))
     if request.precision is None:
         ranked = [(form.instance, form.solution) for form in sorted(forms, key=_rank)]
@@ -91,7 +90,7 @@ def search(
     else:
         # Each further placement must be run on the calibration data, so the first will do.
         for attempt in _with_fallbacks(found, clock):
-            found = _within_error_budget(attempt, clock) if measure_error else attempt
+            found = _within_error_budget(attempt, clock)
             if first := with_marks(found.instance, found.best):
                 break
         marked, solution = marked_solution(first, found.solution.lower_bound, found.solution)
@@ -134,10 +133,8 @@ class _Contest:
         """Solves every form that might win."""
         forms: list[_Tried] = []
         for instance in self._contenders:
-            is_last = instance is self._contenders[-1]
-            forms.append(
-                self._solve(instance, forms, self._clock if is_last else self._clock.share(_SHARE))
-            )
+            clock = self._clock if instance is self._contenders[-1] else self._clock.share(_SHARE)
+            forms.append(self._solve(instance, forms, clock))
         return self._refined(forms, lambda instance: instance)
 
     def result(self, forms: list[_Tried]) -> Found:
@@ -161,9 +158,8 @@ class _Contest:
         may_tie = bool(self._streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
         if bound < solution.best.objective or may_tie:
             solution = replace(solution, lower_bound=bound, proved_by=None)
-        return Found(
-            instance, solution, bound, self._variants, self._baselines, streams=self._streams
-        )
+        variants, baselines = self._variants, self._baselines
+        return Found(instance, solution, bound, variants, baselines, streams=self._streams)
 
     def separate_result(self, forms: list[_Tried]) -> Found | None:
         """The `result` without the limits of one file. None unless it is proved."""
@@ -184,9 +180,8 @@ class _Contest:
         if not instance.request.one_file:
             bests = (form.solution.best for form in earlier)
             cutoff = min((best.objective for best in bests if best), default=math.inf)
-            return _Tried(
-                instance, optimize(problem, self.starts(instance), clock, presolve, cutoff)
-            )
+            solution = optimize(problem, self.starts(instance), clock, presolve, cutoff)
+            return _Tried(instance, solution)
         # Marks may cost one form its lead, so a deployed file needs the optimum of each. That for
         # separate files comes first, since it mostly meets the limits of one file too.
         separate = self._solve(for_separate_files(instance), [], clock.share(_SEPARATE_SHARE))
@@ -194,9 +189,8 @@ class _Contest:
         carried = [score(problem, best.sites, best.schedules)] if best else []
         is_alike = separate.instance.problem.groups == problem.groups
         if not (is_alike and solution.proved_by and all(placed.feasible for placed in carried)):
-            solution = optimize(
-                problem, self.starts(instance) + carried * is_alike, clock, presolve
-            )
+            starts = self.starts(instance) + carried * is_alike
+            solution = optimize(problem, starts, clock, presolve)
         return _Tried(instance, solution, separate)
 
     def _refined(self, forms: list[_Tried], posed: Callable[[Instance], Instance]) -> list[_Tried]:
@@ -220,9 +214,8 @@ def _with_fallbacks(found: Found, clock: Clock) -> Iterator[Found]:
     for problem in easier_to_mark(found.instance):
         solution = optimize(problem, [], clock, found.instance.request.presolve)
         if solution.best:
-            yield replace(
-                found, instance=replace(found.instance, problem=problem), solution=solution
-            )
+            instance = replace(found.instance, problem=problem)
+            yield replace(found, instance=instance, solution=solution)
 
 
 def _within_error_budget(found: Found, clock: Clock) -> Found:
@@ -231,27 +224,16 @@ def _within_error_budget(found: Found, clock: Clock) -> Found:
         return found
     from tac_opt.planner.accuracy import held_to_budget, within_budget
 
-    baselines = held_to_budget(found.stored, found.baselines, clock)
-    starts = [
-        carried_over(b, found.stored, found.instance) for b in baselines.values() if b.feasible
-    ]
-    streams = found.streams and found.streams.changed_by(
-        lambda instance, placed: held_to_budget(instance, {"": placed}, clock)[""]
-    )
-    starts += [s for s in streams.placing(found.instance) if s.feasible] if streams else []
-    instance, solution, accuracy = within_budget(found.instance, found.solution, starts, clock)
+    held, stored, instance = partial(held_to_budget, clock=clock), found.stored, found.instance
+    baselines = {name: held(stored, placed) for name, placed in found.baselines.items()}
+    starts = [carried_over(b, stored, instance) for b in baselines.values() if b.feasible]
+    streams = found.streams and found.streams.changed_by(held)
+    starts += [s for s in streams.placing(instance) if s.feasible] if streams else []
+    instance, solution, accuracy = within_budget(instance, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
     bound = found.lower_bound if precision.spans is not None else 0.0
-    return Found(
-        instance,
-        solution,
-        bound,
-        found.variants,
-        baselines,
-        accuracy,
-        streams,
-        separate=found.separate,
-    )
+    found = replace(found, instance=instance, solution=solution, lower_bound=bound)
+    return replace(found, baselines=baselines, streams=streams, accuracy=accuracy)
 
 
 def _rank(tried: _Tried) -> tuple[float, float, bool]:

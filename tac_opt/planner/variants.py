@@ -31,14 +31,14 @@ class GraphVariants:
         stored = with_footprints(formulate_as_stored(request, known))
         forms = [stored]
 
-        def form(target: int | None) -> Instance:
-            if request.forms.get(target, custom_options(request.rules)).flow is request.flow:
+        def form(device: int | None) -> Instance:
+            if request.forms.get(device, custom_options(request.rules)).flow is request.flow:
                 return stored
             # Narrowing ties ops together, so then an op's candidates depend on its graph.
             earlier = {**known}
             for priced in (priced for priced in forms if priced.narrower is None):
-                earlier |= candidates_by_op(priced)
-            new = with_footprints(formulate(request, earlier, target))
+                earlier.update(priced.offers())
+            new = with_footprints(formulate(request, earlier, device))
             forms.append(next((priced for priced in forms if _are_alike(priced, new)), new))
             return forms[-1]
 
@@ -47,20 +47,17 @@ class GraphVariants:
         if request.rewrites is None:
             return cls(stored, stored, dict.fromkeys(accelerators, stored))
         clean = form(None)
-        return cls(
-            stored, clean, {n: form(n) if _refuses(clean, n) else clean for n in accelerators}
-        )
+        fitted = {n: form(n) if _refuses(clean, n) else clean for n in accelerators}
+        return cls(stored, clean, fitted)
 
     def contenders(self, known: Known) -> list[Instance]:
         """Every form that might place most cheaply, with the most changed first."""
         request = self.stored.request
-        whole = list({id(form): form for form in [*self.fitted.values(), self.clean]}.values())
+        whole = _distinct([*self.fitted.values(), self.clean])
         allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
         spared = [with_footprints(form_that_allows(form, allowed, known)) for form in whole]
         stored = [self.stored] * self._may_hurt_to_clean()
-        return loadable_forms(
-            list({id(form): form for form in [*whole, *spared, *stored]}.values())
-        )
+        return loadable_forms(_distinct([*whole, *spared, *stored]))
 
     def _may_hurt_to_clean(self) -> bool:
         clean, stored = self.clean, self.stored
@@ -75,8 +72,8 @@ class GraphVariants:
         return bool((costs > stored.candidates.costs).any())
 
 
-def candidates_by_op(instance: Instance) -> Known:
-    return dict(zip(instance.flow.ops, instance.candidates.by_op, strict=True))
+def _distinct(forms: list[Instance]) -> list[Instance]:
+    return list({id(form): form for form in forms}.values())
 
 
 def _refuses(instance: Instance, device: int) -> bool:
@@ -86,10 +83,8 @@ def _refuses(instance: Instance, device: int) -> bool:
 
 
 def _are_alike(one: Instance, other: Instance) -> bool:
-    if (one.op_map.changes, [*one.op_map.origins]) != (
-        other.op_map.changes,
-        [*other.op_map.origins],
-    ):
+    mine, theirs = one.op_map, other.op_map
+    if mine.changes != theirs.changes or [*mine.origins] != [*theirs.origins]:
         return False
     pairs = zip(one.flow.activations, other.flow.activations, strict=False)
     return all(a.shape == b.shape for a, b in pairs)

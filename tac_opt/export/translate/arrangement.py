@@ -17,7 +17,7 @@ from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import FLOAT, Model, Op, Subgraph, Tensor
 from tac_opt.placement import CPU
 from tac_opt.planner.lowering.ops import Lowering
-from tac_opt.planner.lowering.raising import Function, raise_functions
+from tac_opt.planner.lowering.raising import Function, by_subgraph, raise_functions
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.transforms.precision.widen import conversion
 
@@ -25,7 +25,7 @@ from tac_opt.transforms.precision.widen import conversion
 def arrange_inlined(outcome: Outcome, with_costs: bool) -> tuple[Model, Attachments]:
     """The whole model, with each op's device attached."""
     model, attached = whole_model(outcome), Attachments()
-    for index, functions in enumerate(_by_subgraph(model, outcome.functions)):
+    for index, functions in enumerate(by_subgraph(model, outcome.functions)):
         attributes = [a for f in functions for a in _op_attributes(outcome.instance, f, with_costs)]
         _attach(attached, index, model.subgraphs[index], attributes)
     return importable(model, model.subgraphs, []), attached
@@ -38,7 +38,7 @@ def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Attach
     raised, lowering = raise_functions(instance, outcome.found.best)
     callers: list[Subgraph] = []
     bodies: list[Subgraph] = []
-    for index, functions in enumerate(_by_subgraph(model, raised)):
+    for index, functions in enumerate(by_subgraph(model, raised)):
         shared = _shared_variables(functions)
         calls = []
         for chosen in functions:
@@ -59,13 +59,6 @@ def arrange_functions(outcome: Outcome, with_costs: bool) -> tuple[Model, Attach
     return importable(model, callers, bodies), attached
 
 
-def _by_subgraph(model: Model, functions: list[Function]) -> list[list[Function]]:
-    groups: list[list[Function]] = [[] for _ in model.subgraphs]
-    for function in functions:
-        groups[function.subgraph].append(function)
-    return groups
-
-
 def _variables(function: Function) -> list[Tensor]:
     read = dict.fromkeys(tensor for op in function.ops for tensor in op.operands)
     return [tensor for tensor in read if tensor.is_variable and tensor not in function.inputs]
@@ -81,19 +74,17 @@ def _placed(graph: Subgraph) -> list[int]:
     return [position for position, op in enumerate(graph.ops) if not op.is_weight_op]
 
 
-def _attach(
-    attached: Attachments, index: int, graph: Subgraph, attributes: list[Attributes]
-) -> None:
+def _attach(attached: Attachments, index: int, graph: Subgraph, by_op: list[Attributes]) -> None:
     places = [(index, position) for position in _placed(graph)]
-    attached.ops.update(zip(places, attributes, strict=True))
+    attached.ops.update(zip(places, by_op, strict=True))
 
 
-def _target(function: Function) -> Attributes:
+def _placement(function: Function) -> Attributes:
     return {dialect.DEVICE: function.device, dialect.INFERENCE_TYPE: function.inference_type}
 
 
 def _call_attributes(function: Function) -> Attributes:
-    return _target(function) | {dialect.INTERFACE_NAME: function.interface_name}
+    return _placement(function) | {dialect.INTERFACE_NAME: function.interface_name}
 
 
 def _function_attributes(instance: Instance, function: Function) -> Attributes:
@@ -106,10 +97,10 @@ def _function_attributes(instance: Instance, function: Function) -> Attributes:
 
 
 def _op_attributes(instance: Instance, function: Function, with_costs: bool) -> list[Attributes]:
-    return [
-        _target(function) | ({dialect.PER_DEVICE_COSTS: _costs(instance, op)} if with_costs else {})
-        for op in function.ops
-    ]
+    placed = _placement(function)
+    if not with_costs:
+        return [placed] * len(function.ops)
+    return [placed | {dialect.PER_DEVICE_COSTS: _costs(instance, op)} for op in function.ops]
 
 
 def _costs(instance: Instance, op: Op) -> dict[str, float]:

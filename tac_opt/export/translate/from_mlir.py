@@ -126,9 +126,7 @@ def check_exportable(module: Any, label: str) -> None:
             )
         types.update(value.type for value in (*op.operands, *op.results))
         attributes.update(op.attributes[name] for name in op.attributes)
-    shapes = (
-        tensor_type.shape for tensor_type in types if isinstance(tensor_type, ir.RankedTensorType)
-    )
+    shapes = (kind.shape for kind in types if isinstance(kind, ir.RankedTensorType))
     if (size := max((size for shape in shapes for size in shape), default=0)) >= 2**31:
         raise InputError(f"{label}: a tensor has the size {size:,}; the limit is 2^31 - 1")
     constants = [value.type for value in attributes if isinstance(value.type, ir.ShapedType)]

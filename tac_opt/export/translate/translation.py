@@ -80,6 +80,7 @@ def run_tac(model_path: PathLike, targets: Sequence[str], output_path: PathLike)
 
 
 def translate(flags: Translation) -> Outcome:
+    """Reads a model, places it under upstream's profile, and writes what the flags ask for."""
     metadata_path = _metadata_path(flags)
     source = None if flags.input == STREAM else flags.input
     check_outputs([flags.output, metadata_path], [source, flags.filters])

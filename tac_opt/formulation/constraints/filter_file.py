@@ -55,10 +55,8 @@ def read_filter_file(path: PathLike, descriptor_set: PathLike | None = None) -> 
             )
         text = decode(data, path)
         filters, lines = _parse_text(text, path, _option_types(descriptor_set)), _lines(text)
-    if len(filters.tac_filters) > MAX_FILTERS:
-        raise InputError(
-            f"{path}: {len(filters.tac_filters):,} filters; the limit is {MAX_FILTERS:,}"
-        )
+    if (count := len(filters.tac_filters)) > MAX_FILTERS:
+        raise InputError(f"{path}: {count:,} filters; the limit is {MAX_FILTERS:,}")
     return FilterFile(path, filters, lines)
 
 
@@ -163,7 +161,12 @@ def filter_rules(
             rule = _op_rule(entry.op_filter, label, in_ops[pattern], len(flow.ops), allowed)
         else:
             selected = [op for index in in_functions[pattern] for op in flow.subgraphs[index]]
-            rule = _function_rule(entry.function_filter, label, selected, cpus, everywhere)
+            function = entry.function_filter
+            label += f" (function {function.function_name_pattern!r})"
+            if function.filter_type == function.INCLUDE_TARGET_ANNOTATION:
+                rule = Rule("include", label, "free of any SKIP", everywhere, selected)
+            else:
+                rule = Rule("skip", label, "on the CPU", cpus, selected)
         effort.visit(len(flow.ops))
         rules.append(replace(rule, warning=warnings.get(number)))
     return rules
@@ -199,19 +202,6 @@ def _match_functions(
     return {p: sorted({named[n][0] for n in matches.selected}) for p, matches in found.items()}
 
 
-def _function_rule(
-    entry: proto.FunctionFilter,
-    label: str,
-    selected: list[int],
-    cpus: frozenset[int],
-    everywhere: frozenset[int],
-) -> Rule:
-    label += f" (function {entry.function_name_pattern!r})"
-    if entry.filter_type == entry.INCLUDE_TARGET_ANNOTATION:
-        return Rule("include", label, "free of any SKIP", everywhere, selected)
-    return Rule("skip", label, "on the CPU", cpus, selected)
-
-
 def _op_rule(
     entry: proto.OpFilter, label: str, matches: Matches, op_count: int, devices: frozenset[int]
 ) -> Rule:
@@ -221,13 +211,12 @@ def _op_rule(
         selected = sorted(set(range(op_count)).difference(selected))
         pattern = f"not {pattern}"
     label += f" ({entry.tag or pattern})"
-    options = None
-    if entry.HasField("custom_options"):
-        options = CustomOptions(entry.custom_options.type_url, entry.custom_options.value)
     effect = "on the CPU" if entry.device_type == entry.CPU else "on an accelerator"
-    return Rule(
-        "op filter", label, effect, devices, selected, joined=joined, custom_options=options
-    )
+    rule = Rule("op filter", label, effect, devices, selected, joined=joined)
+    if not entry.HasField("custom_options"):
+        return rule
+    options = CustomOptions(entry.custom_options.type_url, entry.custom_options.value)
+    return replace(rule, custom_options=options)
 
 
 def _check_enums(entry: proto.OpFilter | proto.FunctionFilter, where: str) -> None:

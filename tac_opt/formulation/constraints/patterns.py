@@ -167,9 +167,7 @@ def _is_portable_bracket(text: str) -> bool:
 
 def _members(bracket: str) -> set[str]:
     """The characters that RE2 matches with it; none if it is not valid."""
-    options = re2.Options()
-    options.log_errors = False
     try:
-        return set(re2.findall(bracket, _ALPHABET, options))
+        return set(re2.findall(bracket, _ALPHABET, _options()))
     except re2.error:
         return set()

@@ -27,7 +27,7 @@ class StreamBaselines:
 
     @classmethod
     def of(cls, forms: Sequence[Instance], clock: Clock) -> "StreamBaselines":
-        alone = {CPU: _best(_on_the_host(form) for form in forms)}
+        alone = {CPU: _best(Placed(f, score(f.problem, f.problem.host_sites)) for f in forms)}
         for number, device in enumerate(forms[0].devices[1:], 1):
             found = [placed for form in forms if (placed := _alone(form, number, clock))]
             if found or device.is_cpu:  # a further CPU can be the host of its own replica
@@ -47,17 +47,12 @@ class StreamBaselines:
         def anew(placed: Placed) -> Placed:
             return Placed(placed.instance, change(*placed))
 
-        return StreamBaselines(
-            {n: anew(placed) for n, placed in self.alone.items()}, anew(self.equal_weights)
-        )
+        alone = {device: anew(placed) for device, placed in self.alone.items()}
+        return StreamBaselines(alone, anew(self.equal_weights))
 
 
 def _best(placements: Iterable[Placed]) -> Placed:
     return min(placements, key=lambda placed: (not placed.score.feasible, placed.score.rank))
-
-
-def _on_the_host(form: Instance) -> Placed:
-    return Placed(form, score(form.problem, form.problem.host_sites))
 
 
 def _alone(form: Instance, device: int, clock: Clock) -> Placed | None:

@@ -23,7 +23,7 @@ def with_upstream_rewrites(instance: Instance) -> Instance:
     table, problem = instance.candidates, instance.problem
     costs = table.costs.copy()
     for op, site in np.argwhere(table.costs < table.plain_costs).tolist():
-        recipe = table.by_op[op].by_site[table.sites[site]].recipe
+        recipe = table.at(op, site).recipe
         if recipe is not None and not _REWRITES.issuperset(recipe.names):
             costs[op, site] = table.plain_costs[op, site]
     return replace(instance, problem=problem.repriced({problem.op_costs: costs}))

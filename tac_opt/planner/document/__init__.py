@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tac_opt.backends.registry import toolchain_behind
-from tac_opt.base import first_few, plural
 from tac_opt.formulation.candidates import Candidate
 from tac_opt.formulation.constraints.loading import selections
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.repeats import runs_of_call
 from tac_opt.formulation.request import Request
 from tac_opt.graph.entry_points import signature_ports
-from tac_opt.graph.loops import LOOPS
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import COMPOSITE
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
@@ -23,7 +22,7 @@ from tac_opt.planner.document.changes import fate, rewrite_names, rewriting_note
 from tac_opt.planner.document.notes import plan_notes
 from tac_opt.planner.document.streams import stream_baselines, stream_notes
 from tac_opt.planner.document.warnings import plan_warnings
-from tac_opt.planner.lowering.raising import Function
+from tac_opt.planner.lowering.raising import Function, Raised
 from tac_opt.planner.lowering.state import ValueIds
 from tac_opt.planner.search import Found
 from tac_opt.schemas import plan as schema
@@ -31,22 +30,17 @@ from tac_opt.schemas.costs import DeviceCosts
 from tac_opt.transforms.cleanup import Form
 
 
-def write_plan(
-    found: Found,
-    chosen: list[Candidate],
-    functions: list[Function],
-    reasons: list[str],
-    ids: ValueIds,
-    marks: list[schema.Mark],
-) -> schema.Plan:
-    """`chosen` and `reasons` are by op of the instance."""
+def write_plan(found: Found, raised: Raised, reasons: list[str], ids: ValueIds) -> schema.Plan:
+    """The plan of a search's result. `reasons` are by op of the instance."""
+    functions, chosen = raised.functions, raised.lowering.chosen
     instance, placed = found.instance, found.best
     request, cost = instance.request, schema.Cost(**_cost_fields(placed))
     planned = _functions(instance, placed, functions, ids)
     firsts = {function.subgraph: function for function in reversed(planned)}
+    marks = found.marked.file.marks if found.marked else []
     for mark in (mark for mark in marks if mark.cost):
         firsts[mark.subgraph].overhead = tidy(firsts[mark.subgraph].overhead + mark.cost)
-    ops = _placed_ops(instance, placed, chosen, functions, reasons)
+    ops = _placed_ops(found, raised, reasons)
     rewriting = summarize(instance, ops, functions)
     baselines = dict(_baselines(found))
     baselines |= stream_baselines(found.streams, _baseline) if found.streams else {}
@@ -54,9 +48,7 @@ def write_plan(
         model=request.name,
         profile=request.profile.name,
         assumed=_assumed(request),
-        devices=[
-            device.name for device in sorted(instance.devices, key=lambda hardware: hardware.is_cpu)
-        ],
+        devices=[device.name for device in _accelerators_first(request)],
         kinds={d.name: d.kind for d in instance.devices if d.name != d.kind},
         objective="throughput" if request.throughput else "latency",
         status="optimal" if found.is_optimal else "feasible",
@@ -82,7 +74,6 @@ def write_plan(
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
-    plan.notes += _loop_notes(request)
     plan.notes[:0] = stream_notes(plan) if found.streams else ()
     return plan
 
@@ -93,10 +84,7 @@ def tidy(value: float) -> float:
 
 
 def _cost_fields(placed: Score) -> dict[str, float]:
-    return {
-        "total": tidy(placed.total),
-        **{part: tidy(price) for part, price in placed.parts.items()},
-    }
+    return {"total": tidy(placed.total)} | {part: tidy(n) for part, n in placed.parts.items()}
 
 
 def _period(placed: Score) -> float | None:
@@ -121,19 +109,16 @@ def _baseline(
     instance: Instance, placed: Score, wrong: Sequence[str] = (), homes: list[int] | None = None
 ) -> schema.Baseline:
     """`homes` are the ops' devices, where a stock tool has absorbed some of them."""
-    partitions = _partitions(instance, placed)
     homes = homes or instance.problem.site_devices[placed.sites].tolist()
     # TFLite Micro lacks their kernels. An app can supply those of custom ops.
-    lacking = (
-        instance.flow.ops[op] for op in instance.candidates.without_kernel if homes[op] == CPU
-    )
+    lacking = (instance.flow.ops[n] for n in instance.candidates.without_kernel if homes[n] == CPU)
     wrong = [*dict.fromkeys([*wrong, *(op.kind for op in lacking if op.type != "CUSTOM")])]
     broken = [RIGHT_RESULTS] * bool(wrong) + [violation.name for violation in placed.violations]
     devices = [instance.devices[homes[carrier]].name for carrier in instance.op_map.carriers]
     return schema.Baseline(
         **_cost_fields(placed),
         feasible=not broken,
-        partitions=partitions,
+        partitions=_partitions(instance, placed),
         violations=[*dict.fromkeys(broken)],
         devices=devices,
         period=_period(placed),
@@ -142,15 +127,15 @@ def _baseline(
     )
 
 
+def _accelerators_first(request: Request) -> list[Hardware]:
+    return sorted(request.devices, key=lambda device: device.is_cpu)
+
+
 def _assumed(request: Request) -> schema.Assumed:
     """A device with times in the cost file is no longer the profile's."""
-    costs = request.measured.file.devices if request.measured else {}
+    costs, cpu = request.device_costs, request.devices[CPU]
     timed = {name for name, listed in costs.items() if listed.has_times}
-    cpu, in_order = (
-        request.devices[CPU],
-        sorted(request.devices, key=lambda hardware: hardware.is_cpu),
-    )
-    priced = [device for device in in_order if device.kind not in timed]
+    priced = [device for device in _accelerators_first(request) if device.kind not in timed]
     threads = costs[cpu.kind].threads if cpu.kind in timed else cpu.spec.threads
     errors = {device.kind: device.spec.median_error for device in priced}
     is_tuned = any(listed.tuned for listed in costs.values())
@@ -162,14 +147,11 @@ def _from_cost_file(
     instance: Instance, placed: Score, chosen: list[Candidate], estimates: bool
 ) -> float:
     """The part of the total that a cost file gives: as a compiler's `estimates`, or as timed."""
-    if (measured := instance.request.measured) is None:
+    if instance.request.measured is None:
         return 0.0
-    listed = {
-        n: d for n, d in measured.file.devices.items() if bool(toolchain_behind(d)) == estimates
-    }
-    listed = {
-        name: device for name, device in listed.items() if not device.tuned
-    }  # a fit, not a time
+    # What tuning wrote is a fit, and not a time.
+    untuned = {name: d for name, d in instance.request.device_costs.items() if not d.tuned}
+    listed = {name: d for name, d in untuned.items() if bool(toolchain_behind(d)) == estimates}
     names = [device.kind for device in instance.devices]
     is_listed = np.array([c.measured and names[c.site.device] in listed for c in chosen], bool)
     total = math.fsum(instance.problem.op_costs.paid(placed.sites)[is_listed].tolist())
@@ -199,39 +181,17 @@ def _signatures(
     return signatures
 
 
-def _loop_notes(request: Request) -> list[str]:
-    if request.profile.conventions.subgraphs_run_once:
-        return []
-    flow, notes = request.flow, []
-    loops = [(number, op) for number, op in enumerate(flow.ops) if op.type in LOOPS]
-    if counts := [f"{flow.trips[op]:,.0f}" for _, op in loops if op in flow.trips]:
-        notes.append(
-            f"The prices cover every pass of {plural(len(counts), 'loop')} ({first_few(counts)})."
-        )
-    if unknown := [flow.describe(number) for number, op in loops if op not in flow.trips]:
-        notes.append(
-            f"The file does not tell how often {plural(len(unknown), 'loop')} will repeat, so "
-            f"one pass is priced: {first_few(unknown, 2)}. Each further pass costs as much."
-        )
-    return notes
-
-
 def _partitions(instance: Instance, placed: Score) -> dict[str, int]:
     counts = placed.partitions
     return {device.name: counts[n] for n, device in enumerate(instance.devices) if n != CPU}
 
 
-def _placed_ops(
-    instance: Instance,
-    placed: Score,
-    chosen: list[Candidate],
-    functions: list[Function],
-    reasons: list[str],
-) -> list[schema.PlacedOp]:
+def _placed_ops(found: Found, raised: Raised, reasons: list[str]) -> list[schema.PlacedOp]:
     """An op goes with its chief part. One that was removed goes with the op that it fed."""
+    instance, functions, chosen = found.instance, raised.functions, raised.lowering.chosen
     flow, op_map, entries = instance.request.flow, instance.op_map, []
     homes = {member: (f, name) for f in functions for name in [f.name] for member in f.members}
-    paid = instance.problem.op_costs.paid(placed.sites)
+    paid = instance.problem.op_costs.paid(found.best.sites)
     costs = np.bincount(op_map.origins, paid, len(flow.ops)).tolist()
     for number, (op, (subgraph, _)) in enumerate(zip(flow.ops, flow.places(), strict=True)):
         carrier = op_map.carriers[number]
@@ -258,10 +218,7 @@ def _listed_ops(instance: Instance) -> list[list[int]]:
 
 
 def _functions(
-    instance: Instance,
-    placed: Score,
-    functions: list[Function],
-    ids: ValueIds,
+    instance: Instance, placed: Score, functions: list[Function], ids: ValueIds
 ) -> list[schema.PlannedFunction]:
     shares = boundary_costs_by_op(instance.problem, placed).tolist()
     paid = instance.problem.op_costs.paid(placed.sites).tolist()
@@ -300,9 +257,7 @@ def _functions(
 
 def _constant_outputs(instance: Instance) -> list[schema.StoredValue]:
     activations = set(instance.flow.activations)
-    outputs = {
-        t: entry.subgraph for entry in instance.model.entries() for t in entry.outputs.values()
-    }
+    outputs = {t: e.subgraph for e in instance.model.entries() for t in e.outputs.values()}
     return [
         schema.StoredValue(tensor.index, tensor.name, subgraph)
         for tensor, subgraph in outputs.items()

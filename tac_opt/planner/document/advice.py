@@ -19,7 +19,7 @@ from tac_opt.graph.shapes import open_inputs, placeholder_axes
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import work_of
 from tac_opt.model import FLOAT, HYBRID, OPEN, Model, Op, Tensor
-from tac_opt.placement import Score, launch_costs
+from tac_opt.placement import Problem, Score, launch_costs
 from tac_opt.planner.search import Found, search
 from tac_opt.runtime.true_shapes import close_inputs
 
@@ -29,11 +29,9 @@ _MOST = 0.5  # of the arithmetic
 def arithmetic_shares(ops: Sequence[Op], runs: Array | float = 1) -> Array:
     """By op. Moving data is no arithmetic; in a model that does nothing else, ops count alike."""
     work = map(work_of, ops)
-    counts = np.array([of_op.operations * (of_op.family != "movement") for of_op in work], float)
+    counts = np.array([w.operations * (w.family != "movement") for w in work], float)
     counts *= runs
-    return np.asarray(
-        counts / counts.sum() if counts.any() else np.ones(len(ops)) / (len(ops) or 1)
-    )
+    return counts / counts.sum() if counts.any() else np.ones(len(ops)) / (len(ops) or 1)
 
 
 def _shares(instance: Instance) -> Array:
@@ -47,6 +45,12 @@ def accelerated_share(instance: Instance, placed: Score) -> float:
     return round(float(_shares(instance)[away].sum()), 12)
 
 
+def most_gain(problem: Problem, sites: Array, offered: Array) -> float:
+    """What the ops alone would save over `sites`, with each at its cheapest `offered` site."""
+    cheapest = np.where(offered, problem.op_costs.prices, np.inf).min(axis=1)
+    return float(np.maximum(problem.op_costs.paid(sites) - cheapest, 0).sum())
+
+
 def one_file_obstacles(fitted: Mapping[int, Instance], placed: Score) -> dict[str, bool]:
     """Why the file can give an accelerator no op, and whether that keeps it from a gain."""
     found = {}
@@ -56,20 +60,13 @@ def one_file_obstacles(fitted: Mapping[int, Instance], placed: Score) -> dict[st
             continue
         obstacle = unusable(instance.flow, instance.devices, number)
         there = problem.usable & (problem.site_devices == number)
-        if not obstacle and (runtime := request.loaders.unsplit(backend_of(device).runtimes)):
-            kinds = [
-                op.kind for op, may in zip(instance.flow.ops, there, strict=True) if not may.any()
-            ]
-            if kinds:
-                named = first_few([*dict.fromkeys(kinds)], 3)
-                obstacle = f"{runtime.title} needs every op there, and it may not run {named}"
+        runtime = request.loaders.unsplit(backend_of(device).runtimes)
+        if not obstacle and runtime and (left := np.flatnonzero(~there.any(axis=1)).tolist()):
+            named = first_few([*dict.fromkeys(instance.flow.ops[op].kind for op in left)], 3)
+            obstacle = f"{runtime.title} needs every op there, and it may not run {named}"
         if obstacle:
-            prices = problem.op_costs.prices
-            gains = problem.op_costs.paid(problem.host_sites) - np.where(there, prices, np.inf).min(
-                axis=1
-            )
-            is_loss = bool(np.maximum(gains, 0).sum() > launch_costs(problem)[number])
-            found[f"One file cannot use the {device.name}: {obstacle}."] = is_loss
+            is_loss = most_gain(problem, problem.host_sites, there) > launch_costs(problem)[number]
+            found[f"One file cannot use the {device.name}: {obstacle}."] = bool(is_loss)
     return found
 
 
@@ -82,8 +79,9 @@ def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) ->
             f"Filters and pins hold {percent(round(held, 12))} of the arithmetic on the CPU; "
             "`tac-opt explain` prices each."
         ]
+    obstacles = filter(None, (_obstacle(form, device) for device, form in fitted.items()))
     if instance.request.failures.keys() >= fitted.keys():
-        return [words for device, form in fitted.items() if (words := _obstacle(form, device))]
+        return list(obstacles)
     launches = launch_costs(problem)
     quickest = problem.cpus + int(launches[problem.cpus :].argmin())
     if placed.total < launches[quickest]:
@@ -92,7 +90,7 @@ def advice(fitted: Mapping[int, Instance], instance: Instance, placed: Score) ->
             f"{instance.devices[quickest].name} ({amount(launches[quickest])}). Only more work in "
             "each call, such as a larger batch, would change that."
         ]
-    found = [words for device, form in fitted.items() if (words := _obstacle(form, device))]
+    found = list(obstacles)
     if problem.limits:
         found.append("Raising the limits may change that; `tac-opt explain` prices each.")
     return found or [
@@ -129,6 +127,7 @@ def _obstacle(instance: Instance, number: int) -> str | None:
 
 
 def assumed_sizes(instance: Instance) -> str | None:
+    """The note for a model whose inputs have open sizes."""
     inputs = open_inputs(instance.model)
     sizes = [f"{shorten(name, 30)}={','.join(map(str, t.shape))}" for name, t in inputs.items()]
     if not sizes:
@@ -167,8 +166,8 @@ def fixed_size_advice(found: Found, clock: Clock) -> list[str]:
 
 
 def _is_hindered(instance: Instance) -> bool:
-    pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-    refused = (op for op, offered in pairs if instance.request.accelerators_among(offered.refusals))
+    among = instance.request.accelerators_among
+    refused = (op for op, offered in instance.offers() if among(offered.refusals))
     return any(OPEN in t.recorded_signature for op in refused for t in op.tensors)
 
 

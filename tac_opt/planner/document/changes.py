@@ -20,11 +20,9 @@ _NOTED_GROWTH = 0.01
 
 
 def rewrite_names(instance: Instance, op: int, chosen: Sequence[Candidate | None]) -> list[str]:
-    """For one of the input's ops. `chosen` is by op of the instance."""
-    recipes = (
-        candidate.recipe for part in instance.op_map.parts(op) if (candidate := chosen[part])
-    )
-    names = (name for recipe in recipes if recipe for name in recipe.names)
+    """The passes and rewrites that changed an op of the input. `chosen` is by the instance's."""
+    parts = (chosen[part] for part in instance.op_map.parts(op))
+    names = (name for part in parts if part and part.recipe for name in part.recipe.names)
     return list(dict.fromkeys([*instance.op_map.changes.get(op, ()), *names]))
 
 

@@ -1,16 +1,17 @@
 """What a reader of a plan should know beyond its numbers."""
 
 from collections import Counter
-
-import numpy as np
+from collections.abc import Iterator
 
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import ranges, size
 from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.request import Request
+from tac_opt.graph.loops import LOOPS
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.profile import read_rule_set
 from tac_opt.placement import CPU, PartitionSize, Score, Streaming
-from tac_opt.planner.document.advice import advice, assumed_sizes, one_file_obstacles
+from tac_opt.planner.document.advice import advice, assumed_sizes, most_gain, one_file_obstacles
 from tac_opt.planner.resizing import frozen_sizes
 from tac_opt.planner.search import Found
 
@@ -18,19 +19,15 @@ _NAMED = 3
 
 
 def plan_notes(found: Found) -> list[str]:
-    instance, placed = found.instance, found.best
-    obstacles = one_file_obstacles(found.variants.fitted, placed)
+    instance, placed, fitted = found.instance, found.best, found.variants.fitted
+    obstacles = one_file_obstacles(fitted, placed)
     is_blocked = any(obstacles.values())  # then launches are not to blame
     on_the_cpu = None if is_blocked else _all_on_the_cpu(instance, placed, found.is_optimal)
     accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
         on_the_cpu,
-        *(
-            advice(found.variants.fitted, instance, placed)
-            if on_the_cpu and found.is_optimal
-            else ()
-        ),
+        *(advice(fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
         *obstacles,
         *_failing_compilers(instance, placed),
         *(_faults(found.stored, device) for device in kinds_in_use),
@@ -43,6 +40,7 @@ def plan_notes(found: Found) -> list[str]:
         _dynamic_tensors(instance),
         _called_subgraphs(instance, placed),
         _bounded_effort(found),
+        *_loops(instance.request),
     ]
     return [note for note in notes if note]
 
@@ -56,11 +54,9 @@ def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str 
     away = problem.usable & problem.accelerated
     if not away.any():
         return "All ops stay on the CPU: no accelerator may run any of them."
-    paid = problem.op_costs.paid(placed.sites)
-    gain = np.maximum(paid - np.where(away, problem.op_costs.prices, np.inf).min(axis=1), 0).sum()
     if placed.loads is not None:
         return "All ops stay on the CPU: a launch and its transfers would take longer than they do."
-    if not gain:
+    if not (gain := most_gain(problem, placed.sites, away)):
         return (
             "All ops stay on the CPU: they are too small to gain from an accelerator, "
             "whose launch and transfer costs would outweigh them."
@@ -82,15 +78,13 @@ def _bounded_effort(found: Found) -> str | None:
 def _failing_compilers(instance: Instance, placed: Score) -> list[str]:
     """If another accelerator has ops, nothing else says why this one has none."""
     failures = instance.request.failures.items() if placed.partitions else ()
-    return [
-        f"The {instance.devices[n].name} is not used: {failure.reason}." for n, failure in failures
-    ]
+    return [f"The {instance.devices[n].name} is not used: {why.reason}." for n, why in failures]
 
 
 def _faults(stored: Instance, number: int) -> str | None:
     device, faults = stored.devices[number], []
     counts = Counter(map(id, stored.candidates.by_op))  # alike ops share their candidates
-    for op, offered in zip(stored.flow.ops, stored.candidates.by_op, strict=True):
+    for op, offered in stored.offers():
         if (count := counts.pop(id(offered), 0)) and not offered.runs_plainly_on(number):
             refusal = offered.refusals.get(number) or device.refusal(device.as_computed(op))
             faults += [op.kind] * count if refusal and refusal.is_fault else []
@@ -105,8 +99,7 @@ def _faults(stored: Instance, number: int) -> str | None:
 
 def _refused_everywhere(instance: Instance, placed: Score) -> str | None:
     accelerators = set(instance.request.accelerators)
-    pairs = zip(instance.flow.ops, instance.candidates.by_op, strict=True)
-    refused = [op.kind for op, offered in pairs if accelerators <= offered.refusals.keys()]
+    refused = [op.kind for op, offer in instance.offers() if accelerators <= offer.refusals.keys()]
     if not (refused and accelerators & placed.partitions.keys()):
         return None
     kinds = list(dict.fromkeys(refused))
@@ -147,6 +140,20 @@ def _dynamic_tensors(instance: Instance) -> str | None:
     names = [repr(shorten(t.name, 30)) for t in instance.flow.activations if t.dynamic]
     count = plural(len(names), "dynamic tensor")
     return f"{count}, priced at one size: {first_few(names, _NAMED)}." if names else None
+
+
+def _loops(request: Request) -> Iterator[str]:
+    if request.profile.conventions.subgraphs_run_once:
+        return
+    flow = request.flow
+    loops = [(number, op) for number, op in enumerate(flow.ops) if op.type in LOOPS]
+    if counts := [f"{flow.trips[op]:,.0f}" for _, op in loops if op in flow.trips]:
+        yield f"The prices cover every pass of {plural(len(counts), 'loop')} ({first_few(counts)})."
+    if unknown := [flow.describe(number) for number, op in loops if op not in flow.trips]:
+        yield (
+            f"The file does not tell how often {plural(len(unknown), 'loop')} will repeat, so "
+            f"one pass is priced: {first_few(unknown, 2)}. Each further pass costs as much."
+        )
 
 
 def _called_subgraphs(instance: Instance, placed: Score) -> str | None:

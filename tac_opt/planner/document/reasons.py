@@ -76,8 +76,8 @@ def _free_choice(
     if least[fastest] < least[device]:
         clauses = [f"faster on the {instance.devices[fastest].name}, but {because}"]
     elif obstacle and obstacle.device is not None and obstacle.words != _LAUNCH:
-        target = instance.devices[obstacle.device].name
-        clauses = [f"would follow its neighbours to the {target}, but {obstacle.words}"]
+        name = instance.devices[obstacle.device].name
+        clauses = [f"would follow its neighbours to the {name}, but {obstacle.words}"]
     else:
         clauses = ["no device runs it faster"] if len(least) > 1 else []
     refusing = sorted(permitted & candidates.refusals.keys())
@@ -104,10 +104,8 @@ def _obstacles(instance: Instance, placed: Score, clock: Clock) -> dict[int, _Ob
         moved = problem.site_devices[sites]
         for op in np.flatnonzero(moved != devices).tolist():
             of_device = [limit for limit in broken if limit.device == moved[op]]
-            names = (
-                " and ".join(dict.fromkeys(limit.name for limit in of_device or broken)) or _SIZES
-            )
-            obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names}")
+            names = " and ".join(dict.fromkeys(limit.name for limit in of_device or broken))
+            obstacles[op] = _Obstacle(int(moved[op]), f"cut off by {names or _SIZES}")
     if problem.find(Launches):
         moved = problem.site_devices[cheaper_sites(unlimited.without(Launches))]
         for op in np.flatnonzero(moved != devices).tolist():

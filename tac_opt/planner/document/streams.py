@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -11,7 +10,6 @@ from tac_opt.base.text import rate
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.state import StateMap
 from tac_opt.hardwares.spec import HOST
-from tac_opt.model import Op
 from tac_opt.placement import Score
 from tac_opt.planner.baselines.streams import StreamBaselines
 from tac_opt.planner.lowering.state import Variable
@@ -32,20 +30,14 @@ def stream_baselines(
     }
     replicas = single
     if periods:
-        period = (
-            1 / sum(1 / period for period in periods.values()) if all(periods.values()) else 0.0
-        )
+        period = 1 / sum(1 / each for each in periods.values()) if all(periods.values()) else 0.0
         period = float(f"{period:.12g}") if len(periods) > 1 else min(periods.values())
         replicas = replace(single, period=period, loads=periods)
-    state = StateMap(instance.model)
-    if periods and state.effects(_entry_ops(instance), without=state.early).writes:
+    state = StateMap(model := instance.model)
+    entry_ops = (op for entry in model.entries() for op in model.subgraphs[entry.subgraph].ops)
+    if periods and state.effects(entry_ops, without=state.early).writes:
         replicas = replace(replicas, feasible=False, violations=[_ONE_STATE])
     return {"single": single, "replicas": replicas, "equal_weights": written(*found.equal_weights)}
-
-
-def _entry_ops(instance: Instance) -> Iterator[Op]:
-    model = instance.model
-    return chain.from_iterable(model.subgraphs[entry.subgraph].ops for entry in model.entries())
 
 
 def stream_notes(plan: Plan) -> Iterator[str]:
@@ -78,9 +70,8 @@ def _with_the_hosts_help(plan: Plan) -> float:
     ]
     if len(loads) < 2:
         return math.inf
-    return max(1, sum(on_host / load for on_host, load in loads)) / sum(
-        1 / load for _, load in loads
-    )
+    host_load = sum(on_host / load for on_host, load in loads)
+    return max(1, host_load) / sum(1 / load for _, load in loads)
 
 
 def state_warnings(plan: Plan, variables: Sequence[Variable]) -> Iterator[str]:

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 from tac_opt.base import first_few, plural, printable, shorten
 from tac_opt.base.text import size
+from tac_opt.formulation.boundaries import Site
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.scratch import table_bytes
 from tac_opt.hardwares.spec import HOST
-from tac_opt.model import FLOAT, Op
+from tac_opt.model import FLOAT
 from tac_opt.placement import CPU
 from tac_opt.planner.lowering.footprints import Footprints
-from tac_opt.planner.lowering.raising import Function
+from tac_opt.planner.lowering.raising import Function, ops_by_subgraph
 from tac_opt.planner.lowering.state import Variable
 from tac_opt.planner.search import Found
 from tac_opt.schemas.plan import Plan, PlannedFunction
@@ -87,18 +88,12 @@ def _missing_kernels(found: Found) -> Iterator[str]:
 
 def _mixed_threads(found: Found) -> Iterator[str]:
     instance, assumed = found.instance, found.instance.devices[CPU].spec.threads
-    measured = instance.request.measured
-    threads = (
-        measured.file.devices[HOST].threads if measured and HOST in measured.file.devices else None
-    )
+    costs = instance.request.device_costs
+    threads = costs[HOST].threads if HOST in costs else None
     if None in (threads, assumed) or threads == assumed:
         return
-    on_cpu = (
-        offered.by_site.get(instance.candidates.sites[CPU]) for offered in instance.candidates.by_op
-    )
-    if estimated := sum(
-        1 for candidate in on_cpu if candidate is not None and not candidate.measured
-    ):
+    on_cpu = (offered.by_site.get(Site(CPU)) for offered in instance.candidates.by_op)
+    if estimated := sum(not candidate.measured for candidate in on_cpu if candidate):
         yield (
             f"the CPU was measured with {plural(threads or 0, 'thread')}, but the cost file lacks "
             f"{plural(estimated, 'op')}, which the profile prices for {assumed}; "
@@ -118,22 +113,17 @@ def record_memory(
     instance: Instance, functions: list[Function], variables: list[Variable], plan: Plan
 ) -> None:
     """Fills in the bytes of the plan's functions, and adds the warnings."""
-    ops: list[list[Op]] = [[] for _ in instance.model.subgraphs]
-    for function in functions:
-        ops[function.subgraph] += function.ops
-    footprints, devices = Footprints(instance, ops), {d.name: d for d in instance.devices}
+    footprints = Footprints(instance, ops_by_subgraph(instance.model, functions))
+    devices = {device.name: device for device in instance.devices}
     for function, planned in zip(functions, plan.functions, strict=True):
         found = footprints.of(function, devices[function.device], variables)
         planned.weight_bytes, planned.activation_bytes, planned.scratch_bytes = found
     op_counts = {function.name: len(function.ops) for function in functions}
     for kind, device in {device.kind: device for device in instance.devices}.items():
         there = [function for function in plan.functions if plan.kind_of(function.device) == kind]
-        placed = (
-            f"{sum(len(function.ops) for function in there):,} of {plural(len(plan.ops), 'op')}"
-        )
-        outcome = f"The plan runs {placed} there" + f", in {plural(len(there), 'call')}" * bool(
-            there
-        )
+        placed = sum(len(function.ops) for function in there)
+        calls = f", in {plural(len(there), 'call')}" if there else ""
+        outcome = f"The plan runs {placed:,} of {plural(len(plan.ops), 'op')} there{calls}"
         plan.warnings += [f"{misfit}. {outcome}" for misfit in _misfits(instance, device)]
         plan.warnings += _passed_caps(device, there, op_counts)
 
@@ -149,9 +139,7 @@ def _misfits(instance: Instance, device: Hardware) -> Iterator[str]:
                 f"and there is room for {size(most * spec.count)}"
             )
     if (most := spec.max_partition_bytes) is not None:
-        ops = [
-            instance.flow.ops[numbers.start : numbers.stop] for numbers in instance.flow.subgraphs
-        ]
+        ops = [instance.flow.ops[span.start : span.stop] for span in instance.flow.subgraphs]
         footprints, found = Footprints(instance, ops), []
         for number in {entry.subgraph for entry in model.entries()}:
             graph = model.subgraphs[number]
@@ -179,9 +167,8 @@ def _passed_caps(
             "with the conversions or state that pass between functions; lower the cap"
         )
     if device.is_cpu and not device.is_micro:
-        totals = {
-            f.name: f.nbytes + table_bytes(op_counts[f.name]) for f in functions if f.nbytes <= most
-        }
+        within = (function for function in functions if function.nbytes <= most)
+        totals = {f.name: f.nbytes + table_bytes(op_counts[f.name]) for f in within}
         if near := [name for name, total in totals.items() if total > most]:
             yield (
                 f"{first_few(near, _SHOWN_FUNCTIONS)} may not fit the cap of {most:,} bytes: with "

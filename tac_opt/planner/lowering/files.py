@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from tac_opt.backends.mark_ops import renewed
 from tac_opt.backends.marked_file import MarkedFile, Marking, Stage
 from tac_opt.backends.registry import BACKENDS, steered_devices
 from tac_opt.formulation.instance import Instance
@@ -11,13 +12,13 @@ from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.state import ordered_forms
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.planner.lowering.raising import Function, with_copied_outputs
+from tac_opt.planner.lowering.raising import Function, by_subgraph, with_copied_outputs
 from tac_opt.tflite.writer import number_tensors
 
 
 def marked_file(instance: Instance, functions: Sequence[Function]) -> MarkedFile | None:
-    """None if no marks that the request allows make the runtime follow the placement. An app never
-    asks for an accelerator that has no ops, so nothing need be hidden from that."""
+    """The file that makes the runtime follow the functions; None if no allowed marks do that. An
+    app never asks for an accelerator that has no ops, so nothing need be hidden from that."""
     model, devices = with_copied_outputs(instance.model, functions), instance.devices
     used = {function.device for function in functions}
     backends = {n: b for n, b in steered_devices(devices).items() if devices[n].name in used}
@@ -47,7 +48,7 @@ def stock_file(
 
 
 def with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
-    """`ops` include weight ops. The same object if they are its own."""
+    """The subgraph with other ops, weight ops included. The same object if they are its own."""
     if ops == graph.ops:
         return graph
     changed = replace(graph, ops=ops, tensors=[])
@@ -58,10 +59,7 @@ def with_ops(graph: Subgraph, ops: list[Op]) -> Subgraph:
 
 
 def _stages(model: Model, functions: Sequence[Function]) -> list[list[Stage]]:
-    by_subgraph: list[list[Function]] = [[] for _ in model.subgraphs]
-    for function in functions:
-        by_subgraph[function.subgraph].append(function)
-    return list(map(_stages_of, model.subgraphs, by_subgraph))
+    return list(map(_stages_of, model.subgraphs, by_subgraph(model, functions)))
 
 
 def _stages_of(graph: Subgraph, functions: Sequence[Function]) -> list[Stage]:
@@ -89,7 +87,7 @@ def _unshared(ops: list[Op], taken: set[Op]) -> list[Op]:
             copies[op.outputs[0]] = replace(op.outputs[0], index=-1)
         elif op.is_weight_op:
             taken.add(op)
-        unshared.append(op if copies.keys().isdisjoint(op.tensors) else op.with_tensors(copies))
+        unshared.append(renewed(op, copies))
         if is_taken:
             unshared[-1].outputs[0].weight_op = unshared[-1]
     return unshared

@@ -12,10 +12,11 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.graph.arena import Footprint, footprint
 from tac_opt.graph.extraction import extract, with_weight_ops
 from tac_opt.graph.state import touches_state, with_callees
+from tac_opt.graph.use_def import UseDef
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.scratch import scratch_bytes, workspace_bytes
-from tac_opt.model import FLOAT, Model, Op, Tensor
+from tac_opt.model import FLOAT, Model, Op
 from tac_opt.placement import CPU, PartitionSize, Term
 from tac_opt.planner.lowering.files import with_ops
 from tac_opt.planner.lowering.ops import Lowering
@@ -85,16 +86,13 @@ class _Lowered:
     def __init__(self, instance: Instance, sites: Array) -> None:
         lowering, self._subgraphs = Lowering(instance, sites), instance.flow.subgraphs
         lowered = [lowering.lower(number) for number in range(len(sites))]
-        self._ops = [of_op.ops for of_op in lowered]
+        self._ops = [parts.ops for parts in lowered]
         self._devices = [instance.devices[candidate.site.device] for candidate in lowering.chosen]
         self._is_micro = instance.devices[CPU].is_micro
         self._all_ops = [[op for n in ops for op in lowered[n].all_ops] for ops in self._subgraphs]
         self._footprints = Footprints(instance, self._all_ops)
-        self._returned = {tensor for graph in instance.model.subgraphs for tensor in graph.outputs}
-        self._readers: dict[Tensor, set[Op]] = {}
-        for op in (op for of_op in lowered for op in of_op.all_ops):
-            for tensor in op.operands:
-                self._readers.setdefault(tensor, set()).add(op)
+        returned = [tensor for graph in instance.model.subgraphs for tensor in graph.outputs]
+        self._uses = UseDef([op for ops in self._all_ops for op in ops], returned)
         self.nbytes = cache(self._nbytes)
 
     def _nbytes(self, members: tuple[int, ...]) -> int:
@@ -104,11 +102,8 @@ class _Lowered:
         function = Function(subgraph, device.name, FLOAT, ops=ops)
         read = dict.fromkeys(tensor for op in ops for tensor in op.operands)
         function.inputs = [t for t in read if not (t.is_constant or t.is_variable or t in made)]
-        function.outputs = [
-            t
-            for t in made
-            if t in self._returned or not inside.issuperset(self._readers.get(t, ()))
-        ]
+        returned, readers = self._uses.outputs, self._uses.readers
+        function.outputs = [t for t in made if t in returned or not inside.issuperset(readers(t))]
         model, variables = self._footprints.model, []
         if self._is_micro and touches_state(model, ops):
             others = [

@@ -116,17 +116,13 @@ class Lowering:
         return self._copies[tensor, site]
 
 
-def lowered_model(instance: Instance, sites: Array) -> Model:
-    """A model that computes what a placement does, in file order, without raising it."""
-    return traced_model(instance, sites)[0]
-
-
 def traced_model(instance: Instance, sites: Array) -> tuple[Model, dict[Op, int]]:
-    """The `lowered_model`, and for each op that runs on a placed op's device, that op."""
+    """A model that computes what a placement does, in file order, without raising it. Also, for
+    each op that runs on a placed op's device, that op."""
     lowering, graphs, placed = Lowering(instance, sites), [], dict[Op, int]()
     for graph, numbers in zip(instance.model.subgraphs, instance.flow.subgraphs, strict=True):
         lowered = {number: lowering.lower(number) for number in numbers}
-        placed |= {op: number for number, of_op in lowered.items() for op in of_op.ops}
-        ops = [op for of_op in lowered.values() for op in of_op.all_ops]
+        placed |= {op: number for number, parts in lowered.items() for op in parts.ops}
+        ops = [op for parts in lowered.values() for op in parts.all_ops]
         graphs.append(replace(graph, ops=with_weight_ops(ops, also=graph.outputs), tensors=[]))
     return replace(instance.model, subgraphs=graphs, archive=None), placed

@@ -2,9 +2,9 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, count, groupby
 from typing import NamedTuple
 
 from tac_opt.backends.backend import Separators
@@ -21,6 +21,8 @@ from tac_opt.placement import CPU, Score
 from tac_opt.planner.lowering.ops import Lowering
 from tac_opt.transforms.rewrite import like
 from tac_opt.transforms.rewrites.copies import copy_op
+
+_Kind = tuple[str, CustomOptions | None]  # only ops of one kind share a function
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +55,19 @@ class Raised(NamedTuple):
     lowering: Lowering
 
 
+def by_subgraph(model: Model, functions: Iterable[Function]) -> list[list[Function]]:
+    """The functions of each subgraph, in their order."""
+    groups: list[list[Function]] = [[] for _ in model.subgraphs]
+    for function in functions:
+        groups[function.subgraph].append(function)
+    return groups
+
+
+def ops_by_subgraph(model: Model, functions: Iterable[Function]) -> list[list[Op]]:
+    """What the functions run in each subgraph."""
+    return [[op for f in group for op in f.ops] for group in by_subgraph(model, functions)]
+
+
 def raise_functions(instance: Instance, placed: Score) -> Raised:
     """Lowers each placed op, and gathers the results into functions."""
     options, lowering = custom_options(instance.rules), Lowering(instance, placed.sites)
@@ -65,33 +80,27 @@ def raise_functions(instance: Instance, placed: Score) -> Raised:
     ]
     functions: list[Function] = []
     separators = {device.name: _separators(device) for device in instance.devices}
-    request, partition = instance.request, 0
-    is_compiled = request.one_file and COMPILED_MODEL in request.loaders.all
-    is_accelerated = any(
-        not instance.devices[candidate.site.device].is_cpu for candidate in lowering.chosen
-    )
-    copying = {
-        entry.subgraph for entry in instance.model.entries() if is_compiled and is_accelerated
-    }
+    is_compiled = instance.request.one_file and COMPILED_MODEL in instance.request.loaders.all
+    is_accelerated = instance.problem.accelerated[placed.sites].any()
+    copying = {e.subgraph for e in instance.model.entries() if is_compiled and is_accelerated}
+    partitions = count()
     for subgraph, graph in enumerate(instance.model.subgraphs):
-        first = len(functions)
-        for stage in _stages(instance, placed, subgraph, kinds, lowering):
+        stages = [*filter(None, _stages(instance, placed, subgraph, kinds, lowering))]
+        if subgraph in copying:
+            added = _copy_outputs(instance, subgraph, [*chain(*stages)])
+            stages += [[function] for function in added]
+        for stage, partition in zip(stages, partitions, strict=False):
             for function in stage:
                 function.number, function.partition = len(functions), partition
                 functions.append(function)
-            partition += bool(stage)
-        if subgraph in copying:
-            for function in _copy_outputs(instance, subgraph, functions[first:]):
-                function.number, function.partition = len(functions), partition
-                functions.append(function)
-                partition += 1
-            graph = _returning(graph, functions[first:])
-        _protect_views(instance, graph, functions[first:])
-        _find_interfaces(graph, functions[first:])
-        for function in functions[first:]:
+        members = [*chain(*stages)]
+        graph = _returning(graph, members)
+        _protect_views(instance, graph, members)
+        _find_interfaces(graph, members)
+        for function in members:
             if separated := separators[function.device]:
                 function.ops = separated(function.ops, function.outputs)
-        name_uniquely(graph, (op for function in functions[first:] for op in function.ops))
+        name_uniquely(graph, (op for function in members for op in function.ops))
     return Raised(functions, lowering)
 
 
@@ -128,9 +137,7 @@ def _protect_views(instance: Instance, graph: Subgraph, functions: list[Function
             if source := spoiled.get(op):
                 copy = copy_op(source, like(source, "copy"))
                 if devices[function.device].refusal(copy) is None:
-                    inputs = tuple(
-                        copy.outputs[0] if operand is source else operand for operand in op.inputs
-                    )
+                    inputs = tuple(copy.outputs[0] if t is source else t for t in op.inputs)
                     function.ops += [copy, replace(op, inputs=inputs)]
                     continue
             function.ops.append(op)
@@ -151,10 +158,7 @@ def with_copied_outputs(model: Model, functions: Sequence[Function]) -> Model:
     """The model that returns what the functions' `returns` hold."""
     if not any(function.returns for function in functions):
         return model
-    graphs = [
-        _returning(graph, [function for function in functions if function.subgraph == number])
-        for number, graph in enumerate(model.subgraphs)
-    ]
+    graphs = list(map(_returning, model.subgraphs, by_subgraph(model, functions)))
     signatures = []
     for signature in model.signatures:
         old, new = model.subgraphs[signature.subgraph].outputs, graphs[signature.subgraph].outputs
@@ -167,11 +171,7 @@ def with_copied_outputs(model: Model, functions: Sequence[Function]) -> Model:
 
 
 def _stages(
-    instance: Instance,
-    placed: Score,
-    subgraph: int,
-    kinds: list[tuple[str, CustomOptions | None]],
-    lowering: Lowering,
+    instance: Instance, placed: Score, subgraph: int, kinds: list[_Kind], lowering: Lowering
 ) -> list[list[Function]]:
     """The functions of each CPU stretch and each partition, which alternate."""
     ops, schedule = instance.flow.subgraphs[subgraph], placed.schedules[subgraph]
@@ -205,16 +205,14 @@ def _stages(
     return stages
 
 
-def _runs(
-    ops: list[int], kinds: list[tuple[str, CustomOptions | None]], predecessors: list[list[int]]
-) -> Iterator[list[int]]:
+def _runs(ops: list[int], kinds: list[_Kind], predecessors: list[list[int]]) -> Iterator[list[int]]:
     """Splits one stage into runs of one kind, each as long as dependencies allow."""
     if len({kinds[op] for op in ops}) == 1:
         yield ops
         return
     successors: dict[int, list[int]] = {op: [] for op in ops}
     waiting = dict.fromkeys(ops, 0)
-    ready: dict[Hashable, list[int]] = {}
+    ready: dict[_Kind, list[int]] = {}
     for op in ops:
         for earlier in predecessors[op]:
             if earlier in successors:

@@ -57,9 +57,8 @@ def make_state_explicit(model: Model, functions: list[Function]) -> list[Variabl
             flag = flags.setdefault(initializer, _flag(initializer))
             flag.readers.append(function)
             flag.writers.append(function)
-    shared = [
-        v for v in (*variables.values(), *flags.values()) if len({*v.readers, *v.writers}) > 1
-    ]
+    every = [*variables.values(), *flags.values()]
+    shared = [v for v in every if len({*v.readers, *v.writers}) > 1]
     for variable in shared:
         for function in variable.readers:
             function.inputs.append(variable.before)
@@ -171,11 +170,9 @@ def constant_import(state: StateMap, table: Resource) -> Op | None:
     if len(imports) != 1 or not all(tensor.data for tensor in imports[0].operands[1:]):
         return None
     # A lookup in a table that is not yet filled fails, but asking for its size does not.
-    if state.users(table, "HASHTABLE_SIZE") and not state.comes_first(
-        imports.__contains__, {table}
-    ):
-        return None
-    return imports[0]
+    is_asked = state.users(table, "HASHTABLE_SIZE")
+    is_safe = not is_asked or state.comes_first(imports.__contains__, {table})
+    return imports[0] if is_safe else None
 
 
 def _with_flags(

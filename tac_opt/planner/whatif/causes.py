@@ -22,7 +22,7 @@ class Refused(NamedTuple):
 
 
 def remaining(found: Found) -> Iterator[Refused]:
-    """Each device is judged on the graph as it is fitted to that device."""
+    """What each accelerator still refuses of the graph that is fitted to it."""
     for device, instance in found.variants.fitted.items():
         places = instance.places()
         for op, candidates in enumerate(instance.candidates.by_op):
@@ -34,6 +34,7 @@ def remaining(found: Found) -> Iterator[Refused]:
 
 
 def removed(found: Found) -> Iterator[RemovedBlocker]:
+    """By accelerator and cause, the refusals that rewrites lift."""
     request = found.instance.request
     places = request.flow.places()
     for device, instance in found.variants.fitted.items():
@@ -55,15 +56,11 @@ def _lifted(
     """The input's ops that the device takes only once they are rewritten."""
     source = cost_sources(stored.request)[device]
     offers = [offered.cheapest_on(device) for offered in fitted.candidates.by_op]
-    for number, (op, offered) in enumerate(
-        zip(stored.flow.ops, stored.candidates.by_op, strict=True)
-    ):
-        if offered.runs_plainly_on(device) or not all(
-            offers[n] for n in fitted.op_map.parts(number)
-        ):
+    for number, (op, offered) in enumerate(stored.offers()):
+        parts = (offers[part] for part in fitted.op_map.parts(number))
+        if offered.runs_plainly_on(device) or not all(parts):
             continue
-        refusal = (
-            offered.refusals.get(device) or source.answer(source.device.as_computed(op)).refusal
-        )
+        refusal = offered.refusals.get(device)
+        refusal = refusal or source.answer(source.device.as_computed(op)).refusal
         if names := rewrite_names(fitted, number, offers):
             yield number, refusal or Refusal("the cost file lists it as refused"), names

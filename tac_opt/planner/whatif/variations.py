@@ -16,7 +16,6 @@ from tac_opt.hardwares.spec import size_keys
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.document import tidy
 from tac_opt.planner.search import Found, search
-from tac_opt.planner.variants import candidates_by_op
 from tac_opt.planner.whatif.causes import Refused, remaining
 from tac_opt.schemas.explanation import Blocker, Cause, ConstraintPrice, Move, Place
 
@@ -34,19 +33,15 @@ class WhatIf:
         return self.base.instance.request
 
     def blockers(self) -> Iterator[Blocker]:
-        for (device, kind), refused in _grouped(
-            self.base, lambda refused_op: refused_op.kind
-        ).items():
+        for (device, kind), refused in _grouped(self.base, lambda op: op.kind).items():
             commonest, ops = _commonest(refused), _places(refused)
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (kind,))
             yield Blocker(name, kind, ops, commonest.reason, commonest.hint, *priced)
 
     def causes(self) -> Iterator[Cause]:
-        groups = _grouped(
-            self.base, lambda refused_op: refused_op.refusal.cause or refused_op.refusal.reason
-        )
+        groups = _grouped(self.base, lambda op: op.refusal.cause or op.refusal.reason)
         for (device, cause), refused in groups.items():
-            kinds = list(dict.fromkeys(refused_op.kind for refused_op in refused))
+            kinds = list(dict.fromkeys(op.kind for op in refused))
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (*kinds,))
             yield Cause(name, cause, kinds, _places(refused), _commonest(refused).hint, *priced)
 
@@ -59,11 +54,8 @@ class WhatIf:
             found = self._solve(self._with(device, assume_supported=assumed), kinds)
             self._totals[device, kinds] = tidy(found.best.objective)
         total = self._totals[device, kinds]
-        return (
-            total,
-            self._below(total),
-            ["--set", f"{hardware.kind}.assume_supported={json.dumps(assumed)}"],
-        )
+        setting = f"{hardware.kind}.assume_supported={json.dumps(assumed)}"
+        return total, self._below(total), ["--set", setting]
 
     def prices(self) -> Iterator[ConstraintPrice]:
         for constraint, request in self._relaxations():
@@ -76,11 +68,7 @@ class WhatIf:
         for rule in request.rules:
             others = [other for other in request.rules if other is not rule]
             yield rule.label, replace(request, rules=settle(others))
-        kinds = {
-            n: hardware
-            for n, hardware in enumerate(request.devices)
-            if request.first_of_its_kind(n) == n
-        }
+        kinds = {n: d for n, d in enumerate(request.devices) if request.first_of_its_kind(n) == n}
         # In a stream, a device with no cap has one partition.
         for number, device in kinds.items() if request.throughput is None else ():
             if (cap := device.spec.max_partitions) is not None:
@@ -128,14 +116,10 @@ class WhatIf:
         """The request may alter the support for some kinds of op, and no other op's candidates."""
         if not self.clock.expired:
             variants = self.base.variants
-            known = {
-                op: candidates
-                for instance in (variants.stored, variants.clean, *variants.fitted.values())
-                for op, candidates in candidates_by_op(instance).items()
-                if op.profile_name not in kinds
-            }
-            has_budget = request.precision is not None and request.precision.max_error is not None
-            found = search(request, self.clock, known, measure_error=has_budget)
+            forms = (variants.stored, variants.clean, *variants.fitted.values())
+            offers = (offer for form in forms for offer in form.offers())
+            known = {op: offered for op, offered in offers if op.profile_name not in kinds}
+            found = search(request, self.clock, known)
             if found.solution.proved_by:
                 return found
         raise TimeLimitError
@@ -152,8 +136,8 @@ def _grouped(found: Found, key: Callable[[Refused], str]) -> dict[tuple[int, str
 
 
 def _places(refused: list[Refused]) -> list[Place]:
-    return list(dict.fromkeys(refused_op.place for refused_op in refused))
+    return list(dict.fromkeys(op.place for op in refused))
 
 
 def _commonest(refused: list[Refused]) -> Refusal:
-    return Counter(refused_op.refusal for refused_op in refused).most_common(1)[0][0]
+    return Counter(op.refusal for op in refused).most_common(1)[0][0]
