@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tac_opt.backends.compiler import Compiler, Toolchain
 from tac_opt.backends.registry import backend_of
 from tac_opt.backends.runtimes import COMPILED_MODEL, MICRO
-from tac_opt.base import Array, Clock, InputError, TimeLimitError
+from tac_opt.base import Clock, InputError, TimeLimitError
 from tac_opt.base.errors import MismatchError, TargetError
 from tac_opt.base.isolation import NativeError, run_isolated
 from tac_opt.checking.faults import Ban, Failure, subject_of
@@ -23,9 +23,8 @@ from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.runtime import micro
 from tac_opt.runtime.engines import WHOLE, RuntimeFailure
-from tac_opt.runtime.micro import run_on_micro
 from tac_opt.runtime.targets.hosted import LocalTarget
-from tac_opt.runtime.targets.job import Feed, Job
+from tac_opt.runtime.targets.job import Feed, Job, Outputs
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 from tac_opt.schemas.plan import FileCheck
 from tac_opt.tflite.reader import parse_model
@@ -50,17 +49,15 @@ def on_gpu(
     """In float32, and on real samples in float16 too: random ones say nothing of overflow."""
     result = partial(FileCheck, COMPILED_MODEL.name, "GPU")
     with LocalTarget(_patience()) as gpu, LocalTarget(_patience()) as host:
-        if lack := backend_of(device).not_run(device) or gpu.lacks("GPU"):
-            yield Tested(result(None, detail=lack))
+        lack = backend_of(device).not_run(device) or gpu.lacks("GPU")
+        if lack or not (drawn := feeds()):
+            yield Tested(result(None, detail=lack or _NO_FEEDS))
             return
-        if not (drawn := feeds()):
-            yield Tested(result(None, detail=_NO_FEEDS))
-            return
-        subject, placed = subject_of(outcome, drawn)
+        subject = subject_of(outcome, drawn)
         subject = replace(subject, accelerators=("GPU", "CPU"), accelerated=subject.on_gpu)
         rounds = len(drawn) // len({feed.key for feed in drawn}) if has_samples else 1
         for float16 in (False, True)[: 1 + has_samples]:
-            checker = Checker(gpu, host, 1, float16, None)
+            checker = Checker(gpu, host, float16=float16)
             precision = "float16" if float16 else "float32"
             precision = "emulated " * checker.emulates_float16 + precision
             clock.report(f"Checking the file on the GPU, in {precision}")
@@ -75,7 +72,7 @@ def on_gpu(
                 yield Tested(result(None, detail=f"the CPU gave nothing to compare with: {error}"))
                 return
             check = result(*_summary(finding, f"in {precision}"))
-            yield Tested(check, partial(_bans, checker, outcome, tested, placed, finding, clock))
+            yield Tested(check, partial(_bans, checker, outcome, tested, finding, clock))
 
 
 def _gpu_finding(
@@ -99,10 +96,8 @@ def _gpu_finding(
     takes_no_less = all(a >= b for a, b in zip_longest(taken, planned, fillvalue=0))
     if taken == planned or (takes_no_less and not outcome.instance.rules):
         return subject, finding
-    astray = Finding(
-        "failure", f"has {'more' if takes_no_less else 'fewer'} ops there than planned"
-    )
-    return replace(subject, accelerators=("GPU",)), astray
+    detail = f"has {'more' if takes_no_less else 'fewer'} ops there than planned"
+    return replace(subject, accelerators=("GPU",)), Finding("failure", detail)
 
 
 def _division(outcome: Outcome, name: str) -> list[int]:
@@ -137,12 +132,12 @@ def on_compiler(
         return
     except (MismatchError, NativeError) as error:
         finding = Finding("failure", f"fails: {error}")
-        subject, placed = subject_of(outcome, feeds())
+        subject = subject_of(outcome, feeds())
         on_npu = set(subject.accelerated).difference(subject.on_gpu)
         subject = replace(subject, accelerators=("NPU",), accelerated=on_npu, on_gpu=())
         with LocalTarget(_patience()) as host:
-            checker = Checker(CompilerTarget(compiler, _patience()), host, 1, False, None)
-            diagnose = partial(_bans, checker, outcome, subject, placed, finding, clock)
+            checker = Checker(CompilerTarget(compiler, _patience()), host)
+            diagnose = partial(_bans, checker, outcome, subject, finding, clock)
             yield Tested(result(False, detail=finding.detail), diagnose)
         return
     verb = "divides it as planned, in a quick pass" if only_divides else "compiles it as planned"
@@ -162,9 +157,9 @@ def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Tested:
     clock.report("Checking the file on TFLite Micro")
     patience = _patience(DEVICE_SECONDS * len(drawn))
     with LocalTarget(patience) as host:
-        checker = Checker(MicroTarget(patience), host, 1, False, None)
+        checker = Checker(MicroTarget("TFLite Micro", patience), host)
         try:
-            finding = checker.check(subject_of(outcome, drawn)[0])
+            finding = checker.check(subject_of(outcome, drawn))
         except (TimeLimitError, *JOB_FAILURES) as error:
             return Tested(result(None, detail=str(error)))
     if finding.fault == "timeout":
@@ -180,18 +175,13 @@ def _summary(finding: Finding, how: str) -> tuple[bool, float | None, str]:
 
 
 def _bans(
-    checker: Checker,
-    outcome: Outcome,
-    subject: Subject,
-    placed: dict[Op, int],
-    finding: Finding,
-    clock: Clock,
+    checker: Checker, outcome: Outcome, subject: Subject, finding: Finding, clock: Clock
 ) -> list[Ban]:
     """The forms of ops to avoid, as `tune` finds them. None if no few ops fail on their own."""
     bans: list[Ban] = []
     clock.report(f"The file {finding.detail}. Finding the ops at fault")
     checker.target.patience = checker.host.patience = _patience(_DIAGNOSIS_SECONDS)
-    failure = Failure("the check", outcome.found, False, subject, placed, finding)
+    failure = Failure("the check", outcome.found, False, subject, finding)
     with suppress(TimeLimitError, *JOB_FAILURES):
         for diagnosis in failure.diagnose(checker, outcome.instance):
             bans += diagnosis.bans if diagnosis.fault.forms else []
@@ -224,7 +214,7 @@ class CompilerTarget(_Tool):
         super().__init__(compiler.name, patience)
         self._compiler = compiler
 
-    def run(self, job: Job) -> list[list[Array]]:
+    def run(self, job: Job) -> Outputs:
         if self.patience.clock is not None:
             self.patience.clock.check()
         model = parse_model(memoryview(job.content), "the model")
@@ -239,11 +229,6 @@ class MicroTarget(_Tool):
 
     fuses_ops = False
 
-    def __init__(self, patience: Patience) -> None:
-        super().__init__("TFLite Micro", patience)
-
-    def run(self, job: Job) -> list[list[Array]]:
-        calls = [call.inputs for call in job.calls]
-        return run_isolated(
-            run_on_micro, job.content, calls, seconds=self.patience.left, what=self.name
-        )
+    def run(self, job: Job) -> Outputs:
+        calls, seconds = [call.inputs for call in job.calls], self.patience.left
+        return run_isolated(micro.run_on_micro, job.content, calls, seconds=seconds, what=self.name)

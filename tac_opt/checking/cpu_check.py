@@ -45,7 +45,7 @@ def compare(
     at their sizes, in place of the plan's.
     """
     stored = ModelFile.read(model_source(model_path), str(model_path))
-    asked = stored, path, signatures, Sampling(inputs, signature, seed, calls), max_error
+    asked = stored, path, Sampling(inputs, signature, seed, calls, signatures or ()), max_error
     usual = _compare(*asked)
     is_hybrid = any(op.inference_type == HYBRID for _, op in stored.model.all_ops())
     if not (is_hybrid and usual.fault and usual.fault.differs):
@@ -61,11 +61,7 @@ def compare(
 
 
 def _compare(
-    stored: ModelFile,
-    path: PathLike,
-    signatures: Sequence[PlannedSignature] | None,
-    sampling: Sampling,
-    max_error: float,
+    stored: ModelFile, path: PathLike, sampling: Sampling, max_error: float
 ) -> Verification:
     with Recorder(stored) as recorder:
         reference = as_stored = as_reference(stored)
@@ -76,8 +72,8 @@ def _compare(
             reference = as_reference(ModelFile(in_float, None, stored.label))
 
         probes = tested.probes(reference.model, outputs_agree=True)
-        stimuli = Stimuli(reference, signatures or tested.signatures, sampling, recorder)
-        results = stimuli.results(_needs(probes))
+        sampling = sampling._replace(signatures=sampling.signatures or tested.signatures)
+        results = Stimuli(reference, sampling, recorder).results(_needs(probes))
         actual, feeds = tested.outputs(results), [result.feed for result in results]
         outputs = tally_outputs([r.entry for r in results], [r.outputs for r in results], actual)
         if not probes and not all(check.ok for check in outputs.checks()):

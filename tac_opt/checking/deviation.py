@@ -21,12 +21,11 @@ REWRITTEN_FLOAT_TOLERANCE = 1e-4  # another form of an op rounds in another orde
 STEP_TOLERANCE = 2.0  # one for rounding, and one for integer kernels' own approximations
 NARROWED_TOLERANCE = 2.0  # RMS, in 255ths of the range, as rounded weights add noise of their own
 _CHUNK = 1 << 18  # values at a time, as comparing takes some 70 bytes for each
-FLOAT32_TOLERANCE = 1e-3
-ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 _PEAK_WEIGHT = 0.25  # a single value may be four times as far off as all are on average
 _MASK = -1e9  # anything below stands for minus infinity, as in attention masks
 _FLOAT16_FLOOR = 2.0**-14  # a GPU may flush what is smaller to zero
+Calls = Sequence[Array]  # one output's values in each
 
 
 @dataclass(frozen=True)
@@ -137,11 +136,7 @@ def exceeds_float16(values: Array) -> bool:
 
 
 def deviation(
-    tensor: Tensor,
-    expected: Sequence[Array],
-    actual: Sequence[Array],
-    float16: bool,
-    peak_weight: float = _PEAK_WEIGHT,
+    tensor: Tensor, expected: Calls, actual: Calls, float16: bool, peak_weight: float = _PEAK_WEIGHT
 ) -> Deviation:
     """In the worst of several calls. For real numbers it is their relative RMS error, or that
     share of the largest error over the peak if it is more. For others it is the share that differ.
@@ -149,9 +144,7 @@ def deviation(
     lengths = [values.size for values in expected]
     if lengths != [values.size for values in actual]:
         return Deviation(1.0, sum(lengths) or 1)
-    sides = [
-        [real_values(tensor, values).ravel() for values in side] for side in (expected, actual)
-    ]
+    sides = ([real_values(tensor, v).ravel() for v in side] for side in (expected, actual))
     pairs, count = list(zip(*sides, strict=True)), sum(lengths)
     if not count or pairs[0][0].dtype.kind not in "fc":
         shares = (float(np.mean(wanted != got)) for wanted, got in pairs if wanted.size)
@@ -168,22 +161,20 @@ def deviation(
     return Deviation(float(error), count - skipped, skipped)
 
 
-def with_infinities(
-    found: Deviation, expected: Sequence[Array], actual: Sequence[Array]
-) -> Deviation:
+def with_infinities(found: Deviation, expected: Calls, actual: Calls) -> Deviation:
     """Also compares where an infinity is expected. A number in its place is off by 1.
 
     A NaN stays uncompared: the CPU's own kernels differ in whether they pass one on.
     """
+    if not found.skipped:
+        return found
     error, count = found.error, 0
     for wanted, got in zip(expected, actual, strict=True):
         if wanted.dtype.kind == "f" and wanted.size == got.size:
             count += int((is_infinite := np.isinf(wanted.ravel())).sum())
             if (lost := got.ravel()[is_infinite & (wanted.ravel() != got.ravel())]).size:
                 error = max(error, 1.0 if np.isfinite(lost).all() else math.inf)
-    return (
-        Deviation(error, found.compared + count, found.skipped - count) if found.skipped else found
-    )
+    return Deviation(error, found.compared + count, found.skipped - count)
 
 
 def _gaps_and_sizes(wanted: Array, got: Array, slack: float) -> list[tuple[float, float]]:

@@ -47,6 +47,7 @@ class Sampling(NamedTuple):
     signature: str | None
     seed: int
     calls: int  # of each signature
+    signatures: Sequence[PlannedSignature]  # with the sizes that the plan is for
 
 
 def as_reference(file: ModelFile) -> ModelFile:
@@ -58,15 +59,8 @@ def as_reference(file: ModelFile) -> ModelFile:
 class Stimuli:
     """Rounds of calls of a `reference`, each of which calls every chosen entry point once."""
 
-    def __init__(
-        self,
-        reference: ModelFile,
-        signatures: Sequence[PlannedSignature],
-        sampling: Sampling,
-        recorder: Recorder,
-    ) -> None:
-        """The `signatures` have the sizes that the plan is for."""
-        inputs, key, self._seed, self._rounds = sampling
+    def __init__(self, reference: ModelFile, sampling: Sampling, recorder: Recorder) -> None:
+        inputs, key, self._seed, self._rounds, signatures = sampling
         if self._rounds < 1:
             raise InputError(f"--calls: {self._rounds} would compare nothing; ask for 1 or more")
         self._reference, self._recorder = reference, recorder
@@ -198,10 +192,11 @@ def draw_feeds(
     signatures: Sequence[PlannedSignature] | None = None,
 ) -> list[Feed]:
     """As `verify` draws them: rounds that call each entry point, on inputs that give numbers."""
-    stored, sampling = ModelFile.read(source, label), Sampling(inputs, signature, seed, calls)
+    stored = ModelFile.read(source, label)
     with Recorder(stored) as recorder:
         reference, ports = as_reference(stored), signatures or signature_ports(stored.model)
-        results = Stimuli(reference, ports, sampling, recorder).results([])
+        sampling = Sampling(inputs, signature, seed, calls, ports)
+        results = Stimuli(reference, sampling, recorder).results([])
         # Where the usual inputs gave no numbers, better ones come first. The usual ones are then
         # of use only to show what becomes of an infinity.
         count = len(results) if inputs else calls * len({r.feed.key for r in results})

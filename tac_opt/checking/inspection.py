@@ -98,7 +98,7 @@ class Inspector:
 
     def _tests(self, outcome: Outcome) -> Generator[Tested, None, None]:
         loaders, used, clock = self._request.loaders, outcome.file.accelerators, self._clock
-        yield from map(Tested, self._against_input(outcome, self._file))
+        yield from map(Tested, self._against_input(outcome))
 
         def feeds() -> list[Feed]:
             return self._feeds if self._gives_values else []
@@ -117,25 +117,23 @@ class Inspector:
                 device = "GPU" if gpu else "CPU"
                 yield Tested(FileCheck(runtime.name, device, None, detail=runtime.not_run))
 
-    def _against_input(self, outcome: Outcome, file: Path) -> Iterator[FileCheck]:
+    def _against_input(self, outcome: Outcome) -> Iterator[FileCheck]:
         """On the CPU: on the user's samples or on random inputs, and then at other sizes."""
         with self._worker(self._seconds * self._samples) as worker:
             fed = f"on {plural(self._samples, 'sample')}" if self._inputs else "on random inputs"
-            yield (first := self._checked(worker, file, _Run(self._ports, self._inputs, fed)))
+            yield (first := self._checked(worker, _Run(self._ports, self._inputs, fed)))
             for key, shapes, is_kept in other_sizes(outcome.instance) if first.passed else ():
                 entry = find_signature(self._ports, key)
                 ports = [replace(port, shape=[*shapes[port.name]]) for port in entry.inputs]
-                changed = (
-                    new.shape for new, old in zip(ports, entry.inputs, strict=True) if new != old
-                )
+                changed = (port.shape for port in ports if port not in entry.inputs)
                 run = _Run([replace(entry, inputs=ports)], None, f"resized to {next(changed, [])}")
-                check = self._checked(worker, file, run, may_fail=not is_kept)
+                check = self._checked(worker, run, may_fail=not is_kept)
                 yield from [check] * (check.passed is not None)  # the input may only seem to fit
 
-    def _checked(self, worker: Worker, file: Path, run: _Run, may_fail: bool = False) -> FileCheck:
+    def _checked(self, worker: Worker, run: _Run, may_fail: bool = False) -> FileCheck:
         self._clock.report(f"Checking the file on the CPU, {run.words}")
         try:
-            verification = self._compared(worker, file, run)
+            verification = self._compared(worker, self._file, run)
             self._gives_values |= verification.ok or any(c.skipped for c in verification.outputs)
             return _summary(verification, run.words)
         except NativeMemoryError as error:
@@ -152,7 +150,8 @@ class Inspector:
         except TacOptError as error:
             cause = str(failure if is_slow else error).replace(str(self._model), "it")
             return _on_cpu(None, detail=f"the input does not run here {run.words}: {cause}")
-        return _on_cpu(False, detail=f"fails {run.words}: {str(failure).replace(str(file), 'it')}")
+        cause = str(failure).replace(str(self._file), "it")
+        return _on_cpu(False, detail=f"fails {run.words}: {cause}")
 
     def _compared(self, worker: Worker, file: PathLike, run: _Run) -> Verification:
         # The search has measured narrowing on real data. Random inputs would say less.
@@ -166,22 +165,20 @@ class Inspector:
 
     @cached_property
     def _feeds(self) -> list[Feed]:
-        source, label = model_source(self._model), str(self._model)
-        feeds = run_isolated(
-            draw_feeds, source, label, self._inputs, None, 0, self._calls, self._ports
-        )
+        asked = (self._inputs, None, 0, self._calls, self._ports)
+        feeds = run_isolated(draw_feeds, model_source(self._model), str(self._model), *asked)
         return at_stored_sizes(self._request.flow.model, feeds, self._inputs)
 
     def _on_litert_lm(self, outcome: Outcome) -> Iterator[FileCheck]:
         """`CompiledModel` alone cannot run its composites, so only the real thing can judge."""
         container, allowed = split_at_file(self._model)[0], self._request.loaders.allowed
         repacked = self._file.with_name(container.name)
-        lack = (
-            None if litert_lm.is_installed() else f"it is not installed: {litert_lm.HOW_TO_INSTALL}"
-        )
+        lack = None
         if container.suffix.lower() != ".litertlm":
             lack = "it loads only a whole .litertlm"
-        elif lack is None:
+        elif not litert_lm.is_installed():
+            lack = f"it is not installed: {litert_lm.HOW_TO_INSTALL}"
+        else:
             write_deployed(outcome, repacked, self._file)
         for backend in (name for name in ("CPU", "GPU") if name.lower() in (allowed or "cpu gpu")):
             result = partial(FileCheck, LITERT_LM.name, backend)
@@ -198,9 +195,8 @@ class Inspector:
             elif text == expected:
                 yield result(True, detail="it writes the input's text")
             else:
-                yield result(
-                    False, detail="writes other text" if isinstance(text, str) else f"fails: {text}"
-                )
+                detail = "writes other text" if isinstance(text, str) else f"fails: {text}"
+                yield result(False, detail=detail)
 
 
 def _text(file: Path, backend: str, seconds: float) -> str | TacOptError:

@@ -21,15 +21,12 @@ from tac_opt.schemas.plan import MODEL_FILE
 from tac_opt.tflite.reader import read_model
 
 Draw: TypeAlias = Callable[[Path | bytes, str], list[Feed]]  # from a model and its label
+Devices: TypeAlias = Sequence[str] | None
 _ACCELERATORS = ("NPU", "GPU", "CPU")
 
 
 def with_devices(
-    on_cpu: Verification,
-    path: PathLike,
-    checker: Checker,
-    devices: Sequence[str] | None,
-    draw: Draw,
+    on_cpu: Verification, path: PathLike, checker: Checker, devices: Devices, draw: Draw
 ) -> Verification:
     """`devices` take the place of those that a deployed file names."""
     notes, target = list(on_cpu.notes), checker.target
@@ -41,9 +38,7 @@ def with_devices(
         subjects = dict(_functions(path, checker, draw, notes))
     findings = {name: checker.check(subject) for name, subject in subjects.items()}
     outputs = [check for item in findings.items() for check in _checks(*item, len(findings) > 1)]
-    used = [
-        kind for kind in _ACCELERATORS if any(kind in s.accelerators for s in subjects.values())
-    ]
+    asked = {kind for subject in subjects.values() for kind in subject.accelerators}
     if any(finding.in_stages for finding in findings.values()):
         notes.append(
             "The model amplifies rounding, as a choice or an 8-bit layer does. So where an "
@@ -53,9 +48,9 @@ def with_devices(
     result = DeviceVerification(
         target.name,
         target.system,
-        used,
+        [kind for kind in _ACCELERATORS if kind in asked],
         "float16" if checker.float16 else "float32",
-        "GPU" in used and checker.emulates_float16,
+        "GPU" in asked and checker.emulates_float16,
         target.returns_outputs,
         outputs,
         next(problems, None),
@@ -69,9 +64,7 @@ def _checks(name: str, finding: Finding, is_one_of_many: bool) -> list[Check]:
     return [replace(c, name=f"{name}: " * is_one_of_many + c.name) for c in finding.outputs]
 
 
-def _whole_file(
-    path: PathLike, checker: Checker, devices: Sequence[str] | None, draw: Draw
-) -> Subject:
+def _whole_file(path: PathLike, checker: Checker, devices: Devices, draw: Draw) -> Subject:
     file = DeployedFile(path)
     named = [find_device(name, _ACCELERATORS, "--devices") for name in devices or ()]
     asked = tuple(kind for kind in _ACCELERATORS if kind in (named or file.plan.devices) + ["CPU"])
@@ -98,10 +91,8 @@ def _functions(
     kinds = {function.name: runner.plan.kind_of(function.device) for function in functions}
     away = dict.fromkeys(kind for kind in kinds.values() if kind != "CPU")
     lacks = {
-        accelerator: target.lacks(accelerator)
-        if accelerator in _ACCELERATORS
-        else f"no target runs the {accelerator}"
-        for accelerator in away
+        kind: target.lacks(kind) if kind in _ACCELERATORS else f"no target runs the {kind}"
+        for kind in away
     }
     if away and all(lacks.values()):
         raise TargetError(f"--on-devices: {next(iter(lacks.values()))}; choose another --target")
@@ -117,8 +108,5 @@ def _functions(
         model = read_model(runner.path_of(function))
         ops = set(model.subgraphs[0].ops if away else ())
         asked = ON_GPU_ALONE if kind == "GPU" else ("NPU", "CPU") if away else ON_CPU
-        function_feeds = [feed_of(model, values) for values in inputs[function.name]]
-        yield (
-            function.name,
-            Subject(model, asked, model, ops, ops if "GPU" in asked else (), function_feeds),
-        )
+        calls = [feed_of(model, values) for values in inputs[function.name]]
+        yield function.name, Subject(model, asked, model, ops, ops if kind == "GPU" else (), calls)

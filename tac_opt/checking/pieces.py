@@ -5,7 +5,7 @@ a right accelerator. Pieces are therefore compared in stages, which end at such 
 which starts again from the CPU's values.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.checking.reference_forms import in_float16
 from tac_opt.graph.extraction import extract, free_inputs, interfaces, is_fed
 from tac_opt.model import Model, Op, Subgraph, Tensor
-from tac_opt.runtime.samples import random_array
+from tac_opt.runtime.samples import known_or_random
 from tac_opt.runtime.targets.job import Feed, feed_of, make_job
 from tac_opt.runtime.targets.target import Target
 
@@ -59,11 +60,6 @@ def behind(graph: Subgraph, ends: Collection[Tensor]) -> set[Tensor]:
     return reached
 
 
-def tie_breaks(ops: Collection[Op]) -> set[Tensor]:
-    """Equal values may come in any order."""
-    return {tensor for op in ops if op.type == "TOPK_V2" for tensor in op.outputs[1:]}
-
-
 def chosen_values(op: Op, data: Array, positions: Array) -> Array:
     """What an ARG_MAX or ARG_MIN points at. Of equal values, it may point at any."""
     axis = op.integers(1)[0]
@@ -95,13 +91,16 @@ class Pieces:
         self.ops, self._model, self._subgraph, self._feeds = ops, model, subgraph, feeds
         self._ends = set(filter(is_fed, ends))
         self._leaving = set(interfaces(model.subgraphs[subgraph], [ops])[0].outputs)
-        self._values: dict[Tensor, list[Array]] = {}  # by call of the subgraph
         entries = model.entries_by_key()
         self._reaching = [n for n, f in enumerate(feeds) if entries[f.key].subgraph == subgraph]
         self._calls = list(range(len(self._reaching) or 1))
+        self._values: list[dict[Tensor, Array]] = [{} for _ in self._calls]
+        self._float16 = False
 
-    def record(self, reference: Model, host: Target, for_any_piece: bool) -> None:
-        """`reference` is a form of the model with the same activations."""
+    def record(self, reference: Model, host: Target, for_any_piece: bool, float16: bool) -> None:
+        """`reference` is a form of the model with the same activations. With `float16`, pieces
+        are fed values that are rounded to it."""
+        self._float16 = float16
         read = [tensor for op in self.ops for tensor in op.operands if is_fed(tensor)]
         wanted = read if for_any_piece else [*free_inputs(self.ops), *self._ends.intersection(read)]
         taps = list(dict.fromkeys(wanted))
@@ -111,8 +110,7 @@ class Pieces:
         outputs = list(dict.fromkeys([*graphs[self._subgraph].outputs, *taps]))
         graphs[self._subgraph] = replace(graphs[self._subgraph], outputs=outputs)
         results = host.run(make_job(replace(reference, subgraphs=graphs), self._feeds))
-        for position, tensor in enumerate(outputs):
-            self._values[tensor] = [results[call][position] for call in self._reaching]
+        self._values = [dict(zip(outputs, results[call], strict=True)) for call in self._reaching]
 
     def by_call(self) -> Iterator["Pieces"]:
         """After `record`. A fault may depend on values, but one call is enough to show it."""
@@ -120,14 +118,16 @@ class Pieces:
             (one := copy(self))._calls = [call]
             yield one
 
-    def cut(self, ops: Sequence[Op], float16: bool) -> Piece | None:
+    def cut(self, ops: Sequence[Op]) -> Piece | None:
         """None if the ops have no result to compare.
 
         A tensor that the piece also reads is an output only if it left the whole, or ends a
         stage. Any other might bring a fault that the whole does not have.
         """
         made = [tensor for op in ops for tensor in op.outputs if is_fed(tensor)]
-        read, unsure = {tensor for op in ops for tensor in op.operands}, tie_breaks(ops)
+        read = {tensor for op in ops for tensor in op.operands}
+        # Equal values may come in any order.
+        unsure = {tensor for op in ops if op.type == "TOPK_V2" for tensor in op.outputs[1:]}
         kept = self._leaving | self._ends
         outputs = [t for t in made if (t in kept or t not in read) and t not in unsure]
         if not outputs:
@@ -136,15 +136,11 @@ class Pieces:
         origins = {fed: tensor for tensor, fed in copies.items()}
         piece = extract(self._model, reading(copies, ops), outputs)
         inputs = [origins.get(tensor, tensor) for tensor in piece.subgraphs[0].inputs]
-        return Piece(piece, [feed_of(piece, self._inputs(inputs, n, float16)) for n in self._calls])
+        return Piece(piece, [feed_of(piece, self._inputs(inputs, n)) for n in self._calls])
 
-    def _inputs(self, tensors: Iterable[Tensor], call: int, float16: bool) -> list[Array]:
-        random = np.random.default_rng(0)
-        values = [
-            self._values[t][call] if t in self._values else random_array(t.dtype, t.shape, random)
-            for t in tensors
-        ]
-        return [_rounded(v) if float16 and v.dtype == np.float32 else v for v in values]
+    def _inputs(self, tensors: list[Tensor], call: int) -> list[Array]:
+        values = known_or_random(tensors, self._values[call])
+        return [_rounded(v) if self._float16 and v.dtype == np.float32 else v for v in values]
 
 
 def reading(copies: Mapping[Tensor, Tensor], ops: Sequence[Op]) -> list[Op]:
@@ -154,6 +150,5 @@ def reading(copies: Mapping[Tensor, Tensor], ops: Sequence[Op]) -> list[Op]:
 
 def _rounded(values: Array) -> Array:
     """So that both sides decide on equal numbers. What would overflow is left to do so."""
-    with np.errstate(over="ignore"):
-        halves = values.astype(np.float16).astype(np.float32)
+    halves = in_float16(values)
     return np.asarray(np.where(np.isfinite(halves), halves, values))

@@ -43,11 +43,9 @@ class Probe:
         self._inputs = [*graph.inputs, *(copy for copy in copies.values() if copy in read)]
         self._outputs = list(dict.fromkeys([*graph.outputs, *made]))
         probe = replace(graph, ops=ops, inputs=self._inputs, outputs=self._outputs)
-        if changed:
-            piece = piece.with_model(
-                replace(piece.model, subgraphs=[probe, *callees], signatures=[])
-            )
-        self._execution = Execution(piece, {0: self._outputs})
+        rewired = replace(piece.model, subgraphs=[probe, *callees], signatures=[])
+        file = piece.with_model(rewired) if changed else piece
+        self._execution = Execution(file, {0: self._outputs})
         fed = set(self._inputs)
         # Conversions, by result: what they read stands for the same tensor as what they write.
         self._sources = {
@@ -154,11 +152,10 @@ def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
     if (steps := stored.quantization) is None or stored.shape != weights.shape:
         return op
 
-    def load() -> memoryview:
-        rounded = dequantized(stored, quantized(float_values(weights), steps, "int32"))
-        return memoryview(rounded.tobytes())
+    def rounded() -> Array:
+        return dequantized(stored, quantized(float_values(weights), steps, "int32"))
 
-    data = Buffer(4 * weights.elements, load)
+    data = Buffer.lazy(4 * weights.elements, rounded)
     return op.with_tensors({weights: Tensor(weights.name, "float32", weights.shape, data=data)})
 
 

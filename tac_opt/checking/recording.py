@@ -32,10 +32,12 @@ class Result(NamedTuple):
         return _Lazy(self.entry.outputs, self.values.__getitem__)
 
 
-class SpillStore:
-    """A temporary file without a name, so that nothing is left if the process is killed."""
+class Recorder:
+    """For the files that are compared with one `original`, whose size bounds their `memory`."""
 
-    def __init__(self) -> None:
+    def __init__(self, original: ModelFile) -> None:
+        self.memory = memory_for(original)
+        # It has no name, so that nothing is left if the process is killed.
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._end = 0
 
@@ -44,6 +46,17 @@ class SpillStore:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    def replay(
+        self, file: ModelFile, feeds: Sequence[Feed], taps: Iterable[Tensor] = ()
+    ) -> list[Result]:
+        """Makes the calls from a fresh start."""
+        tapped, results = Tapped(file, taps), []
+        with within(self.memory, [tapped]):
+            for feed in feeds:
+                entry, values = tapped.entries[feed.key], self.keep(tapped.stream(*feed))
+                results.append(Result(entry, feed, values, tapped.xnnpack_failure))
+        return results
 
     def keep(self, arrays: Iterable[tuple[Key, Array]]) -> Mapping[Key, Array]:
         """A mapping that reads each array back when it is asked for."""
@@ -67,25 +80,6 @@ class SpillStore:
     def _read(self, start: int) -> Array:
         self._file.seek(start)
         return pickle.load(self._file)  # type: ignore[no-any-return]
-
-
-class Recorder(SpillStore):
-    """For the files that are compared with one `original`, whose size bounds their `memory`."""
-
-    def __init__(self, original: ModelFile) -> None:
-        super().__init__()
-        self.memory = memory_for(original)
-
-    def replay(
-        self, file: ModelFile, feeds: Sequence[Feed], taps: Iterable[Tensor] = ()
-    ) -> list[Result]:
-        """Makes the calls from a fresh start."""
-        tapped, results = Tapped(file, taps), []
-        with within(self.memory, [tapped]):
-            for feed in feeds:
-                entry, values = tapped.entries[feed.key], self.keep(tapped.stream(*feed))
-                results.append(Result(entry, feed, values, tapped.xnnpack_failure))
-        return results
 
 
 def memory_for(original: ModelFile) -> int:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.base import Array
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.state import StateMap, hidden_from_xnnpack, in_file_order, is_unseeded
 from tac_opt.model import Buffer, Model, Op, Tensor
@@ -32,9 +33,7 @@ def repeatable(model: Model) -> Model:
 def _with_resizable_variables(model: Model) -> Model:
     state, graphs = StateMap(model), list(model.subgraphs)
     handles = (op for op in state.ops if op.type == "VAR_HANDLE" and len(op.outputs) == 1)
-    resized = [
-        op for op in handles if any(map(state.may_resize, state.resources_of(op.outputs[0])))
-    ]
+    resized = [h for h in handles if any(map(state.may_resize, state.resources_of(h.outputs[0])))]
     if not resized:
         return model
     hidden = {op: hidden_from_xnnpack(op, graphs) for op in resized}
@@ -124,12 +123,11 @@ def _rounding(source: Tensor, result: Tensor) -> list[Op]:
 
 
 def _rounded_constant(tensor: Tensor) -> Tensor:
-    def load() -> memoryview:
-        with np.errstate(over="ignore"):
-            return memoryview(tensor.values().astype(np.float16).astype(np.float32).tobytes())
+    data = Buffer.lazy(tensor.nbytes, lambda: in_float16(tensor.values()))
+    return replace(tensor, data=data, index=-1) if tensor.is_readable else tensor
 
-    return (
-        replace(tensor, data=Buffer(tensor.nbytes, load), index=-1)
-        if tensor.is_readable
-        else tensor
-    )
+
+def in_float16(values: Array) -> Array:
+    """Rounded to float16, and still stored as float32."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16).astype(np.float32)

@@ -1,7 +1,7 @@
 """From a plan to one whose file is no worse than the input: without the ops at fault, or else
 nearer to the input's own graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,13 +16,11 @@ from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.plan import FileCheck
 
 _MOST_REPAIRS = 3
+Planner = Callable[[Request], Outcome]
 
 
 def right_outcome(
-    request: Request,
-    outcome: Outcome,
-    plan: Callable[[Request], Outcome],
-    inspector: Inspector | None,
+    request: Request, outcome: Outcome, plan: Planner, inspector: Inspector | None
 ) -> tuple[Outcome, Inspection, list[str]]:
     """Also its inspection, and what was wrong with the files before it. Raises MismatchError if
     there is none. `outcome` is what `plan` makes of the `request`."""
@@ -71,9 +69,7 @@ def _inspected(outcome: Outcome, inspector: Inspector | None, diagnoses: bool) -
     return inspector.inspect(outcome, diagnoses) if inspector else Inspection([], [])
 
 
-def _simpler_outcomes(
-    request: Request, plan: Callable[[Request], Outcome], device: str
-) -> Iterator[tuple[str, Outcome]]:
+def _simpler_outcomes(request: Request, plan: Planner, device: str) -> list[tuple[str, Outcome]]:
     """Each with what it does without, the cheapest first. The last has the input's own graph."""
 
     def without(numbers: list[int], base: Request) -> Request:
@@ -94,7 +90,7 @@ def _simpler_outcomes(
     for lack, simpler in requests.items():
         with suppress(InfeasibleError):
             outcomes[lack] = plan(simpler)
-    yield from sorted(outcomes.items(), key=lambda item: item[1].plan.cost.total)
+    return sorted(outcomes.items(), key=lambda item: item[1].plan.cost.total)
 
 
 def _content(outcome: Outcome) -> object:

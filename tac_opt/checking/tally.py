@@ -119,23 +119,15 @@ class Tally:
 
     def _check(self, name: str, judged: bool) -> Check:
         (found, where), counts = self._worst[name], self._counts[name]
-        blanks = [
-            count for t, count in counts.items() if not (count.compared or is_always_empty(t))
-        ]
+        blanks = [c for tensor, c in counts.items() if not (c.compared or is_always_empty(tensor))]
         uncompared = None
         if blanks and (found.ok or not judged):
             where = blanks[0].name
             uncompared = "only NaN or infinity" if blanks[0].skipped else "no value"
-        return Check(
-            name,
-            where,
-            found.error,
-            found.unit,
-            found.tolerance if judged else None,
-            sum(count.compared for count in counts.values()),
-            sum(count.skipped for count in counts.values()),
-            uncompared,
-        )
+        tolerance = found.tolerance if judged else None
+        compared = sum(count.compared for count in counts.values())
+        skipped = sum(count.skipped for count in counts.values())
+        return Check(name, where, found.error, found.unit, tolerance, compared, skipped, uncompared)
 
 
 def tally_outputs(

@@ -11,23 +11,18 @@ import numpy as np
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.deviation import (
-    FLOAT32_TOLERANCE,
-    ROUNDED_TOLERANCE,
-    deviation,
-    exceeds_float16,
-    in_words,
-    with_infinities,
-)
-from tac_opt.checking.pieces import Piece, Pieces, behind, chosen_values, stage_ends
+from tac_opt.checking.deviation import deviation, exceeds_float16, in_words, with_infinities
+from tac_opt.checking.pieces import Pieces, behind, chosen_values, stage_ends
 from tac_opt.checking.reference_forms import as_on_gpu, repeatable, steady
 from tac_opt.checking.tally import Check, named_outputs
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
-from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, make_job
+from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, Outputs, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import FaultKind
 
+FLOAT32_TOLERANCE = 1e-3
+ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
 _LONGEST_CAUSE = 120
 
 
@@ -41,6 +36,7 @@ class Subject:
     accelerated: Collection[Op]  # of those, the ones that are not for the CPU
     on_gpu: Collection[Op]
     feeds: Sequence[Feed]
+    placed: dict[Op, int] = field(default_factory=dict)  # the instance's op that each runs for
     # A lost infinity may do no harm inside a model, so a piece must keep them only if the whole
     # has lost one.
     keeps_infinities: bool = True
@@ -80,9 +76,9 @@ class Checker:
 
     target: Target
     host: Target
-    threads: int
-    float16: bool
-    tolerance: float | None  # without one, it suits the precision
+    threads: int = 1
+    float16: bool = False
+    tolerance: float | None = None  # without one, it suits the precision
 
     @property
     def emulates_float16(self) -> bool:
@@ -113,21 +109,19 @@ class Checker:
         """With no `ops`, they are of the whole model."""
         plain, chosen, found = subject.plain, set(ops), []
         reference = subject.reference(float16=False)
+        float16 = self.float16 and "GPU" in subject.accelerators
         for index, graph in enumerate(plain.subgraphs):
             placed = (op for op in graph.ops if not op.is_weight_op)
             if group := [op for op in placed if op in chosen or not ops]:
                 ends = self._stage_ends(subject, graph)
                 found.append(pieces := Pieces(plain, index, group, subject.feeds, ends))
-                pieces.record(reference, self.host, for_any_piece)
+                pieces.record(reference, self.host, for_any_piece, float16)
         return found
-
-    def cut(self, subject: Subject, pieces: Pieces, ops: Sequence[Op]) -> Piece | None:
-        return pieces.cut(ops, self.float16 and "GPU" in subject.accelerators)
 
     def check_piece(
         self, subject: Subject, pieces: Pieces, ops: Sequence[Op], only_runs: bool = False
     ) -> Finding:
-        if (piece := self.cut(subject, pieces, ops)) is None:
+        if (piece := pieces.cut(ops)) is None:
             return Finding()
         (model, feeds), body = piece, set(piece.model.subgraphs[0].ops)
         on_gpu = body if "GPU" in subject.accelerators else set()
@@ -157,14 +151,10 @@ class Checker:
         halved = self._judged(subject, expected, self._on_cpu(subject, job, float16=True), True)
         if not halved.fault:
             return found
-        return replace(
-            halved,
-            is_emulated=True,
-            real_outputs=found.outputs,
-            detail=f"{halved.detail}, in emulated float16",
-        )
+        detail = f"{halved.detail}, in emulated float16"
+        return replace(halved, detail=detail, is_emulated=True, real_outputs=found.outputs)
 
-    def _expected(self, subject: Subject, job: Job) -> list[list[Array]]:
+    def _expected(self, subject: Subject, job: Job) -> Outputs:
         """The reference has float weights, and may make NaN where the model makes an infinity."""
         expected = self._on_cpu(subject, job, float16=False)
         is_finite = all(np.isfinite(v).all() for v in chain(*expected) if v.dtype.kind == "f")
@@ -175,7 +165,7 @@ class Checker:
                     np.copyto(values, stored, where=np.isinf(stored))
         return expected
 
-    def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> list[list[Array]]:
+    def _on_cpu(self, subject: Subject, job: Job, float16: bool) -> Outputs:
         if (model := subject.reference(float16)) is subject.file:  # which saves writing it again
             return self.host.run(replace(job, accelerators=ON_CPU, threads=1))
         return self.host.run(make_job(model, subject.feeds))
@@ -189,11 +179,7 @@ class Checker:
         return Finding("failure", f"fails: {cause}")
 
     def _judged(
-        self,
-        subject: Subject,
-        expected: list[list[Array]],
-        actual: list[list[Array]],
-        float16: bool,
+        self, subject: Subject, expected: Outputs, actual: Outputs, float16: bool
     ) -> Finding:
         is_rounded = float16 or subject.is_quantized
         usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE

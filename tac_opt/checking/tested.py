@@ -103,10 +103,8 @@ def _is_altered(op: PlacedOp, stored: Op) -> bool:
 def _changed_functions(model: Model, plan: Plan, mismatch: str) -> set[str]:
     """The functions that hold or call an op whose type or form is not the stored one."""
 
-    def interface(signatures: list[PlannedSignature]) -> list[object]:
-        return [
-            (s.key, [(p.name, p.id, p.dtype) for p in s.inputs + s.outputs]) for s in signatures
-        ]
+    def interface(entries: list[PlannedSignature]) -> list[object]:
+        return [(s.key, [(p.name, p.id, p.dtype) for p in s.inputs + s.outputs]) for s in entries]
 
     # A plan may hold only some of the signatures, and then only the subgraphs that they need.
     listed = {signature.key for signature in plan.signatures}

@@ -5,12 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from tac_opt.base import Array
 from tac_opt.graph.extraction import extract, free_inputs, handle_makers, is_fed
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.runtime.samples import random_array
+from tac_opt.runtime.samples import known_or_random
 from tac_opt.runtime.targets.job import ON_CPU, ON_GPU_ALONE, Job, feed_of, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Target
 from tac_opt.transforms.precision.widen import as_float, dequantized, widen
@@ -31,12 +29,8 @@ def workload_of(
     model: Model, ops: list[Op], outputs: Iterable[Tensor], values: Mapping[Tensor, Array]
 ) -> Workload:
     """Inputs that `values` lacks are made up."""
-    random, piece = np.random.default_rng(0), extract(model, ops, outputs)
-    inputs = [
-        values[t] if t in values else random_array(t.dtype, t.shape, random)
-        for t in piece.subgraphs[0].inputs
-    ]
-    return Workload(piece, inputs)
+    piece = extract(model, ops, outputs)
+    return Workload(piece, known_or_random(piece.subgraphs[0].inputs, values))
 
 
 class OpWorkloads:

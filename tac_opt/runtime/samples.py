@@ -12,6 +12,7 @@ from urllib.parse import quote
 import numpy as np
 
 from tac_opt.base import MIB, Array, InputError, PathLike, reporting
+from tac_opt.model import Tensor
 from tac_opt.schemas.plan import PlannedSignature, Port
 from tac_opt.tflite.archive import ZIP_ERRORS
 
@@ -20,8 +21,6 @@ MAX_SAMPLES = 100_000
 _LONGEST_NAME = 16_000  # characters, of which a zip's 65,535 bytes hold any
 # NumPy reads an array's header as Python source.
 _ARRAY_ERRORS = (*ZIP_ERRORS, MemoryError, SyntaxError, TypeError, tokenize.TokenError)
-
-
 Sample: TypeAlias = dict[str, Array]  # by input
 
 
@@ -69,25 +68,32 @@ def _column(array: Array, port: Port, where: str) -> Array:
     if not array.size:
         raise InputError(f"{where}: {port.name!r} is empty; {expected}")
     fits = shape in (array.shape, array.shape[1:], (1, *array.shape[1:]))
-    if not fits or _dtype_of(array) != port.dtype:
-        raise InputError(f"{where}: got {array.dtype}{list(array.shape)}; {expected}")
+    _check_fit(array, port, fits, expected, where)
     samples = array.reshape(-1, *shape)
     if len(samples) > MAX_SAMPLES:
         raise InputError(f"{where}: {len(samples):,} samples; the limit is {MAX_SAMPLES:,}")
     return samples
 
 
-def _dtype_of(array: Array) -> str:
-    return "string" if array.dtype.kind in "SUO" else array.dtype.name
+def _check_fit(array: Array, port: Port, shape_fits: bool, expected: str, where: str) -> None:
+    dtype = "string" if array.dtype.kind in "SUO" else array.dtype.name
+    if not shape_fits or dtype != port.dtype:
+        raise InputError(f"{where}: got {array.dtype}{list(array.shape)}; {expected}")
 
 
 def make_inputs(
     ports: Sequence[Port], path: PathLike | None, random: np.random.Generator
-) -> dict[str, Array]:
+) -> Sample:
     """From the file, if there is one."""
     if path is not None:
         return check_inputs(load_arrays(path), ports, str(path))
     return {port.name: random_array(port.dtype, tuple(port.shape), random) for port in ports}
+
+
+def known_or_random(tensors: Sequence[Tensor], known: Mapping[Tensor, Array]) -> list[Array]:
+    """A value for each tensor. Those that are made up are the same every time."""
+    random = np.random.default_rng(0)
+    return [known[t] if t in known else random_array(t.dtype, t.shape, random) for t in tensors]
 
 
 def random_array(dtype: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
@@ -136,7 +142,7 @@ def _describe_ports(ports: Sequence[Port]) -> str:
     return ", ".join(f"{p.name!r} {p.dtype}{p.shape_signature}" for p in ports) or "no input"
 
 
-def _by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> dict[str, Array]:
+def _by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> Sample:
     """Checks the names. A lone unnamed array serves a lone input."""
     if list(arrays) == ["arr_0"] and len(ports) == 1:
         return {ports[0].name: arrays["arr_0"]}
@@ -149,20 +155,15 @@ def _by_port(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> 
     return dict(arrays)
 
 
-def _check_array(array: Array, port: Port, where: str) -> Array:
-    sizes = zip(array.shape, port.shape_signature, strict=False)
-    fits = array.ndim == len(port.shape) and all(wanted in (size, -1) for size, wanted in sizes)
-    if not fits or _dtype_of(array) != port.dtype:
-        raise InputError(
-            f"{where}: got {array.dtype}{list(array.shape)}; expected {_describe_ports([port])}"
-        )
-    return array
-
-
 def check_inputs(arrays: Mapping[str, Array], ports: Sequence[Port], where: str) -> Sample:
     """The arrays by port, if their names, types and shapes fit."""
-    named = _by_port(arrays, ports, where)
-    return {port.name: _check_array(np.asarray(named[port.name]), port, where) for port in ports}
+    named, checked = _by_port(arrays, ports, where), {}
+    for port in ports:
+        array = checked[port.name] = np.asarray(named[port.name])
+        sizes = zip(array.shape, port.shape_signature, strict=False)
+        fits = array.ndim == len(port.shape) and all(wanted in (size, -1) for size, wanted in sizes)
+        _check_fit(array, port, fits, f"expected {_describe_ports([port])}", where)
+    return checked
 
 
 def save_arrays(arrays: Mapping[str, Array], file: BinaryIO) -> None:

@@ -19,7 +19,6 @@ from tac_opt.checking.target_check import Checker, Finding
 from tac_opt.formulation.cost_file import listed_faults
 from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request, with_faults
-from tac_opt.hardwares.hardware import Hardware
 from tac_opt.measure.overheads import launch_and_upload_workloads
 from tac_opt.measure.tuning.paired_timing import Timing, measured_us, race, time_alone
 from tac_opt.measure.tuning.posterior import Observation, Posterior
@@ -157,20 +156,18 @@ class Tuner:
         return not is_over
 
     def _time_overheads(self) -> None:
-        for number, backend in steered_devices(self.request.devices).items():
-            if number not in self.request.failures:
-                device = self.request.devices[number]
-                self._clock.report(f"Timing the {device.name}'s launch and transfers")
-                self._observe_overheads(device, backend.accelerator)
-
-    def _observe_overheads(self, device: Hardware, accelerator: str) -> None:
         checker, copies = self.checker, self.checker.target.times_copies
-        for workload in launch_and_upload_workloads()[: 1 + copies]:
-            job = workload.job((accelerator, "CPU"), checker.threads, checker.float16)
-            parts = overhead_parts(device, workload.inputs[0].nbytes if copies else None)
-            with suppress(*JOB_FAILURES):
-                time_alone(checker.target, job, timing := Timing())
-                self._overheads.append(Observation(parts, median(timing.batches), _PROBE_ERROR))
+        for number, backend in steered_devices(self.request.devices).items():
+            if number in self.request.failures:
+                continue
+            device = self.request.devices[number]
+            self._clock.report(f"Timing the {device.name}'s launch and transfers")
+            for workload in launch_and_upload_workloads()[: 1 + copies]:
+                job = workload.job((backend.accelerator, "CPU"), checker.threads, checker.float16)
+                parts = overhead_parts(device, workload.inputs[0].nbytes if copies else None)
+                with suppress(*JOB_FAILURES):
+                    time_alone(checker.target, job, timing := Timing())
+                    self._overheads.append(Observation(parts, median(timing.batches), _PROBE_ERROR))
 
     def _most_promising(self, posterior: Posterior) -> TrialFile | None:
         """Of the optima under the likeliest prices, and under others that might be true."""
@@ -182,9 +179,8 @@ class Tuner:
         edge = (us or 0) / (posterior.predict(best.parts) or 1)
         for draws in _BOLDNESS:
             for boldness in draws:
-                self._solve(
-                    posterior.draw(boldness), Clock(min(self._clock.remaining, _DRAW_SECONDS))
-                )
+                brief = Clock(min(self._clock.remaining, _DRAW_SECONDS))
+                self._solve(posterior.draw(boldness), brief)
             fresh = [trial for trial in self._pool.values() if not self._tried(trial.key)]
             gains = {t: posterior.expected_gain(t.parts, best.parts, edge) for t in fresh}
             if max(gains.values(), default=0) > _WORTH_A_TRIAL:
@@ -222,7 +218,7 @@ class Tuner:
         self._clock.report(f"Trying {name}")
         found, is_stock = trial.found, trial.baseline is not None
         outcome = materialize(found, [""] * len(found.best.sites))
-        subject, placed = subject_of(outcome, self._feeds, is_stock)
+        subject = subject_of(outcome, self._feeds, is_stock)
         job = self.checker.job(subject.file, subject.accelerators, self._feeds)
         finding = self.checker.check(subject, job)
         is_right_plan, target = not (finding.fault or trial.baseline), self.checker.target
@@ -241,7 +237,7 @@ class Tuner:
         except JOB_FAILURES as error:
             attempt.finding, attempt.timing = self.checker.failure(error), Timing()
         if attempt.finding.fault:
-            attempt.failure = Failure(name, found, is_stock, subject, placed, attempt.finding)
+            attempt.failure = Failure(name, found, is_stock, subject, attempt.finding)
         us = self.measured()[-1]
         words = attempt.finding.detail or (f"takes {amount(us)} µs" if us else "runs")
         self._clock.report(f"{name} {words}")

@@ -22,13 +22,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.base import Array, first_few
+from tac_opt.base import first_few
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import NativeError
 from tac_opt.base.processes import Exit, last_line, run_to_end
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.runtime.engines import DeviceUnavailable, RuntimeFailure
-from tac_opt.runtime.targets.job import Call, Job, one_op_job
+from tac_opt.runtime.targets.job import Call, Job, Outputs, one_op_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 
 HOME = "/data/local/tmp"
@@ -118,7 +118,7 @@ class AndroidTarget(Target):
                 "with --devices GPU"
             ) from None
 
-    def run(self, job: Job) -> list[list[Array]]:
+    def run(self, job: Job) -> Outputs:
         self._push([job])
         for call in job.calls[: job.timed]:
             self._benchmark(job, call, 0, 0)

@@ -11,13 +11,13 @@ from inspect import getsource
 from itertools import count
 from typing import Any
 
-from tac_opt.base import Array, TacOptError
+from tac_opt.base import TacOptError
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import NativeError
 from tac_opt.base.processes import Exit, Supervisor, last_line
 from tac_opt.runtime.engines import DeviceUnavailable, RuntimeFailure
 from tac_opt.runtime.targets import wire
-from tac_opt.runtime.targets.job import Job
+from tac_opt.runtime.targets.job import Job, Outputs
 from tac_opt.runtime.targets.target import Pace, Patience, Target
 
 _PYTHON = "python3"
@@ -58,7 +58,7 @@ class LocalTarget(Target):
         self._connect()
         return self._system
 
-    def run(self, job: Job) -> list[list[Array]]:
+    def run(self, job: Job) -> Outputs:
         self._loaded.pop(job, None)
         return list(self._ask({"run": self._load([job])[0]})["outputs"])
 

@@ -15,6 +15,7 @@ from tac_opt.tflite.writer import model_bytes
 
 ON_CPU = ("CPU",)
 ON_GPU_ALONE = ("GPU",)  # which fails unless the GPU takes every op
+Outputs = list[list[Array]]  # by call, in the order of its subgraph
 
 
 class Feed(NamedTuple):
@@ -65,16 +66,10 @@ def make_job(
         entry = entries[key]
         graph = written.subgraphs[entry.subgraph]
         given = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
-        calls.append(
-            Call(
-                [given[t] if t in given else np.zeros(t.shape, t.dtype) for t in graph.inputs],
-                key if key in keys else "",
-                keys.index(key) if key in keys else 0,
-                entry.subgraph,
-                [tensor.index for tensor in graph.inputs],
-                [tensor.index for tensor in graph.outputs],
-            )
-        )
+        values = [given[t] if t in given else np.zeros(t.shape, t.dtype) for t in graph.inputs]
+        stored_key, signature = (key, keys.index(key)) if key in keys else ("", 0)
+        fed, read = ([t.index for t in ports] for ports in (graph.inputs, graph.outputs))
+        calls.append(Call(values, stored_key, signature, entry.subgraph, fed, read))
     timed, stateful = len({feed.key for feed in feeds}), bool(stateful_subgraphs(model))
     return Job(content, tuple(accelerators), calls, timed, stateful, threads, float16)
 

@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from tac_opt.base import Array, Clock
+from tac_opt.base import Clock
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.model import Op, Tensor
 from tac_opt.runtime.engines import RuntimeFailure
-from tac_opt.runtime.targets.job import ON_GPU_ALONE, Job, one_op_job
+from tac_opt.runtime.targets.job import ON_GPU_ALONE, Job, Outputs, one_op_job
 
 JOB_FAILURES = (RuntimeFailure, NativeError)  # after which a target takes the next job
 _BEYOND_FLOAT16 = 300.0  # when squared
@@ -78,7 +78,7 @@ class Target(ABC):
         """Its processor and runtime, in words."""
 
     @abstractmethod
-    def run(self, job: Job) -> list[list[Array]]:
+    def run(self, job: Job) -> Outputs:
         """The outputs of each call, from a fresh start; none unless it `returns_outputs`."""
 
     @abstractmethod
@@ -110,7 +110,7 @@ class Target(ABC):
         return str(failure).replace("this machine", self.name)
 
     @cached_property
-    def _squared(self) -> list[list[Array]] | str:
+    def _squared(self) -> Outputs | str:
         """What the GPU makes of one op, or why it fails."""
         x, y = (Tensor(name, "float32", (1, 4)) for name in "xy")
         square, value = Op("SQUARE", (x,), (y,)), np.full(x.shape, _BEYOND_FLOAT16, np.float32)
