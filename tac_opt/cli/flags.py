@@ -21,6 +21,11 @@ def option(usage: str, meaning: str, *names: str, **settings: Any) -> Decorator:
     return click.option(flag, *names, metavar=metavar or None, help=meaning, **settings)
 
 
+def opt_out(flag: str, meaning: str, name: str) -> Decorator:
+    """A flag that turns off the setting `name`."""
+    return option(flag, meaning, name, flag_value=False, default=True, show_default=False)
+
+
 def _repeated(usage: str, meaning: str, name: str, parse: Callable[[Texts], object]) -> Decorator:
     return option(usage, meaning, name, multiple=True, callback=lambda _, __, texts: parse(texts))
 
@@ -134,14 +139,7 @@ solving = _together(
     input_shapes,
     option("--signature KEY", "Plan and export only this signature."),
     option("--keep-types", "Every op keeps its stored inference type.", is_flag=True),
-    option(
-        "--no-rewrites",
-        "Every op keeps its form.",
-        "rewrites",
-        flag_value=False,
-        default=True,
-        show_default=False,
-    ),
+    opt_out("--no-rewrites", "Every op keeps its form.", "rewrites"),
     option("--lossy-rewrites", "Also allow rewrites that lose accuracy.", is_flag=True),
     option("--calibration FILE.npz", "Sample inputs; lets float ops narrow."),
     option(
@@ -174,11 +172,4 @@ outputs = _together(
         type=float,
     ),
 )
-no_check = option(
-    "--no-check",
-    "Deploy without running the file.",
-    "check",
-    flag_value=False,
-    default=True,
-    show_default=False,
-)
+no_check = opt_out("--no-check", "Deploy without running the file.", "check")

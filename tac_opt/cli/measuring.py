@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +16,8 @@ from tac_opt.cli import flags, terminal
 from tac_opt.cli.flags import option
 
 if TYPE_CHECKING:
+    from tac_opt.measure.measurement import Measurement
+    from tac_opt.model import Model, Shape
     from tac_opt.schemas.costs import Costs, DeviceCosts
 
 
@@ -57,56 +59,17 @@ _SECONDS = click.FloatRange(0, 1e6, min_open=True)
 @_number("--clock-mhz MHZ", "With --vela: the NPU's clock.", click.FloatRange(1, 1e5), 500)
 @option("--qualcomm", "Take the NPU's op support from Qualcomm's compiler.", is_flag=True)
 @option("--chip NAME", "With --qualcomm: the Snapdragon's number.", default="SM8750")
-def measure(
-    model: str,
-    output: str,
-    named: str | None,
-    merge: bool,
-    input_shapes: dict[str, tuple[int, ...]],
-    target: str,
-    remote_python: str | None,
-    gpu_precision: str,
-    threads: int,
-    op_time_limit: float,
-    profile: str | None,
-    vela: bool,
-    accelerator_config: str,
-    clock_mhz: float,
-    qualcomm: bool,
-    chip: str,
-) -> None:
+def measure(model: str, output: str, named: str | None, merge: bool, **options: Any) -> None:
     """Time each op, import a phone's times, or ask an NPU's compiler, for solve --costs."""
     from tac_opt.runtime.true_shapes import read_sized_model
 
-    devices = None if named is None else _device_names(named)
-    _check_flags(devices, {"--import": profile is not None, "--vela": vela, "--qualcomm": qualcomm})
-    _check_output(output, [model, profile])
-    graph = read_sized_model(model, input_shapes)
-    costs = _starting_costs(model, input_shapes, output if merge else None)
+    devices, shapes = None if named is None else _device_names(named), options["input_shapes"]
+    _check_flags(devices)
+    _check_output(output, [model, options["profile"]])
+    graph = read_sized_model(model, shapes)
+    costs = _starting_costs(model, shapes, output if merge else None)
     with terminal.live_status("Reading", has_bar=True) as shown:
-        progress = shown or (lambda *_: None)
-        if profile is not None:
-            from tac_opt.measure.importer.imported import import_profile
-
-            measurement = import_profile(graph, profile, devices[0] if devices else "CPU")
-        elif vela or qualcomm:
-            from tac_opt.backends.registry import toolchains
-            from tac_opt.measure.compiled import ask_compiler
-
-            name, chip = ("vela", accelerator_config) if vela else ("qualcomm", chip)
-            tools = toolchains()[name]
-            compiler = tools.compiler(chip, op_time_limit, f"--{name}", megahertz=clock_mhz)
-            measurement = ask_compiler(graph, compiler, progress)
-        else:
-            from tac_opt.measure.stopwatch import Stopwatch
-            from tac_opt.measure.timed import measure_on
-            from tac_opt.runtime.targets.opening import open_target
-            from tac_opt.runtime.targets.target import Patience
-
-            patience = Patience(op_time_limit, "see --op-time-limit")
-            with open_target(target, remote_python, patience) as machine:
-                stopwatch = Stopwatch(machine, threads, gpu_precision == "float16")
-                measurement = measure_on(stopwatch, graph, devices, progress)
+        measurement = _measured(graph, devices, options, shown or (lambda *_: None))
     terminal.warn(measurement.warnings)
     costs.devices |= measurement.devices
     if terminal.write_json(output, costs):
@@ -115,9 +78,38 @@ def measure(
         click.echo(printable(f"Wrote {output}"))
 
 
-def _check_flags(devices: list[str] | None, sources: dict[str, bool]) -> None:
+def _measured(
+    model: Model, devices: list[str] | None, options: dict[str, Any], progress: Progress
+) -> Measurement:
+    """From the source that the `options` name."""
+    if (profile := options["profile"]) is not None:
+        from tac_opt.measure.importer.imported import import_profile
+
+        return import_profile(model, profile, devices[0] if devices else "CPU")
+    seconds = options["op_time_limit"]
+    if options["vela"] or options["qualcomm"]:
+        from tac_opt.backends.registry import toolchains
+        from tac_opt.measure.compiled import ask_compiler
+
+        name, chip = ("vela", "accelerator_config") if options["vela"] else ("qualcomm", "chip")
+        tools, megahertz = toolchains()[name], options["clock_mhz"]
+        compiler = tools.compiler(options[chip], seconds, f"--{name}", megahertz=megahertz)
+        return ask_compiler(model, compiler, progress)
+    from tac_opt.measure.stopwatch import Stopwatch
+    from tac_opt.measure.timed import measure_on
+    from tac_opt.runtime.targets.opening import open_target
+    from tac_opt.runtime.targets.target import Patience
+
+    patience = Patience(seconds, "see --op-time-limit")
+    with open_target(options["target"], options["remote_python"], patience) as machine:
+        stopwatch = Stopwatch(machine, options["threads"], options["gpu_precision"] == "float16")
+        return measure_on(stopwatch, model, devices, progress)
+
+
+def _check_flags(devices: list[str] | None) -> None:
     given = flags.is_given
-    source, *others = [flag for flag, is_given in sources.items() if is_given] or [""]
+    sources = {"--import": "profile", "--vela": "vela", "--qualcomm": "qualcomm"}
+    source, *others = [flag for flag, name in sources.items() if given(name)] or [""]
     if others:
         raise InputError(f"{source} and {others[0]} are two sources; run each alone, with --merge")
     if source == "--import" and devices and len(devices) > 1:
@@ -141,9 +133,7 @@ def _check_output(output: str, inputs: list[str | None]) -> None:
             raise InputError(f"{output}: cannot write; name a file in a folder that exists")
 
 
-def _starting_costs(
-    model: str, input_shapes: dict[str, tuple[int, ...]], existing: str | None
-) -> Costs:
+def _starting_costs(model: str, input_shapes: dict[str, Shape], existing: str | None) -> Costs:
     from tac_opt.formulation.cost_file import file_sha256, load_costs
     from tac_opt.schemas.costs import Costs
 

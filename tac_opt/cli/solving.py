@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import click
 
@@ -16,6 +15,7 @@ from tac_opt.base.errors import GateError, TargetError
 from tac_opt.base.files import real_path, split_at_file
 from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
+from tac_opt.cli.flags import opt_out, option
 from tac_opt.schemas.settings import (
     DEFAULT_RUN_SECONDS,
     DEFAULT_TRIALS,
@@ -32,8 +32,7 @@ if TYPE_CHECKING:
 _EXPLORER_VIEWS = ("device", "cost")
 
 
-@dataclass(frozen=True)
-class _Outputs:
+class _Outputs(NamedTuple):
     """The values of `flags.outputs`, but for those that are settings too."""
 
     json_path: str | None
@@ -62,7 +61,7 @@ def solve(model: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("model")
-@flags.option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True)
+@option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True)
 @flags.solving
 @flags.outputs
 @flags.no_check
@@ -77,19 +76,10 @@ def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
 @flags.tolerance
 @flags.threads
 @flags.seed
-@flags.option(
-    "--max-trials N", "Right files to time.", type=click.IntRange(1), default=DEFAULT_TRIALS
-)
-@flags.option(
-    "--no-timing",
-    "Trust the prices, and keep the cheapest plan that is right.",
-    "timing",
-    flag_value=False,
-    default=True,
-    show_default=False,
-)
-@flags.option("--save-costs FILE", "For the corrected prices; else beside the deployed file.")
-@flags.option(
+@option("--max-trials N", "Right files to time.", type=click.IntRange(1), default=DEFAULT_TRIALS)
+@opt_out("--no-timing", "Trust the prices, and keep the cheapest plan that is right.", "timing")
+@option("--save-costs FILE", "For the corrected prices; else beside the deployed file.")
+@option(
     "--run-time-limit SECONDS",
     "Give up on a file that runs longer.",
     type=float,
@@ -121,7 +111,7 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
 
 def _checked_outputs(model: str, options: dict[str, Any], others: list[Path]) -> _Outputs:
     """Takes them out of the `options`."""
-    outputs = _Outputs(*(options.pop(field.name) for field in fields(_Outputs)))
+    outputs = _Outputs(*(options.pop(name) for name in _Outputs._fields))
     settings = cast(Settings, options)
     if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
         raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
