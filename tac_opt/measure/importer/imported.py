@@ -8,25 +8,19 @@ from tac_opt.base import InputError, PathLike, amount, first_few, plural
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.pricing import work_of
-from tac_opt.measure.importer.delegate_kernels import WEIGHTED, Engine
-from tac_opt.measure.importer.nodes import COMPOSITE, Node, placed_ops
-from tac_opt.measure.importer.profile_rows import (
-    REMEDY,
-    OtherModelError,
-    Profile,
-    Row,
-    read_profile,
-)
-from tac_opt.measure.importer.row_places import RepeatedRowError
+from tac_opt.measure.importer.kernels import WEIGHTED, Engine
+from tac_opt.measure.importer.nodes import Node, placed_ops
+from tac_opt.measure.importer.profile_rows import REMEDY, Profile, ProfileError, Row, read_profile
 from tac_opt.measure.importer.trace import Trace, trace_of
 from tac_opt.measure.measurement import Measurement, op_costs
-from tac_opt.model import Model, Op
+from tac_opt.model import COMPOSITE, Model, Op
 from tac_opt.schemas.costs import DeviceCosts, Verdict
 from tac_opt.transforms.precision.widen import can_widen
 
 _ACCELERATORS = ("GPU", "NPU", "NNAPI")
 _NOTABLE_SHARE = 0.01
 _LEFT = Verdict(refusal="the delegate left it on the CPU when it was profiled")
+_Found = tuple[dict[Op, Verdict], list[str]]  # with warnings
 
 
 def import_profile(model: Model, path: PathLike, device: str) -> Measurement:
@@ -36,10 +30,8 @@ def import_profile(model: Model, path: PathLike, device: str) -> Measurement:
         raise InputError(f"{path}: no per-op rows of regular runs; {REMEDY}")
     try:
         trace = trace_of(model, profile.rows)
-    except OtherModelError as error:
-        raise InputError(f"{path}: not a whole profile of this model: {error}") from None
-    except RepeatedRowError as error:
-        raise InputError(f"{path}: {error}; import one run at a time") from None
+    except ProfileError as error:
+        raise InputError(f"{path}: {error}") from None
 
     threads = None
     if device != "CPU" and Engine.ACCELERATOR in map(trace.engine_of, trace.rows):
@@ -54,9 +46,7 @@ def import_profile(model: Model, path: PathLike, device: str) -> Measurement:
     return Measurement({device: costs}, warnings)
 
 
-def _of_cpu(
-    model: Model, trace: Trace, profile: Profile, path: PathLike, device: str
-) -> tuple[dict[Op, Verdict], list[str]]:
+def _of_cpu(model: Model, trace: Trace, profile: Profile, path: PathLike, device: str) -> _Found:
     warnings = []
     if device != "CPU":
         has_xnnpack = Engine.XNNPACK in map(trace.engine_of, trace.rows)
@@ -80,7 +70,7 @@ def _of_cpu(
     return verdicts, warnings + _about(model, blank, f"no {device} figure for")
 
 
-def _of_accelerator(model: Model, trace: Trace, device: str) -> tuple[dict[Op, Verdict], list[str]]:
+def _of_accelerator(model: Model, trace: Trace, device: str) -> _Found:
     rows = [row for row in trace.rows if trace.engine_of(row) is Engine.ACCELERATOR]
     verdicts = _proven_support(trace)
     blank = {op for op, verdict in verdicts.items() if verdict.refusal is None}

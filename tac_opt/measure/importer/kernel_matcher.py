@@ -6,14 +6,7 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
-from tac_opt.measure.importer.delegate_kernels import (
-    LOOKUP,
-    WEIGHTED,
-    Engine,
-    is_tabulated,
-    kinds_of,
-    recipe_of,
-)
+from tac_opt.measure.importer.kernels import LOOKUP, WEIGHTED, Engine, is_tabulated, recipe_of
 from tac_opt.measure.importer.nodes import Node
 from tac_opt.measure.importer.profile_rows import Row
 
@@ -78,15 +71,15 @@ class KernelMatcher:
         """Ties one call of the row that fits best. A lone row may be certain to have run here."""
         last = self._last[-1] if self._last else None
         for row in rows:
-            if last and self._awaits(last, kinds_of(row)[0], engine):
+            if last and self._awaits(last, row.kinds[0], engine):
                 return self._record(row, last, engine)
-        matches = [(self._next(kinds_of(row)[0], engine, self._cursor), row) for row in rows]
+        matches = [(self._next(row.kinds[0], engine, self._cursor), row) for row in rows]
         if found := [(match, row) for match, row in matches if match]:
             best, row = min(found, key=lambda pair: pair[0][:4])
             return self._record(row, self._advance(best, engine), engine)
         if not is_certain:
             return None
-        row, kind = rows[0], kinds_of(rows[0])[0]
+        row, kind = rows[0], rows[0].kinds[0]
         if last and kind not in WEIGHTED and kind in self.recipes[engine][last].kinds:
             return self._record(row, last, engine)
         match = self._next(kind, engine, 0, past_builtins=kind in WEIGHTED)
@@ -185,7 +178,7 @@ class KernelMatcher:
                     return
 
     def _record(self, row: Row, node: Node, engine: Engine) -> Row:
-        first, *rest = kinds_of(row)
+        first, *rest = row.kinds
         self.made.setdefault(node, []).append(first)
         self._last = chain = [node]
         if first == LOOKUP:

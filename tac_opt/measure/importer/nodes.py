@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from tac_opt.model import Model, Op, Subgraph, Tensor
+from tac_opt.model import COMPOSITE, Model, Op, Subgraph, Tensor
 
-COMPOSITE = "STABLEHLO_COMPOSITE"
 _MAX_NODES = 200_000  # nested composites can double the count at each level
 _CONTROL_FLOW = ("IF", "WHILE", "CALL_ONCE")
 

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from tac_opt.base import MIB, InputError, PathLike, read_bytes, shorten
 from tac_opt.base.files import decode
+from tac_opt.measure.importer.kernels import Engine, kernel_engine, kernel_kinds
 
 MAX_IMPORT_BYTES = 32 * MIB
 REMEDY = "make one with benchmark_model --enable_op_profiling=true"
@@ -34,8 +35,12 @@ _THREADS = re2.compile(r"(?i)(?:num threads|#threads used for cpu inference): *\
 _NOT_DELEGATED = re2.compile(r"(?i)will not be executed by the delegate|no operations will run on")
 
 
-class OtherModelError(Exception):
-    """The profile contradicts the model."""
+class ProfileError(Exception):
+    """The rows cannot be those of one run of the model."""
+
+
+def other_model(cause: str) -> ProfileError:
+    return ProfileError(f"not a whole profile of this model: {cause}")
 
 
 @dataclass(slots=True, eq=False)
@@ -79,9 +84,27 @@ class Row:
         """The names between the brackets."""
         return self.name.rpartition("]")[0][1:]
 
+    @property
+    def engine(self) -> Engine:
+        """Whose kernel or partition it is."""
+        if self.is_kernel:
+            return kernel_engine(self._tag)
+        return Engine.XNNPACK if "xnnpack" in self.op_type else Engine.ACCELERATOR
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return kernel_kinds(self._tag)
+
+    @property
+    def _label(self) -> str:
+        return self.name if self.name[:9].casefold() == "delegate/" else self.type
+
+    @property
+    def _tag(self) -> str:
+        return self._label[9:].casefold().partition(":")[0]
+
     def describe(self) -> str:
-        label = self.name if self.name[:9].casefold() == "delegate/" else self.type
-        return f"{self.place} {shorten(label)!r}"
+        return f"{self.place} {shorten(self._label)!r}"
 
 
 class Profile(NamedTuple):

@@ -8,18 +8,15 @@ from dataclasses import replace
 from itertools import islice, product
 
 from tac_opt.base import shorten
-from tac_opt.measure.importer.delegate_kernels import engine_of, kinds_of, recipe_of
-from tac_opt.measure.importer.nodes import COMPOSITE, Node, nodes_of
-from tac_opt.measure.importer.profile_rows import OtherModelError, Row
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.measure.importer.kernels import recipe_of
+from tac_opt.measure.importer.nodes import Node, nodes_of
+from tac_opt.measure.importer.profile_rows import ProfileError, Row, other_model
+from tac_opt.model import COMPOSITE, Model, Op, Tensor
 
 _ALTERED = str.maketrans(',;"', "   ")
+_ONE_RUN = "import one run at a time"
 _MAX_CHOICES = 32
 _CLOCK_MS = 0.0015  # two roundings to whole microseconds
-
-
-class RepeatedRowError(Exception):
-    """Two rows time the same op."""
 
 
 def bare(names: str) -> str:
@@ -59,11 +56,11 @@ def tie_builtins(
             if has_composites and (row.number is None or row.number >= len(ops)):
                 continue  # the numbers of inlined ops vary with what a delegate took whole
             actual = found[0].op.describe(subgraph) if found else "no such op"
-            raise OtherModelError(
+            raise other_model(
                 f"{row.describe()} is {shorten(row.name)!r}, where the model has {actual}"
             )
         if (first := tied.setdefault(found[0], row)) is not row:
-            raise RepeatedRowError(f"{first.place} and {row.place} time the same op")
+            raise ProfileError(f"{first.place} and {row.place} time the same op; {_ONE_RUN}")
     return {row: node for node, row in tied.items()}
 
 
@@ -75,7 +72,7 @@ def check_partitions(model: Model, rows: list[Row]) -> None:
     for row in rows:
         label = bare(row.outputs) if row.is_partition and row.name.startswith("[") else ""
         if label and not any(label[:length] in names for length in lengths):
-            raise OtherModelError(f"it has no tensor {shorten(row.outputs)!r} ({row.place})")
+            raise other_model(f"it has no tensor {shorten(row.outputs)!r} ({row.place})")
 
 
 def _is_flex(row: Row, op: Op) -> bool:
@@ -108,13 +105,12 @@ def _labels(model: Model, subgraph: int, op: Op) -> tuple[set[str], bool]:
     return labels, all(borrowed)
 
 
-def is_flat(rows: list[Row]) -> bool:
-    """Whether the rows are those of LiteRT's own summary, which names no subgraph."""
-    return all(r.subgraph == 0 and r.outputs.casefold() in ("builtin", "delegate") for r in rows)
-
-
 def readings(model: Model, rows: list[Row]) -> Iterator[list[Row]]:
-    """The rows with subgraphs, for each signature and each choice of branches that may have run."""
+    """The rows with their subgraphs. LiteRT's own summary names none, so it has a reading for each
+    signature and each choice of branches that may have run."""
+    if any(row.subgraph or row.outputs.casefold() not in ("builtin", "delegate") for row in rows):
+        yield rows
+        return
     callers = [op for _, op in model.all_ops() if op.called_subgraphs and op.type != COMPOSITE]
     entries = dict.fromkeys(signature.subgraph for signature in model.entries())
     choices = (dict(zip(callers, one, strict=True)) for one in product(*map(_callees, callers)))
@@ -164,7 +160,7 @@ class _Frame:
 
     def fits(self, row: Row) -> bool:
         number, last = row.number or 0, self._last
-        if row.is_kernel and last and last.is_kernel and engine_of(last) is engine_of(row):
+        if row.is_kernel and last and last.is_kernel and last.engine is row.engine:
             step = number - (last.number or 0)
             return step == 1 or (step > 1 and self._could_make(row))
         if row.is_kernel:
@@ -179,7 +175,7 @@ class _Frame:
         """Whether more of its ops could make such a kernel than have done so."""
         if (row.type, row.name) in self._kernels:
             return False
-        kind, engine, able = kinds_of(row)[0], engine_of(row), 0
+        kind, engine, able = row.kinds[0], row.engine, 0
         for node in self._rowless.values():
             recipe = recipe_of(node, engine)
             able += any(kind in kinds for kinds in (recipe.before, recipe.after, *recipe.steps))
@@ -193,7 +189,7 @@ class _Frame:
         self._last = row
         if row.is_kernel:
             self._kernels.add((row.type, row.name))
-            self._made[kinds_of(row)[0]] += 1
+            self._made[row.kinds[0]] += 1
             return None
         node = self._rowless.pop(row.number or 0, None)
         return node.op if node else None

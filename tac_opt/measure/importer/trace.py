@@ -9,26 +9,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from tac_opt.base import first_few, plural
-from tac_opt.measure.importer.delegate_kernels import (
-    TRANSFER,
-    WEIGHTED,
-    Engine,
-    engine_of,
-    is_attention,
-    kinds_of,
-)
 from tac_opt.measure.importer.kernel_matcher import KernelMatcher
-from tac_opt.measure.importer.nodes import COMPOSITE, Node, nodes_of, placed_ops
-from tac_opt.measure.importer.profile_rows import INTERNAL, OtherModelError, Row
-from tac_opt.measure.importer.row_places import (
-    RepeatedRowError,
-    bare,
-    check_partitions,
-    is_flat,
-    readings,
-    tie_builtins,
-)
-from tac_opt.model import Model
+from tac_opt.measure.importer.kernels import TRANSFER, WEIGHTED, Engine, is_attention
+from tac_opt.measure.importer.nodes import Node, nodes_of, placed_ops
+from tac_opt.measure.importer.profile_rows import INTERNAL, ProfileError, Row, other_model
+from tac_opt.measure.importer.row_places import bare, check_partitions, readings, tie_builtins
+from tac_opt.model import COMPOSITE, Model
 
 _MAX_HOLES = 2  # numbers in a row at which no kernel fits, before a partition counts as over
 
@@ -48,7 +34,7 @@ class Trace:
     def engine_of(self, row: Row) -> Engine | None:
         """None stands for the interpreter's own kernels and steps."""
         is_builtin = row in self.builtins or "flex" in row.op_type
-        return engine_of(row) if (row.is_kernel or row.is_partition) and not is_builtin else None
+        return row.engine if (row.is_kernel or row.is_partition) and not is_builtin else None
 
 
 @dataclass(eq=False)
@@ -67,11 +53,11 @@ class _Replay:
         # A loop multiplies every row's calls, and so does LiteRT's own summary of several runs.
         passes = max(min(row.calls for row in builtins or rows), 1)
         self._untied = {row: max(round(row.calls / passes), 1) for row in kernels}
-        self._kernels = [row for row in kernels if kinds_of(row) != (TRANSFER,)]
+        self._kernels = [row for row in kernels if row.kinds != (TRANSFER,)]
         steps = list(_steps(rows, builtins, set(self._kernels)))
         self._steps = steps[: len(nodes) + 1]  # each takes an op, so further ones cannot be tied
         self._partitions = [step for step in self._steps if isinstance(step, _Partition)]
-        self._engines = {*(p.engine for p in self._partitions), *map(engine_of, self._kernels)}
+        self._engines = {p.engine for p in self._partitions} | {r.engine for r in self._kernels}
         self._matcher = KernelMatcher(nodes, set(builtins.values()), self._engines)
         # The rows that have calls left for later partitions, by number.
         self._shared: dict[Engine, dict[int, list[Row]]] = {engine: {} for engine in Engine}
@@ -137,7 +123,7 @@ class _Replay:
         if len(self._engines) == 1 or partition.row is None:
             return False
         later = self._partitions[self._partitions.index(partition) :]
-        ahead = chain((other.engine for other in later), map(engine_of, self._untied))
+        ahead = chain((other.engine for other in later), (row.engine for row in self._untied))
         return any(engine is not partition.engine for engine in ahead)
 
     def _run_kernels(self, partition: _Partition) -> bool:
@@ -163,18 +149,18 @@ class _Replay:
 
     def _share(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            self._shared[engine_of(row)].setdefault(row.number or 0, []).append(row)
+            self._shared[row.engine].setdefault(row.number or 0, []).append(row)
 
     def _check_weighted(self) -> None:
         """No delegate adds or drops a convolution."""
-        kernels = [row for row in self._kernels if set(kinds_of(row)) & set(WEIGHTED)]
+        kernels = [row for row in self._kernels if set(row.kinds) & set(WEIGHTED)]
         ops = [node for node in self._matcher.delegated if node.op.type in WEIGHTED]
         is_itemized = all(partition.fresh for partition in self._partitions)
         lists_all = is_itemized and (kernels or self._engines == {Engine.XNNPACK})
         spare = sum(self._untied.get(row, 0) for row in kernels)
         if spare or (lists_all and not self._matcher.pending.isdisjoint(ops)):
             count = spare + sum(len(self._matcher.calls.get(row, ())) for row in kernels)
-            raise OtherModelError(
+            raise other_model(
                 f"its {count} convolution and fully connected kernels do not match the model's "
                 f"{plural(len(ops), 'such op')}; if the delegate "
                 "rearranged them, profile without it (--use_xnnpack=false)"
@@ -182,8 +168,8 @@ class _Replay:
 
     def _settle_ops_without_kernels(self) -> None:
         matcher, engines = self._matcher, self._matcher.engines
-        itemized = set(map(engine_of, matcher.calls))
-        strays = {kinds_of(row)[0] for row in self._untied if engine_of(row) is Engine.XNNPACK}
+        itemized = {row.engine for row in matcher.calls}
+        strays = {row.kinds[0] for row in self._untied if row.engine is Engine.XNNPACK}
         for node in matcher.delegated:
             if node in matcher.made:
                 continue
@@ -205,12 +191,12 @@ def _steps(
             current = None
             yield builtins[row]
         elif row.is_partition and "flex" not in row.op_type:
-            current, highest = _Partition(engine_of(row), row), -1
+            current, highest = _Partition(row.engine, row), -1
             yield current
         elif row in kernels and row.subgraph != INTERNAL:
             number = highest + 1 if row.number is None else row.number
-            if current is None or current.engine is not engine_of(row) or number <= highest:
-                current = _Partition(engine_of(row))
+            if current is None or current.engine is not row.engine or number <= highest:
+                current = _Partition(row.engine)
                 yield current
             current.fresh[number], highest = row, number
 
@@ -218,10 +204,10 @@ def _steps(
 def trace_of(model: Model, rows: list[Row]) -> Trace:
     """If the rows name no subgraphs, the reading that ties the most of them counts."""
     traces, errors = [], []
-    for reading in readings(model, rows) if is_flat(rows) else [rows]:
+    for reading in readings(model, rows):
         try:
             traces.append(_trace(model, reading))
-        except (OtherModelError, RepeatedRowError) as error:
+        except ProfileError as error:
             errors.append(error)
         if traces and not traces[-1].untied:
             break
@@ -235,7 +221,7 @@ def _trace(model: Model, rows: list[Row]) -> Trace:
     for row in rows:
         if row.is_builtin or row.is_kernel or row.is_partition:
             if not INTERNAL <= row.subgraph < len(model.subgraphs):
-                raise OtherModelError(f"{row.place} is in subgraph {row.subgraph}, which it lacks")
+                raise other_model(f"{row.place} is in subgraph {row.subgraph}, which it lacks")
             tables.setdefault(row.subgraph, []).append(row)
     check_partitions(model, rows)
     internal = tables.pop(INTERNAL, [])
@@ -257,7 +243,7 @@ def _trace(model: Model, rows: list[Row]) -> Trace:
 def _nodes(model: Model, subgraph: int, rows: list[Row]) -> list[Node]:
     """LiteRT inlines the composites that no delegate takes. Old versions call them."""
     is_called = any(row.op_type == COMPOSITE.casefold() for row in rows)
-    has_xnnpack = any(row.is_kernel and engine_of(row) is Engine.XNNPACK for row in rows)
+    has_xnnpack = any(row.is_kernel and row.engine is Engine.XNNPACK for row in rows)
     graph = model.subgraphs[subgraph]
     return nodes_of(model, graph, lambda op: is_called or (has_xnnpack and is_attention(op)))
 
@@ -268,4 +254,4 @@ def _check_whole(subgraph: int, nodes: list[Node], timed: set[Node], rows: list[
     if rest and any(row.is_kernel for row in rows):
         rest = [op for op in rest if op.type in ("WHILE", "IF")]
     if rest and not any(row.is_partition for row in rows):
-        raise OtherModelError(f"no row for {first_few([op.describe(subgraph) for op in rest])}")
+        raise other_model(f"no row for {first_few([op.describe(subgraph) for op in rest])}")

@@ -6,9 +6,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from tac_opt.measure.importer.nodes import COMPOSITE, Node
-from tac_opt.measure.importer.profile_rows import Row
-from tac_opt.model import FLOAT, Op
+from tac_opt.measure.importer.nodes import Node
+from tac_opt.model import COMPOSITE, FLOAT, Op
 
 
 class Engine(Enum):
@@ -87,24 +86,14 @@ _FUSED = {
 }
 
 
-def engine_of(row: Row) -> Engine:
-    """Whose kernel or partition the row is."""
-    is_cpu = _LAYOUT.search(_tag(row)) if row.is_kernel else "xnnpack" in row.op_type
-    return Engine.XNNPACK if is_cpu else Engine.ACCELERATOR
-
-
-def kinds_of(row: Row) -> tuple[str, ...]:
-    """What a kernel computes. One that the GPU fused computes several things, in order."""
-    return _kinds(_tag(row))
-
-
-def _tag(row: Row) -> str:
-    text = row.name if row.name[:9].casefold() == "delegate/" else row.type
-    return text[9:].casefold().partition(":")[0]
+def kernel_engine(tag: str) -> Engine:
+    """Whose kernel it is. Only XNNPACK's names state a layout."""
+    return Engine.XNNPACK if _LAYOUT.search(tag) else Engine.ACCELERATOR
 
 
 @lru_cache(4096)
-def _kinds(tag: str) -> tuple[str, ...]:
+def kernel_kinds(tag: str) -> tuple[str, ...]:
+    """What a kernel computes. One that the GPU fused computes several things, in order."""
     kinds: list[str] = []
     for part in tag.split("->"):
         name = "".join(part.replace("_", " ").split())
@@ -114,9 +103,8 @@ def _kinds(tag: str) -> tuple[str, ...]:
             kinds += fused
         else:
             plain = name.partition("(")[0].rstrip("0123456789").upper()
-            kinds.append(
-                next((kind for starts, kind in _NAMED_KINDS if name.startswith(starts)), plain)
-            )
+            named = (kind for starts, kind in _NAMED_KINDS if name.startswith(starts))
+            kinds.append(next(named, plain))
     return tuple(kinds)
 
 
@@ -207,7 +195,7 @@ def recipe_of(node: Node, engine: Engine) -> Recipe:
             spare |= {"RESHAPE", "TRANSPOSE", "copy"}
         if on_cpu and op.type == DENSE and not op.options.get("keep_num_dims"):
             before.add("RESHAPE")
-    if op.options.get("fused_activation_function"):
+    if op.activation:
         is_separate = not on_cpu or (op.type in _BINARY and op.inference_type == FLOAT)
         (after if is_separate else spare).add("RELU")
         spare |= {"TANH", "unary"}
@@ -262,5 +250,5 @@ def _folds(node: Node, on_cpu: bool) -> bool:
         return reader.type in ("MEAN", "SUM")
     if not on_cpu and op.type in ("ADD", "MUL") and source and source.type in WEIGHTED:
         is_bias = any(t.is_constant and len(t.shape) <= 1 for t in op.operands)
-        return is_float and is_bias and not source.options.get("fused_activation_function")
+        return is_float and is_bias and not source.activation
     return False
