@@ -11,6 +11,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def encodable(name: object) -> str:
+    """A file's name may hold bytes that are no text, which JSON refuses. They become `?`."""
+    return str(name).encode(errors="replace").decode()
+
+
 def shorten(text: str, width: int = 60) -> str:
     """Drops the start of a long name: converters put the distinctive part last."""
     return text if len(text) <= width else "…" + text[1 - width :]

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import Generic, NamedTuple, TypeVar
 
 from tac_opt.checking.pieces import Pieces
 from tac_opt.checking.target_check import Checker, Finding, Subject
@@ -11,6 +11,7 @@ from tac_opt.graph.op_signature import form_key
 from tac_opt.model import SUBGRAPH_OPTIONS, Op
 
 Item = TypeVar("Item", bound=Hashable)
+Kinds = list[list[list[Item]]]  # by kind, its culprits, each of which is some items
 _FIRST_REACH = 4
 _MOST_REMOVALS = 80  # tests for one culprit; errors that merely add up have no small one
 
@@ -29,13 +30,13 @@ class Bisection(Generic[Item]):
 
     def culprits(
         self, items: Sequence[Item], form: Callable[[Item], Hashable], most: int
-    ) -> list[list[list[Item]]]:
+    ) -> Kinds[Item]:
         """Up to `most` kinds of culprit, each with all its places, until the rest does not fail.
 
         A culprit fails, and does not if any item is left out. A network repeats its layers, so
         wherever the same forms lie at the same distances, a small test saves a search.
         """
-        kinds: list[list[list[Item]]] = []
+        kinds: Kinds[Item] = []
         forms, places = list(map(form, items)), {item: n for n, item in enumerate(items)}
         while len(kinds) < most and self.fails(rest := _without(items, kinds)):
             kinds.append([first := self._within(rest)])
@@ -48,9 +49,7 @@ class Bisection(Generic[Item]):
                     free.difference_update(alike)
         return kinds
 
-    def needed(
-        self, items: Sequence[Item], kinds: list[list[list[Item]]]
-    ) -> list[list[list[Item]]]:
+    def needed(self, items: Sequence[Item], kinds: Kinds[Item]) -> Kinds[Item]:
         """Leaves out each kind of culprit that does no harm among the other items.
 
         On its own, an op may round badly in a result that the whole hardly depends on.
@@ -86,13 +85,12 @@ class Bisection(Generic[Item]):
         return items
 
 
-def _without(items: Sequence[Item], kinds: list[list[list[Item]]]) -> list[Item]:
+def _without(items: Sequence[Item], kinds: Kinds[Item]) -> list[Item]:
     blamed = {item for kind in kinds for culprit in kind for item in culprit}
     return [item for item in items if item not in blamed]
 
 
-@dataclass(frozen=True)
-class Culprit:
+class Culprit(NamedTuple):
     """Ops that fail on their own, and do not if one is left out."""
 
     ops: list[Op]

@@ -11,7 +11,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.state import StateMap, hidden_from_xnnpack, in_file_order, is_unseeded
-from tac_opt.model import Buffer, Model, Op, Tensor
+from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.tflite.schema import DTYPE_CODES
 from tac_opt.transforms.rewrite import like
@@ -27,30 +27,25 @@ def steady(file: ModelFile) -> ModelFile:
 
 def repeatable(model: Model) -> Model:
     """With fixed random numbers, and variables that can resize. The same object if it is so."""
-    return _with_resizable_variables(_with_fixed_draws(model))
-
-
-def _with_resizable_variables(model: Model) -> Model:
+    # A seed would not do: a subgraph that two files hold would draw its first numbers twice.
+    draws = {op: _fixed(op) for _, op in model.all_ops() if is_unseeded(op)}
+    model = _with_replaced(model, model.subgraphs, draws)
     state, graphs = StateMap(model), list(model.subgraphs)
     handles = (op for op in state.ops if op.type == "VAR_HANDLE" and len(op.outputs) == 1)
-    resized = [h for h in handles if any(map(state.may_resize, state.resources_of(h.outputs[0])))]
-    if not resized:
-        return model
-    hidden = {op: hidden_from_xnnpack(op, graphs) for op in resized}
-    graphs = [replace(g, ops=[new for op in g.ops for new in hidden.get(op, [op])]) for g in graphs]
-    return replace(model, subgraphs=graphs)
+    resized = (h for h in handles if any(map(state.may_resize, state.resources_of(h.outputs[0]))))
+    hidden = {op: hidden_from_xnnpack(op, graphs) for op in resized}  # which adds to the graphs
+    return _with_replaced(model, graphs, hidden)
 
 
-def _with_fixed_draws(model: Model) -> Model:
-    """A seed would not do: a subgraph that two files hold would draw its first numbers twice."""
-    if not any(is_unseeded(op) for _, op in model.all_ops()):
+def _with_replaced(model: Model, graphs: list[Subgraph], ops: dict[Op, list[Op]]) -> Model:
+    if not ops:
         return model
-    graphs = [replace(g, ops=[new for op in g.ops for new in _fixed(op)]) for g in model.subgraphs]
+    graphs = [replace(g, ops=[new for op in g.ops for new in ops.get(op, [op])]) for g in graphs]
     return replace(model, subgraphs=graphs)
 
 
 def _fixed(op: Op) -> list[Op]:
-    if not is_unseeded(op) or len(op.outputs) != 1:
+    if len(op.outputs) != 1:
         return [op]
     if op.type == "MULTINOMIAL":
         return _likeliest(*op.tensors) if len(op.operands) == 2 else [op]

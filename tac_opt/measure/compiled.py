@@ -65,9 +65,8 @@ class _Inquiry:
         for _ in range(MAX_DEPTH):
             refused = {form_key(op): op for op, verdict in latest.items() if verdict.refusal}
             parts = [part for op in refused.values() for part in _rewritten(op)]
-            latest = self.ask(
-                [_side_by_side(p for p in parts if form_key(p) not in forms)], "rewritten"
-            )
+            unasked = _side_by_side(part for part in parts if form_key(part) not in forms)
+            latest = self.ask([unasked], "rewritten")
             forms |= _by_form(latest)
         return forms
 

@@ -104,11 +104,8 @@ class _Bench:
                 except JOB_FAILURES as error:
                     del times[op]
                     self._note(op, "no CPU figure", error)
-        return {
-            alike: Verdict(min(times[op]) if op in times else None)
-            for op, group in self._alike.items()
-            for alike in group
-        }
+        least = {op: min(us) for op, us in times.items()}
+        return {alike: Verdict(least.get(op)) for op in self._alike for alike in self._alike[op]}
 
     def _cpu_us(self, op: Op) -> float:
         one = self._workloads.stored(op)

@@ -109,9 +109,6 @@ class Interpreted:
         self(inputs)
         return self._interpreter.invoke  # type: ignore[no-any-return]
 
-    def _has_state(self) -> bool:
-        return self.stateful
-
     def _attempt(self, invoke: Any, *arguments: Any) -> Any:
         try:
             if self._interpreter is not None:
@@ -119,7 +116,7 @@ class Interpreted:
                     return invoke(*arguments)
                 except RuntimeError as error:
                     # Starting again would lose the state.
-                    if not self._uses_xnnpack or self._has_state():
+                    if not self._uses_xnnpack or self.stateful:
                         raise
                     self.xnnpack_failure = " ".join(str(error).split())
             with native_log():
@@ -154,9 +151,8 @@ class Interpreted:
         if self._allocated != (subgraph, wanted):
             for index, value in inputs.items():
                 if value.shape != tuple(native.TensorSize(index, subgraph)):
-                    native.ResizeInputTensor(
-                        index, np.array(value.shape, np.int32), False, subgraph
-                    )
+                    sizes = np.array(value.shape, np.int32)
+                    native.ResizeInputTensor(index, sizes, False, subgraph)
             native.AllocateTensors(subgraph)
             self._allocated = subgraph, wanted
         for index, value in inputs.items():
@@ -257,9 +253,7 @@ def _gpu_complaint(log: str, error: Exception, is_alone: bool) -> str:
         return f"the GPU accelerator refuses {refused[0]}"
     if re.search(r"no adapters|failed to (create|get|request).*(adapter|environment)", log, re.I):
         return NO_GPU
-    errors = re.findall(r"^(?:ERROR: |E\d{4} .*?\] )(?:\[.*?\] )?(.+)$", log, re.M)
-    errors = [
-        re.sub(r"^.*?: [A-Z_]+: ", "", line) for line in errors if "not supported by" not in line
-    ]
-    cause = errors[0] if errors else str(error).rpartition("└ ")[2]
+    lines = re.findall(r"^(?:ERROR: |E\d{4} .*?\] )(?:\[.*?\] )?(.+)$", log, re.M)
+    errors = (re.sub(r"^.*?: [A-Z_]+: ", "", e) for e in lines if "not supported by" not in e)
+    cause = next(errors, str(error).rpartition("└ ")[2])
     return f"the GPU accelerator cannot compile it: {cause.strip().rstrip('.')}"

@@ -24,6 +24,7 @@ SLICE_BYTES = 64 * MIB
 _STREAMED_BYTES = MIB // 16
 
 Inputs = Callable[[Tensor], Array | None]
+Values = Iterator[tuple[Tensor, Array]]  # one at a time, so that they need not fit together
 
 
 @dataclass(frozen=True)
@@ -128,17 +129,14 @@ def within(memory: int, executions: Collection["Execution"]) -> Iterator[None]:
             execution.unload()
 
 
-@dataclass(frozen=True)
-class _Loaded:
+class _Loaded(NamedTuple):
     """An interpreter, with the indices of its tensors."""
 
     interpreter: CpuModel
     graphs: Sequence[Subgraph]
     numbers: Sequence[Mapping[Tensor, int]]
 
-    def run(
-        self, index: int, feed: Inputs, wanted: Iterable[Tensor]
-    ) -> Iterator[tuple[Tensor, Array]]:
+    def run(self, index: int, feed: Inputs, wanted: Iterable[Tensor]) -> Values:
         numbers = self.numbers[index]
         fed = ((numbers[tensor], feed(tensor)) for tensor in self.graphs[index].inputs)
         self.interpreter.invoke(index, {n: value for n, value in fed if value is not None})
@@ -162,9 +160,7 @@ class Execution:
     def footprint(self) -> int:
         """An estimate of the bytes that the whole model takes once it has run."""
         graphs = self._model.subgraphs
-        ports = [
-            t for index, wanted in self._wanted.items() for t in (*graphs[index].inputs, *wanted)
-        ]
+        ports = [t for n, wanted in self._wanted.items() for t in (*graphs[n].inputs, *wanted)]
         packed = sum(packed_bytes(op) for _, op in self._model.all_ops())
         return weight_bytes(self._model) + packed + 2 * sum(tensor.nbytes for tensor in ports)
 
@@ -177,7 +173,7 @@ class Execution:
         self._is_sliced = not fits and self._slices is not None
         self._stay_loaded = stay_loaded or bool(self._stateful)
 
-    def __call__(self, subgraph: int, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
+    def __call__(self, subgraph: int, feed: Inputs) -> Values:
         """The wanted tensors, one at a time. `feed` gives the subgraph's inputs."""
         if self._is_sliced:
             yield from self._run_slices(subgraph, feed)
@@ -216,7 +212,7 @@ class Execution:
         interpreter = CpuModel(model_bytes(model), label=self._label)
         return _Loaded(interpreter, model.subgraphs, [*map(number_tensors, model.subgraphs)])
 
-    def _run_slices(self, subgraph: int, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
+    def _run_slices(self, subgraph: int, feed: Inputs) -> Values:
         assert self._slices is not None
         wanted = dict.fromkeys(self._wanted[subgraph])
         inputs = set(self._model.subgraphs[subgraph].inputs)
@@ -234,7 +230,7 @@ class Execution:
             for tensor in part.spent:
                 values.pop(tensor, None)
 
-    def _run_slice(self, part: Slice, feed: Inputs) -> Iterator[tuple[Tensor, Array]]:
+    def _run_slice(self, part: Slice, feed: Inputs) -> Values:
         graph = part.graph
         if part.has_state:
             self._loaded = self._loaded or self._load_stateful_slices()
@@ -260,9 +256,7 @@ class Execution:
     @cached_property
     def _slices(self) -> dict[int, list[Slice]] | None:
         """By subgraph; None if one cannot be cut."""
-        cuts = {
-            n: cut(self._model, n, wanted, self._stateful) for n, wanted in self._wanted.items()
-        }
+        cuts = {n: cut(self._model, n, self._wanted[n], self._stateful) for n in self._wanted}
         slices = {index: parts for index, parts in cuts.items() if parts is not None}
         return slices if len(slices) == len(cuts) else None
 
@@ -280,7 +274,7 @@ class Tapped(Execution):
             results[entry.subgraph] = [*dict.fromkeys([*earlier, *entry.outputs.values(), *made])]
         super().__init__(file, results)
 
-    def stream(self, key: str, inputs: Mapping[str, Array]) -> Iterator[tuple[Tensor, Array]]:
+    def stream(self, key: str, inputs: Mapping[str, Array]) -> Values:
         """The inputs, the outputs and the taps, one at a time."""
         entry = self.entries[key]
         fed = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
@@ -289,7 +283,6 @@ class Tapped(Execution):
 
 
 def _buffers(model: Model) -> set[Buffer]:
-    tensors = (
-        held for _, op in model.all_ops() for t in op.operands for held in (t, *t.companions)
-    )
+    operands = (tensor for _, op in model.all_ops() for tensor in op.operands)
+    tensors = (held for tensor in operands for held in (tensor, *tensor.companions))
     return {tensor.data for tensor in tensors if tensor is not None and tensor.data is not None}

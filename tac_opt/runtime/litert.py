@@ -19,9 +19,7 @@ class CpuModel(Interpreted):
 
     def call(self, entry: Signature, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Runs this file's signature with the entry's key, or else the first subgraph."""
-        stored = next(
-            (stored for stored in self._model.signatures if stored.key == entry.key), None
-        )
+        stored = next((s for s in self._model.signatures if s.key == entry.key), None)
         if stored is None:
             outputs = self([inputs[name] for name in entry.inputs])
             return dict(zip(entry.outputs, outputs, strict=True))
@@ -32,7 +30,8 @@ class CpuModel(Interpreted):
     def _model(self) -> Model:
         return read_source(self._source, self._label)
 
-    def _has_state(self) -> bool:
+    @cached_property
+    def stateful(self) -> bool:  # type: ignore[override]
         return bool(stateful_subgraphs(self._model))
 
 

@@ -1,14 +1,13 @@
 """A file on TFLite Micro, through its optional wheel. Call it in a child process."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from tac_opt.base import MIB, Array
-from tac_opt.model import Model
+from tac_opt.model import Model, Tensor
 from tac_opt.runtime.engines import RuntimeFailure, native_log
 from tac_opt.tflite.reader import parse_model
 
@@ -27,24 +26,26 @@ def run_on_micro(
     """Each call's outputs, with state kept between calls. Only the first subgraph can be called,
     and its inputs and outputs are in its own order. By default the arena has room to spare."""
     model = parse_model(memoryview(content), "the model")
-    graph, results = model.subgraphs[0], []
-    with _failures():
-        interpreter = load(content, arena_bytes or ample_arena(model))
-        for inputs in calls:
-            for position, value in enumerate(inputs):
-                if value.size:  # the bindings refuse an empty tensor
-                    interpreter.set_input(value, position)
-            if status := interpreter.invoke():
-                raise RuntimeError(f"it stopped with status {status}")
-            results.append(
-                [
-                    np.asarray(interpreter.get_output(position))
-                    if tensor.elements
-                    else np.zeros(tensor.shape, tensor.dtype)
-                    for position, tensor in enumerate(graph.outputs)
-                ]
-            )
-    return results
+    with native_log() as log:
+        try:
+            interpreter = load(content, arena_bytes or ample_arena(model))
+            return [_call(interpreter, inputs, model.subgraphs[0].outputs) for inputs in calls]
+        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+            # The bindings only say that something failed, and the log says what.
+            cause = "; ".join(line.strip() for line in log().splitlines()[:3] if line.strip())
+            raise RuntimeFailure(f"TFLite Micro cannot run the model: {cause or error}") from None
+
+
+def _call(interpreter: Any, inputs: Sequence[Array], outputs: list[Tensor]) -> list[Array]:
+    for position, value in enumerate(inputs):
+        if value.size:  # the bindings refuse an empty tensor
+            interpreter.set_input(value, position)
+    if status := interpreter.invoke():
+        raise RuntimeError(f"it stopped with status {status}")
+    return [
+        np.asarray(interpreter.get_output(n)) if t.elements else np.zeros(t.shape, t.dtype)
+        for n, t in enumerate(outputs)
+    ]
 
 
 def load(content: bytes, arena_bytes: int) -> Any:
@@ -58,14 +59,3 @@ def ample_arena(model: Model) -> int:
     """Pages that are never touched cost nothing."""
     tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     return min(64 * MIB + sum(4 * tensor.nbytes + 1024 for tensor in tensors), _LARGEST_ARENA)
-
-
-@contextmanager
-def _failures() -> Iterator[None]:
-    """The bindings only say that something failed, and the log says what."""
-    with native_log() as log:
-        try:
-            yield
-        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-            cause = "; ".join(line.strip() for line in log().splitlines()[:3] if line.strip())
-            raise RuntimeFailure(f"TFLite Micro cannot run the model: {cause or error}") from None

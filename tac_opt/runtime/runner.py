@@ -18,6 +18,7 @@ from tac_opt.runtime.stream import Stage, stream
 from tac_opt.schemas.plan import PLAN_FILE, Plan, PlannedFunction, PlannedSignature, StoredValue
 
 Implementation: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
+Inputs: TypeAlias = Mapping[str, Array]
 _Values: TypeAlias = dict[int, Array]  # by id
 Loader: TypeAlias = Callable[[PlannedFunction, Path], Implementation]
 
@@ -45,10 +46,8 @@ class Runner:
         self.fallbacks: dict[str, str] = {}  # by interface name
         self.timings: dict[str, float] = {}  # of the last call, in microseconds
         self._fallback_cpu = fallback_cpu
-        self._stock_cpu: Loader = lambda f, path: (
-            file.on_cpu(f) if file else CpuModel(path, threads)
-        )
-        self._stock_gpu: Loader = lambda f, path: file.on_gpu(f) if file else GpuModel(path)
+        self._stock_cpu: Loader = lambda f, p: file.on_cpu(f) if file else CpuModel(p, threads)
+        self._stock_gpu: Loader = lambda f, p: file.on_gpu(f) if file else GpuModel(p)
         self._loaders: dict[str, Loader] = {"CPU": self._stock_cpu, "GPU": self._stock_gpu}
         self._is_busy = False
         self._loaded: dict[str, Implementation] = {}
@@ -80,9 +79,7 @@ class Runner:
         """The entry point with that key; by default, the first."""
         return find_signature(self.plan.signatures, key)
 
-    def __call__(
-        self, inputs: Mapping[str, Array], signature: str | None = None
-    ) -> dict[str, Array]:
+    def __call__(self, inputs: Inputs, signature: str | None = None) -> dict[str, Array]:
         entry = self.signature(signature)
         values, state = self._start(entry, inputs), dict(self._state)
         with self._alone():
@@ -92,11 +89,7 @@ class Runner:
         return self._outputs(entry, values)
 
     def stream(
-        self,
-        inputs: Iterable[Mapping[str, Array]],
-        signature: str | None = None,
-        *,
-        depth: int | None = None,
+        self, inputs: Iterable[Inputs], signature: str | None = None, *, depth: int | None = None
     ) -> Generator[dict[str, Array], None, None]:
         """Yields what a call would return for each of the inputs, with all devices at work at once.
 
@@ -118,9 +111,7 @@ class Runner:
 
     def _stages(self, functions: list[PlannedFunction]) -> list[Stage[_Values]]:
         """A function waits until the input before is done with every variable that it uses."""
-        uses = [
-            self._state.keys() & {*function.inputs, *function.outputs} for function in functions
-        ]
+        uses = [self._state.keys() & {*f.inputs, *f.outputs} for f in functions]
         last_users = {variable: number for number, used in enumerate(uses) for variable in used}
         return [
             Stage(
@@ -142,7 +133,7 @@ class Runner:
         finally:
             self._is_busy = False
 
-    def _start(self, entry: PlannedSignature, inputs: Mapping[str, Array]) -> _Values:
+    def _start(self, entry: PlannedSignature, inputs: Inputs) -> _Values:
         inputs = check_inputs(inputs, entry.inputs, "inputs")
         values = {i: v for (graph, i), v in self._constants.items() if graph == entry.subgraph}
         return values | {port.id: inputs[port.name] for port in entry.inputs}

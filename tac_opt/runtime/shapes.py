@@ -21,6 +21,7 @@ from tac_opt.tflite.writer import model_bytes, number_tensors
 
 CHILD_BYTES = 192 * MIB  # for LiteRT and small tensors, whatever the model
 _FAILED_OP = re.compile(r"Node number (\d+) \(.*?\) failed to prepare")
+_Inputs = dict[int, tuple[str, Shape]]  # by tensor index, a dtype and a shape
 _loadable = cache(model_source)
 
 
@@ -115,11 +116,7 @@ def allocated_elements(content: bytes, tensors: list[int]) -> int:
 
 
 def _propagate(
-    source: Path | bytes,
-    subgraph: int,
-    inputs: dict[int, tuple[str, Shape]],
-    counts: dict[int, int],
-    runs: bool,
+    source: Path | bytes, subgraph: int, inputs: _Inputs, counts: dict[int, int], runs: bool
 ) -> _Answer:
     """The child's side. An interpreter that has failed once is not to be trusted again."""
     native, failure = None, None
@@ -136,14 +133,12 @@ def _propagate(
         failure = " ".join(str(error).split()) or "it cannot allocate the tensors"
     if native is None or (failure and _failed_op(failure) is None):
         return _Answer({}, [], failure)
-    shapes = {
-        n: [_shape(native, n, index) for index in range(count)] for n, count in counts.items()
-    }
+    shapes = {n: _shapes_in(native, n, count) for n, count in counts.items()}
     indices = range(0 if failure else counts[subgraph])
     return _Answer(shapes, [n for n in indices if _is_allocated(native, subgraph, n)], failure)
 
 
-def _invoke(native: Any, subgraph: int, inputs: dict[int, tuple[str, Shape]]) -> None:
+def _invoke(native: Any, subgraph: int, inputs: _Inputs) -> None:
     from tac_opt.runtime.samples import random_array
 
     random = np.random.default_rng(0)
@@ -153,8 +148,8 @@ def _invoke(native: Any, subgraph: int, inputs: dict[int, tuple[str, Shape]]) ->
     native.Invoke(subgraph)
 
 
-def _shape(native: Any, subgraph: int, index: int) -> Shape:
-    return tuple(native.TensorSize(index, subgraph).tolist())
+def _shapes_in(native: Any, subgraph: int, count: int) -> list[Shape]:
+    return [tuple(native.TensorSize(index, subgraph).tolist()) for index in range(count)]
 
 
 def _is_allocated(native: Any, subgraph: int, index: int) -> bool:

@@ -75,10 +75,8 @@ def _resize(model: Model, resized: dict[Tensor, Shape], clock: Clock) -> None:
     with ShapeProbe(model, seconds, extra_bytes) as probe:
         for entry in model.entries():
             trace = probe.allocate(entry, resized)
-            if trace.failure:
-                raise InputError(
-                    f"{model.origin}: LiteRT cannot apply --input-shape: {trace.failure}"
-                )
+            if cause := trace.failure:
+                raise InputError(f"{model.origin}: LiteRT cannot apply --input-shape: {cause}")
             _adopt(model, probe.run(entry, resized, trace))
     close_inputs(model, [*resized])
 

@@ -57,9 +57,8 @@ def corrected_keys(device: Hardware, factors: Factors) -> dict[str, object]:
     for kind in by_kind.keys() & OVERHEADS.keys():
         keys |= {key: _tidy(getattr(spec, key) * by_kind[kind]) for key in OVERHEADS[kind]}
     if OPS in by_kind:
-        scales = {
-            f: _tidy(spec.family_scale.get(f, 1) * by_kind[f] / by_kind[OPS]) for f in _FAMILIES
-        }
+        stated = spec.family_scale
+        scales = {f: _tidy(stated.get(f, 1) * by_kind[f] / by_kind[OPS]) for f in _FAMILIES}
         keys["op_cost_scale"] = _tidy(spec.op_cost_scale * by_kind[OPS])
         keys["family_scale"] = {family: scale for family, scale in scales.items() if scale != 1}
     return keys

@@ -12,6 +12,7 @@ from tac_opt.base import Clock, InfeasibleError, InputError, TimeLimitError, pri
 from tac_opt.base.errors import MismatchError, TargetError
 from tac_opt.base.files import atomic_file, real_path
 from tac_opt.base.isolation import Worker
+from tac_opt.base.text import encodable
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
 from tac_opt.checking.target_check import Checker
 from tac_opt.export.deployment import deploy
@@ -41,6 +42,8 @@ from tac_opt.solver.state import Solution
 from tac_opt.tflite.writer import model_bytes, write_model
 
 _MAY_LOOP = "it may loop forever on these inputs, or need a longer --run-time-limit or --time-limit"
+_LAST_SOLVE_SECONDS = 10
+_SHOWN_AS = {"launch": "launches", "conversion": "conversions"}  # other overheads are transfers
 
 
 def tune_on(
@@ -79,7 +82,7 @@ def tune_on(
     if (costs := tuned_costs(tuner, factors, blank)).devices:
         real_path(order.costs_file).parent.mkdir(parents=True, exist_ok=True)
         write_bytes(order.costs_file, to_json(costs).encode())
-        tuning.costs_file = str(order.costs_file).encode(errors="replace").decode()
+        tuning.costs_file = encodable(order.costs_file)
     outcome.plan.tuning = tuning
     return outcome
 
@@ -121,20 +124,16 @@ def _no_winner(tuner: Tuner) -> BaseException:
     )
 
 
-_LAST_SOLVE_SECONDS = 10
-_SHOWN_AS = dict.fromkeys(OVERHEADS, "transfers") | {
-    "launch": "launches",
-    "conversion": "conversions",
-}
-
-
 def winning_outcome(
     tuner: Tuner, winner: Attempt, factors: Factors
 ) -> tuple[Outcome, float | None]:
     """Also what one file costs over separate ones. The solver only bounds what is still to gain."""
     clock, trial_file = Clock(_LAST_SOLVE_SECONDS), winner.trial_file
     request = replace(tuner.request, devices=corrected(tuner.request.devices, factors))
-    best = _best_or_none(request, clock)
+    try:
+        best = search_resizable(request, clock)
+    except (InfeasibleError, TimeLimitError):
+        best = None
     variants = best.variants if best else GraphVariants.of(request, NOTHING_KNOWN)
     baselines = best.baselines if best else score_baselines(variants.stored)
     # A plan may have been found under other factors. A baseline has devices of its own.
@@ -152,13 +151,6 @@ def winning_outcome(
     found = Found(instance, solution, bound, variants, baselines, accuracy, marked=marked)
     outcome = materialize(found, op_reasons(found, clock))
     return outcome, cost_of_one_file(best, clock) if best else None
-
-
-def _best_or_none(request: Request, clock: Clock) -> Found | None:
-    try:
-        return search_resizable(request, clock)
-    except (InfeasibleError, TimeLimitError):
-        return None
 
 
 def tuned_costs(tuner: Tuner, factors: Factors, blank: Costs) -> Costs:
@@ -182,9 +174,7 @@ def tuned_costs(tuner: Tuner, factors: Factors, blank: Costs) -> Costs:
 def write_faults(tuner: Tuner, files: Sequence[tuple[Path, Path]]) -> list[Fault]:
     """Each small model names its accelerators, so that `verify --on-devices` shows the fault."""
     faults, written = [], dict[tuple[str, ...], Fault]()
-    for diagnosis in (
-        diagnosis for attempt in tuner.attempts for diagnosis in attempt.diagnoses or ()
-    ):
+    for diagnosis in (each for attempt in tuner.attempts for each in attempt.diagnoses or ()):
         faults.append(fault := diagnosis.fault)
         if earlier := written.get(key := (fault.kind, *fault.forms)):
             fault.file, fault.inputs = earlier.file, earlier.inputs
@@ -196,23 +186,21 @@ def write_faults(tuner: Tuner, files: Sequence[tuple[Path, Path]]) -> list[Fault
                 write_model(replace(model, description=stamped("", stamp)), file)
             with atomic_file(paths[1]) as file:
                 save_arrays(feeds[0].inputs, file)
-            fault.file, fault.inputs = (
-                str(path).encode(errors="replace").decode() for path in paths
-            )
+            fault.file, fault.inputs = map(encodable, paths)
     return faults
 
 
 def summarize(tuner: Tuner, winner: Attempt, factors: Factors, faults: list[Fault]) -> Tuning:
     checker, target = tuner.checker, tuner.checker.target
     trials = list(_trials(tuner, factors))
+    uses_gpu = any("GPU" in trial.accelerators for trial in trials)
     return Tuning(
         target=target.name,
         target_flags=target.flags,
         system=tuner.system,
         gpu_precision="float16" if checker.float16 else "float32",
         tolerance=checker.tolerance,
-        float16_emulated=any("GPU" in trial.accelerators for trial in trials)
-        and checker.emulates_float16,
+        float16_emulated=uses_gpu and checker.emulates_float16,
         checked=target.returns_outputs,
         winner=winner.name,
         ended=tuner.ending,
@@ -249,7 +237,7 @@ def _corrections(tuner: Tuner, factors: Factors) -> dict[str, dict[str, float]]:
     paid: dict[str, dict[str, list[float]]] = {}
     for attempt in (tried for tried in tuner.attempts if tried.timing.batches and factors):
         for price, part in attempt.trial_file.parts.items():
-            kind = _SHOWN_AS.get(price.kind, "ops")
+            kind = _SHOWN_AS.get(price.kind, "transfers" if price.kind in OVERHEADS else "ops")
             sums = paid.setdefault(price.device, {}).setdefault(kind, [0.0, 0.0])
             sums[0], sums[1] = sums[0] + part * factors.get(price, 1), sums[1] + part
     return {

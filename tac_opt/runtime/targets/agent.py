@@ -50,9 +50,8 @@ class _Loaded:
         return self._engine.division if isinstance(self._engine, GpuModel) else []
 
     def run(self) -> list[list[Array]]:
-        results, start = [], time.perf_counter()
-        for call in self._calls:
-            results.append(self._call(call))
+        start = time.perf_counter()
+        results = [self._call(call) for call in self._calls]
         self._seconds = (time.perf_counter() - start) * len(self._timed) / len(self._calls)
         return results
 

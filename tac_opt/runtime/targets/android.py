@@ -70,7 +70,7 @@ class AndroidTarget(Target):
             )
         self._serial = _chosen_phone(adb, serial or os.environ.get("ANDROID_SERIAL"))
         super().__init__(f"the phone {self._serial}", patience)
-        self._adb, self.flags = adb, ["--target", f"adb:{self._serial}"]
+        self._adb, self.flags = [adb, "-s", self._serial], ["--target", f"adb:{self._serial}"]
         self._folder = f"{HOME}/tac-opt-{secrets.token_hex(6)}"
         self._files: dict[Job, str] = {}
         self._numbers = count()
@@ -131,9 +131,8 @@ class AndroidTarget(Target):
         times: list[list[float]] = [[] for _ in jobs]
         for _ in range(pace.rounds):
             for rounds, job in zip(times, jobs, strict=True):
-                rounds.append(
-                    sum(self._benchmark(job, c, *lengths) for c in job.calls[: job.timed])
-                )
+                calls = job.calls[: job.timed]
+                rounds.append(sum(self._benchmark(job, call, *lengths) for call in calls))
         return times
 
     def _benchmark(self, job: Job, call: Call, warm_up: float, seconds: float) -> float:
@@ -173,7 +172,7 @@ class AndroidTarget(Target):
         remote = f"{self._folder}/{next(self._numbers)}.tflite"
         with tempfile.TemporaryDirectory() as folder:
             (local := Path(folder, "model.tflite")).write_bytes(content)
-            code, output = self._call(["push", str(local), remote], _PUSH_SECONDS)
+            code, output = _run([*self._adb, "push", str(local), remote], _PUSH_SECONDS)
         if code:
             self._shell(["true"])  # says so if the phone is gone
             raise TargetError(f"cannot copy a file to {self.name}: {_last_line(output)}")
@@ -184,14 +183,12 @@ class AndroidTarget(Target):
         return "" if code else output.strip()
 
     def _shell(self, words: list[str], seconds: float | None = _ADB_SECONDS) -> tuple[int, str]:
-        output = self._call(["shell", f"{shlex.join(words)} 2>&1; echo {_STATUS}$?"], seconds)[1]
+        line = f"{shlex.join(words)} 2>&1; echo {_STATUS}$?"
+        output = _run([*self._adb, "shell", line], seconds)[1]
         if (found := re.search(rf"(.*){_STATUS}(\d+)", output, re.DOTALL)) is None:
             cause = f": {_last_line(output)}" if re.search("^(adb|error):", output, re.M) else ""
             raise TargetError(f"lost the connection to {self.name}{cause}")
         return int(found[2]), found[1]
-
-    def _call(self, arguments: list[str], seconds: float | None) -> tuple[int, str]:
-        return _run([self._adb, "-s", self._serial, *arguments], seconds)
 
 
 def timed_us(output: str) -> float | None:
