@@ -7,8 +7,9 @@ from operator import mul
 from typing import NamedTuple
 
 from tac_opt.model import Op, Tensor
-from tac_opt.transforms.axes import UNIT, Groups, Shape, group_axes, merged
-from tac_opt.transforms.rewrite import ending_in, integers, like, reshape_op, reshaped
+from tac_opt.transforms.axes import Shape
+from tac_opt.transforms.reshapes import UNIT, Groups, group_axes, merged, reshaped
+from tac_opt.transforms.rewrite import ending_in, integers, like, reshape_op
 from tac_opt.transforms.versions import make
 
 _MAX_SEARCHED_RANK = 10

@@ -1,6 +1,5 @@
 """The interface of a rewrite, and the pieces from which rewrites build."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,11 +11,10 @@ import numpy as np
 
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.graph.op_types import COMPARISONS
-from tac_opt.model import OPEN, Model, Op, Quantization, Shape, Tensor
+from tac_opt.model import Model, Op, Quantization, Shape, Tensor
 from tac_opt.transforms.versions import make
 
 Built = list[Op] | str  # the ops that replace one, or why there are none
-_INT32 = range(-(2**31), 2**31)
 
 
 class Rewrite(ABC):
@@ -125,43 +123,6 @@ def ending_in(ops: list[Op], result: Tensor) -> list[Op]:
     if last.sizes == result.sizes:
         return [*ops[:-1], ops[-1].with_tensors({last: result})]
     return [*ops, reshape_op(last, result)]
-
-
-def reshaped(source: Tensor, reshape: Callable[[Shape], Shape], ops: list[Op]) -> Tensor:
-    """`source` in another shape. Unless it is a constant, this appends a RESHAPE to `ops`."""
-    shape = reshape(source.shape)
-    if shape == source.shape and reshape(source.sizes) == source.sizes:
-        return source
-    if source.data is not None and not (source.sparse or source.companions):
-        return replace(source, shape=shape, shape_signature=(), index=-1, extras=None)
-    result = like(source, "reshaped", reshape)
-    result.annotations = source.annotations
-    weight_op = source.weight_op
-    if weight_op is not None and weight_op.operands[0].is_readable:
-        halves = reshaped(weight_op.operands[0], reshape, ops)
-        result.weight_op = replace(weight_op, inputs=(halves,), outputs=(result,), index=-1)
-    else:
-        ops.append(reshape_op(source, result))
-    return result
-
-
-def unreshapable(*tensors: Tensor) -> str | None:
-    """Why a RESHAPE with a constant shape cannot yield these tensors' shapes, if so."""
-    for tensor in tensors:
-        if tensor.dynamic or tensor.sizes.count(OPEN) > 1:
-            return "its sizes are not fixed"
-        if not tensor.elements or len(tensor.sizes) != len(tensor.shape):
-            return "a tensor is empty or has no recorded shape"
-        if tensor.elements not in _INT32 or math.prod(tensor.sizes) not in _INT32:
-            return "a tensor has more elements than one axis can hold"
-        if tensor.quantization is not None and len(tensor.quantization.scales) > 1:
-            return "a tensor is quantized per channel"
-    return None
-
-
-def unreshapable_ends(op: Op) -> str | None:
-    """Why RESHAPEs cannot stand before the op's first input and after its result, if so."""
-    return unreshapable(op.operands[0], op.outputs[0])
 
 
 class Formula:

@@ -13,37 +13,24 @@ import numpy as np
 
 from tac_opt.graph.op_types import REDUCTIONS
 from tac_opt.model import OPEN, Op, Shape, Tensor
-from tac_opt.transforms.axes import (
-    UNIT,
-    Groups,
-    Regrouped,
-    given_axis,
-    group_axes,
-    group_of,
-    padded,
-    plain_axis,
-    product,
-    resized,
-    row_count,
-)
+from tac_opt.transforms.axes import given_axis, padded, plain_axis, product, resized, row_count
 from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.passes.movement import RESHAPES, only_moves
 from tac_opt.transforms.patterns import Match, Node
 from tac_opt.transforms.permutations import Permutation, transposed
-from tac_opt.transforms.rewrite import integers, like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.reshapes import UNIT, Groups, Regrouped, group_axes, reshaped, unreshapable
+from tac_opt.transforms.rewrite import integers, like, reshape_op
+from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
 from tac_opt.transforms.rewrites.indexing import GatherNdToGather
 from tac_opt.transforms.rewrites.layout import UnrollSplit, UnrollSplitV, UnrollUnpack
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import WINDOW_OPS, cut, window_of, window_op
 
 _UNROLLING = {"SPLIT": UnrollSplit(), "SPLIT_V": UnrollSplitV(), "UNPACK": UnrollUnpack()}
-Builder = Callable[[Op, int], list[Op] | None]
-_ELEMENTWISE = frozenset(
-    "ABS ADD ADD_N ATAN2 BITWISE_XOR CAST CEIL COS DEQUANTIZE DIV ELU EQUAL EXP FAKE_QUANT FLOOR "
-    "FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG "
-    "LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW PRELU "
-    "QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RIGHT_SHIFT ROUND RSQRT SELECT SELECT_V2 SIGN "
-    "SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH ZEROS_LIKE".split()
+_ELEMENTWISE = frozenset(BROADCASTING_OPS).union(
+    "ABS ADD_N CAST CEIL COS DEQUANTIZE ELU EXP FAKE_QUANT FLOOR GELU HARD_SWISH LEAKY_RELU LOG "
+    "LOGICAL_NOT LOGISTIC NEG PRELU QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT "
+    "SELECT SIGN SIN SQRT SQUARE TANH ZEROS_LIKE".split()
 )
 _PASSIVE = "passive"  # the role of an axis that an op only carries along
 
@@ -159,9 +146,8 @@ def _broadcasting(op: Op, limit: int, inner: int = 0) -> list[Op] | None:
         if not {*sizes} <= {1, size} or (size not in sizes and op.type != "BROADCAST_TO"):
             return None
         # One open size may turn out as 1, and be broadcast along another.
-        roles.append(
-            axis if sizes.count(OPEN) > 1 else UNIT if size == 1 else (*(n == 1 for n in sizes),)
-        )
+        role = UNIT if size == 1 else tuple(n == 1 for n in sizes)
+        roles.append(axis if sizes.count(OPEN) > 1 else role)
     groups = group_axes(roles, limit - inner)
     groups += [range(axis, axis + 1) for axis in range(rank - inner, rank)]
     if len(groups) > limit:
@@ -207,21 +193,20 @@ def _matmul(op: Op, limit: int) -> list[Op] | None:
 # Ops that work along one axis
 
 
-def _groups_around(axis: int | None, tensors: Sequence[Tensor], limit: int) -> Groups | None:
+def _merged_around(axis: int | None, tensors: Sequence[Tensor], limit: int) -> Regrouped | None:
     """For tensors that may differ along that axis alone."""
     if axis is None or len({resized(tensor.sizes, {axis: 1}) for tensor in tensors}) != 1:
         return None
     roles = [UNIT if size == 1 else _PASSIVE for size in tensors[0].sizes]
     groups = group_axes([*roles[:axis], axis, *roles[axis + 1 :]], limit)
-    return groups if len(groups) <= limit else None
+    return Regrouped(groups) if len(groups) <= limit else None
 
 
 def _along_last_axis(op: Op, limit: int) -> list[Op] | None:
     data = op.operands[0]
-    groups = _groups_around(plain_axis(-1, len(data.shape)), [data, *op.outputs], limit)
-    if not groups or any(len(tensor.shape) > limit for tensor in op.operands[1:]):
+    low = _merged_around(plain_axis(-1, len(data.shape)), [data, *op.outputs], limit)
+    if low is None or any(len(tensor.shape) > limit for tensor in op.operands[1:]):
         return None
-    low = Regrouped(groups)
     return low.around(remake(op, [low.read(data), *op.inputs[1:]], [*map(low.write, op.outputs)]))
 
 
@@ -245,11 +230,10 @@ def _fully_connected(op: Op, limit: int) -> list[Op] | None:
 
 def _concatenation(op: Op, limit: int) -> list[Op] | None:
     axis = plain_axis(op.options.get("axis", 0), len(op.outputs[0].shape))
-    if axis is None or not (groups := _groups_around(axis, op.tensors, limit)):
+    if axis is None or not (low := _merged_around(axis, op.tensors, limit)):
         return None
-    low = Regrouped(groups)
     inputs, outputs = [*map(low.read, op.operands)], [low.write(op.outputs[0])]
-    return low.around(remake(op, inputs, outputs, axis=group_of(axis, groups)))
+    return low.around(remake(op, inputs, outputs, axis=low.axis(axis)))
 
 
 def _pack(op: Op, limit: int) -> list[Op] | None:
@@ -264,10 +248,9 @@ def _along_given_axis(op: Op, limit: int) -> list[Op] | None:
     """CUMSUM keeps the axis, and ARG_MAX drops it."""
     data, output = op.operands[0], op.outputs[0]
     axis = given_axis(op)
-    if axis is None or not (groups := _groups_around(axis, [data], limit)):
+    if axis is None or not (low := _merged_around(axis, [data], limit)):
         return None
-    low, at = Regrouped(groups), group_of(axis, groups)
-    source = low.read(data)
+    source, at = low.read(data), low.axis(axis)
     result = like(source, "result", lambda s: s if op.type == "CUMSUM" else (*s[:at], *s[at + 1 :]))
     result.dtype, result.quantization = output.dtype, output.quantization
     which = Tensor.constant(f"{op.name}/axis", np.array(at, np.int32))
@@ -281,10 +264,10 @@ def _gather(op: Op, limit: int) -> list[Op] | None:
     axis = plain_axis(op.options.get("axis", 0), len(data.shape))
     if axis is None or not indices or op.options.get("batch_dims") or OPEN in indices.sizes:
         return None
-    if not (groups := _groups_around(axis, [data], limit)):
+    if not (low := _merged_around(axis, [data], limit)):
         return None
     ops: list[Op] = []
-    low, at = Regrouped(groups), group_of(axis, groups)
+    at = low.axis(axis)
     source, flat = low.read(data), reshaped(indices, lambda _: (indices.elements,), ops)
     result = like(source, "gathered", lambda shape: resized(shape, {at: indices.elements}))
     result.quantization = output.quantization
@@ -324,7 +307,7 @@ def _stepwise(
         sizes = {axis: work[axis][1] for axis in axes}
         result = like(data, f"step{len(ops)}", lambda shape: resized(shape, sizes))  # noqa: B023
         result.quantization = data.quantization if pending else output.quantization
-        by_group = {group_of(axis, low.groups): work[axis][0] for axis in axes}
+        by_group = {low.axis(axis): work[axis][0] for axis in axes}
         ops += low.around(step(low.read(data), by_group, low.write(result)))
         data = result
     return [*ops, reshape_op(data, output)]
@@ -366,9 +349,7 @@ def _by_table(op: Op, limit: int) -> list[Op] | None:
         return None
 
     def step(source: Tensor, by_axis: Mapping[int, Shape], result: Tensor) -> Op:
-        values = np.array(
-            [by_axis.get(axis, neutral) for axis in range(len(source.shape))], np.int32
-        )
+        values = np.array([by_axis.get(n, neutral) for n in range(len(source.shape))], np.int32)
         given = Tensor.constant(f"{result.name}/by", values[:, 0] if op.type == "TILE" else values)
         return remake(op, [source, given, *op.inputs[2:]], [result])
 
@@ -383,7 +364,7 @@ def _transpose(op: Op, limit: int) -> list[Op] | None:
     return transposed(op.operands[0], steps, limit, op.outputs[0]) if steps else None
 
 
-_BUILDERS: dict[str, Builder] = {
+_BUILDERS: dict[str, Callable[[Op, int], list[Op] | None]] = {
     **dict.fromkeys([*_ELEMENTWISE, "BROADCAST_TO"], _broadcasting),
     **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "TOPK_V2"], _along_last_axis),
     **dict.fromkeys(["CUMSUM", "ARG_MAX", "ARG_MIN"], _along_given_axis),

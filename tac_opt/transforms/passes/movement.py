@@ -9,7 +9,8 @@ from tac_opt.transforms.axes import FULL_RANK
 from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.patterns import PREVIOUS, Chain, Match, Node, OneOf
 from tac_opt.transforms.permutations import Permutation, transposed
-from tac_opt.transforms.rewrite import like, reshape_op, reshaped, unreshapable
+from tac_opt.transforms.reshapes import reshaped, unreshapable
+from tac_opt.transforms.rewrite import like, reshape_op
 from tac_opt.transforms.rewrites.indexing import gather_at, joined_coordinates, unusable_coordinates
 from tac_opt.transforms.windows import cut, progression, window_of, window_op
 

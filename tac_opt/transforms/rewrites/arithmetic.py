@@ -10,17 +10,8 @@ from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make
 
 _MOST_FACTORS = 32

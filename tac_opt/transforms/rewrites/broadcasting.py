@@ -9,18 +9,8 @@ import numpy as np
 from tac_opt.base import MIB
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import FULL_RANK, Shape, padded, resized, to_full_rank
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make, remake
 
 MAX_BROADCAST_BYTES = 4 * MIB  # of a constant that is stored at its full size

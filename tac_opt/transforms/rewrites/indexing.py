@@ -9,17 +9,8 @@ import numpy as np
 
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import plain_axis, product, resized
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import window_op
 

@@ -5,17 +5,8 @@ from itertools import accumulate
 
 from tac_opt.model import OPEN, Op, Tensor
 from tac_opt.transforms.axes import FULL_RANK, plain_axis, to_full_rank
-from tac_opt.transforms.rewrite import (
-    Built,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make
 from tac_opt.transforms.windows import cut, window_of, window_op
 

@@ -11,17 +11,8 @@ from tac_opt.graph.annotations import PADDED
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized, to_full_rank
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
 from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
 from tac_opt.transforms.versions import make, remake
 

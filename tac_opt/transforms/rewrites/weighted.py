@@ -12,18 +12,8 @@ from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Buffer, Op, Shape, Tensor
 from tac_opt.transforms.axes import resized, row_count
 from tac_opt.transforms.precision.widen import bias_quantization
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import cut, window_op

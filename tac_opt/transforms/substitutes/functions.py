@@ -7,7 +7,8 @@ from functools import wraps
 
 from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
-from tac_opt.transforms.rewrite import Built, Formula, Rewrite, integers, rewrite, unreshapable_ends
+from tac_opt.transforms.reshapes import unreshapable_ends
+from tac_opt.transforms.rewrite import Built, Formula, Rewrite, integers, rewrite
 from tac_opt.transforms.versions import make
 
 # Abramowitz and Stegun's formula 7.1.26 for erfc, which errs by at most 1.5e-7.

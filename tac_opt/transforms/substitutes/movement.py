@@ -6,7 +6,8 @@ import math
 from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
 from tac_opt.transforms.axes import resized
-from tac_opt.transforms.rewrite import Built, Formula, integers, rewrite, unreshapable_ends
+from tac_opt.transforms.reshapes import unreshapable_ends
+from tac_opt.transforms.rewrite import Built, Formula, integers, rewrite
 from tac_opt.transforms.versions import make, remake
 
 _MOST_JOINED = 10
