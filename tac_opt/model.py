@@ -153,6 +153,11 @@ class Tensor:
         return self.quantization is not None or bool(self.companions)
 
     @property
+    def scale_count(self) -> int:
+        """Above 1 if it is quantized channel by channel; 0 if block by block, or not at all."""
+        return len(self.quantization.scales) if self.quantization else 0
+
+    @property
     def is_readable(self) -> bool:
         """Whether `values` can return it: a dense constant of numbers, stored in this file."""
         return (
@@ -235,6 +240,19 @@ class Op:
     def activation(self) -> int:
         """The schema's code of its fused activation; 0 for none."""
         return int(self.options.get("fused_activation_function", 0))
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """Along height and width, as are `dilations` and `pool_window`."""
+        return self.options.get("stride_h", 1), self.options.get("stride_w", 1)
+
+    @property
+    def dilations(self) -> tuple[int, int]:
+        return self.options.get("dilation_h_factor", 1), self.options.get("dilation_w_factor", 1)
+
+    @property
+    def pool_window(self) -> tuple[int, int]:
+        return self.options.get("filter_height", 1), self.options.get("filter_width", 1)
 
     def input(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -51,8 +51,8 @@ def _tensor_signature(tensor: Tensor) -> Hashable:
 
 def _origin(weight_op: Op) -> Hashable:
     source = weight_op.operands[0]
-    scales = source.quantization and len(source.quantization.scales)
-    return weight_op.type, source.dtype, source.is_readable, source.weight_op is None, scales
+    is_stored = source.weight_op is None
+    return weight_op.type, source.dtype, source.is_readable, is_stored, source.scale_count
 
 
 def form_key(op: Op) -> str:
@@ -76,8 +76,7 @@ def _tensor_key(tensor: Tensor | None) -> str:
         return "-"
     words = [tensor.describe()]
     if tensor.is_quantized:
-        scales = len(tensor.quantization.scales) if tensor.quantization else 0
-        words.append({0: "by block", 1: "scaled"}.get(scales, "by channel"))
+        words.append({0: "by block", 1: "scaled"}.get(tensor.scale_count, "by channel"))
     if tensor.weight_op:
         words.append(f"from {tensor.weight_op.type} of {tensor.packed.dtype}")
     elif tensor.is_constant:

@@ -89,8 +89,7 @@ def lasting_bytes(op: Op) -> int:
     nbytes = _NODE_BYTES + _KERNEL_BYTES.get(op.type, _OTHER_KERNEL_BYTES)
     nbytes += _HANDLE_BYTES * len(scratch_requests(op))
     if op.type in WEIGHTED_OPS and (weights := op.input(1)) and weights.shape:
-        steps = weights.quantization
-        if op.type != "FULLY_CONNECTED" or (steps and len(steps.scales) > 1):
+        if op.type != "FULLY_CONNECTED" or weights.scale_count > 1:
             channels = weights.shape[-1 if op.type == "DEPTHWISE_CONV_2D" else 0]
             nbytes += 2 * _aligned(4 * channels)
     elif op.type == "BATCH_MATMUL":
@@ -170,9 +169,7 @@ def _preparing_bytes(op: Op) -> int:
     """A kernel gets full records of its tensors for a moment, with every zero point. Many ask
     twice."""
     times = 1 if op.type == "UNIDIRECTIONAL_SEQUENCE_LSTM" else 2
-    return times * sum(
-        112 + 4 * len(t.quantization.scales if t.quantization else ()) for t in op.tensors
-    )
+    return times * sum(112 + 4 * tensor.scale_count for tensor in op.tensors)
 
 
 def _buffers(model: Model, tensors: list[list[Tensor]]) -> list[_Buffer]:

@@ -82,8 +82,7 @@ def _recurrence(op: Op) -> float:
 
 
 def _windows(op: Op) -> float:
-    window: int = op.options.get("filter_height", 1) * op.options.get("filter_width", 1)
-    return op.outputs[0].elements * min(abs(window), _operand(op, 0).elements)
+    return op.outputs[0].elements * min(abs(math.prod(op.pool_window)), _operand(op, 0).elements)
 
 
 def _sorting(op: Op) -> float:

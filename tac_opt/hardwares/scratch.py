@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from tac_opt.graph.arena import arena_bytes
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.hardwares.conditions.operands import input_shape, option_pair, pool_window
+from tac_opt.hardwares.conditions.operands import input_shape
 from tac_opt.model import DTYPE_BITS, Op, Tensor
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS
 
@@ -69,8 +69,7 @@ def lasting_scratch(op: Op) -> int:
     if op.type in ("AVERAGE_POOL_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"):
         # Windows that overlap along a row share their pointers.
         tall, wide = _window(op)
-        is_dilated = option_pair(op, "dilation_{}_factor")[1] > 1
-        step = wide if is_dilated else min(option_pair(op, "stride_{}")[1], wide)
+        step = wide if op.dilations[1] > 1 else min(op.strides[1], wide)
         return (height * tall * (wide + (width - 1) * step) + _TILE) * _POINTER_BYTES
     return 0
 
@@ -109,9 +108,9 @@ def _patch_bytes(op: Op, patch: tuple[int, ...]) -> int:
 
 
 def _window(op: Op) -> tuple[int, ...]:
-    return pool_window(op) if "POOL" in op.type else (*input_shape(op, 1), 1, 1, 1)[1:3]
+    return op.pool_window if "POOL" in op.type else (*input_shape(op, 1), 1, 1, 1)[1:3]
 
 
 def _gathers_patches(op: Op) -> bool:
     """Any other convolution is a plain product of matrices."""
-    return {*_window(op), *option_pair(op, "stride_{}")} != {1}
+    return {*_window(op), *op.strides} != {1}

@@ -41,7 +41,7 @@ def unreshapable(*tensors: Tensor) -> str | None:
             return "a tensor is empty or has no recorded shape"
         if tensor.elements not in _INT32 or math.prod(tensor.sizes) not in _INT32:
             return "a tensor has more elements than one axis can hold"
-        if tensor.quantization is not None and len(tensor.quantization.scales) > 1:
+        if tensor.scale_count > 1:
             return "a tensor is quantized per channel"
     return None
 

@@ -155,7 +155,7 @@ def _for_weights(op: Op, data: Tensor, weights: Tensor) -> int:
     elif op.type == "DEPTHWISE_CONV_2D":
         cases = {6: is_hybrid and by_channel, 4: is_hybrid}
         cases |= {3: dtypes == ("int8", "int8"), 7: dtypes == ("int8", "int4")}
-        cases[2] = any(option(f"dilation_{axis}_factor", 1) != 1 for axis in "hw")
+        cases[2] = op.dilations != (1, 1)
     else:
         cases = {
             14: weights.dtype == "int2",
@@ -202,11 +202,11 @@ def _for_features(op: Op, data: Tensor) -> int:
             return 4 if option("asymmetric_quantize_inputs") else 1
         case "BROADCAST_TO":
             return 2  # there never was a version 1
-        case "DEQUANTIZE" if data.dtype == "int8" and _is_by_channel(data):
+        case "DEQUANTIZE" if data.dtype == "int8" and data.scale_count > 1:
             return 5
-        case "QUANTIZE" if _is_by_channel(op.outputs[0]):
+        case "QUANTIZE" if op.outputs[0].scale_count > 1:
             return 3
-        case "EMBEDDING_LOOKUP" if _is_by_channel(data):
+        case "EMBEDDING_LOOKUP" if data.scale_count > 1:
             return 4
         case "DYNAMIC_UPDATE_SLICE" if dtypes[2:] == ["int64"]:
             return 2
@@ -245,7 +245,3 @@ def _scales_up(op: Op) -> bool:
             with np.errstate(all="ignore"):
                 return bool(left * right / result >= 1)
     return False
-
-
-def _is_by_channel(tensor: Tensor) -> bool:
-    return tensor.quantization is not None and len(tensor.quantization.scales) > 1

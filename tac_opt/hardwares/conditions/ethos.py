@@ -4,20 +4,14 @@ import math
 from itertools import combinations
 
 from tac_opt.graph.op_types import VALID_PADDING
-from tac_opt.hardwares.conditions.operands import (
-    input_shape,
-    option_pair,
-    pool_window,
-    result_shape,
-    working_axes,
-)
+from tac_opt.hardwares.conditions.operands import input_shape, result_shape, working_axes
 from tac_opt.hardwares.conditions.registry import check
 from tac_opt.model import Op
 
 
 @check("a stride above 3 goes with dilation", "use strides of at most 3, or no dilation")
 def ethos_strides(op: Op) -> bool:
-    return max(option_pair(op, "stride_{}")) <= 3 or option_pair(op, "dilation_{}_factor") == (1, 1)
+    return max(op.strides) <= 3 or op.dilations == (1, 1)
 
 
 @check("it strides along an axis other than height and width", "transpose that axis first")
@@ -31,9 +25,9 @@ def ethos_slice_strides(op: Op) -> bool:
     "pool in two steps, or use VALID padding",
 )
 def ethos_window(op: Op) -> bool:
-    height, width = pool_window(op)
+    height, width = op.pool_window
     if op.type == "AVERAGE_POOL_2D" and op.options.get("padding") != VALID_PADDING:
-        unpadded = option_pair(op, "stride_{}") == (height, width) == input_shape(op)[1:3]
+        unpadded = op.strides == (height, width) == input_shape(op)[1:3]
         return unpadded or max(height, width) <= 8
     return height <= 256 and height * width <= 2**16
 
@@ -98,10 +92,9 @@ def ethos_transpose(op: Op) -> bool:
 )
 def ethos_transpose_conv(op: Op) -> bool:
     image, window, result = input_shape(op, 2)[1:3], input_shape(op, 1)[1:3], result_shape(op)[1:3]
-    strides = option_pair(op, "stride_{}")
     valid = op.options.get("padding") == VALID_PADDING
-    for size, width, stride, new in zip(image, window, strides, result, strict=False):
-        if stride > 2 or (stride < max(strides) and (size, width) != (1, 1)):
+    for size, width, stride, new in zip(image, window, op.strides, result, strict=False):
+        if stride > 2 or (stride < max(op.strides) and (size, width) != (1, 1)):
             return False
         if new != size * stride + valid * max(width - stride, 0):
             return False

@@ -6,8 +6,6 @@ from tac_opt.graph.extraction import densified
 from tac_opt.hardwares.conditions.operands import (
     activations,
     input_shape,
-    option_pair,
-    pool_window,
     result_shape,
     working_axes,
 )
@@ -31,7 +29,7 @@ def same_quantization(op: Op) -> bool:
 
 @check("a tensor is quantized channel by channel", "quantize it with a single scale")
 def per_tensor_quantization(op: Op) -> bool:
-    return all(t.quantization is None or len(t.quantization.scales) == 1 for t in op.tensors)
+    return all(tensor.scale_count <= 1 for tensor in op.tensors)
 
 
 @check("its weights are quantized block by block", "quantize the weights channel by channel")
@@ -175,7 +173,7 @@ def last_axis_option(op: Op) -> bool:
 
 @check("its dilation differs between height and width", "use one dilation for both")
 def equal_dilation(op: Op) -> bool:
-    return len(set(option_pair(op, "dilation_{}_factor"))) == 1
+    return len(set(op.dilations)) == 1
 
 
 @check("align_corners and half_pixel_centers are both set", "clear one of them")
@@ -185,7 +183,7 @@ def one_sampling_mode(op: Op) -> bool:
 
 @check("its quantized window covers over 256 elements", "pool in two steps, or use MEAN")
 def small_quantized_window(op: Op) -> bool:
-    return math.prod(pool_window(op)) <= 256 or not any(t.is_quantized for t in op.operands)
+    return math.prod(op.pool_window) <= 256 or not any(t.is_quantized for t in op.operands)
 
 
 @check("it enlarges an axis more than 15 times", "resize in smaller steps, or TILE a single pixel")

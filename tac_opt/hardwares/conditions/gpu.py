@@ -6,17 +6,9 @@ from collections.abc import Iterable
 from tac_opt.graph import annotations
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
-from tac_opt.hardwares.conditions.operands import (
-    as_image,
-    ends_in_width,
-    input_shape,
-    option_pair,
-    result_shape,
-    stored_dtype,
-    working_axes,
-)
+from tac_opt.hardwares.conditions.operands import as_image, input_shape, result_shape, working_axes
 from tac_opt.hardwares.conditions.registry import check, fault, miscomputation
-from tac_opt.model import HYBRID, Op, Tensor
+from tac_opt.model import DTYPE_BITS, HYBRID, Op, Tensor
 from tac_opt.transforms.rewrites.weights import LANES, MAX_BUFFER_BYTES
 
 _EXACT_INTEGERS = 2**24  # in a float32
@@ -27,9 +19,20 @@ _ONE_SIDED = frozenset(
 )
 
 
+def _stored_dtype(tensor: Tensor | None) -> str | None:
+    """The type that the file holds, even if the device has widened it."""
+    return min(tensor.annotations & DTYPE_BITS.keys(), default=tensor.dtype) if tensor else None
+
+
+def _ends_in_width(op: Op) -> bool:
+    """Whether the input's last size is the weights' width. A GPU reads a vector as a batch."""
+    shape = input_shape(op)
+    return input_shape(op, 1)[-1:] == (shape[-1] if len(shape) > 1 else 1,)
+
+
 @check("its input's last size is not the weights' width", "RESHAPE the input to [rows, width]")
 def gpu_input_width(op: Op) -> bool:
-    return ends_in_width(op)
+    return _ends_in_width(op)
 
 
 @check(
@@ -137,7 +140,7 @@ def gpu_single_constant(op: Op) -> bool:
 
 @check("its weights are uint8", "quantize them to int8, or use a CONV_2D")
 def gpu_signed_weights(op: Op) -> bool:
-    return stored_dtype(op.input(1)) != "uint8"
+    return _stored_dtype(op.input(1)) != "uint8"
 
 
 @check("its slope has neither one value for each channel nor the image's shape", "TILE alpha")
@@ -226,7 +229,7 @@ def gpu_first_axis(op: Op) -> bool:
 
 @miscomputation("not flatten its input to the weights' width", "RESHAPE the input to [rows, width]")
 def gpu_rows(op: Op) -> bool:
-    return ends_in_width(op)
+    return _ends_in_width(op)
 
 
 @miscomputation(
@@ -238,9 +241,8 @@ def gpu_condition(op: Op) -> bool:
     return is_aligned and as_image(shape)[0] == as_image(result)[0]
 
 
-@fault(
-    "it would misread a depth_multiplier with a 1x1 window or computed weights, and "
-    "give wrong results",
+@miscomputation(
+    "misread a depth_multiplier with a 1x1 window or computed weights",
     "repeat the channels first, or use a grouped CONV_2D",
 )
 def gpu_pointwise_multiplier(op: Op) -> bool:
@@ -256,7 +258,7 @@ def gpu_transposed_padding(op: Op) -> bool:
     sizes = input_shape(op, 1)[1:3], input_shape(op, 2)[1:3], result_shape(op)[1:3]
     return op.options.get("padding") == VALID_PADDING or all(
         len({max(0, window - 1 - (size - 1) % (stride or 1)) // 2 for size in ends}) == 1
-        for stride, window, *ends in zip(option_pair(op, "stride_{}"), *sizes, strict=False)
+        for stride, window, *ends in zip(op.strides, *sizes, strict=False)
     )
 
 
@@ -275,7 +277,7 @@ def gpu_kept_bias(op: Op) -> bool:
 )
 def gpu_kept_rows(op: Op) -> bool:
     is_kept = as_image(input_shape(op))[:-1] == as_image(result_shape(op))[:-1]
-    return is_kept or stored_dtype(op.input(1)) not in _PACKED
+    return is_kept or _stored_dtype(op.input(1)) not in _PACKED
 
 
 @fault(
@@ -304,7 +306,7 @@ def gpu_scaled_rows(op: Op) -> bool:
 )
 def gpu_plain_pointwise(op: Op) -> bool:
     weights, data = input_shape(op, 1), input_shape(op)
-    if weights[1:3] != (1, 1) or stored_dtype(op.input(1)) not in _PACKED:
+    if weights[1:3] != (1, 1) or _stored_dtype(op.input(1)) not in _PACKED:
         return True
     return weights[-1:] == data[-1:] and data[:-1] == result_shape(op)[:-1]
 
@@ -342,7 +344,7 @@ def gpu_large_integer(op: Op) -> bool:
 @miscomputation("keep bits that the narrow type lacks", "cast to float32 or int32")
 def gpu_narrowing_cast(op: Op) -> bool:
     """It casts in registers of 32 bits. A float that does not fit an integer has no right value."""
-    source, result = stored_dtype(op.input(0)), op.outputs[0].dtype if op.outputs else ""
+    source, result = _stored_dtype(op.input(0)), op.outputs[0].dtype if op.outputs else ""
     if result in ("float32", "int32", "bool", source):
         return True
     return source == "float32" and "int" in result
@@ -385,7 +387,7 @@ def _held_bytes(op: Op, tensor: Tensor) -> int:
     """In float32, but for the weights that it keeps in 8 bits."""
     *outer, channels = as_image(tensor.shape)
     is_packed = op.type in ("EMBEDDING_LOOKUP", "FULLY_CONNECTED") and tensor.is_constant
-    size = 1 if is_packed and stored_dtype(tensor) in _PACKED else 4
+    size = 1 if is_packed and _stored_dtype(tensor) in _PACKED else 4
     return math.prod(outer) * math.ceil(channels / LANES) * LANES * size
 
 

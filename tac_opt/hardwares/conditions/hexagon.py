@@ -7,7 +7,6 @@ from tac_opt.graph.op_types import RELU6, RELU_N1_TO_1, TANH, VALID_PADDING
 from tac_opt.hardwares.conditions.operands import (
     activations,
     input_shape,
-    option_pair,
     result_shape,
     working_axes,
 )
@@ -56,9 +55,8 @@ def hexagon_cast(op: Op) -> bool:
         return set(dtypes) in _WIDE and dtypes[-1] != "int16"
     if any(t.dtype == "int8" and not t.is_quantized for t in op.tensors):
         return False
-    return dtypes not in (["float16", "uint8"], ["float16", "bool"]) and (
-        set(dtypes) != {"float16", "uint32"}
-    )
+    narrows_half = dtypes in (["float16", "uint8"], ["float16", "bool"])
+    return not narrows_half and set(dtypes) != {"float16", "uint32"}
 
 
 @check("it packs only floats and scaled 8-bit values", "RESHAPE the inputs, and concatenate them")
@@ -66,9 +64,8 @@ def hexagon_pack(op: Op) -> bool:
     """Of one input the plug-in makes a RESHAPE, and of scalars a CONCATENATION."""
     if len(op.operands) > 1 and not input_shape(op):
         return all(t.is_quantized or t.dtype != "uint8" for t in op.operands)
-    return len(op.operands) < 2 or all(
-        t.dtype.startswith("float") or (t.is_quantized and t.dtype != "int16") for t in op.operands
-    )
+    integers = (tensor for tensor in op.operands if not tensor.dtype.startswith("float"))
+    return len(op.operands) < 2 or all(t.is_quantized and t.dtype != "int16" for t in integers)
 
 
 @check("it gathers at a single index of rank 0", "give the index the shape [1], or use SLICE")
@@ -86,8 +83,7 @@ def hexagon_lookup(op: Op) -> bool:
     "store the weights in float16, or quantize the whole model",
 )
 def hexagon_dequantized_weights(op: Op) -> bool:
-    stored = [t.packed.quantization for t in op.operands if t.weight_op]
-    return all(steps is None or len(steps.scales) == 1 for steps in stored)
+    return all(t.packed.scale_count <= 1 for t in op.operands if t.weight_op)
 
 
 @check(
@@ -116,14 +112,14 @@ def hexagon_update_slice(op: Op) -> bool:
 
 @check("it both dilates and strides", "use a stride of 1, and slice the result")
 def hexagon_depthwise(op: Op) -> bool:
-    return 1 in (max(option_pair(op, name)) for name in ("stride_{}", "dilation_{}_factor"))
+    return 1 in (max(op.strides), max(op.dilations))
 
 
 @check("it pads wrongly where the stride does not divide the input", "pad VALID, and SLICE")
 def hexagon_transposed_padding(op: Op) -> bool:
     """The plug-in pads as for a convolution of the input, where it should for one of the result."""
     sides = (input_shape(op, 2)[1:3], input_shape(op, 1)[1:3], result_shape(op)[1:3])
-    for size, taps, made, stride in zip(*sides, option_pair(op, "stride_{}"), strict=False):
+    for size, taps, made, stride in zip(*sides, op.strides, strict=False):
         needed = max((size - 1) * stride + taps - made, 0)
         given = max(taps - ((size - 1) % max(stride, 1) + 1), 0)
         if needed != given * (op.options.get("padding") != VALID_PADDING):
@@ -144,9 +140,8 @@ def hexagon_window(op: Op) -> bool:
     if any(len(row) != len(shape) for row in rows):
         return False
     for axis, (size, begin, end, step) in enumerate(zip(shape, *rows, strict=True)):
-        to_edge, shrinks = (
-            op.options.get(f"{k}_mask", 0) >> axis & 1 for k in ("end", "shrink_axis")
-        )
+        to_edge = op.options.get("end_mask", 0) >> axis & 1
+        shrinks = op.options.get("shrink_axis_mask", 0) >> axis & 1
         if not -size <= begin < size or (shrinks and step < 0):
             return False
         if not (to_edge or shrinks) and not _is_plain_end(end, step, size):
@@ -187,9 +182,8 @@ def hexagon_bound(op: Op) -> bool:
 @fault("its compiler stops on a dilation over under 4 float channels", "pad the channels")
 def hexagon_dilation(op: Op) -> bool:
     """Only before a RELU, but that may be another op."""
-    is_dilated = max(option_pair(op, "dilation_{}_factor")) > 1
     is_float = any(tensor.dtype.startswith("float") for tensor in op.outputs)
-    return not (is_dilated and is_float and input_shape(op, 1)[-1:] < (4,))
+    return not (max(op.dilations) > 1 and is_float and input_shape(op, 1)[-1:] < (4,))
 
 
 @fault(
@@ -231,7 +225,7 @@ def hexagon_computed_input(op: Op) -> bool:
     "drop the dilation",
 )
 def hexagon_depthwise_dilation(op: Op) -> bool:
-    pairs = zip(option_pair(op, "dilation_{}_factor"), input_shape(op, 1)[1:3], strict=False)
+    pairs = zip(op.dilations, input_shape(op, 1)[1:3], strict=False)
     taps = [count for factor, count in pairs if factor > 1]
     return not taps or (min(taps) > 1 and input_shape(op)[-1:] == result_shape(op)[-1:])
 

@@ -53,12 +53,10 @@ def micro_weights(op: Op) -> bool:
     weight_types, bias_types = _WEIGHTS.get(data.dtype, ([], []))
     if op.type == "TRANSPOSE_CONV":  # it reads any bias of int16 data as int64
         weight_types, bias_types = weight_types[:1], bias_types[-1:]
-    if weights.quantization is not None:
-        if weights.quantization.zero_points.any():
-            return False
-        is_by_channel = len(weights.quantization.scales) > 1
-        if is_by_channel and (op.type, weights.dtype) == ("FULLY_CONNECTED", "int4"):
-            return False
+    if weights.quantization is not None and weights.quantization.zero_points.any():
+        return False
+    if weights.scale_count > 1 and (op.type, weights.dtype) == ("FULLY_CONNECTED", "int4"):
+        return False
     return weights.dtype in weight_types and (bias is None or bias.dtype in bias_types)
 
 

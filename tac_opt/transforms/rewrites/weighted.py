@@ -98,8 +98,7 @@ def PlainPointwiseConv(op: Op) -> Built:
     elif not is_strided:
         return "it has neither strides nor groups"
     if is_strided:
-        strides = {1: op.options.get("stride_h") or 1, 2: op.options.get("stride_w") or 1}
-        window = {axis: range(0, data.shape[axis], step) for axis, step in strides.items()}
+        window = {n: range(0, data.shape[n], step or 1) for n, step in enumerate(op.strides, 1)}
         sampled = like(data, f"for_{op.name}", partial(cut, window=window))
         data = emit(ops, window_op(data, window, sampled))
     if weights.shape[3] != data.shape[3]:
@@ -128,8 +127,7 @@ def CropTransposeConv(op: Op) -> Built:
     if op.options.get("padding") or op.integers(0) != [*output.shape]:
         return "its padding is VALID, or its shape is not constant"
     weights, data = op.operands[1].shape, op.operands[2].shape
-    strides = {1: op.options.get("stride_h", 1), 2: op.options.get("stride_w", 1)}
-    sizes = {axis: (data[axis] - 1) * stride + weights[axis] for axis, stride in strides.items()}
+    sizes = {axis: (data[axis] - 1) * n + weights[axis] for axis, n in enumerate(op.strides, 1)}
     spare = {axis: size - output.shape[axis] for axis, size in sizes.items()}
     if min(spare.values()) < 0 or not any(spare.values()):
         return "it crops nothing"

@@ -41,8 +41,7 @@ def is_packed(tensor: Tensor) -> bool:
     if tensor.weight_op is None:
         return tensor.sparse or tensor.external or bool(tensor.data and tensor.data.outside)
     source = tensor.packed
-    has_one_scale = source.quantization is not None and len(source.quantization.scales) == 1
-    is_plain = source.dtype in ("int8", "uint8", "int16") and has_one_scale
+    is_plain = source.dtype in ("int8", "uint8", "int16") and source.scale_count == 1
     return not is_plain or is_packed(source)
 
 
