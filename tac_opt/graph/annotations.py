@@ -1,7 +1,7 @@
 """Annotates tensors with what rules must know of an op's neighbours, since they see one op."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import numpy as np
 
@@ -121,44 +121,40 @@ def _reach(pool: Op) -> int:
     return size if pool.options.get("padding") else size - size // 2
 
 
-def _leading_to(
-    kinds: Container[str], graph: Subgraph, through: Container[str] = _KEEP_MASKS
+def _masked(
+    graph: Subgraph, ends: Container[str], via: Container[str], is_mask: Callable[[Tensor], bool]
 ) -> set[Tensor]:
-    """The computed floats that ops of these types read, and all that lead to those."""
+    """Of the floats that lead to `ends` by way of ops in `via`: the masks, and all they reach."""
     leading: set[Tensor] = set()
     for op in reversed(graph.ops):
-        is_end = op.type in kinds
-        if is_end or (op.type in through and leading.intersection(op.outputs)):
+        is_end = op.type in ends
+        if is_end or (op.type in via and leading.intersection(op.outputs)):
             floats = (tensor for tensor in op.operands if tensor.dtype.startswith("float"))
             leading.update(tensor for tensor in floats if not (is_end and tensor.is_constant))
-    return leading
-
-
-def _infinite(tensors: set[Tensor]) -> set[Tensor]:
-    return {tensor for tensor in tensors if tensor.is_readable and np.isinf(tensor.values()).any()}
-
-
-def _spread(
-    masks: set[Tensor], leading: set[Tensor], graph: Subgraph, through: Container[str] = _KEEP_MASKS
-) -> set[Tensor]:
-    masked = set(masks)
+    masked = set(filter(is_mask, leading))
     for op in graph.ops if masked else ():
-        if op.type in through and not masked.isdisjoint(op.operands):
+        if op.type in via and not masked.isdisjoint(op.operands):
             masked.update(leading.intersection(op.outputs))
     return masked
 
 
+def _has_infinity(tensor: Tensor) -> bool:
+    return tensor.is_readable and bool(np.isinf(tensor.values()).any())
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.is_readable and bool((abs(tensor.values()) > -_LEAST_MAXIMUM).any())
+
+
 def _masks(graph: Subgraph) -> set[Tensor]:
     """A mask starts at an input, a call, a LOG, or a constant that holds an infinity."""
-    leading = _leading_to(["SOFTMAX"], graph)
-    starts = [t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs]
-    masks = leading.intersection([*graph.inputs, *starts]) | _infinite(leading)
-    return _spread(masks, leading, graph)
+    starts = {t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs}
+    starts.update(graph.inputs)
+    return _masked(graph, ["SOFTMAX"], _KEEP_MASKS, lambda t: t in starts or _has_infinity(t))
 
 
 def _flooded_products(graph: Subgraph) -> Iterator[Tensor]:
-    leading = _leading_to(PRODUCTS, graph, _KEEP_INFINITIES)
-    flooded = _spread(_infinite(leading), leading, graph, _KEEP_INFINITIES)
+    flooded = _masked(graph, PRODUCTS, _KEEP_INFINITIES, _has_infinity)
     for op in graph.ops if flooded else ():
         if op.type in PRODUCTS and not flooded.isdisjoint(op.operands):
             yield from op.outputs
@@ -166,9 +162,7 @@ def _flooded_products(graph: Subgraph) -> Iterator[Tensor]:
 
 def _sunken_pools(graph: Subgraph, uses: UseDef) -> Iterator[Tensor]:
     """A mask starts at a large constant, which may be subtracted as well as added."""
-    leading = _leading_to(["MAX_POOL_2D"], graph)
-    masks = {t for t in leading if t.is_readable and (abs(t.values()) > -_LEAST_MAXIMUM).any()}
-    masked = _spread(masks, leading, graph)
+    masked = _masked(graph, ["MAX_POOL_2D"], _KEEP_MASKS, _is_large)
     for pool in (op for op in uses.ops if masked and op.type == "MAX_POOL_2D"):
         source = pool.operands[0]
         if (padding := uses.producer(source)) and padding.type == "PADV2":

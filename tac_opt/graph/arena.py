@@ -115,12 +115,11 @@ def _lifetimes(
             owner = owners.get(source, source)
             if (owner in delegated) != (result in delegated):
                 continue
-            if owner in spans and source not in inputs and not source.is_variable:
-                is_spent = uses[source] == uses[owner] == 1
-                if op.type in _VIEWS or (
-                    is_spent and source.nbytes == result.nbytes > _SCALAR_BYTES
-                ):
-                    return owner
+            if owner not in spans or source in inputs or source.is_variable:
+                continue
+            is_spent = uses[source] == uses[owner] == 1
+            if op.type in _VIEWS or (is_spent and source.nbytes == result.nbytes > _SCALAR_BYTES):
+                return owner
         return None
 
     for step, op in enumerate(ops):

@@ -117,6 +117,5 @@ def trace(model: Model) -> Dataflow:
     pairs = np.array(reads, np.int64).reshape(-1, 2)
     distinct = np.unique(pairs[:, 0] * (caller + 1) + pairs[:, 1])
     pairs = np.stack(np.divmod(distinct, caller + 1), axis=1)
-    return Dataflow(
-        model, ops, subgraphs, predecessors, [*numbers], np.array(producers, np.int64), pairs
-    )
+    by_activation = np.array(producers, np.int64)
+    return Dataflow(model, ops, subgraphs, predecessors, [*numbers], by_activation, pairs)

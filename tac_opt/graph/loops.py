@@ -133,8 +133,7 @@ class _Follower:
             if not op.called_subgraphs:
                 values.update(zip(op.outputs, _results(op, operands), strict=False))
             elif self._steps < _MOST_STEPS:
-                returned = self._call(op, operands, tally)
-                values.update(zip(op.outputs, returned, strict=False))
+                values.update(zip(op.outputs, self._call(op, operands, tally), strict=False))
             else:
                 tally[op, "unknown"] += 1
         return [value(tensor) for tensor in graph.outputs]
@@ -192,10 +191,8 @@ class _Line:
     """The states that follow if the variables that have taken equal steps go on so."""
 
     def __init__(self, history: list[_State]) -> None:
-        self._start, self._steps = (
-            history[-1],
-            [_step(values) for values in zip(*history, strict=False)],
-        )
+        self._start = history[-1]
+        self._steps = [_step(values) for values in zip(*history, strict=False)]
 
     def at(self, passes: int) -> _State:
         pairs = zip(self._start, self._steps, strict=False)

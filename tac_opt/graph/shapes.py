@@ -47,16 +47,15 @@ def flag_dynamic(model: Model) -> None:
         inherits = bool(data_shaped) and not data_shaped.isdisjoint(op.inputs)
         if not inherits and _is_size_arithmetic(op, from_sizes):
             from_sizes.update(op.outputs)
-        computed = op.type in SHAPE_OPERANDS and [
-            t for t in shape_operands(op) if not t.is_constant
-        ]
+        deciding = shape_operands(op) if op.type in SHAPE_OPERANDS else ()
+        computed = deciding and [tensor for tensor in deciding if not tensor.is_constant]
         if op.type in ("SLICE", "TOPK_V2") and _is_sized_late(op):
             for tensor in op.outputs:
                 tensor.dynamic = True
         if computed or inherits:
             for tensor in op.outputs:
                 tensor.dynamic |= bool(computed) or OPEN in tensor.sizes
-                if tensor.dynamic and (inherits or not from_sizes.issuperset(computed or ())):
+                if tensor.dynamic and (inherits or not from_sizes.issuperset(computed)):
                     data_shaped.add(tensor)
 
 

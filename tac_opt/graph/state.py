@@ -220,9 +220,8 @@ def made_by(op: Op, handle: Tensor) -> Resource:
     """What a handle stands for, if its op takes none."""
     if op.type == "VAR_HANDLE":
         # LiteRT reads both as C strings.
-        names = [
-            (op.options.get(k) or b"").partition(b"\0")[0] for k in ("container", "shared_name")
-        ]
+        stored = (op.options.get(key) or b"" for key in ("container", "shared_name"))
+        names = [name.partition(b"\0")[0] for name in stored]
         return Resource("variable", tuple(names), names[1].decode(errors="replace"))
     if op.type == "HASHTABLE":
         number = op.options.get("table_id", 0)
@@ -238,18 +237,13 @@ KEPT_IN_ORDER = frozenset({"IF", "WHILE", "CALL_ONCE"})
 
 def unordered_calls(model: Model) -> list[Op]:
     """The calls that touch state without LiteRT knowing."""
-    calls = [
-        op for _, op in model.all_ops() if op.type not in KEPT_IN_ORDER and op.called_subgraphs
-    ]
+    calls = [op for _, op in model.all_ops() if op.called_subgraphs]
+    calls = [op for op in calls if op.type not in KEPT_IN_ORDER]
     if not calls:
         return []
     stateful = stateful_subgraphs(model, lambda op: is_stateful(op) and not is_unseeded(op))
-    return [
-        op
-        for op in calls
-        if stateful.intersection(op.called_subgraphs)
-        and all(tensor.dtype != "resource" for tensor in op.tensors)
-    ]
+    without_handles = (op for op in calls if all(t.dtype != "resource" for t in op.tensors))
+    return [op for op in without_handles if stateful.intersection(op.called_subgraphs)]
 
 
 def ordered_forms(model: Model) -> dict[Op, Op]:

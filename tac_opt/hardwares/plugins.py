@@ -1,6 +1,6 @@
 """Classes that other packages offer through entry points."""
 
-from typing import Any
+from typing import Any, cast
 
 from tac_opt.base import InputError, suggest
 from tac_opt.transforms.rewrite import Rewrite
@@ -39,8 +39,6 @@ def find_rewrite(name: str, where: str = "rewrites") -> type[Rewrite]:
         return built_in[name.upper()]
     plugins = installed(REWRITES)
     if name.upper() not in map(str.upper, plugins):
-        raise InputError(
-            f"{where}: no rewrite is called {name!r}; {suggest(name, [*BUILT_IN, *plugins])}"
-        )
-    found: type[Rewrite] = load_plugin(REWRITES, name, Rewrite, where)
-    return found
+        remedy = suggest(name, [*BUILT_IN, *plugins])
+        raise InputError(f"{where}: no rewrite is called {name!r}; {remedy}")
+    return cast(type[Rewrite], load_plugin(REWRITES, name, Rewrite, where))

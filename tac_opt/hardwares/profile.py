@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,22 +12,10 @@ import msgspec
 
 from tac_opt.base import MIB, InputError, PathLike, suggest
 from tac_opt.base.files import read_text
+from tac_opt.hardwares import spec as schema
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.plugins import HARDWARES, find_rewrite, installed, load_plugin
-from tac_opt.hardwares.spec import (
-    HOST,
-    MAX_DEVICES,
-    MICRO,
-    PRICE_KEYS,
-    PROFILE_FORMAT,
-    Conventions,
-    DeviceSpec,
-    PriceRow,
-    ProfileSpec,
-    RuleSet,
-    SupportRule,
-    Table,
-)
+from tac_opt.hardwares.spec import HOST, MAX_DEVICES, MICRO, PROFILE_FORMAT, Conventions, DeviceSpec
 from tac_opt.tflite.schema import OP_CODES
 from tac_opt.transforms.substitutes import SUBSTITUTES
 
@@ -42,7 +30,7 @@ _MICRO_REWRITES = [
     "SelectToSelectV2".split(),
 ]
 
-Spec = TypeVar("Spec", bound=Table)
+Spec = TypeVar("Spec", bound=schema.Table)
 
 
 @dataclass(frozen=True)
@@ -85,14 +73,12 @@ def on_micro(cpu: Hardware) -> Hardware:
 
 def find_devices(name: str, devices: Sequence[Hardware], where: str) -> list[int]:
     """The numbers of the device with that name, or of all of that kind."""
-    known = list(
-        dict.fromkeys(spelling for device in devices for spelling in (device.kind, device.name))
-    )
+    known = dict.fromkeys(each for device in devices for each in (device.kind, device.name))
     found = find_device(name, known, where)
     return [n for n, device in enumerate(devices) if found in (device.kind, device.name)]
 
 
-def find_device(name: str, known: Sequence[str] | Mapping[str, Any], where: str) -> str:
+def find_device(name: str, known: Collection[str], where: str) -> str:
     """The name as profiles spell it, or an InputError that starts with `where`."""
     if (folded := name.strip().upper()) not in known:
         remedy = elsewhere(folded) or suggest(name, known)
@@ -163,9 +149,7 @@ def load_profile(
         specs[device] = _device_spec(device, tables[device], where)
 
     host = classes[HOST](HOST, specs.pop(HOST), None)
-    devices = {HOST: host} | {
-        d: classes[d](d, device_spec, host) for d, device_spec in specs.items()
-    }
+    devices = {HOST: host} | {d: classes[d](d, specs[d], host) for d in specs}
     listed = spec.default_devices or devices
     defaults = [find_device(device, devices, f"{name}: default_devices") for device in listed]
     unit = spec.unit.lower() if spec.unit.lower() in ("us", "tac") else spec.unit
@@ -174,7 +158,7 @@ def load_profile(
     return Profile(profile_path(name).stem, spec.description, unit, devices, defaults, conventions)
 
 
-def _read(name: PathLike) -> ProfileSpec:
+def _read(name: PathLike) -> schema.ProfileSpec:
     text = profile_text(name)
     try:
         document = tomllib.loads(text)
@@ -182,7 +166,7 @@ def _read(name: PathLike) -> ProfileSpec:
         raise InputError(f"{name}: not valid TOML: {error}") from None
     if isinstance(found := document.get("format"), int) and found != PROFILE_FORMAT:
         raise InputError(f"{name}: profile format {found} is not {PROFILE_FORMAT}; upgrade tac-opt")
-    spec = _validate(document, ProfileSpec, str(name))
+    spec = _validate(document, schema.ProfileSpec, str(name))
     if spec.extends is None:
         return spec
     if spec.extends.lower() not in built_in_profiles():
@@ -192,9 +176,8 @@ def _read(name: PathLike) -> ProfileSpec:
     changes = {device.upper(): table for device, table in spec.devices.items()}
     added = [device for device in changes if device not in base.devices]
     spec.default_devices = spec.default_devices or added + (base.default_devices or [])
-    spec.devices = base.devices | {
-        d: _changed(base.devices.get(d, {}), changes[d]) for d in changes
-    }
+    changed = {d: _changed(base.devices.get(d, {}), changes[d]) for d in changes}
+    spec.devices = base.devices | changed
     spec.description = spec.description or f"{base.description}, with your changes"
     spec.unit = document.get("unit", base.unit)
     return spec
@@ -206,7 +189,7 @@ def _nested(keys: list[str], value: object) -> dict[str, Any]:
 
 def _changed(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A device's table. The error of its old prices says nothing of new ones."""
-    stale = () if PRICE_KEYS.isdisjoint(changes) else ("median_error",)
+    stale = () if schema.PRICE_KEYS.isdisjoint(changes) else ("median_error",)
     return _merged({key: value for key, value in table.items() if key not in stale}, changes)
 
 
@@ -227,11 +210,11 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
             setattr(spec, key, [op_name(name, where) for name in names])
     for name in spec.rewrites:
         find_rewrite(name, where)
-    rows: list[SupportRule | PriceRow] = [*spec.rules, *spec.prices]
+    rows: list[schema.SupportRule | schema.PriceRow] = [*spec.rules, *spec.prices]
     for row in rows:
         row.ops = row.ops and [op_name(op, where) for op in row.ops]
     if spec.rule_set is not None:
-        _add_rule_set(spec, _rule_set(spec.rule_set, where), where)
+        _add_rule_set(spec, spec.rule_set, where)
     chip = (spec.chip or "").upper()
     spec.rules = [r for r in spec.rules if r.chips is None or chip in map(str.upper, r.chips)]
     if device == HOST:
@@ -241,10 +224,14 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
     return spec
 
 
-def _add_rule_set(spec: DeviceSpec, built_in: RuleSet, where: str) -> None:
+def _add_rule_set(spec: DeviceSpec, name: str, where: str) -> None:
+    known = sorted(path.stem for path in RULE_SETS.glob("*.toml"))
+    if name.lower() not in known:
+        raise InputError(f"{where}: no rule set is called {name!r}; {suggest(name, known)}")
+    built_in = read_rule_set(name.lower())
     if built_in.chips and spec.chip and spec.chip.upper() not in built_in.chips:
         raise InputError(
-            f"{where}: the {spec.rule_set} rules know no chip {spec.chip!r}; name the nearest of "
+            f"{where}: the {name} rules know no chip {spec.chip!r}; name the nearest of "
             f"{', '.join(built_in.chips)}, and ask the compiler about yours with `tac-opt measure`"
         )
     spec.rules = built_in.rules + spec.rules
@@ -252,17 +239,10 @@ def _add_rule_set(spec: DeviceSpec, built_in: RuleSet, where: str) -> None:
         spec.model_checks = built_in.model_checks
 
 
-def _rule_set(name: str, where: str) -> RuleSet:
-    known = sorted(path.stem for path in RULE_SETS.glob("*.toml"))
-    if name.lower() not in known:
-        raise InputError(f"{where}: no rule set is called {name!r}; {suggest(name, known)}")
-    return read_rule_set(name.lower())
-
-
 @cache
-def read_rule_set(name: str) -> RuleSet:
+def read_rule_set(name: str) -> schema.RuleSet:
     text = (RULE_SETS / f"{name}.toml").read_text("utf-8")
-    return _validate(tomllib.loads(text), RuleSet, name)
+    return _validate(tomllib.loads(text), schema.RuleSet, name)
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:
@@ -291,15 +271,15 @@ def op_name(name: str, where: str) -> str:
     return name.upper()
 
 
-def _validate(table: object, schema: type[Spec], where: str) -> Spec:
+def _validate(table: object, struct: type[Spec], where: str) -> Spec:
     try:
-        return msgspec.convert(table, schema, strict=False)
+        return msgspec.convert(table, struct, strict=False)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         place = f"{where}: {path.rstrip('`')}" if path else where
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-            keys = [key for kind in Table.__subclasses__() for key in kind.__struct_fields__]
-            known = schema.__struct_fields__ if not path else keys
+            keys = [key for kind in schema.Table.__subclasses__() for key in kind.__struct_fields__]
+            known = struct.__struct_fields__ if not path else keys
             problem = f"unknown key {unknown[1]!r}; {suggest(unknown[1], known)}"
         elif re.match(r"Expected `float` [<>]", problem):
             problem = f"must be a finite number in range, not negative or NaN ({problem})"

@@ -11,6 +11,7 @@ from tac_opt.hardwares.conditions import CHECKS
 from tac_opt.model import DTYPE_BITS
 from tac_opt.schemas.costs import MAX_PRICE, Count, Family, Price
 from tac_opt.tflite import schema
+from tac_opt.tflite.schema import generated
 
 TypeName = Literal["float32", "float16", "int8", "uint8", "int16", "hybrid", "mixed"]
 Whole = Annotated[int, Meta(ge=0)]
@@ -18,14 +19,11 @@ Position = Annotated[str, Meta(pattern=r"^(0|[1-9][0-9]{0,3})$")]
 
 # The options that hold an enum, whose values a rule gives by name.
 OPTION_ENUMS = {
-    option: schema.enum_values(enum)
-    for option, enum in {
-        "fused_activation_function": schema.generated.ActivationFunctionType,
-        "kernel_type": schema.generated.LSTMKernelType,
-        "mode": schema.generated.MirrorPadMode,
-        "padding": schema.generated.Padding,
-        "weights_format": schema.generated.FullyConnectedOptionsWeightsFormat,
-    }.items()
+    "fused_activation_function": schema.enum_values(generated.ActivationFunctionType),
+    "kernel_type": schema.enum_values(generated.LSTMKernelType),
+    "mode": schema.enum_values(generated.MirrorPadMode),
+    "padding": schema.enum_values(generated.Padding),
+    "weights_format": schema.enum_values(generated.FullyConnectedOptionsWeightsFormat),
 }
 
 
@@ -124,7 +122,7 @@ def check_names(noun: str, names: Iterable[str], known: Collection[str]) -> None
 def _option_names() -> list[str]:
     tables = [table for codes in schema.OPTION_CODES for table in codes if table != "NONE"]
     fields = {field for table in tables for field in vars(schema.pack_options(table, {}))}
-    return sorted("".join(f"_{c.lower()}" if c.isupper() else c for c in f) for f in fields)
+    return sorted(map(schema.snake_case, fields))
 
 
 PROFILE_FORMAT = 1

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
@@ -16,14 +16,15 @@ _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
 # One thing that a rule can set, such as ("max_rank",) or ("inputs", "1", "constant").
 Key = tuple[str, ...]
+_Checks = list[tuple[Condition, str | None]]  # each with the hint of the rule that set it
+_Hints = dict[Key, str | None]
 
 
-@dataclass(frozen=True)
-class _Kernel:
+class _Kernel(NamedTuple):
     """Every rule that covers one kind of op, compiled."""
 
     widens: bool
-    checks: list[tuple[Condition, str | None]]  # each with the hint of the rule that set it
+    checks: _Checks
     max_rank: int | None
     max_rank_of: dict[str, int]
 
@@ -92,12 +93,10 @@ def _compile(spec: DeviceSpec, names: set[str]) -> _Kernel | None:
     return _Kernel(widens, [*_checks(values, hints), *doubts], min(ranks, default=None), lowest)
 
 
-def _merged(
-    rules: list[SupportRule], is_fault: bool
-) -> tuple[dict[Key, Any], dict[Key, str | None]]:
+def _merged(rules: list[SupportRule], is_fault: bool) -> tuple[dict[Key, Any], _Hints]:
     """The last value of each key, and its hint. A rule of either sort can skip any check."""
     values: dict[Key, Any] = {}
-    hints: dict[Key, str | None] = {}
+    hints: _Hints = {}
     for rule in rules:
         for key, value in _settings(rule):
             is_skip = key[0] == "checks" and not value
@@ -106,9 +105,7 @@ def _merged(
     return values, hints
 
 
-def _checks(
-    values: dict[Key, Any], hints: dict[Key, str | None]
-) -> list[tuple[Condition, str | None]]:
+def _checks(values: dict[Key, Any], hints: _Hints) -> _Checks:
     """The most basic reason comes first: dynamic shapes, types, operands, options, and the rest."""
     order = [*_WHOLE_OP, "inputs", "outputs", "options", "checks", "max_version"]
     keys = sorted((key for key in values if key[0] in order), key=lambda key: order.index(key[0]))

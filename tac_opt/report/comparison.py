@@ -67,21 +67,18 @@ def describe_loss(plan: Plan) -> str | None:
 def describe_stock(plan: Plan) -> str | None:
     """What the gain leaves out: a stock tool that beats the best baseline but may be wrong, or
     one that beats the plan."""
-    feasible = (
-        baseline.objective_value for baseline in plan.baselines.values() if baseline.feasible
-    )
-    best = min(feasible, default=math.inf)
-    cheaper = {
-        name: baseline.objective_value
-        for name, baseline in reversed(plan.baselines.items())
-        if name.startswith("delegate")
-        and (baseline.violations == [RIGHT_RESULTS] if baseline.wrong else baseline.feasible)
-        and baseline.objective_value
-        < (best if baseline.wrong else plan.objective_value * (1 - 1e-9))
-    }
-    if (name := min(cheaper, key=cheaper.__getitem__, default=None)) is None:
+    values = {name: baseline.objective_value for name, baseline in plan.baselines.items()}
+    best = min((values[n] for n in values if plan.baselines[n].feasible), default=math.inf)
+
+    def is_cheaper(name: str) -> bool:
+        if (baseline := plan.baselines[name]).wrong:
+            return baseline.violations == [RIGHT_RESULTS] and values[name] < best
+        return baseline.feasible and values[name] < plan.objective_value * (1 - 1e-9)
+
+    stock = (name for name in reversed(values) if name.startswith("delegate"))
+    if (name := min(filter(is_cheaper, stock), key=values.__getitem__, default=None)) is None:
         return None
-    ratio = cheaper[name] / (plan.objective_value or 1)
+    ratio = values[name] / (plan.objective_value or 1)
     how = f"{ratio:.3g} times as much as" if ratio >= 2 else "the same as"
     if ratio < 2 and not math.isclose(ratio, 1):
         how = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'} than"
@@ -108,9 +105,7 @@ def describe_sources(plan: Plan) -> str:
     """What the total rests on."""
     if not (plan.measured or plan.compiler_estimate):
         return "estimated"
-    measured, compiled = (
-        part / plan.cost.total for part in (plan.measured, plan.compiler_estimate)
-    )
+    measured, compiled = plan.measured / plan.cost.total, plan.compiler_estimate / plan.cost.total
     if not compiled:
         return f"{measured:.0%} measured, {1 - measured:.0%} estimated"
     shares = {

@@ -108,9 +108,8 @@ def _runtime(deployed: Deployment) -> str | None:
 def _compilation(deployed: Deployment) -> str | None:
     if (compiled := deployed.compilation) is None:
         return None
-    text = (
-        f"Compiled to the plan's {plural(compiled.partitions, 'partition')} by {compiled.compiler}"
-    )
+    partitions = plural(compiled.partitions, "partition")
+    text = f"Compiled to the plan's {partitions} by {compiled.compiler}"
     if compiled.sram_bytes is not None and compiled.flash_bytes is not None:
         text += f": {size(compiled.sram_bytes)} of SRAM and {size(compiled.flash_bytes)} of flash"
     return f"{text}. It now runs only on that chip."

@@ -54,9 +54,8 @@ def print_verification(result: Verification, console: Console) -> None:
     notes, devices = list(result.notes), result.on_devices
     if devices is not None:
         if compared := [check for check in devices.outputs if check.compared or check.skipped]:
-            console.print(
-                _checks(f"output on {devices.target}", compared, shows_all=True), "", sep="\n"
-            )
+            rows = _checks(f"output on {devices.target}", compared, shows_all=True)
+            console.print(rows, "", sep="\n")
         notes += [describe_emulation(devices.target, devices.checked)] * devices.float16_emulated
     for note in notes:
         console.print(plain(note))
@@ -88,15 +87,13 @@ def _verdict(result: Verification) -> tuple[str, str]:
 
 
 def _scope(devices: DeviceVerification | None) -> str:
+    matches = ": the plan matches the model, on the CPU"
     if devices is None:
-        return (
-            ": the plan matches the model, on the CPU only. --on-devices checks accelerators too."
-        )
+        return f"{matches} only. --on-devices checks accelerators too."
+    where = _devices(devices)
     if not devices.checked:
-        return (
-            f" on the CPU only. The plan runs on {_devices(devices)}. {not_checked(devices.target)}"
-        )
-    return f": the plan matches the model, on the CPU and on {_devices(devices)}."
+        return f" on the CPU only. The plan runs on {where}. {not_checked(devices.target)}"
+    return f"{matches} and on {where}."
 
 
 def _devices(devices: DeviceVerification) -> str:

@@ -11,18 +11,8 @@ from rich.text import Text
 from tac_opt.base import amount, plural
 from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report.comparison import (
-    COST_PARTS,
-    Strategy,
-    describe_assumptions,
-    describe_gap,
-    describe_loads,
-    describe_loss,
-    describe_signatures,
-    describe_sources,
-    describe_stock,
-    strategies,
-)
+from tac_opt.report import comparison
+from tac_opt.report.comparison import COST_PARTS, Strategy, strategies
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
 from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
@@ -36,9 +26,9 @@ def print_headline(plan: Plan, console: Console) -> None:
     scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
     title = Text.assemble(plain(plan.model, "bold"), plain(scope))
     console.print(title, _gain(plan), _verdict(plan), sep="\n")
-    if stock := describe_stock(plan):
+    if stock := comparison.describe_stock(plan):
         console.print(plain(stock, "yellow"))
-    if assumptions := describe_assumptions(plan):
+    if assumptions := comparison.describe_assumptions(plan):
         console.print(plain(assumptions, "dim"))
 
 
@@ -52,10 +42,10 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     if plan.ops:
         console.print("", _strips(outcome, console.width), "", _functions(plan), sep="\n")
     if plan.period is not None:
-        console.print(plain(describe_loads(plan)))
+        console.print(plain(comparison.describe_loads(plan)))
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
-    notes = [*filter(None, [describe_signatures(plan)]), *plan.notes]
+    notes = [*filter(None, [comparison.describe_signatures(plan)]), *plan.notes]
     for lines in filter(None, (_selections(plan), notes)):
         console.print("", *map(plain, lines), sep="\n")
 
@@ -64,21 +54,21 @@ def _gain(plan: Plan) -> Text:
     share = plain(f"; {percent(plan.accelerated or 0)} of arithmetic accelerated")
     if plan.gain is None:
         return Text.assemble(("No baseline meets the constraints", "bold"), share)
-    if loss := describe_loss(plan):
+    if loss := comparison.describe_loss(plan):
         return Text.assemble(plain(loss, "bold yellow"), share)
     saving = f"{percent(plan.gain).capitalize()} below" if plan.gain > 0 else "No gain over"
     return Text.assemble(plain(f"{saving} the best baseline, {plan.best_baseline}", "bold"), share)
 
 
 def _verdict(plan: Plan) -> Text:
-    total = f"{amount(plan.cost.total)} {unit_name(plan.unit)} ({describe_sources(plan)})"
+    total = f"{amount(plan.objective_value)} {unit_name(plan.unit)}"
     if plan.period is not None:
-        period = f"a period of {amount(plan.period)} {unit_name(plan.unit)}"
-        total = f"{period}{rate(plan.period, plan.unit, ', or {}')} ({describe_sources(plan)})"
+        total = f"a period of {total}{rate(plan.period, plan.unit, ', or {}')}"
+    total += f" ({comparison.describe_sources(plan)})"
     if plan.status == "optimal":
         prices, proof = f" under these prices: {total}", f", proved by {prover_name(plan)}"
         return Text.assemble(("Optimal", "bold green"), plain(prices), (proof, "dim"))
-    bound = f": {total}; {describe_gap(plan)}"
+    bound = f": {total}; {comparison.describe_gap(plan)}"
     return Text.assemble(("Not proved optimal", "bold yellow"), plain(bound))
 
 

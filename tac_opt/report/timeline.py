@@ -50,9 +50,7 @@ def timeline(plan: Plan) -> Timeline | None:
     free = dict.fromkeys(devices, 0.0)
     waiting = {number: (number * plan.period, 0) for number in range(inputs)}  # since, and for what
     while waiting:
-        starts = {
-            n: max(since, free[functions[stage].device]) for n, (since, stage) in waiting.items()
-        }
+        starts = {n: max(since, free[functions[at].device]) for n, (since, at) in waiting.items()}
         number = min(starts, key=starts.__getitem__)
         function, time = functions[stage := waiting[number][1]], times[waiting[number][1]]
         bars[function.device].append(Bar(function, number + 1, starts[number], time))

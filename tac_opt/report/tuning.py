@@ -76,16 +76,13 @@ def _rows(tuning: Tuning) -> list[TrialRow]:
         devices = "+".join(trial.accelerators[:-1])
         verdict = _VERDICTS.get(trial.fault or "", "right" if trial.correct else "unchecked")
         verdict += ", wins" * (trial.name == tuning.winner) + ", ruled out" * (not trial.feasible)
-        return TrialRow(
-            trial,
-            f"{devices} {percent(trial.accelerated)}" if devices else "CPU",
-            "" if trial.measured is None else amount(trial.measured),
-            "" if trial.spread is None else f"{trial.spread:.1%}",
-            verdict,
-            {"predicted": trial.predicted / longest, "measured": trial.measured / longest}
-            if trial.measured
-            else {"predicted": trial.predicted / longest},
-        )
+        runs_on = f"{devices} {percent(trial.accelerated)}" if devices else "CPU"
+        measured = "" if trial.measured is None else amount(trial.measured)
+        spread = "" if trial.spread is None else f"{trial.spread:.1%}"
+        widths = {"predicted": trial.predicted / longest}
+        if trial.measured:
+            widths["measured"] = trial.measured / longest
+        return TrialRow(trial, runs_on, measured, spread, verdict, widths)
 
     return list(map(row, tuning.trials))
 

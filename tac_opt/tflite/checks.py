@@ -1,7 +1,6 @@
 """What a well-formed file must also satisfy to be a graph that can run."""
 
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
 
 from tac_opt.base import plural
 from tac_opt.model import HOST_DTYPES, Model, Op, Subgraph
@@ -80,13 +79,9 @@ def _check_calls(model: Model) -> None:
             raise MalformedError(f"subgraphs are nested more than {MAX_NESTING} deep")
 
 
-class _Counts(NamedTuple):
-    inputs: range  # only those past the least count may be absent
-    outputs: range
-
-
-def _counts(inputs: tuple[int, int], outputs: tuple[int, int] = (1, 1)) -> _Counts:
-    return _Counts(*(range(least, most + 1) for least, most in (inputs, outputs)))
+def _counts(inputs: tuple[int, int], outputs: tuple[int, int] = (1, 1)) -> list[range]:
+    """From the least and the most of each. Only inputs past the least count may be absent."""
+    return [range(least, most + 1) for least, most in (inputs, outputs)]
 
 
 # For the types that the tool takes apart. It only prices and copies others, so any operands do.
@@ -117,13 +112,14 @@ def operand_fault(op: Op) -> str | None:
     """What is wrong with the op, as the rest of a sentence about it."""
     if op.options_table and _OPTION_TABLES.get(op.type, op.options_table) != op.options_table:
         return f"has {op.options_table}, not {_OPTION_TABLES[op.type]}"
-    if (counts := _COUNTS.get(op.type)) is None:
+    if op.type not in _COUNTS:
         return None
-    if len(op.inputs) not in counts.inputs:
-        return f"has {plural(len(op.inputs), 'input')}, not {_spell(counts.inputs)}"
-    if len(op.outputs) not in counts.outputs:
-        return f"has {plural(len(op.outputs), 'output')}, not {_spell(counts.outputs)}"
-    required = op.inputs if counts.inputs[-1] == _ANY else op.inputs[: counts.inputs.start]
+    inputs, outputs = _COUNTS[op.type]
+    if len(op.inputs) not in inputs:
+        return f"has {plural(len(op.inputs), 'input')}, not {_spell(inputs)}"
+    if len(op.outputs) not in outputs:
+        return f"has {plural(len(op.outputs), 'output')}, not {_spell(outputs)}"
+    required = op.inputs if inputs[-1] == _ANY else op.inputs[: inputs.start]
     return f"lacks its input {required.index(None)}" if None in required else None
 
 

@@ -167,20 +167,18 @@ class _Reader:
         _check_shapes(shapes, "shape", least=0)
         _check_shapes(signatures, "shape signature", least=-1)
         quantizations, unusual = self._quantizations(tables)
-        tensors = list(
-            map(
-                Tensor,
-                tables.strings(3),
-                map(schema.DTYPES.__getitem__, codes),
-                shapes,
-                quantizations,
-                map(self._buffer, tables.scalars(2, "<u4").tolist()),
-                signatures,
-                (tables.scalars(5, "u1") != 0).tolist(),
-                (tables.scalars(8, "u1") != 0).tolist(),
-                (index for share in shares for index in range(share.stop - share.start)),
-            )
+        columns = (
+            tables.strings(3),
+            map(schema.DTYPES.__getitem__, codes),
+            shapes,
+            quantizations,
+            map(self._buffer, tables.scalars(2, "<u4").tolist()),
+            signatures,
+            (tables.scalars(5, "u1") != 0).tolist(),
+            (tables.scalars(8, "u1") != 0).tolist(),
+            (index for share in shares for index in range(share.stop - share.start)),
         )
+        tensors = list(map(Tensor, *columns))
         unusual |= tables.has(6) | tables.has(9) | (tables.scalars(10, "<u4") != 0)
         # The bindings unpack these vectors entry by entry, for each tensor that shares them.
         tables.table_vectors(9, "variant type", MAX_SUBGRAPHS)
@@ -220,18 +218,16 @@ class _Reader:
         self, tables: Tables, shares: list[slice], tensors: list[list[Tensor]]
     ) -> list[list[Op]]:
         opcodes = self._opcodes()
-        rows = list(
-            zip(
-                tables.scalars(0, "<u4").tolist(),
-                tables.int_tuples(1),
-                tables.int_tuples(2),
-                self._options(tables),
-                self._payloads(tables, inline_slot=5, offset_slot=9),
-                tables.int_tuples(8),
-                self._op_extras(tables),
-                strict=True,
-            )
+        columns = (
+            tables.scalars(0, "<u4").tolist(),
+            tables.int_tuples(1),
+            tables.int_tuples(2),
+            self._options(tables),
+            self._payloads(tables, inline_slot=5, offset_slot=9),
+            tables.int_tuples(8),
+            self._op_extras(tables),
         )
+        rows = list(zip(*columns, strict=True))
         by_subgraph = []
         for share, pool in zip(shares, tensors, strict=True):
             ops: list[Op] = []

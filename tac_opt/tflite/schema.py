@@ -34,23 +34,22 @@ OPTION_CODES = (enum_values(generated.BuiltinOptions), enum_values(generated.Bui
 OPTION_TABLES = tuple(_inverse(codes) for codes in OPTION_CODES)
 
 _SHARED_TABLES = {
-    "AVERAGE_POOL_2D": "Pool2DOptions",
-    "MAX_POOL_2D": "Pool2DOptions",
-    "L2_POOL_2D": "Pool2DOptions",
+    **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"], "Pool2DOptions"),
     "L2_NORMALIZATION": "L2NormOptions",
     **dict.fromkeys(REDUCTIONS, "ReducerOptions"),
 }
 
 
 @cache
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
+    """An attribute of the generated bindings, as a key of `Op.options`."""
     return re.sub(r"(?=[A-Z])", "_", name).lower()
 
 
 def unpack_options(table: str, data: Any, position: int) -> dict[str, Any]:
     """A stored table of options, as `Op.options`."""
     unpacked = getattr(generated, f"{table}T").InitFromBuf(data, position)
-    return {_snake_case(name): _hashable(value) for name, value in vars(unpacked).items()}
+    return {snake_case(name): _hashable(value) for name, value in vars(unpacked).items()}
 
 
 def _hashable(value: Any) -> Any:
@@ -60,7 +59,7 @@ def _hashable(value: Any) -> Any:
 def pack_options(table: str, options: Mapping[str, Any]) -> Any:
     """`Op.options` as an object of the generated bindings."""
     packed = getattr(generated, f"{table}T")()
-    attributes = {_snake_case(name): name for name in vars(packed)}
+    attributes = {snake_case(name): name for name in vars(packed)}
     for name, value in options.items():
         setattr(packed, attributes[name], value)
     return packed

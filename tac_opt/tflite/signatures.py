@@ -17,12 +17,10 @@ def mend_signatures(model: Model) -> bool:
     by_subgraph: defaultdict[int, list[Signature]] = defaultdict(list)
     for signature in model.signatures:
         by_subgraph[signature.subgraph].append(signature)
-    stray = {
-        n: listed for n, listed in by_subgraph.items() if _has_strays(model.subgraphs[n], listed)
-    }
+    stray = [n for n, listed in by_subgraph.items() if _has_strays(model.subgraphs[n], listed)]
     called = set(model.called_by(op for _, op in model.all_ops())) if stray else set()
-    for index, signatures in stray.items():
-        graph = model.subgraphs[index]
+    for index in stray:
+        graph, signatures = model.subgraphs[index], by_subgraph[index]
         for signature in signatures:
             signature.inputs = _with_unlisted(signature.inputs, graph.inputs, "input")
             signature.outputs = _with_unlisted(signature.outputs, graph.outputs, "output")
@@ -51,10 +49,8 @@ def _add_ports(graph: Subgraph, signatures: list[Signature]) -> None:
     graph.inputs += [t for t in fed if uses.readers(t) and t not in valued and not t.is_constant]
     valued.update(graph.inputs)
     returned = set(graph.outputs)
-    asked = dict.fromkeys(tensor for entry in signatures for tensor in entry.outputs.values())
-    graph.outputs += [
-        t for t in asked if t not in returned and (t in valued or t.is_constant or t.is_variable)
-    ]
+    asked = dict.fromkeys(t for e in signatures for t in e.outputs.values() if t not in returned)
+    graph.outputs += [t for t in asked if t in valued or t.is_constant or t.is_variable]
 
 
 def _with_unlisted(named: Ports, ports: list[Tensor], side: str) -> Ports:

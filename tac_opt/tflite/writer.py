@@ -24,13 +24,10 @@ _CHUNK_BYTES = 1 << 24
 # LiteRT runs these with no table of options as with one of zeros, but Qualcomm's plug-in then fails
 # the whole model.
 _ZEROED_OPTIONS: dict[str, dict[str, Any]] = {
-    **{name: {"pot_scale_int16": False} for name in ("ADD", "SUB")},
-    **{
-        name: {}
-        for name in "BATCH_MATMUL CONCATENATION CUMSUM DIV FULLY_CONNECTED GATHER LEAKY_RELU MEAN "
-        "MIRROR_PAD MUL ONE_HOT REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR "
-        "RESIZE_NEAREST_NEIGHBOR SOFTMAX STRIDED_SLICE SUM".split()
-    },
+    name: {"pot_scale_int16": False} if name in ("ADD", "SUB") else {}
+    for name in "ADD BATCH_MATMUL CONCATENATION CUMSUM DIV FULLY_CONNECTED GATHER LEAKY_RELU MEAN "
+    "MIRROR_PAD MUL ONE_HOT REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR "
+    "RESIZE_NEAREST_NEIGHBOR SOFTMAX STRIDED_SLICE SUB SUM".split()
 }
 
 
@@ -100,10 +97,7 @@ class _Packer:
         numberings = [number_tensors(graph) for graph in model.subgraphs]
         root.subgraphs = list(map(self._subgraph, model.subgraphs, numberings))
         root.signatureDefs = [_signature(s, numberings[s.subgraph]) for s in model.signatures]
-        root.metadata = [
-            generated.MetadataT(name=name, buffer=self._buffer(data))
-            for name, data in model.metadata
-        ]
+        root.metadata = [generated.MetadataT(name, self._buffer(b)) for name, b in model.metadata]
         extras = model.extras or {}
         root.metadataBuffer = [self._buffer(b) for b in extras.get("metadataBuffer", ())] or None
         root.externalBufferGroups = extras.get("externalBufferGroups") or None
@@ -153,8 +147,9 @@ class _Packer:
         table.isVariable = tensor.is_variable
         table.hasRank = tensor.has_rank
         if tensor.is_quantized:
-            table.quantization = copy.copy(table.quantization)
-            table.quantization = table.quantization or generated.QuantizationParametersT()
+            table.quantization = (
+                copy.copy(table.quantization) or generated.QuantizationParametersT()
+            )
         if tensor.quantization is not None:
             table.quantization.scale = tensor.quantization.scales
             table.quantization.zeroPoint = tensor.quantization.zero_points
@@ -197,14 +192,10 @@ class _Packer:
             known = op.type in schema.OP_CODES
             code = schema.OP_CODES[op.type] if known else int(op.type.removeprefix("BUILTIN_"))
             self._opcodes[key] = len(self._root.operatorCodes)
-            self._root.operatorCodes.append(
-                generated.OperatorCodeT(
-                    deprecatedBuiltinCode=min(code, LAST_SHORT_OPCODE),
-                    customCode=op.custom_code or None,
-                    version=op.version,
-                    builtinCode=code,
-                )
-            )
+            table = generated.OperatorCodeT(builtinCode=code, version=op.version)
+            table.deprecatedBuiltinCode = min(code, LAST_SHORT_OPCODE)
+            table.customCode = op.custom_code or None
+            self._root.operatorCodes.append(table)
         return self._opcodes[key]
 
 

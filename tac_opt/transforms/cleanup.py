@@ -115,7 +115,7 @@ def clean_up(
 def _assembled(model: Model, drafts: list[Draft], were_called: set[int]) -> Model:
     """The drafts as a model. A subgraph that nothing calls any more stays as an empty one, so that
     others keep their numbers."""
-    pairs = list(zip(model.subgraphs, drafts, strict=True))
+    pairs = zip(model.subgraphs, drafts, strict=True)
     graphs = [draft.subgraph() if draft.changes else graph for graph, draft in pairs]
     copies = {a: b for draft in drafts if draft.changes for a, b in draft.copies.items()}
     signatures = [

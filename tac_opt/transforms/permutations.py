@@ -1,7 +1,7 @@
 """Transposes at the lowest rank: with axes merged, in several steps, or two joined into one."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, combinations, pairwise, permutations
 from operator import mul
 from typing import NamedTuple
@@ -38,9 +38,7 @@ class Permutation(NamedTuple):
     def groups(self, limit: int) -> Groups:
         """Neighbours that travel equally far stay neighbours."""
         moving = [axis for axis in self.order if self.sizes[axis] != 1]
-        distances: dict[int, Hashable] = {
-            axis: moving.index(axis) - before for before, axis in enumerate(sorted(moving))
-        }
+        distances = {axis: moving.index(axis) - at for at, axis in enumerate(sorted(moving))}
         return group_axes([distances.get(axis, UNIT) for axis in range(len(self.sizes))], limit)
 
     def over(self, groups: Groups) -> "Permutation":
@@ -101,9 +99,7 @@ class Permutation(NamedTuple):
         cuts = sorted({*ends[0], *ends[1]})
         if len(cuts) < 2 or any(after % before for before, after in pairwise(cuts)):
             return None
-        made, read = (
-            [range(*map(cuts.index, pair)) for pair in pairwise(bounds)] for bounds in ends
-        )
+        made, read = ([range(*map(cuts.index, pair)) for pair in pairwise(end)] for end in ends)
         source = [piece for a in range(len(made)) for piece in made[first.order.index(a)]]
         result = [piece for axis in second.order for piece in read[axis]]
         sizes = tuple(cuts[piece + 1] // cuts[piece] for piece in source)

@@ -5,7 +5,7 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.model import OPEN, Op, Tensor
 from tac_opt.transforms.axes import Shape, plain_axis, resized
-from tac_opt.transforms.rewrite import integers
+from tac_opt.transforms.rewrite import integers, like
 from tac_opt.transforms.versions import make
 
 Window = dict[int, range]  # by axis; the others are taken whole
@@ -51,6 +51,11 @@ def window_op(source: Tensor, window: Window, result: Tensor) -> Op:
     end = integers(result, "end", [max(end, 0) for end in ends])
     strides = integers(result, "strides", [run.step for run in axes])
     return make("STRIDED_SLICE", (source, begin, end, strides), result, end_mask=to_the_end)
+
+
+def sliced(source: Tensor, window: Window, role: str) -> Op:
+    """Like `window_op`, into a new tensor."""
+    return window_op(source, window, like(source, role, lambda shape: cut(shape, window)))
 
 
 def progression(indices: Array, size: int) -> slice | None:
@@ -99,10 +104,8 @@ def _of_gather(op: Op, sizes: Shape) -> dict[int, slice] | None:
     axis, indices = plain_axis(op.options.get("axis", 0), len(sizes)), op.input(1)
     if axis is None or indices is None or op.options.get("batch_dims"):
         return None
-    if (
-        not (indices.is_readable and "int" in indices.dtype)
-        or sum(n != 1 for n in indices.shape) > 1
-    ):
+    is_vector = sum(size != 1 for size in indices.shape) <= 1
+    if not (is_vector and indices.is_readable and "int" in indices.dtype):
         return None
     along = progression(indices.values(), sizes[axis])
     return along and {axis: along}

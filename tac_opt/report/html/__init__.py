@@ -10,16 +10,7 @@ from markupsafe import Markup
 from tac_opt.base import amount, plural, printable
 from tac_opt.base.text import percent, rate, size
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report.comparison import (
-    COST_PARTS,
-    describe_assumptions,
-    describe_export,
-    describe_gap,
-    describe_loss,
-    describe_signatures,
-    describe_sources,
-    strategies,
-)
+from tac_opt.report import comparison
 from tac_opt.report.deployment import describe_checks, describe_deployment
 from tac_opt.report.html.data import page_data
 from tac_opt.report.style import device_colours, prover_name, unit_name
@@ -54,22 +45,23 @@ def render_html(outcome: Outcome) -> str:
         amount=amount, percent=percent, plural=plural, size=size, with_code=_code_marker(plan)
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    remarks = [comparison.describe_signatures(plan), comparison.describe_export(plan)]
     return environment.get_template("page.html.j2").render(
         plan=plan,
         prover=prover_name(plan),
         unit=unit_name(plan.unit),
         colours=device_colours(plan),
-        strategies=strategies(plan),
-        gap=describe_gap(plan),
-        loss=describe_loss(plan),
+        strategies=comparison.strategies(plan),
+        gap=comparison.describe_gap(plan),
+        loss=comparison.describe_loss(plan),
         rate=rate(plan.period or 0, plan.unit, "{}, "),
         timeline=timeline(plan),
         functions=_largest_functions(plan),
-        cost_parts=COST_PARTS,
+        cost_parts=comparison.COST_PARTS,
         rules=list(map(describe_selection, plan.rules)),
-        assumptions=describe_assumptions(plan),
-        sources=describe_sources(plan),
-        notes=[*filter(None, [describe_signatures(plan), describe_export(plan)]), *plan.notes],
+        assumptions=comparison.describe_assumptions(plan),
+        sources=comparison.describe_sources(plan),
+        notes=[*filter(None, remarks), *plan.notes],
         deployment=describe_deployment(plan),
         checks=describe_checks(plan),
         tuning=plan.tuning and tuning_view(plan.tuning),

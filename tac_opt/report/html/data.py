@@ -126,14 +126,13 @@ def _rewritten_flow(outcome: Outcome, stored: Json) -> Json:
     constants, they keep the incoming ones too."""
     op_map, flow = outcome.instance.op_map, _flow(outcome.instance)
     running = {*op_map.hosts, _CALLER}
-    for read, (producer, reader) in enumerate(
-        zip(stored["producer"], stored["reader"], strict=True)
-    ):
+    edges = zip(stored["tensor"], stored["producer"], stored["reader"], strict=True)
+    for tensor, producer, reader in edges:
         is_merged = reader not in running and not is_folded(op_map, reader)
         if producer not in running or is_merged:
             flow["tensor"].append(len(flow["names"]))
-            flow["names"].append(stored["names"][stored["tensor"][read]])
-            flow["types"].append(stored["types"][stored["tensor"][read]])
+            flow["names"].append(stored["names"][tensor])
+            flow["types"].append(stored["types"][tensor])
             flow["producer"].append(producer)
             flow["reader"].append(reader)
     return flow
@@ -165,16 +164,13 @@ def _baseline_placement(outcome: Outcome, name: str, placed: Score) -> Json:
     places = [(n, stage) for n, order in enumerate(placed.schedules) for stage in order.stages]
     stages = list(zip(places, plan.baselines[name].devices, strict=True))
     numbers = {stage: number for number, stage in enumerate(sorted(set(stages)))}
-    names = [device for _, device in numbers]
+    devices = [plan.devices.index(device) for _, device in numbers]
     return {
         "name": name,
         "total": amount(plan.baselines[name].total),
         "violations": [printable(violation) for violation in plan.baselines[name].violations],
         "groupNoun": "stage",
-        "groups": [
-            {"name": f"stage {number}", "device": plan.devices.index(device)}
-            for number, device in enumerate(names)
-        ],
+        "groups": [{"name": f"stage {n}", "device": device} for n, device in enumerate(devices)],
         "groupOf": [numbers[stage] for stage in stages],
         **_charges(stored, placed.sites),
     }

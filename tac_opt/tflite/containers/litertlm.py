@@ -11,15 +11,8 @@ from flatbuffers.number_types import Uint8Flags, Uint64Flags
 from flatbuffers.table import Table
 
 from tac_opt.base.files import passing_chunks
-from tac_opt.tflite.containers.member import (
-    DAMAGED,
-    HEAD_BYTES,
-    TOO_MUCH,
-    Allowance,
-    ContainerError,
-    Member,
-    check_index_size,
-)
+from tac_opt.tflite.containers import member
+from tac_opt.tflite.containers.member import DAMAGED, HEAD_BYTES, Allowance, ContainerError, Member
 
 _MAGIC = b"LITERTLM"
 _PREFIX = struct.Struct("<8xI12xQ")  # the major version, and where the flatbuffer ends
@@ -40,13 +33,11 @@ def members(data: memoryview, allowance: Allowance) -> list[Member]:
     try:
         version, end = _PREFIX.unpack_from(data)
         if version != _MAJOR_VERSION:
-            raise ContainerError(
-                f"it is a .litertlm of version {version}, and tac-opt reads version "
-                f"{_MAJOR_VERSION}; {TOO_MUCH}"
-            )
+            known = f"tac-opt reads version {_MAJOR_VERSION}"
+            raise ContainerError(f"it is a .litertlm of version {version}, and {known}")
         if end > len(data):
             raise _damaged(f"its header ends past the file's {len(data):,} bytes")
-        check_index_size(end)
+        member.check_index_size(end)
         header = data[_PREFIX.size : end]
         return [
             _member(section, position, data, allowance)
@@ -149,4 +140,4 @@ def _text(table: Table, slot: int) -> str:
 
 
 def _damaged(cause: str) -> ContainerError:
-    return ContainerError(f"the .litertlm is truncated or invalid: {cause}; {DAMAGED}")
+    return ContainerError(f"the .litertlm is truncated or invalid: {cause}", DAMAGED)

@@ -11,11 +11,14 @@ MAX_UNPACKED_BYTES = 1024 * MIB
 HEAD_BYTES = 64  # enough to tell a file's format
 
 DAMAGED = "export or download it again"
-TOO_MUCH = "unpack the model yourself, and give its path"
+_UNPACK_IT = "unpack the model yourself, and give its path"
 
 
 class ContainerError(Exception):
     """A cause and its remedy. Whoever opened the container adds its name."""
+
+    def __init__(self, cause: str, remedy: str = _UNPACK_IT) -> None:
+        super().__init__(f"{cause}; {remedy}")
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,14 @@ class Allowance:
     def count(self, members: int) -> None:
         self.members += members
         if self.members > MAX_MEMBERS:
-            raise ContainerError(f"too many members: the limit is {MAX_MEMBERS:,}; {TOO_MUCH}")
+            raise ContainerError(f"too many members: the limit is {MAX_MEMBERS:,}")
 
     def unpack(self, size: int) -> None:
         if self.unpacked + size > MAX_UNPACKED_BYTES:
             others = f", after {self.unpacked:,} of other members" if self.unpacked else ""
             raise ContainerError(
                 f"too large to unpack: its size is {size:,} bytes{others}, and the limit is "
-                f"{MAX_UNPACKED_BYTES // MIB} MiB; {TOO_MUCH}"
+                f"{MAX_UNPACKED_BYTES // MIB} MiB"
             )
         self.unpacked += size
 
@@ -55,7 +58,5 @@ class Allowance:
 def check_index_size(size: int) -> None:
     """Refuses a list of members that is too large to parse."""
     if size > MAX_INDEX_BYTES:
-        raise ContainerError(
-            f"its list of members is too large: the limit is {MAX_INDEX_BYTES // MIB} MiB; "
-            f"{TOO_MUCH}"
-        )
+        limit = MAX_INDEX_BYTES // MIB
+        raise ContainerError(f"its list of members is too large: the limit is {limit} MiB")

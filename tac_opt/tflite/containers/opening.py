@@ -12,7 +12,7 @@ from tac_opt.base.errors import InputError
 from tac_opt.base.files import PathLike, mapped, reporting, split_at_file, spooled
 from tac_opt.base.text import first_few, plural, printable, shorten
 from tac_opt.tflite.containers import litertlm, zips
-from tac_opt.tflite.containers.member import HEAD_BYTES, TOO_MUCH, Allowance, ContainerError, Member
+from tac_opt.tflite.containers.member import HEAD_BYTES, Allowance, ContainerError, Member
 
 MAX_DEPTH = 4
 _NAMES_SHOWN = 50
@@ -115,7 +115,7 @@ class _Search:
             return None
         with naming(place.label):
             if len(place.route) >= MAX_DEPTH:
-                raise ContainerError(f"containers are nested over {MAX_DEPTH} deep; {TOO_MUCH}")
+                raise ContainerError(f"containers are nested over {MAX_DEPTH} deep")
             self._allowance.count(0)  # once it is spent, read no further list
             return _by_name(lister(place.data, self._allowance))
 

@@ -11,15 +11,8 @@ from functools import partial
 from typing import BinaryIO
 
 from tac_opt.base.files import MIB, spooled
-from tac_opt.tflite.containers.member import (
-    DAMAGED,
-    HEAD_BYTES,
-    TOO_MUCH,
-    Allowance,
-    ContainerError,
-    Member,
-    check_index_size,
-)
+from tac_opt.tflite.containers import member
+from tac_opt.tflite.containers.member import DAMAGED, HEAD_BYTES, Allowance, ContainerError, Member
 
 # What zipfile and its codecs raise for a damaged, encrypted or exotic file.
 _CODEC_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error)
@@ -62,7 +55,7 @@ class _BoundedFile(ViewFile):
     """zipfile's only large read is that of the list of members, which it then parses whole."""
 
     def read(self, size: int = -1) -> bytes:
-        check_index_size(size)
+        member.check_index_size(size)
         return super().read(size)
 
 
@@ -103,9 +96,8 @@ def write_replacing(data: memoryview, position: int, content: memoryview, file: 
                 written, is_replaced = copy.copy(entry), number == position
                 written.file_size = len(content) if is_replaced else entry.file_size
                 is_large = written.file_size * 1.05 > zipfile.ZIP64_LIMIT
-                written.extra = _aligning_field(
-                    written, file.tell() + _ZIP64_FIELD_BYTES * is_large
-                )
+                offset = file.tell() + _ZIP64_FIELD_BYTES * is_large
+                written.extra = _aligning_field(written, offset)
                 source = ViewFile(content) if is_replaced else _open(old, entry)
                 with source, new.open(written, "w", force_zip64=is_large) as sink:
                     shutil.copyfileobj(source, sink, MIB)
@@ -129,9 +121,9 @@ def _is_called_model(name: str) -> bool:
 
 def _open(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> io.BufferedIOBase:
     if entry.flag_bits & _ENCRYPTED:
-        raise ContainerError(f"it is encrypted; {TOO_MUCH}")
+        raise ContainerError("it is encrypted")
     if entry.compress_type not in BOUNDED_METHODS:
-        raise ContainerError(f"it is compressed by another method than deflate; {TOO_MUCH}")
+        raise ContainerError("it is compressed by another method than deflate")
     return archive.open(entry)  # type: ignore[return-value]
 
 
@@ -172,11 +164,10 @@ def _unpacked(content: io.BufferedIOBase) -> memoryview:
     try:
         return spooled(lambda file: file.writelines(iter(lambda: content.read(MIB), b"")))
     except OSError as error:
-        raise ContainerError(
-            f"cannot unpack it: {error.strerror or error}; set TMPDIR to a folder with room"
-        ) from None
+        cause = f"cannot unpack it: {error.strerror or error}"
+        raise ContainerError(cause, "set TMPDIR to a folder with room") from None
 
 
 def _damaged(cause: object) -> ContainerError:
     words = str(cause) or "it ends too early"
-    return ContainerError(f"the zip is truncated or invalid: {words[:200]}; {DAMAGED}")
+    return ContainerError(f"the zip is truncated or invalid: {words[:200]}", DAMAGED)

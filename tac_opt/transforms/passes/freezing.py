@@ -7,7 +7,7 @@ import numpy as np
 from tac_opt.model import OPEN, Buffer, Op, Shape, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized
 from tac_opt.transforms.passes.draft import Draft
-from tac_opt.transforms.rewrite import integers, like, reshape_op
+from tac_opt.transforms.rewrite import emit, integers, like, reshape_op
 from tac_opt.transforms.versions import make
 
 FREEZE_SIZES = "FreezeSizes"
@@ -17,9 +17,7 @@ _SPLIT_DTYPES = _ACCELERATED_DTYPES | {"int16", "int32", "int64"}
 
 def can_freeze(source: Tensor) -> bool:
     """Whether its sizes can be checked. Booleans can be joined, but not split."""
-    return source.dtype in _SPLIT_DTYPES or (
-        source.dtype == "bool" and OPEN not in source.sizes[1:]
-    )
+    return OPEN not in source.sizes[1:] if source.dtype == "bool" else source.dtype in _SPLIT_DTYPES
 
 
 def freeze_sizes(draft: Draft) -> None:
@@ -38,8 +36,7 @@ def _guard(source: Tensor, sizes: Shape) -> list[Op]:
     is_accelerated = source.dtype in _ACCELERATED_DTYPES and 1 < rank <= FULL_RANK
     if is_accelerated or sizes.count(OPEN) > 1:
         for axis in (axis for axis in range(rank) if sizes[axis] != source.sizes[axis]):
-            ops.append(_split_in_one(data, axis))
-            data = ops[-1].outputs[0]
+            data = emit(ops, _split_in_one(data, axis))
         return ops
     if rank > 1:
         axis = sizes.index(OPEN) if OPEN in sizes else 0
@@ -79,7 +76,5 @@ def _joined_and_cut(data: Tensor, axis: int) -> list[Op]:
     spare = Tensor.constant(f"{data.name}/spare", zeros, data.quantization)
     rows = {"begin": [0] * rank, "end": resized(data.shape, {axis: -1}), "strides": [1] * rank}
     window = [integers(kept, role, row) for role, row in rows.items()]
-    return [
-        make("CONCATENATION", (data, spare), joined, axis=axis),
-        make("STRIDED_SLICE", (joined, *window), kept),
-    ]
+    joining = make("CONCATENATION", (data, spare), joined, axis=axis)
+    return [joining, make("STRIDED_SLICE", (joined, *window), kept)]

@@ -10,9 +10,9 @@ from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.patterns import PREVIOUS, Chain, Match, Node, OneOf
 from tac_opt.transforms.permutations import Permutation, transposed
 from tac_opt.transforms.reshapes import reshaped, unreshapable
-from tac_opt.transforms.rewrite import like, reshape_op
+from tac_opt.transforms.rewrite import emit, reshape_op
 from tac_opt.transforms.rewrites.indexing import gather_at, joined_coordinates, unusable_coordinates
-from tac_opt.transforms.windows import cut, progression, window_of, window_op
+from tac_opt.transforms.windows import progression, sliced, window_of
 
 RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 _SHORT_RUN = 4  # one transpose in shorter runs takes a CPU longer than two in long ones
@@ -137,7 +137,5 @@ def _as_slice(op: Op) -> list[Op] | None:
     else:
         return None
     if window:
-        piece = like(data, "piece", lambda shape: cut(shape, window))
-        ops.append(window_op(data, window, piece))
-        data = piece
+        data = emit(ops, sliced(data, window, "piece"))
     return None if window is None else [*ops, reshape_op(data, output)]

@@ -13,6 +13,7 @@ from tac_opt.transforms.versions import make
 
 RESCALE_NORM = "RescaleNorm"
 _SCALE = 1 / 32  # a power of two, so nothing is rounded; values up to 8,188 can then be squared
+_SQUARED = np.float32(_SCALE**2)
 _REDUCTIONS = ("MEAN", "SUM")
 _WITH_A_FLOOR = ("ADD", "MAXIMUM")  # their constant, an epsilon, must be scaled too
 _ROOTS = {"RSQRT": _SCALE, "SQRT": 1 / _SCALE}  # with what undoes the scale
@@ -58,10 +59,7 @@ def _rescaled(chain: Sequence[Op]) -> dict[Op, list[Op]]:
     forms[square] = [*ops, make("SQUARE", [small], scaled[square.outputs[0]])]
     for op in middle:
         floors = (t for t in op.operands if op.type in _WITH_A_FLOOR and t not in scaled)
-        new = {
-            t: Tensor.constant(t.name, np.asarray(t.values() * np.float32(_SCALE**2)))
-            for t in floors
-        }
+        new = {t: Tensor.constant(t.name, np.asarray(t.values() * _SQUARED)) for t in floors}
         forms[op] = [op.with_tensors(scaled | new)]
     result = root.outputs[0]
     forms[root] = [root.with_tensors(scaled), _times(scaled[result], _ROOTS[root.type], result)]

@@ -161,9 +161,8 @@ class Narrower:
                 return False
         if op.type in self._value_identity and len({self._root(tensor) for tensor in floats}) > 1:
             return False
-        return all(
-            _has_values(t) if t.is_constant else self._root(t) in self._spans for t in floats
-        )
+        has_spans = all(self._root(t) in self._spans for t in floats if not t.is_constant)
+        return has_spans and all(_has_values(tensor) for tensor in floats if tensor.is_constant)
 
     def as_integer(self, tensor: Tensor, dtype: str) -> Tensor:
         """A new tensor for the integer counterpart of an activation or a plain constant."""

@@ -60,9 +60,8 @@ def can_be_float(tensor: Tensor) -> bool:
 
 def _channel_shape(tensor: Tensor) -> list[int] | None:
     """The shape in which scales broadcast over the tensor, if they fit it."""
-    quantization = tensor.quantization
+    quantization, count = tensor.quantization, tensor.scale_count
     assert quantization is not None
-    count = len(quantization.scales)
     # Some converters gave a bias the channel axis of its weights.
     axis = quantization.axis if len(tensor.shape) > 1 else 0
     if len(quantization.zero_points) not in (0, 1, count):

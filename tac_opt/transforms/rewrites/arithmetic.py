@@ -15,12 +15,8 @@ from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, r
 from tac_opt.transforms.versions import make
 
 _MOST_FACTORS = 32
-_MIRRORED = {
-    "GREATER": "LESS",
-    "GREATER_EQUAL": "LESS_EQUAL",
-    "LESS": "GREATER",
-    "LESS_EQUAL": "GREATER_EQUAL",
-}
+_MIRRORED = {"GREATER": "LESS", "GREATER_EQUAL": "LESS_EQUAL"}
+_MIRRORED |= {right: left for left, right in _MIRRORED.items()}
 
 
 def _number(beside: Tensor, role: str, value: float) -> Tensor:
@@ -41,10 +37,8 @@ def _not_plain(op: Op) -> str | None:
 def SquaredDifference(op: Op) -> Built:
     """SQUARED_DIFFERENCE(x, y) -> MUL(d, d), where d = SUB(x, y)."""
     gap = like(op.outputs[0], "difference")
-    return [
-        make("SUB", op.inputs, gap, fused_activation_function=0),
-        make("MUL", (gap, gap), op.outputs[0], fused_activation_function=0),
-    ]
+    subtraction = make("SUB", op.inputs, gap, fused_activation_function=0)
+    return [subtraction, make("MUL", (gap, gap), op.outputs[0], fused_activation_function=0)]
 
 
 @rewrite("SUB", unless=_not_float)

@@ -150,9 +150,8 @@ def SwapMatmul(op: Op) -> Built:
         right = emit(ops, _transposed(right))
     result = like(output, "swapped", _flipped)
     if len(shape) == 2:
-        result.shape, result.shape_signature = (
-            sizes and (*sizes[:-1], shape[-1]) for sizes in (right.shape, right.shape_signature)
-        )
+        result.shape = (*right.shape[:-1], shape[-1])
+        result.shape_signature = right.shape_signature and (*right.sizes[:-1], shape[-1])
     ops.append(remake(op, (right, weights), [result], adj_x=False, adj_y=False))
     return ending_in([*ops, _transposed(result)], output)
 

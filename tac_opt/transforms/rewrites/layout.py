@@ -8,7 +8,7 @@ from tac_opt.transforms.axes import FULL_RANK, plain_axis, to_full_rank
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
 from tac_opt.transforms.rewrite import Built, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make
-from tac_opt.transforms.windows import cut, window_of, window_op
+from tac_opt.transforms.windows import cut, sliced, window_of, window_op
 
 
 def _slice_along(source: Tensor, axis: int, start: int, piece: Tensor) -> Op:
@@ -82,11 +82,11 @@ def PadSlice(op: Op) -> Built:
         return "its rank is not below 4"
     if not rank == len(begin) == len(size):
         return "its begin and size are not constants"
-    sliced, ops = like(op.outputs[0], "padded", to_full_rank), list[Op]()
+    result, ops = like(op.outputs[0], "padded", to_full_rank), list[Op]()
     data = reshaped(op.operands[0], to_full_rank, ops)
-    starts = integers(sliced, "begin", [0] * (FULL_RANK - rank) + begin)
-    sizes = integers(sliced, "size", [1] * (FULL_RANK - rank) + size)
-    return [*ops, make("SLICE", (data, starts, sizes), sliced), reshape_op(sliced, op.outputs[0])]
+    starts = integers(result, "begin", [0] * (FULL_RANK - rank) + begin)
+    sizes = integers(result, "size", [1] * (FULL_RANK - rank) + size)
+    return [*ops, make("SLICE", (data, starts, sizes), result), reshape_op(result, op.outputs[0])]
 
 
 @rewrite("CONCATENATION", unless=lambda op: unreshapable(*op.tensors))
@@ -155,5 +155,5 @@ def ReverseThenSlice(op: Op) -> Built:
     if not ops:
         return "it has no constant window that steps backwards"
     if cut(data.shape, window) != data.shape:
-        ops.append(window_op(data, window, like(data, "cut", lambda shape: cut(shape, window))))
+        ops.append(sliced(data, window, "cut"))
     return ending_in(ops, op.outputs[0])

@@ -18,10 +18,8 @@ _AXIS = 2  # in [1, before, size, after]
 
 def _around_axis(op: Op, ops: list[Op]) -> Tensor:
     """Its input as [1, before, size, after]."""
-    at = given_axis(op) or 0
-    return reshaped(
-        op.operands[0], lambda s: (1, product(s[:at]), s[at], product(s[at + 1 :])), ops
-    )
+    data, at = op.operands[0], given_axis(op) or 0
+    return reshaped(data, lambda s: (1, product(s[:at]), s[at], product(s[at + 1 :])), ops)
 
 
 @rewrite("ARG_MAX", "CUMSUM", "REVERSE_V2", unless=unreshapable_ends)

@@ -3,7 +3,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_end
 from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
 from tac_opt.transforms.versions import make, remake
-from tac_opt.transforms.windows import cut, window_op
+from tac_opt.transforms.windows import sliced, window_op
 
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
@@ -99,8 +98,7 @@ def PlainPointwiseConv(op: Op) -> Built:
         return "it has neither strides nor groups"
     if is_strided:
         window = {n: range(0, data.shape[n], step or 1) for n, step in enumerate(op.strides, 1)}
-        sampled = like(data, f"for_{op.name}", partial(cut, window=window))
-        data = emit(ops, window_op(data, window, sampled))
+        data = emit(ops, sliced(data, window, f"for_{op.name}"))
     if weights.shape[3] != data.shape[3]:
         weights = _ungrouped(weights, data.shape[3])
     return [*ops, remake(op, (data, weights, *op.inputs[2:]), op.outputs, stride_h=1, stride_w=1)]

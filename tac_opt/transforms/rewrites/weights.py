@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from tac_opt.base import MIB
+from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.model import Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import resized
 from tac_opt.transforms.precision.widen import FloatCopies, can_be_float
@@ -31,10 +32,7 @@ class WeightsToFloat(Rewrite):
     On a CPU, the stored op also rounds its input to 8 bits, and this one does not.
     """
 
-    op_types = (
-        *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
-        *("EMBEDDING_LOOKUP", "GATHER", "ADD", "MUL"),
-    )
+    op_types = (*sorted(PRODUCTS), "EMBEDDING_LOOKUP", "GATHER", "ADD", "MUL")
     retypes = True
 
     def __init__(self) -> None:

@@ -101,7 +101,7 @@ def SpellOutDepthwise(op: Op) -> Built:
 class RecurrentWeightsToFloat(WeightsToFloat):
     """WeightsToFloat, for an LSTM or an SVDF."""
 
-    op_types = ("SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")  # type: ignore[assignment]
+    op_types = ("SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 class InFloat(Rewrite):
