@@ -330,6 +330,11 @@ class Signature:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
+    def with_tensors(self, new: Mapping[Tensor, Tensor]) -> Signature:
+        inputs = {name: new.get(tensor, tensor) for name, tensor in self.inputs.items()}
+        outputs = {name: new.get(tensor, tensor) for name, tensor in self.outputs.items()}
+        return replace(self, inputs=inputs, outputs=outputs)
+
 
 @dataclass(slots=True, eq=False)
 class Model:
@@ -350,25 +355,14 @@ class Model:
         def listed(tensors: Iterable[Tensor]) -> list[Tensor]:
             return [new.get(tensor, tensor) for tensor in tensors]
 
-        def named(ports: dict[str, Tensor]) -> dict[str, Tensor]:
-            return dict(zip(ports, listed(ports.values()), strict=True))
+        def rewired(op: Op) -> Op:
+            return op if new.keys().isdisjoint(op.tensors) else op.with_tensors(new)
 
-        graphs = [
-            replace(
-                graph,
-                ops=[
-                    op if new.keys().isdisjoint(op.tensors) else op.with_tensors(new)
-                    for op in graph.ops
-                ],
-                inputs=listed(graph.inputs),
-                outputs=listed(graph.outputs),
-                tensors=listed(graph.tensors),
-            )
-            for graph in self.subgraphs
-        ]
-        signatures = [
-            replace(s, inputs=named(s.inputs), outputs=named(s.outputs)) for s in self.signatures
-        ]
+        graphs = [replace(graph, ops=list(map(rewired, graph.ops))) for graph in self.subgraphs]
+        for graph in graphs:
+            graph.inputs, graph.outputs = listed(graph.inputs), listed(graph.outputs)
+            graph.tensors = listed(graph.tensors)
+        signatures = [signature.with_tensors(new) for signature in self.signatures]
         return replace(self, subgraphs=graphs, signatures=signatures)
 
     def all_ops(self) -> Iterator[tuple[int, Op]]:

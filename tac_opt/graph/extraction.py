@@ -20,13 +20,9 @@ def interfaces(graph: Subgraph, groups: Sequence[Sequence[Op]]) -> list[Interfac
     *reads, others = map(_reads, [*groups, [op for op in graph.ops if op not in grouped]])
     made = {t for op in graph.ops for t in op.outputs if t.weight_op is None}.union(graph.inputs)
     needed = set(graph.outputs).union(others, *reads)
-    return [
-        Interface(
-            [tensor for tensor in read if tensor in made],
-            [t for op in group for t in op.outputs if t in needed and t in made],
-        )
-        for group, read in zip(groups, reads, strict=True)
-    ]
+    entering = ([tensor for tensor in read if tensor in made] for read in reads)
+    leaving = ([t for op in ops for t in op.outputs if t in needed and t in made] for ops in groups)
+    return list(map(Interface, entering, leaving))
 
 
 def _reads(ops: Sequence[Op]) -> list[Tensor]:

@@ -143,7 +143,7 @@ class PriceRow(Table):
 
 
 class Rates(Table):
-    """Operations a microsecond, by family of op; see `work.py`."""
+    """Operations a microsecond, by family of op; see `pricing.py`."""
 
     convolution: Ratio
     depthwise: Ratio

@@ -279,13 +279,11 @@ def _option(name: str, allowed: Allowed, op: Op) -> Refusal | None:
         if _within(allowed, value):
             return None
         wanted = _describe(allowed)
-    elif word in allowed or any(
-        math.isclose(value, choice, rel_tol=1e-6)  # the file holds float32
-        for choice in allowed
-        if not isinstance(choice, str)
-    ):
-        return None
     else:
+        numbers = (choice for choice in allowed if not isinstance(choice, str))
+        # The file holds float32.
+        if word in allowed or any(math.isclose(value, n, rel_tol=1e-6) for n in numbers):
+            return None
         wanted = _either(map(_spell, allowed))
     return Refusal(
         f"its {op.kind} needs {name} to be {wanted}, not {_spell(word)}",

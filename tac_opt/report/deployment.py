@@ -17,10 +17,10 @@ def describe_deployment(plan: Plan) -> list[str]:
     if (deployed := plan.deploy) is None:
         return []
     *accelerators, _ = deployed.accelerators
-    asked = f"Ask for {' + '.join(deployed.accelerators)}" if accelerators else "CPU only"
+    asked = " + ".join(deployed.accelerators)
+    advice = f"Ask for {asked}." if accelerators else "CPU only: ask for no accelerator."
     lines = [
-        f"Deployed {deployed.file} ({size(deployed.size)}). {asked}"
-        + ("." if accelerators else ": ask for no accelerator."),
+        f"Deployed {deployed.file} ({size(deployed.size)}). {advice}",
         _runtimes(deployed),
         *[_marks(plan, deployed)] * bool(accelerators),
         _extra_cost(plan, deployed),
@@ -45,7 +45,7 @@ def print_deployment(plan: Plan, console: Console) -> None:
 
 
 def describe_checks(plan: Plan) -> list[str]:
-    """A line for each repair and each check. Tuning has a report of its compiled."""
+    """A line for each repair and each check. Tuning has a report of its own."""
     if (deployed := plan.deploy) is None or plan.tuning is not None:
         return []
     lines = [f"Repaired: {repair}" for repair in deployed.repairs]

@@ -26,8 +26,6 @@ def op_lines(flow: Dataflow, rules: list[Rule]) -> Iterator[str]:
             inputs = " ".join(t.describe() for t in op.operands if not t.is_constant)
             outputs = " ".join(tensor.describe() for tensor in op.outputs)
             held = f"  <- {'; '.join(selecting[number])}" if number in selecting else ""
-            place = f"{subgraph}:{op.index}"
-            yield printable(
-                f"{place:>7}  {op.kind:<{type_width}}  {op.name}  {inputs} -> {outputs}{held}"
-            )
+            place, kind = f"{subgraph}:{op.index}", op.kind.ljust(type_width)
+            yield printable(f"{place:>7}  {kind}  {op.name}  {inputs} -> {outputs}{held}")
     yield from map(printable, map(describe_selection, selections(rules, flow)))

@@ -1,7 +1,7 @@
 """What changed between two plans. docs/reports.md describes every field."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from msgspec import Struct
 
@@ -48,13 +48,9 @@ def _compare(before: Plan, after: Plan) -> Difference:
     """Ops are paired by name and type, since a changed model renumbers them; then by place."""
     pairs: dict[int, PlacedOp] = {}
     unpaired = dict(enumerate(before.ops))
-    keys: list[Callable[[PlacedOp], Hashable]] = [
-        lambda op: (op.subgraph, op.type, op.custom_code, op.name),
-        lambda op: (op.subgraph, op.type, op.custom_code, op.index),
-    ]
-    for key in keys:
-        old = _by_occurrence(unpaired, key)
-        new = _by_occurrence({n: op for n, op in enumerate(after.ops) if n not in pairs}, key)
+    for field in ("name", "index"):
+        old = _by_occurrence(unpaired, field)
+        new = _by_occurrence({n: op for n, op in enumerate(after.ops) if n not in pairs}, field)
         pairs |= {new[name]: unpaired.pop(old[name]) for name in new.keys() & old.keys()}
     changes, repriced = [], 0
     for number, op in enumerate(after.ops):
@@ -67,15 +63,14 @@ def _compare(before: Plan, after: Plan) -> Difference:
     return Difference(_summary(before), _summary(after), changes, repriced)
 
 
-def _by_occurrence(
-    ops: dict[int, PlacedOp], key: Callable[[PlacedOp], Hashable]
-) -> dict[Hashable, int]:
+def _by_occurrence(ops: dict[int, PlacedOp], field: str) -> dict[Hashable, int]:
     """Names may repeat, so the second op of a name pairs with the second."""
     seen: Counter[Hashable] = Counter()
     numbers: dict[Hashable, int] = {}
     for number, op in ops.items():
-        seen[key(op)] += 1
-        numbers[key(op), seen[key(op)]] = number
+        key = (op.subgraph, op.type, op.custom_code, getattr(op, field))
+        seen[key] += 1
+        numbers[key, seen[key]] = number
     return numbers
 
 

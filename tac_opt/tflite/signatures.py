@@ -35,10 +35,7 @@ def mend_signatures(model: Model) -> bool:
 
 def _has_strays(graph: Subgraph, signatures: list[Signature]) -> bool:
     inputs, outputs = set(graph.inputs), set(graph.outputs)
-    return not all(
-        inputs.issuperset(entry.inputs.values()) and outputs.issuperset(entry.outputs.values())
-        for entry in signatures
-    )
+    return any({*s.inputs.values()} - inputs or {*s.outputs.values()} - outputs for s in signatures)
 
 
 def _add_ports(graph: Subgraph, signatures: list[Signature]) -> None:

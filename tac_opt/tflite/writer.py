@@ -147,9 +147,8 @@ class _Packer:
         table.isVariable = tensor.is_variable
         table.hasRank = tensor.has_rank
         if tensor.is_quantized:
-            table.quantization = (
-                copy.copy(table.quantization) or generated.QuantizationParametersT()
-            )
+            stored = copy.copy(table.quantization)
+            table.quantization = stored or generated.QuantizationParametersT()
         if tensor.quantization is not None:
             table.quantization.scale = tensor.quantization.scales
             table.quantization.zeroPoint = tensor.quantization.zero_points
@@ -223,9 +222,5 @@ def _signature(signature: Signature, numbers: dict[Tensor, int]) -> Any:
     def side(tensors: dict[str, Tensor]) -> list[Any]:
         return [generated.TensorMapT(name=n, tensorIndex=numbers[t]) for n, t in tensors.items()]
 
-    return generated.SignatureDefT(
-        inputs=side(signature.inputs),
-        outputs=side(signature.outputs),
-        signatureKey=signature.key,
-        subgraphIndex=signature.subgraph,
-    )
+    inputs, outputs = side(signature.inputs), side(signature.outputs)
+    return generated.SignatureDefT(inputs, outputs, signature.key, signature.subgraph)

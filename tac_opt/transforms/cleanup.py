@@ -118,10 +118,7 @@ def _assembled(model: Model, drafts: list[Draft], were_called: set[int]) -> Mode
     pairs = zip(model.subgraphs, drafts, strict=True)
     graphs = [draft.subgraph() if draft.changes else graph for graph, draft in pairs]
     copies = {a: b for draft in drafts if draft.changes for a, b in draft.copies.items()}
-    signatures = [
-        replace(s, outputs={name: copies.get(t, t) for name, t in s.outputs.items()})
-        for s in model.signatures
-    ]
+    signatures = [signature.with_tensors(copies) for signature in model.signatures]
     result = replace(model, subgraphs=graphs, signatures=signatures)
     tops = {0, *(s.subgraph for s in signatures), *(set(range(len(graphs))) - were_called)}
     reached = tops.union(result.called_by(op for number in tops for op in graphs[number].ops))

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from itertools import zip_longest
-from types import ModuleType
+from pkgutil import iter_modules
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,14 +62,15 @@ def rewrite(
     return as_class
 
 
-def rewrites_in(*modules: ModuleType) -> dict[str, type[Rewrite]]:
-    """The rewrites that the modules define, by the names that profiles and plans call them."""
+def rewrites_in(package: str) -> dict[str, type[Rewrite]]:
+    """The rewrites that a package's modules define, by the names in profiles and plans."""
+    modules = [found.name for found in iter_modules(import_module(package).__path__, f"{package}.")]
     return {
         name: member
         for module in modules
-        for name, member in vars(module).items()
+        for name, member in vars(import_module(module)).items()
         if isinstance(member, type) and issubclass(member, Rewrite)
-        if member.__module__ == module.__name__
+        if member.__module__ == module
     }
 
 
@@ -132,7 +134,7 @@ class Formula:
         self.ops: list[Op] = []
         self._result = result
 
-    def __call__(self, op_type: str, *operands: Tensor | float, **options: Any) -> Tensor:
+    def __call__(self, op_type: str, *operands: Tensor | float) -> Tensor:
         """An elementwise op. A number becomes a constant of the last tensor's type."""
         tensors = [x for x in operands if isinstance(x, Tensor)]
         dtype = tensors[-1].dtype
@@ -140,7 +142,7 @@ class Formula:
         backwards = zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
         shape = tuple(map(max, backwards))[::-1]
         result = self.tensor("bool" if op_type in COMPARISONS else dtype, shape)
-        return self.add(make(op_type, inputs, result, **options))
+        return self.add(make(op_type, inputs, result))
 
     def add(self, op: Op) -> Tensor:
         return emit(self.ops, op)

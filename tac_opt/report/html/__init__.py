@@ -41,9 +41,8 @@ def render_html(outcome: Outcome) -> str:
         lstrip_blocks=True,
     )
     plan = outcome.plan
-    environment.filters.update(
-        amount=amount, percent=percent, plural=plural, size=size, with_code=_code_marker(plan)
-    )
+    environment.filters.update(amount=amount, percent=percent, plural=plural, size=size)
+    environment.filters["with_code"] = _code_marker(plan)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     remarks = [comparison.describe_signatures(plan), comparison.describe_export(plan)]
     return environment.get_template("page.html.j2").render(

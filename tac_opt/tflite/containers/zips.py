@@ -74,17 +74,12 @@ def members(data: memoryview, allowance: Allowance) -> list[Member]:
     allowance.count(len(entries))
     if sum(entry.compress_size for entry in entries) > len(data):
         raise _damaged(f"its members claim a larger size than its {len(data):,} bytes")
-    return [
-        Member(
-            entry.filename,
-            position,
-            partial(_head, archive, entry),
-            partial(_load, archive, entry, data, allowance),
-            _is_called_model(entry.filename),
-        )
-        for position, entry in enumerate(entries)
-        if not entry.filename.endswith("/")
-    ]
+
+    def member_at(position: int, entry: zipfile.ZipInfo) -> Member:
+        head, load = partial(_head, archive, entry), partial(_load, archive, entry, data, allowance)
+        return Member(entry.filename, position, head, load, _is_called_model(entry.filename))
+
+    return [member_at(n, entry) for n, entry in enumerate(entries) if entry.filename[-1:] != "/"]
 
 
 def write_replacing(data: memoryview, position: int, content: memoryview, file: BinaryIO) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tac_opt.base import MIB, Array
 from tac_opt.graph.extraction import densified, extract, weight_bytes
-from tac_opt.model import Buffer, Model, Op, Tensor
+from tac_opt.model import Model, Op, Tensor
 from tac_opt.transforms.passes.draft import Draft, is_pure
 
 FOLD_CONSTANTS = "FoldConstants"
@@ -88,10 +88,9 @@ class ConstantFolder:
         values = self._evaluate(extract(self._model, used[::-1], wanted)) if wanted else []
         if values is not None:
             return {
-                tensor: Tensor(tensor.name, tensor.dtype, tensor.shape, tensor.quantization, data)
+                tensor: Tensor.constant(tensor.name, value, tensor.quantization)
                 for tensor, value in zip(wanted, values, strict=True)
                 if (value.shape, value.dtype.name) == (tensor.shape, tensor.dtype)
-                for data in [Buffer.of(value)]
             }
         if len(wanted) == 1 or self._attempts <= 0:
             return {}

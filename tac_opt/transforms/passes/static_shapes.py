@@ -53,9 +53,7 @@ def _evaluate(op: Op, values: dict[Tensor, Array], unsure: set[Tensor]) -> Array
             return None
         shape = np.array([np.nan if size == OPEN else size for size in source.sizes])
         return shape if op.type == "SHAPE" else np.array(float(len(shape)))
-    if op.type not in _ARITHMETIC or not any(tensor in values for tensor in op.operands):
-        return None
-    if op.activation:
+    if op.type not in _ARITHMETIC or op.activation or values.keys().isdisjoint(op.operands):
         return None
     operands = []
     for tensor in op.operands:

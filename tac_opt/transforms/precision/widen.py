@@ -122,7 +122,7 @@ def with_loadable_bias(op: Op) -> Op:
         tensor: replace(tensor, quantization=replace(tensor.quantization, axis=0), index=-1)
         for tensor in op.operands
         if tensor.data and tensor.quantization and tensor.quantization.axis
-        if len(tensor.shape) == 1 and len(tensor.quantization.scales) > 1
+        if len(tensor.shape) == 1 and tensor.scale_count > 1
     }
     return op.with_tensors(repaired) if repaired else op
 

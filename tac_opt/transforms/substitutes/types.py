@@ -5,22 +5,15 @@ import math
 from dataclasses import replace
 
 from tac_opt.model import Buffer, Op, Quantization, Tensor
-from tac_opt.transforms.precision.narrow import QUANTIZED_KERNELS
-from tac_opt.transforms.precision.widen import (
-    VALUE_IDENTITY_OPS,
-    FloatCopies,
-    as_float,
-    can_be_float,
-    conversion,
-    widen,
-)
+from tac_opt.transforms.precision import narrow, widen
+from tac_opt.transforms.precision.widen import FloatCopies, as_float, can_be_float, conversion
 from tac_opt.transforms.rewrite import Built, Formula, Rewrite, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
 from tac_opt.transforms.versions import remake
 
 # Their quantized kernels compute with the values that the integers stand for.
 _ON_REAL_VALUES = (
-    *sorted(QUANTIZED_KERNELS["int8"]),
+    *sorted(narrow.QUANTIZED_KERNELS["int8"]),
     *"ADD_N ARG_MAX ARG_MIN COS CUMSUM DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EQUAL FILL GREATER "
     "GREATER_EQUAL L2_NORMALIZATION LESS LESS_EQUAL LOG_SOFTMAX NOT_EQUAL SELECT SELECT_V2 SIN "
     "TFLite_Detection_PostProcess".split(),
@@ -29,7 +22,7 @@ _OTHERS = tuple(
     "CAST DEQUANTIZE FLOOR_DIV FLOOR_MOD IF NEG ONE_HOT POW QUANTIZE REDUCE_ALL "
     "REDUCE_ANY SQUARE SVDF UNIDIRECTIONAL_SEQUENCE_LSTM WHILE".split()
 )
-_MOVING = VALUE_IDENTITY_OPS.union(
+_MOVING = widen.VALUE_IDENTITY_OPS.union(
     "DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP FILL SELECT SELECT_V2".split()
 )
 _INT8_OFFSET = 128
@@ -132,7 +125,7 @@ class InFloat(Rewrite):
             wide.name = f"{op.name}/in_float_{number}"
         return [
             *(conversion(t, wide) for t, wide in floats.items() if t not in op.outputs),
-            replace(widen(op, lambda t: floats.get(t) or self._floats(t)), index=-1),
+            replace(widen.widen(op, lambda t: floats.get(t) or self._floats(t)), index=-1),
             *(conversion(wide, t) for t, wide in floats.items() if t in op.outputs),
         ]
 
