@@ -376,3 +376,13 @@ def test_the_largest_of_8_bit_values_compile(bench, dtype, shape):
     b.add("TOPK_V2", [x, ints(8)], results)
     b.subgraph.outputs = [*results, conv(b, b.input(IMAGE))]
     assert bench.verdict(case_of(b.graphs, b.feeds)) == Verdict(uses_device=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [(0,), (1, 2), (-1,)], ids=str)
+@pytest.mark.parametrize("keep_dims", [False, True])
+def test_a_reduce_all_is_right_and_on_the_gpu(bench, axes, keep_dims):
+    b, mask = builder(), np.random.default_rng(0).random((2, 3, 5, 6)) < 0.93
+    x, shape = b.input(mask.shape, "bool", values=mask), mask.all(axes, keepdims=keep_dims).shape
+    b.subgraph.outputs = [b.op("REDUCE_ALL", x, ints(axes), shape=shape, keep_dims=keep_dims)]
+    assert bench.verdict(case_of(b.graphs, b.feeds)) == Verdict(uses_device=True)

@@ -270,3 +270,15 @@ def test_rules_agree_with_the_real_tool(rule_set, judge, dtype, tmp_path):
     ours = [real_tools.rules_verdict(hardware, s.op) == real_tools.ACCEPTED for s in samples]
     assert set(real) == {True, False}
     assert [s.op.describe() for s, a, b in zip(samples, real, ours, strict=True) if a != b] == []
+
+
+@pytest.mark.parametrize("rule_set", ["gpu-accelerator", "hexagon"])
+@pytest.mark.parametrize(("axes", "is_taken"), [([0], False), ([1, 2], True), ([-1], True)])
+@pytest.mark.parametrize("kind", ["REDUCE_ALL", "REDUCE_ANY"])
+def test_both_boolean_reductions_are_judged_by_their_axes(rule_set, axes, is_taken, kind):
+    shape = [1 if axis in axes or axis - 4 in axes else size for axis, size in enumerate(IMAGE)]
+    x, result = tensor(dtype="bool"), tensor(shape, "bool")
+    reduction = op(kind, x, ints(*axes), to=result, keep_dims=True)
+    assert_verdict(rule_set, reduction, None)
+    wary = device({"checks": ["not_along_batch"]}, rule_set=rule_set)
+    assert (wary.refusal(reduction) is None) == is_taken
