@@ -153,6 +153,11 @@ class Tensor:
         return self.quantization is not None or bool(self.companions)
 
     @property
+    def scale_count(self) -> int:
+        """Above 1 if it is quantized channel by channel; 0 if block by block, or not at all."""
+        return len(self.quantization.scales) if self.quantization else 0
+
+    @property
     def is_readable(self) -> bool:
         """Whether `values` can return it: a dense constant of numbers, stored in this file."""
         return (
@@ -236,6 +241,19 @@ class Op:
         """The schema's code of its fused activation; 0 for none."""
         return int(self.options.get("fused_activation_function", 0))
 
+    @property
+    def strides(self) -> tuple[int, int]:
+        """Along height and width, as are `dilations` and `pool_window`."""
+        return self.options.get("stride_h", 1), self.options.get("stride_w", 1)
+
+    @property
+    def dilations(self) -> tuple[int, int]:
+        return self.options.get("dilation_h_factor", 1), self.options.get("dilation_w_factor", 1)
+
+    @property
+    def pool_window(self) -> tuple[int, int]:
+        return self.options.get("filter_height", 1), self.options.get("filter_width", 1)
+
     def input(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
@@ -312,6 +330,11 @@ class Signature:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
+    def with_tensors(self, new: Mapping[Tensor, Tensor]) -> Signature:
+        inputs = {name: new.get(tensor, tensor) for name, tensor in self.inputs.items()}
+        outputs = {name: new.get(tensor, tensor) for name, tensor in self.outputs.items()}
+        return replace(self, inputs=inputs, outputs=outputs)
+
 
 @dataclass(slots=True, eq=False)
 class Model:
@@ -332,25 +355,14 @@ class Model:
         def listed(tensors: Iterable[Tensor]) -> list[Tensor]:
             return [new.get(tensor, tensor) for tensor in tensors]
 
-        def named(ports: dict[str, Tensor]) -> dict[str, Tensor]:
-            return dict(zip(ports, listed(ports.values()), strict=True))
+        def rewired(op: Op) -> Op:
+            return op if new.keys().isdisjoint(op.tensors) else op.with_tensors(new)
 
-        graphs = [
-            replace(
-                graph,
-                ops=[
-                    op if new.keys().isdisjoint(op.tensors) else op.with_tensors(new)
-                    for op in graph.ops
-                ],
-                inputs=listed(graph.inputs),
-                outputs=listed(graph.outputs),
-                tensors=listed(graph.tensors),
-            )
-            for graph in self.subgraphs
-        ]
-        signatures = [
-            replace(s, inputs=named(s.inputs), outputs=named(s.outputs)) for s in self.signatures
-        ]
+        graphs = [replace(graph, ops=list(map(rewired, graph.ops))) for graph in self.subgraphs]
+        for graph in graphs:
+            graph.inputs, graph.outputs = listed(graph.inputs), listed(graph.outputs)
+            graph.tensors = listed(graph.tensors)
+        signatures = [signature.with_tensors(new) for signature in self.signatures]
         return replace(self, subgraphs=graphs, signatures=signatures)
 
     def all_ops(self) -> Iterator[tuple[int, Op]]:

@@ -17,10 +17,10 @@ def describe_deployment(plan: Plan) -> list[str]:
     if (deployed := plan.deploy) is None:
         return []
     *accelerators, _ = deployed.accelerators
-    asked = f"Ask for {' + '.join(deployed.accelerators)}" if accelerators else "CPU only"
+    asked = " + ".join(deployed.accelerators)
+    advice = f"Ask for {asked}." if accelerators else "CPU only: ask for no accelerator."
     lines = [
-        f"Deployed {deployed.file} ({size(deployed.size)}). {asked}"
-        + ("." if accelerators else ": ask for no accelerator."),
+        f"Deployed {deployed.file} ({size(deployed.size)}). {advice}",
         _runtimes(deployed),
         *[_marks(plan, deployed)] * bool(accelerators),
         _extra_cost(plan, deployed),
@@ -45,7 +45,7 @@ def print_deployment(plan: Plan, console: Console) -> None:
 
 
 def describe_checks(plan: Plan) -> list[str]:
-    """A line for each repair and each check. Tuning has a report of its compiled."""
+    """A line for each repair and each check. Tuning has a report of its own."""
     if (deployed := plan.deploy) is None or plan.tuning is not None:
         return []
     lines = [f"Repaired: {repair}" for repair in deployed.repairs]
@@ -108,9 +108,8 @@ def _runtime(deployed: Deployment) -> str | None:
 def _compilation(deployed: Deployment) -> str | None:
     if (compiled := deployed.compilation) is None:
         return None
-    text = (
-        f"Compiled to the plan's {plural(compiled.partitions, 'partition')} by {compiled.compiler}"
-    )
+    partitions = plural(compiled.partitions, "partition")
+    text = f"Compiled to the plan's {partitions} by {compiled.compiler}"
     if compiled.sram_bytes is not None and compiled.flash_bytes is not None:
         text += f": {size(compiled.sram_bytes)} of SRAM and {size(compiled.flash_bytes)} of flash"
     return f"{text}. It now runs only on that chip."

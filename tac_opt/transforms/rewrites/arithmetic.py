@@ -10,26 +10,13 @@ from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make
 
 _MOST_FACTORS = 32
-_MIRRORED = {
-    "GREATER": "LESS",
-    "GREATER_EQUAL": "LESS_EQUAL",
-    "LESS": "GREATER",
-    "LESS_EQUAL": "GREATER_EQUAL",
-}
+_MIRRORED = {"GREATER": "LESS", "GREATER_EQUAL": "LESS_EQUAL"}
+_MIRRORED |= {right: left for left, right in _MIRRORED.items()}
 
 
 def _number(beside: Tensor, role: str, value: float) -> Tensor:
@@ -50,10 +37,8 @@ def _not_plain(op: Op) -> str | None:
 def SquaredDifference(op: Op) -> Built:
     """SQUARED_DIFFERENCE(x, y) -> MUL(d, d), where d = SUB(x, y)."""
     gap = like(op.outputs[0], "difference")
-    return [
-        make("SUB", op.inputs, gap, fused_activation_function=0),
-        make("MUL", (gap, gap), op.outputs[0], fused_activation_function=0),
-    ]
+    subtraction = make("SUB", op.inputs, gap, fused_activation_function=0)
+    return [subtraction, make("MUL", (gap, gap), op.outputs[0], fused_activation_function=0)]
 
 
 @rewrite("SUB", unless=_not_float)

@@ -9,18 +9,8 @@ import numpy as np
 from tac_opt.base import MIB
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import FULL_RANK, Shape, padded, resized, to_full_rank
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make, remake
 
 MAX_BROADCAST_BYTES = 4 * MIB  # of a constant that is stored at its full size
@@ -160,9 +150,8 @@ def SwapMatmul(op: Op) -> Built:
         right = emit(ops, _transposed(right))
     result = like(output, "swapped", _flipped)
     if len(shape) == 2:
-        result.shape, result.shape_signature = (
-            sizes and (*sizes[:-1], shape[-1]) for sizes in (right.shape, right.shape_signature)
-        )
+        result.shape = (*right.shape[:-1], shape[-1])
+        result.shape_signature = right.shape_signature and (*right.sizes[:-1], shape[-1])
     ops.append(remake(op, (right, weights), [result], adj_x=False, adj_y=False))
     return ending_in([*ops, _transposed(result)], output)
 

@@ -7,17 +7,8 @@ import numpy as np
 
 from tac_opt.model import OPEN, Op, Tensor
 from tac_opt.transforms.axes import given_axis, product, resized
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
 from tac_opt.transforms.rewrites.padding import filled
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import window_op
@@ -27,10 +18,8 @@ _AXIS = 2  # in [1, before, size, after]
 
 def _around_axis(op: Op, ops: list[Op]) -> Tensor:
     """Its input as [1, before, size, after]."""
-    at = given_axis(op) or 0
-    return reshaped(
-        op.operands[0], lambda s: (1, product(s[:at]), s[at], product(s[at + 1 :])), ops
-    )
+    data, at = op.operands[0], given_axis(op) or 0
+    return reshaped(data, lambda s: (1, product(s[:at]), s[at], product(s[at + 1 :])), ops)
 
 
 @rewrite("ARG_MAX", "CUMSUM", "REVERSE_V2", unless=unreshapable_ends)

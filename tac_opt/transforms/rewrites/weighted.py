@@ -3,7 +3,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -12,21 +11,11 @@ from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import FLOAT, INT8, OPEN, UINT8, Buffer, Op, Shape, Tensor
 from tac_opt.transforms.axes import resized, row_count
 from tac_opt.transforms.precision.widen import bias_quantization
-from tac_opt.transforms.rewrite import (
-    Built,
-    emit,
-    ending_in,
-    integers,
-    like,
-    reshape_op,
-    reshaped,
-    rewrite,
-    unreshapable,
-    unreshapable_ends,
-)
+from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
 from tac_opt.transforms.versions import make, remake
-from tac_opt.transforms.windows import cut, window_op
+from tac_opt.transforms.windows import sliced, window_op
 
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
@@ -108,10 +97,8 @@ def PlainPointwiseConv(op: Op) -> Built:
     elif not is_strided:
         return "it has neither strides nor groups"
     if is_strided:
-        strides = {1: op.options.get("stride_h") or 1, 2: op.options.get("stride_w") or 1}
-        window = {axis: range(0, data.shape[axis], step) for axis, step in strides.items()}
-        sampled = like(data, f"for_{op.name}", partial(cut, window=window))
-        data = emit(ops, window_op(data, window, sampled))
+        window = {n: range(0, data.shape[n], step or 1) for n, step in enumerate(op.strides, 1)}
+        data = emit(ops, sliced(data, window, f"for_{op.name}"))
     if weights.shape[3] != data.shape[3]:
         weights = _ungrouped(weights, data.shape[3])
     return [*ops, remake(op, (data, weights, *op.inputs[2:]), op.outputs, stride_h=1, stride_w=1)]
@@ -138,8 +125,7 @@ def CropTransposeConv(op: Op) -> Built:
     if op.options.get("padding") or op.integers(0) != [*output.shape]:
         return "its padding is VALID, or its shape is not constant"
     weights, data = op.operands[1].shape, op.operands[2].shape
-    strides = {1: op.options.get("stride_h", 1), 2: op.options.get("stride_w", 1)}
-    sizes = {axis: (data[axis] - 1) * stride + weights[axis] for axis, stride in strides.items()}
+    sizes = {axis: (data[axis] - 1) * n + weights[axis] for axis, n in enumerate(op.strides, 1)}
     spare = {axis: size - output.shape[axis] for axis, size in sizes.items()}
     if min(spare.values()) < 0 or not any(spare.values()):
         return "it crops nothing"
