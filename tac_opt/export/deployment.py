@@ -23,6 +23,7 @@ from tac_opt.base import InputError, PathLike, reporting
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.files import atomic_file, real_path, spooled
 from tac_opt.base.isolation import NativeError
+from tac_opt.base.text import encodable
 from tac_opt.export.whole import writable_model
 from tac_opt.formulation.instance import custom_options
 from tac_opt.formulation.request import Request
@@ -113,7 +114,7 @@ def deploy(
         compilation = compile_file(outcome, deployed_model(outcome), bare) if compiled else None
         write_deployed(outcome, path, bare if compilation else checked)
     plan.deploy = Deployment(
-        file=os.fspath(path).encode(errors="replace").decode(),
+        file=encodable(os.fspath(path)),
         accelerators=file.asked_for,
         runtimes=list(request.runtimes),
         cost_of_one_file=extra_cost,
@@ -188,7 +189,7 @@ def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None)
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
     if COMPILED_MODEL in request.loaders.planned:
-        return app_snippets(Path(path).name.encode(errors="replace").decode(), file.asked_for)
+        return app_snippets(encodable(Path(path).name), file.asked_for)
     return {}
 
 

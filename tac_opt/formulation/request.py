@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tac_opt.backends.language_models import keep_ops
 from tac_opt.backends.runtimes import LITERT_LM, Loaders
 from tac_opt.base import Clock, InputError, PathLike, suggest
+from tac_opt.base.text import encodable
 from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
 from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.cost_file import (
@@ -169,7 +170,7 @@ def make_request(
         warnings.append(f"{settings['filters']} holds no filter")
     warnings += other_chips(costs, devices) if costs else []
     request = Request(
-        name=name.encode(errors="replace").decode(),
+        name=encodable(name),
         source=source,
         flow=flow,
         forms=Forms(flow, devices, kept=kept, findings=Findings(clock)),

@@ -14,7 +14,7 @@ import numpy as np
 from tac_opt.base import MIB, Array, InputError, PathLike, reporting
 from tac_opt.model import Tensor
 from tac_opt.schemas.plan import PlannedSignature, Port
-from tac_opt.tflite.archive import ZIP_ERRORS
+from tac_opt.tflite.containers.zips import ZIP_ERRORS
 
 MAX_ARRAY_BYTES = 4096 * MIB
 MAX_SAMPLES = 100_000

@@ -10,7 +10,6 @@ from tac_opt.model import Buffer
 from tac_opt.tflite.containers import zips
 
 MAX_ARCHIVE_BYTES = 1024 * MIB  # once unpacked
-ZIP_ERRORS = zips.ZIP_ERRORS
 
 
 def find_archive(data: memoryview) -> Buffer | None:
@@ -18,7 +17,7 @@ def find_archive(data: memoryview) -> Buffer | None:
     try:
         with zipfile.ZipFile(zips.ViewFile(data)) as archive:
             start = min(member.header_offset for member in archive.infolist())
-    except ZIP_ERRORS:
+    except zips.ZIP_ERRORS:
         return None
     return Buffer(len(data) - start, lambda: data[start:]) if 0 < start < len(data) else None
 
@@ -41,7 +40,7 @@ def _members(archive: Buffer) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
                     raise ValueError("one is compressed by another method than deflate")
                 with old.open(member) as content:
                     yield member, content.read(member.file_size + 1)
-    except ZIP_ERRORS as error:
+    except zips.ZIP_ERRORS as error:
         raise InputError(
             f"cannot copy the files zipped to the model's end: {error}; "
             "export or download the model again"
