@@ -53,7 +53,10 @@ def test_a_deploy_searches_and_marks_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_cost_of_one_file_is_measured_from_the_optimum_for_separate_ones(seed, tmp_path):
+def test_the_cost_of_one_file_is_measured_from_the_optimum_for_separate_ones(
+    seed, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(marking, "_MOST_PLACEMENTS", 1)  # any plan for one file will do
     random, file = Random(seed), tmp_path / "fast.tflite"
     model = branching_graph(random, tmp_path, 8)
     settings = {"overrides": FREE_GPU, "devices": "GPU", "pins": [f"index:{seed % 4 + 2}=CPU"]}

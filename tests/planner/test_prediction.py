@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 import tac_opt
+from tac_opt.planner import marking
 from tac_opt.planner.prediction import predict
 from tac_opt.runtime.true_shapes import read_sized_model
 from testkit.deployed_files import (
@@ -43,7 +44,8 @@ def test_the_runtime_decides_what_the_accelerators_take(tmp_path):
 @pytest.mark.sampled
 @pytest.mark.parametrize("devices", [["GPU"], ["NPU"], ["NPU", "GPU"]], ids="+".join)
 @pytest.mark.parametrize("seed", range(20))
-def test_a_deployed_file_is_divided_as_its_plan_says(seed, devices, tmp_path):
+def test_a_deployed_file_is_divided_as_its_plan_says(seed, devices, tmp_path, monkeypatch):
+    monkeypatch.setattr(marking, "_MOST_PLACEMENTS", 0)  # the first placement has the most marks
     random, file = Random(seed), tmp_path / "deployed.tflite"
     model = branching_graph(random, tmp_path, 8)
     outcome = deploy_with_random_pins(random, model, file, [*devices, "CPU"], **FREE)
