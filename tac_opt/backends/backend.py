@@ -1,6 +1,7 @@
 """The interface between the planner and an accelerator that one file can steer."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from tac_opt.backends.compiler import Toolchain
@@ -67,7 +68,6 @@ class Backend:
     rule_sets: tuple[str, ...] = ()  # a device with one of these is its own
     default_device: str | None = None  # and so is the device of this name, if it has no rule set
     mark_kinds: Mapping[str, MarkKind] = {}
-    toolchain: Toolchain | None = None  # for its compiler, if it has one
     stock = StockTool()
 
     # What it claims, and its limits
@@ -104,7 +104,12 @@ class Backend:
         """Changes the file so that the device takes just its stages. False if no marks will do."""
         return True
 
-    # The check, and the app
+    # Its compiler, the check, and the app
+
+    @cached_property
+    def toolchain(self) -> Toolchain | None:
+        """Import it in here, since every command loads every backend."""
+        return None
 
     def not_run(self, device: Hardware) -> str | None:
         """Why the check cannot run a file on the device, on any machine."""

@@ -1,8 +1,9 @@
 """The runtimes that load a deployed file: what each needs of it, and the app's lines for it."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+
+from tac_opt.schemas.json_files import to_json
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def app_snippets(file: str, accelerators: Sequence[str]) -> dict[str, str]:
     """For LiteRT's `CompiledModel`. The CPU alone needs none."""
     if len(accelerators) == 1:
         return {}
-    name, has_npu = json.dumps(file, ensure_ascii=False), "NPU" in accelerators
+    name, has_npu = to_json(file).strip(), "NPU" in accelerators
     return {
         "Kotlin": _kotlin(name.replace("$", r"\$"), accelerators, has_npu),
         "C++": _cpp(name, accelerators, has_npu),

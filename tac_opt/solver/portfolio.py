@@ -9,7 +9,6 @@ early only if that cannot change the round's outcome.
 from __future__ import annotations
 
 import math
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -102,6 +101,8 @@ def _start_beam(state: SearchState) -> BeamSearch:
 
 def _round(state: SearchState, beam: BeamSearch, rows: float, seconds: float) -> None:
     """Of placements that tie, that of the beam search is kept."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
     forked, beam_clock = state.fork(), state.clock.share(1)
 
     def run_forked() -> None:

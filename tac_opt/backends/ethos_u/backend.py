@@ -1,12 +1,13 @@
 """The Ethos-U's side of the `Backend` interface. It needs no marks, since `--compile` divides."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from tac_opt.backends.backend import Backend, StockTool
 from tac_opt.backends.claims import takes
-from tac_opt.backends.ethos_u.compiler import VelaToolchain
+from tac_opt.backends.compiler import Toolchain
 from tac_opt.backends.marked_file import MarkedFile
 from tac_opt.backends.runtimes import MICRO, micro_lines
 from tac_opt.graph.dataflow import Dataflow, trace
@@ -62,8 +63,13 @@ class EthosU(Backend):
     name = "vela"
     runtimes = (MICRO,)
     rule_sets = ("ethos-u55",)
-    toolchain = VelaToolchain()
     stock = _StockVela()
+
+    @cached_property
+    def toolchain(self) -> Toolchain:
+        from tac_opt.backends.ethos_u.compiler import VelaToolchain
+
+        return VelaToolchain()
 
     def unseen_subgraphs(self, model: Model) -> range:
         return range(1, len(model.subgraphs))

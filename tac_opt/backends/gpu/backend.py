@@ -13,7 +13,6 @@ from tac_opt.backends.gpu.claims import (
     LanguageModelGpu,
     classic_gpu,
 )
-from tac_opt.backends.gpu.marker import GpuMarker
 from tac_opt.backends.gpu.separators import separated
 from tac_opt.backends.marked_file import Marking, Stage
 from tac_opt.backends.runtimes import (
@@ -124,6 +123,8 @@ class Gpu(Backend):
         return separated if device.rule_set == ACCELERATOR and avoids_faults else None
 
     def mark(self, file: Marking, device: Hardware) -> bool:
+        from tac_opt.backends.gpu.marker import GpuMarker  # only a deploy waits for it
+
         seen = [n for n, graph in enumerate(file.graphs) if not graph.name.startswith(UNDELEGATED)]
         if not all(map(GpuMarker(device, file).mark, seen)):
             return False
