@@ -95,9 +95,9 @@ class Supervisor:
     @contextmanager
     def exchange(self, explain: Callable[[Exit], Exception]) -> Iterator[None]:
         """For a request and its answer. If the child ends meanwhile, raises what `explain` says."""
-        self._log.truncate(self._log.seek(0))
         try:
             yield
+            self._log.truncate(self._log.seek(0))  # not before: a child may fail as it starts
         except (EOFError, OSError, pickle.UnpicklingError):
             code = self._child.wait()
             self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))

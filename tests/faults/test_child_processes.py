@@ -24,7 +24,10 @@ PARENTS = {
     "worker": "from tac_opt.base.isolation import run_isolated; run_isolated(exec, {stuck!r})",
     "grandchild": """
 from tac_opt.base.processes import child_process
-with child_process(['sh', '-c', 'sleep 600 & echo $! > "$0"; wait', {fifo!r}]) as child:
+from subprocess import PIPE
+script = 'read -r go; sleep 600 & echo $! > "$0"; wait'
+with child_process(['sh', '-c', script, {fifo!r}], stdin=PIPE) as child:
+    child.stdin.close()
     child.wait()
 """,
     "compiler": """
