@@ -168,6 +168,17 @@ FINE = Quantization.of(0.03, 20)
 # The rewrite, the error that is due, and an op that TFLite Micro lacks or gets wrong.
 CASES = [
     (
+        "PadBeforeSpaceToBatch",
+        0,
+        lambda g: g.op(
+            "SPACE_TO_BATCH_ND",
+            g.input([1, 3, 4, 2]),
+            g.ints(2, 2),
+            Tensor.constant("paddings", np.array([[0, 1], [2, 2]], np.int32)),
+            shape=[4, 2, 4, 2],
+        ),
+    ),
+    (
         "UnpackWeights",
         1e-6,
         lambda g: dense(

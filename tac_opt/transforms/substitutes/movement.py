@@ -3,6 +3,8 @@
 
 import math
 
+import numpy as np
+
 from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
 from tac_opt.transforms.axes import resized
@@ -96,3 +98,17 @@ def TileToBroadcast(op: Op) -> Built:
             repeated = f.tensor(x.dtype, (outer, times, inner), x.quantization)
             x = f.add(make("BROADCAST_TO", inputs, repeated))
     return f.ending_in(f.reshape(x, result.shape))
+
+
+@rewrite("SPACE_TO_BATCH_ND")
+def PadBeforeSpaceToBatch(op: Op) -> Built:
+    """SPACE_TO_BATCH_ND(x, paddings) -> the same op with none, after a PAD."""
+    x, spatial, f = op.operands[0], op.integers(2), Formula(op.outputs[0])
+    if not any(spatial) or len(spatial) > 2 * len(x.shape) - 2:
+        return "it has no constant padding"
+    amounts = np.zeros((len(x.shape), 2), np.int32)
+    amounts.flat[2 : 2 + len(spatial)] = spatial
+    padded = f.tensor(x.dtype, tuple((x.shape + amounts.sum(axis=1)).tolist()), x.quantization)
+    f.add(make("PAD", [x, Tensor.constant(f"{padded.name}/amounts", amounts)], padded))
+    zeros = Tensor.constant(f"{padded.name}/none", np.zeros((len(spatial) // 2, 2), np.int32))
+    return [*f.ops, remake(op, [padded, op.operands[1], zeros], op.outputs)]
