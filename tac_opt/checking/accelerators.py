@@ -1,23 +1,19 @@
-"""A plan's file on the real GPU, NPU compiler or TFLite Micro, where this machine has it."""
+"""A plan's file on the real GPU or TFLite Micro, where this machine has it."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
-from tac_opt.backends.compiler import Compiler, Toolchain
 from tac_opt.backends.registry import backend_of
 from tac_opt.backends.runtimes import COMPILED_MODEL, MICRO
-from tac_opt.base import Clock, InputError, TimeLimitError
-from tac_opt.base.errors import MismatchError, TargetError
-from tac_opt.base.isolation import NativeError, run_isolated
+from tac_opt.base import Clock, TimeLimitError
+from tac_opt.base.errors import TargetError
+from tac_opt.base.isolation import run_isolated
 from tac_opt.checking.faults import Ban, Failure, subject_of
 from tac_opt.checking.target_check import UNTESTABLE, Checker, Finding, Subject
-from tac_opt.export.deployment import deployed_model, open_compiler
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
@@ -27,11 +23,11 @@ from tac_opt.runtime.targets.hosted import LocalTarget
 from tac_opt.runtime.targets.job import Feed, Job, Outputs
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 from tac_opt.schemas.plan import FileCheck
-from tac_opt.tflite.reader import parse_model
+from tac_opt.schemas.precision import GpuPrecision
 
 DEVICE_SECONDS = 45  # for one sample
 _DIAGNOSIS_SECONDS = 180
-_NO_FEEDS = "the input gave no results on the CPU to compare with"
+NO_FEEDS = "the input gave no results on the CPU to compare with"
 
 Feeds = Callable[[], list[Feed]]  # drawn only if they are needed; empty if the input does not run
 
@@ -48,10 +44,10 @@ def on_gpu(
 ) -> Iterator[Tested]:
     """In float32, and on real samples in float16 too: random ones say nothing of overflow."""
     result = partial(FileCheck, COMPILED_MODEL.name, "GPU")
-    with LocalTarget(_patience()) as gpu, LocalTarget(_patience()) as host:
+    with LocalTarget(patience_for()) as gpu, LocalTarget(patience_for()) as host:
         lack = backend_of(device).not_run(device) or gpu.lacks("GPU")
         if lack or not (drawn := feeds()):
-            yield Tested(result(None, detail=lack or _NO_FEEDS))
+            yield Tested(result(None, detail=lack or NO_FEEDS))
             return
         subject = subject_of(outcome, drawn)
         subject = replace(subject, accelerators=("GPU", "CPU"), accelerated=subject.on_gpu)
@@ -61,7 +57,7 @@ def on_gpu(
             precision = "float16" if float16 else "float32"
             precision = "emulated " * checker.emulates_float16 + precision
             clock.report(f"Checking the file on the GPU, in {precision}")
-            gpu.patience = host.patience = _patience(DEVICE_SECONDS * rounds)
+            gpu.patience = host.patience = patience_for(DEVICE_SECONDS * rounds)
             try:
                 tested, finding = _gpu_finding(checker, gpu, outcome, device, subject)
             except TimeLimitError:
@@ -71,8 +67,14 @@ def on_gpu(
             except JOB_FAILURES as error:
                 yield Tested(result(None, detail=f"the CPU gave nothing to compare with: {error}"))
                 return
-            check = result(*_summary(finding, f"in {precision}"))
-            yield Tested(check, partial(_bans, checker, outcome, tested, finding, clock))
+            check = file_check(
+                COMPILED_MODEL.name,
+                "GPU",
+                finding,
+                f"in {precision}",
+                "float16" if float16 else "float32",
+            )
+            yield Tested(check, partial(bans_of, checker, outcome, tested, finding, clock))
 
 
 def _gpu_finding(
@@ -115,35 +117,6 @@ def _is_half(op: Op) -> bool:
     return op.is_weight_op and op.type == "DEQUANTIZE" and op.operands[0].dtype == "float16"
 
 
-def on_compiler(
-    outcome: Outcome, device: Hardware, toolchain: Toolchain, feeds: Feeds, clock: Clock
-) -> Iterator[Tested]:
-    """Whether the NPU's compiler takes just the planned ops. It computes no outputs."""
-    backend, file = backend_of(device), replace(outcome.file, model=deployed_model(outcome))
-    result = partial(FileCheck, backend.runtimes[0].name, backend.accelerator)
-    try:
-        compiler = open_compiler(outcome, device, toolchain, DEVICE_SECONDS / 3)
-        clock.report(f"Checking the file with {compiler.name}")
-        only_divides = compiler.is_slow_on(file.model)
-        with tempfile.TemporaryDirectory() as folder:
-            compiler.compile_plan(file, device.name, Path(folder, "compiled.tflite"), only_divides)
-    except (InputError, TimeLimitError) as lack:
-        yield Tested(result(None, detail=str(lack).replace("--compile needs", "that needs")))
-        return
-    except (MismatchError, NativeError) as error:
-        finding = Finding("failure", f"fails: {error}")
-        subject = subject_of(outcome, feeds())
-        on_npu = set(subject.accelerated).difference(subject.on_gpu)
-        subject = replace(subject, accelerators=("NPU",), accelerated=on_npu, on_gpu=())
-        with LocalTarget(_patience()) as host:
-            checker = Checker(CompilerTarget(compiler, _patience()), host)
-            diagnose = partial(_bans, checker, outcome, subject, finding, clock)
-            yield Tested(result(False, detail=finding.detail), diagnose)
-        return
-    verb = "divides it as planned, in a quick pass" if only_divides else "compiles it as planned"
-    yield Tested(result(True, detail=f"{compiler.name} {verb}; that gives no outputs"))
-
-
 def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Tested:
     """For a file that needs no NPU."""
     result, model = partial(FileCheck, MICRO.name, "CPU"), outcome.instance.model
@@ -153,9 +126,9 @@ def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Tested:
         return Tested(result(None, detail="it has ops that the app must register itself"))
     entries = model.entries_by_key()
     if not (drawn := [feed for feed in feeds() if entries[feed.key].subgraph == 0]):
-        return Tested(result(None, detail=_NO_FEEDS))
+        return Tested(result(None, detail=NO_FEEDS))
     clock.report("Checking the file on TFLite Micro")
-    patience = _patience(DEVICE_SECONDS * len(drawn))
+    patience = patience_for(DEVICE_SECONDS * len(drawn))
     with LocalTarget(patience) as host:
         checker = Checker(MicroTarget("TFLite Micro", patience), host)
         try:
@@ -164,23 +137,28 @@ def on_micro(outcome: Outcome, feeds: Feeds, clock: Clock) -> Tested:
             return Tested(result(None, detail=str(error)))
     if finding.fault == "timeout":
         return Tested(result(None, detail=finding.detail))
-    return Tested(result(*_summary(finding, "on the same inputs")))
+    return Tested(file_check(MICRO.name, "CPU", finding, "on the same inputs"))
 
 
-def _summary(finding: Finding, how: str) -> tuple[bool, float | None, str]:
-    """A check's `passed`, `error` and `detail`."""
+def file_check(
+    runtime: str, device: str, finding: Finding, how: str, precision: GpuPrecision | None = None
+) -> FileCheck:
+    """Of a file that ran."""
     error = max((check.error for check in finding.outputs), default=None)
     words = [finding.detail, how, "layer by layer, since it amplifies rounding" * finding.in_stages]
-    return finding.fault is None, error, ", ".join(filter(None, words))
+    agreements = (check.agreement for check in finding.outputs if check.agreement and precision)
+    worst = max(agreements, key=lambda agreement: agreement.error, default=None)
+    detail = ", ".join(filter(None, words))
+    return FileCheck(runtime, device, finding.fault is None, error, detail, precision, worst)
 
 
-def _bans(
+def bans_of(
     checker: Checker, outcome: Outcome, subject: Subject, finding: Finding, clock: Clock
 ) -> list[Ban]:
     """The forms of ops to avoid, as `tune` finds them. None if no few ops fail on their own."""
     bans: list[Ban] = []
     clock.report(f"The file {finding.detail}. Finding the ops at fault")
-    checker.target.patience = checker.host.patience = _patience(_DIAGNOSIS_SECONDS)
+    checker.target.patience = checker.host.patience = patience_for(_DIAGNOSIS_SECONDS)
     failure = Failure("the check", outcome.found, False, subject, finding)
     with suppress(TimeLimitError, *JOB_FAILURES):
         for diagnosis in failure.diagnose(checker, outcome.instance):
@@ -188,12 +166,12 @@ def _bans(
     return bans
 
 
-def _patience(seconds: float = DEVICE_SECONDS) -> Patience:
+def patience_for(seconds: float = DEVICE_SECONDS) -> Patience:
     """For all jobs together, from now on."""
     return Patience(None, "", Clock(seconds))
 
 
-class _Tool(Target):
+class ToolTarget(Target):
     def close(self) -> None:
         """Each job has a process of its own."""
 
@@ -205,26 +183,7 @@ class _Tool(Target):
         raise TargetError(f"{self.name} gives no times")
 
 
-class CompilerTarget(_Tool):
-    """A job passes if the compiler takes every op of it."""
-
-    returns_outputs = False
-
-    def __init__(self, compiler: Compiler, patience: Patience) -> None:
-        super().__init__(compiler.name, patience)
-        self._compiler = compiler
-
-    def run(self, job: Job) -> Outputs:
-        if self.patience.clock is not None:
-            self.patience.clock.check()
-        model = parse_model(memoryview(job.content), "the model")
-        for op, verdict in zip(model.subgraphs[0].ops, self._compiler.judge(model), strict=True):
-            if verdict.refusal and not op.is_weight_op:
-                raise RuntimeFailure(verdict.refusal)
-        return []
-
-
-class MicroTarget(_Tool):
+class MicroTarget(ToolTarget):
     """It can call only the first subgraph."""
 
     fuses_ops = False

@@ -13,7 +13,9 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.model import Tensor
+from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.execution import real_values
+from tac_opt.schemas.precision import Agreement
 from tac_opt.transforms.precision.widen import real_range
 
 FLOAT_TOLERANCE = 1e-5  # of the larger of 1 and the reference's peak
@@ -159,6 +161,17 @@ def deviation(
     errors = gaps / np.where(sizes > 0, sizes, 1)
     error = max(errors[:, 0].max(), peak_weight and peak_weight * errors[:, 1].max())
     return Deviation(float(error), count - skipped, skipped)
+
+
+def agreement(tensor: Tensor, expected: Calls, actual: Calls) -> Agreement | None:
+    """None unless the output holds real numbers."""
+    if not (tensor.dtype.startswith("float") or tensor.quantization):
+        return None
+    tally = AgreementTally()
+    for wanted, got in zip(expected, actual, strict=True):
+        shaped = got.reshape(wanted.shape) if got.size == wanted.size else got
+        tally.add(real_values(tensor, wanted), real_values(tensor, shaped))
+    return tally.result
 
 
 def with_infinities(found: Deviation, expected: Calls, actual: Calls) -> Deviation:

@@ -20,6 +20,7 @@ from tac_opt.checking.cpu_check import compare
 from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
+from tac_opt.checking.npu import on_compiler
 from tac_opt.checking.tally import Verification
 from tac_opt.export.deployment import compiled_device, write_deployed
 from tac_opt.formulation.request import Request
@@ -105,7 +106,7 @@ class Inspector:
 
         gpu = next((outcome.instance.devices[n] for n in used if used[n] == "GPU"), None)
         if compiled := compiled_device(outcome):
-            yield from accelerators.on_compiler(outcome, *compiled, feeds, clock)
+            yield from on_compiler(outcome, *compiled, feeds, bool(self._inputs), clock)
         if LITERT_LM in loaders.planned:
             yield from map(Tested, self._on_litert_lm(outcome))
         elif gpu:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from tac_opt.base import Array
 from tac_opt.checking.deviation import Difference, difference
 from tac_opt.model import OPEN, Signature, Tensor
+from tac_opt.schemas.precision import Agreement
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Check:
     compared: int = 0  # values, in all calls
     skipped: int = 0  # values that were not numbers on either side
     uncompared: str | None = None  # what `tensor` held, if in no call it held a value to compare
+    agreement: Agreement | None = None  # of an output of real numbers, on an accelerator
     ok: bool = field(init=False)
 
     def __post_init__(self) -> None:

@@ -11,7 +11,13 @@ import numpy as np
 
 from tac_opt.base import Array, shorten
 from tac_opt.base.isolation import NativeError, NativeTimeoutError
-from tac_opt.checking.deviation import deviation, exceeds_float16, in_words, with_infinities
+from tac_opt.checking.deviation import (
+    agreement,
+    deviation,
+    exceeds_float16,
+    in_words,
+    with_infinities,
+)
 from tac_opt.checking.pieces import Pieces, behind, chosen_values, stage_ends
 from tac_opt.checking.reference_forms import as_on_gpu, repeatable, steady
 from tac_opt.checking.tally import Check, named_outputs
@@ -194,7 +200,8 @@ class Checker:
             if subject.accelerated and subject.keeps_infinities:
                 found = with_infinities(finite, wanted, got)
             (error, compared, skipped), loses = found, loses or found.error > finite.error
-            checks.append(Check(name, tensor.name, error, "relative", tolerance, compared, skipped))
+            check = Check(name, tensor.name, error, "relative", tolerance, compared, skipped)
+            checks.append(replace(check, agreement=agreement(tensor, wanted, got)))
         worst = max(checks, key=lambda check: check.error, default=None)
         if worst is None or worst.ok:
             return Finding(outputs=checks)

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from tac_opt.base import MIB, PathLike, write_bytes
 from tac_opt.schemas.explanation import Explanation
 from tac_opt.schemas.json_files import load_json, to_json
+from tac_opt.schemas.precision import Agreement, GpuPrecision
 from tac_opt.schemas.tuning import Tuning
 
 PLAN_FORMAT = 1
@@ -215,6 +216,8 @@ class FileCheck(Struct):
     passed: bool | None  # None if it could not be checked
     error: float | None = None  # the largest at any output, if outputs were compared
     detail: str = ""  # what ran, what went wrong, or what this machine lacks
+    precision: GpuPrecision | None = None  # in which an accelerator computed
+    agreement: Agreement | None = None  # of its outputs with the CPU's
 
 
 class Deployment(Struct, kw_only=True):
