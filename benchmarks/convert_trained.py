@@ -1,7 +1,8 @@
 """Downloads trained models from Hugging Face, converts them, and writes real inputs for them.
 
 It needs torch, transformers, litert-torch and pillow, and for ResNet timm, which tac-opt does not.
-In an environment of their own: python benchmarks/convert_trained.py FOLDER [NAME ...] [--photos DIR]
+In an environment of their own:
+python benchmarks/convert_trained.py FOLDER [NAME ...] [--photos DIR]
 
 Beside NAME.tflite, NAME.seen.npz is for tac-opt and NAME.unseen.npz for judging it. Sentences are
 from Debian's `fortunes`, speech from its `asterisk-core-sounds-en-wav`, and photos are any JPEGs.

@@ -9,21 +9,23 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, cast
 
-from tac_opt.base import Clock, InputError, PathLike, check_outputs, suggest
+from tac_opt.base import Clock, InputError, PathLike, check_outputs
 from tac_opt.base.errors import TargetError
 from tac_opt.base.files import check_writable
 from tac_opt.formulation.constraints.pins import find_op
 from tac_opt.formulation.request import Request, load_request
 from tac_opt.planner.pipeline import Outcome, make_plan
+from tac_opt.planner.precision import at_one_precision
 from tac_opt.planner.search import cost_of_one_file
 from tac_opt.schemas.plan import Plan
+from tac_opt.schemas.precision import GpuPrecision
 from tac_opt.schemas.settings import (
     DEFAULT_RUN_SECONDS,
     DEFAULT_TRIALS,
-    GPU_PRECISIONS,
     VERIFIED_ERROR,
     Settings,
     TuneSettings,
+    asked_precision,
     checked_error,
     device_names,
     input_files,
@@ -142,7 +144,11 @@ def tune_outcome(
     check_writable(costs_file)
     asked = settings.get("inputs"), settings.get("seed", 0), trials, settings.get("timing", True)
     order = Order(model, file, costs_file, fault_files, *asked)
-    with _checker(settings, Patience(seconds, "see --run-time-limit", clock)) as checker:
+    request = at_one_precision(request, clock)
+    patience = Patience(seconds, "see --run-time-limit", clock)
+    with _checker(
+        settings, asked_precision(settings) or request.gpu_precision, patience
+    ) as checker:
         outcome = tune_on(checker, request, solving, order, clock)
     _export(outcome, output, sources, clock)
     return outcome
@@ -162,7 +168,7 @@ def verify(
     devices: Sequence[str] | str | None = None,
     target: str = "local",
     remote_python: str | None = None,
-    gpu_precision: str = "float16",
+    gpu_precision: str = "auto",
     tolerance: float | None = None,
 ) -> "Verification":
     """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does.
@@ -186,12 +192,14 @@ def verify(
         return on_cpu()
     from tac_opt.checking.feeds import draw_feeds
     from tac_opt.checking.on_devices import with_devices
+    from tac_opt.runtime.deployed import stored_precision
     from tac_opt.runtime.targets.target import Patience
 
     where = TuneSettings(
         target=target, remote_python=remote_python, gpu_precision=gpu_precision, tolerance=tolerance
     )
-    with _checker(where, Patience(time_limit, "allow a longer --time-limit")) as checker:
+    precision = asked_precision(where) or stored_precision(folder)
+    with _checker(where, precision, Patience(time_limit, "allow a longer --time-limit")) as checker:
         names = device_names({"devices": devices})
         return with_devices(
             on_cpu(), folder, checker, names, lambda *source: isolated(draw_feeds, *source, *asked)
@@ -199,13 +207,13 @@ def verify(
 
 
 @contextmanager
-def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"]:
+def _checker(
+    settings: TuneSettings, precision: GpuPrecision, patience: "Patience"
+) -> Iterator["Checker"]:
     from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.hosted import LocalTarget
     from tac_opt.runtime.targets.opening import open_target
 
-    if (precision := settings.get("gpu_precision", "float16").lower()) not in GPU_PRECISIONS:
-        raise InputError(f"--gpu-precision: no {precision!r}; {suggest(precision, GPU_PRECISIONS)}")
     if not 1 <= (threads := settings.get("threads", 1)) <= 256:
         raise InputError(f"--threads: {threads} is not a number from 1 to 256")
     if (tolerance := settings.get("tolerance")) is not None and not 0 < tolerance < math.inf:

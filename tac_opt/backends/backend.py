@@ -68,6 +68,7 @@ class Backend:
     rule_sets: tuple[str, ...] = ()  # a device with one of these is its own
     default_device: str | None = None  # and so is the device of this name, if it has no rule set
     mark_kinds: Mapping[str, MarkKind] = {}
+    precisions: tuple[str, ...] = ("float16",)  # in which it computes floats, the stock one first
     stock = StockTool()
 
     # What it claims, and its limits

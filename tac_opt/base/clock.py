@@ -70,6 +70,15 @@ class Clock:
             if not self.expired:
                 raise
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that the time limit is not meant for."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._deadline += time.monotonic() - start
+
     def report(self, message: str) -> None:
         if self._progress is not None:
             self._progress(message)

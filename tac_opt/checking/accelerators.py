@@ -12,8 +12,11 @@ from tac_opt.backends.runtimes import COMPILED_MODEL, MICRO
 from tac_opt.base import Clock, TimeLimitError
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import run_isolated
+from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban, Failure, subject_of
 from tac_opt.checking.target_check import UNTESTABLE, Checker, Finding, Subject
+from tac_opt.float16.emulation import judged_tensors
+from tac_opt.float16.survey import TOLERANCE
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome
@@ -27,6 +30,7 @@ from tac_opt.schemas.precision import GpuPrecision
 
 DEVICE_SECONDS = 45  # for one sample
 _DIAGNOSIS_SECONDS = 180
+_FLOAT32_SAMPLES = 2
 NO_FEEDS = "the input gave no results on the CPU to compare with"
 
 Feeds = Callable[[], list[Feed]]  # drawn only if they are needed; empty if the input does not run
@@ -42,7 +46,8 @@ class Tested(NamedTuple):
 def on_gpu(
     outcome: Outcome, device: Hardware, feeds: Feeds, has_samples: bool, clock: Clock
 ) -> Iterator[Tested]:
-    """In float32, and on real samples in float16 too: random ones say nothing of overflow."""
+    """In float32, which shows faults best. If the app is to use float16, then real samples run in
+    that; random ones say nothing of overflow."""
     result = partial(FileCheck, COMPILED_MODEL.name, "GPU")
     with LocalTarget(patience_for()) as gpu, LocalTarget(patience_for()) as host:
         lack = backend_of(device).not_run(device) or gpu.lacks("GPU")
@@ -51,8 +56,11 @@ def on_gpu(
             return
         subject = subject_of(outcome, drawn)
         subject = replace(subject, accelerators=("GPU", "CPU"), accelerated=subject.on_gpu)
-        rounds = len(drawn) // len({feed.key for feed in drawn}) if has_samples else 1
-        for float16 in (False, True)[: 1 + has_samples]:
+        passes = {False: drawn}
+        if has_samples and outcome.gpu_precision == "float16":
+            passes = {False: drawn[:_FLOAT32_SAMPLES], True: drawn}
+        for float16, calls in passes.items():
+            subject, rounds = replace(subject, feeds=calls), len(calls) if has_samples else 1
             checker = Checker(gpu, host, float16=float16)
             precision = "float16" if float16 else "float32"
             precision = "emulated " * checker.emulates_float16 + precision
@@ -67,6 +75,7 @@ def on_gpu(
             except JOB_FAILURES as error:
                 yield Tested(result(None, detail=f"the CPU gave nothing to compare with: {error}"))
                 return
+            finding = held_to_tolerance(outcome, subject, finding) if float16 else finding
             check = file_check(
                 COMPILED_MODEL.name,
                 "GPU",
@@ -75,6 +84,19 @@ def on_gpu(
                 "float16" if float16 else "float32",
             )
             yield Tested(check, partial(bans_of, checker, outcome, tested, finding, clock))
+
+
+def held_to_tolerance(outcome: Outcome, subject: Subject, finding: Finding) -> Finding:
+    """Where the tool itself chose float16 for a float model, right layers are not enough."""
+    float16, graphs = outcome.instance.request.float16, subject.plain.subgraphs
+    is_rounded = any(t.is_quantized for _, op in subject.plain.all_ops() for t in op.outputs)
+    if finding.fault or is_rounded or float16 is None or float16.asked:
+        return finding
+    judged = {tensor.name for graph in graphs for tensor in judged_tensors(graph)}
+    errors = (c.agreement.error for c in finding.outputs if c.agreement and c.tensor in judged)
+    if (error := max(errors, default=0)) <= TOLERANCE:
+        return finding
+    return replace(finding, fault="wrong", detail=in_words(error), in_stages=False)
 
 
 def _gpu_finding(

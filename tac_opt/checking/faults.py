@@ -14,6 +14,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.recipes import best_recipe
 from tac_opt.formulation.request import Request
 from tac_opt.graph.op_signature import form_key
+from tac_opt.graph.use_def import UseDef
 from tac_opt.hardwares.hardware import Hardware, estimate
 from tac_opt.model import Op
 from tac_opt.placement import CPU
@@ -23,7 +24,7 @@ from tac_opt.planner.search import Found
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.costs import UNSCALED, OpFault
 from tac_opt.schemas.tuning import Fault, FaultyOp
-from tac_opt.transforms.passes.norms import RESCALE_NORM, norm_chains
+from tac_opt.transforms.passes.norms import SAFE_NORM, find_norms
 from tac_opt.transforms.rewrite import Rewrite
 
 ON_CPU = "CPU"
@@ -161,14 +162,16 @@ class Failure:
 def _unscaled_norm_ops(instance: Instance) -> set[int]:
     """The ops that `_rescaling` can help."""
     numbers, op_map = {op: n for n, op in enumerate(instance.flow.ops)}, instance.op_map
-    chains = (chain for g in instance.model.subgraphs for chain in norm_chains(g.ops, g.outputs))
+    chains = (
+        n.chain for g in instance.model.subgraphs for n in find_norms(UseDef(g.ops, g.outputs))
+    )
     ops = (numbers[op] for chain in chains for op in chain if op in numbers)
-    return {op for op in ops if RESCALE_NORM not in op_map.changes.get(op_map.origins[op], ())}
+    return {op for op in ops if SAFE_NORM not in op_map.changes.get(op_map.origins[op], ())}
 
 
 def _rescaling(culprit: Culprit) -> Remedy:
     """For a norm that overflows float16."""
-    return Remedy(RESCALE_NORM, {position: {UNSCALED} for position in range(len(culprit.ops))})
+    return Remedy(SAFE_NORM, {position: {UNSCALED} for position in range(len(culprit.ops))})
 
 
 def _find_remedy(culprit: Culprit, device: Hardware, rewrites: Sequence[Rewrite]) -> Remedy:

@@ -57,6 +57,13 @@ class Inspection(NamedTuple):
         return next((check for check in self.checks if check.passed is False), None)
 
 
+def float32_would_help(outcome: Outcome, failure: FileCheck) -> bool:
+    """Whether the GPU was right in float32, and the plan is free to ask for that."""
+    float16 = outcome.instance.request.float16
+    is_free = float16 is not None and bool(float16.switchable) and not float16.asked
+    return is_free and (failure.device, failure.precision) == ("GPU", "float16")
+
+
 class _Run(NamedTuple):
     ports: list[PlannedSignature]  # the entry points to call, with the sizes of their inputs
     inputs: PathLike | None
@@ -94,7 +101,8 @@ class Inspector:
                 check.detail = textwrap.shorten(check.detail, _LONGEST_CAUSE, placeholder=" …")
                 checks.append(check)
                 if check.passed is False:
-                    return Inspection(checks, diagnose() if diagnoses else [])
+                    is_open = diagnoses and not float32_would_help(outcome, check)
+                    return Inspection(checks, diagnose() if is_open else [])
         return Inspection(checks, [], self._file)
 
     def _tests(self, outcome: Outcome) -> Generator[Tested, None, None]:

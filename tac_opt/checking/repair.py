@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tac_opt.base import InfeasibleError, first_few
 from tac_opt.base.errors import MismatchError
-from tac_opt.checking.inspection import Inspection, Inspector
+from tac_opt.checking.inspection import Inspection, Inspector, float32_would_help
 from tac_opt.export.deployment import lost_runtime
 from tac_opt.formulation.cost_file import listed_faults
 from tac_opt.formulation.request import Request, with_faults
@@ -31,6 +31,11 @@ def right_outcome(
         if (failure := inspection.failure) is None:
             return outcome, inspection, repairs
         fault = f"for the {failure.device} {failure.detail}"
+        if request.float16 and float32_would_help(outcome, failure):
+            distrusted = replace(request.float16, fixed="float32", failure=failure.detail)
+            outcome = plan(request := replace(request, float16=distrusted))
+            repairs.append(f"A file {fault}; this one asks for float32.")
+            continue
         if not inspection.bans:
             break
         for device, ban in inspection.bans:

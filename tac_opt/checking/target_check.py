@@ -19,8 +19,9 @@ from tac_opt.checking.deviation import (
     with_infinities,
 )
 from tac_opt.checking.pieces import Pieces, behind, chosen_values, stage_ends
-from tac_opt.checking.reference_forms import as_on_gpu, repeatable, steady
+from tac_opt.checking.reference_forms import repeatable, steady
 from tac_opt.checking.tally import Check, named_outputs
+from tac_opt.float16.emulation import as_on_gpu
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, Outputs, make_job

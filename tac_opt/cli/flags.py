@@ -85,17 +85,16 @@ tolerance = option(
 )
 
 
-def target(precision: str) -> Decorator:
-    return _together(
-        option("--target local|ssh:HOST|adb[:SERIAL]", "The machine to run on.", default="local"),
-        option("--remote-python PATH", "With ssh: the Python that has LiteRT; else python3."),
-        option(
-            "--gpu-precision float16|float32",
-            "What the GPU computes in.",
-            type=click.Choice(GPU_PRECISIONS, case_sensitive=False),
-            default=precision,
-        ),
-    )
+target = _together(
+    option("--target local|ssh:HOST|adb[:SERIAL]", "The machine to run on.", default="local"),
+    option("--remote-python PATH", "With ssh: the Python that has LiteRT; else python3."),
+)
+
+
+def gpu_precision(meaning: str, default: str = "auto") -> Decorator:
+    names = [*dict.fromkeys([default, *GPU_PRECISIONS])]
+    choice = click.Choice(names, case_sensitive=False)
+    return option(f"--gpu-precision {'|'.join(names)}", meaning, type=choice, default=default)
 
 
 def is_given(name: str) -> bool:
@@ -163,6 +162,7 @@ outputs = _together(
         multiple=True,
     ),
     inputs,
+    gpu_precision("What the GPU computes in; auto takes float16 only where that is shown safe."),
     option("--compile", "With --deploy: run Qualcomm's compiler or Vela on it.", is_flag=True),
     option("--fail-above-total COST", "Then exit with code 5.", type=float),
     option("--fail-above-partitions N", "Then exit with code 5.", type=click.IntRange(0)),

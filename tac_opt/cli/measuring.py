@@ -50,7 +50,8 @@ _SECONDS = click.FloatRange(0, 1e6, min_open=True)
 )
 @option("--merge", "Keep the other devices of the existing cost file.", is_flag=True)
 @flags.input_shapes
-@flags.target(precision="float32")
+@flags.target
+@flags.gpu_precision("What the GPU computes in.", "float32")
 @flags.threads
 @_number("--op-time-limit SECONDS", "Give up on an op that takes longer to measure.", _SECONDS, 30)
 @option("--import FILE", "A benchmark_model op profile: text, CSV or proto.", "profile")

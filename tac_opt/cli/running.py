@@ -72,7 +72,8 @@ def run(
 )
 @option("--on-devices", "Also compare the real accelerators' outputs with the CPU's.", is_flag=True)
 @option("--devices GPU", "With --on-devices: accelerators to ask for, in place of the file's own.")
-@flags.target(precision="float16")
+@flags.target
+@flags.gpu_precision("With --on-devices: what the GPU computes in; auto is what the file asks for.")
 @flags.tolerance
 @flags.json_output
 def verify(model: str, folder: str, json_path: str | None, **options: Any) -> None:

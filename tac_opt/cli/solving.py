@@ -72,7 +72,7 @@ def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
 
 @click.command()
 @click.argument("model")
-@flags.target(precision="float16")
+@flags.target
 @flags.tolerance
 @flags.threads
 @flags.seed

@@ -94,7 +94,8 @@ def deployed_model(outcome: Outcome) -> Model:
     # Only now, since the search's other placements share the tensors that passes add.
     for graph, stages in zip(file.model.subgraphs, file.stages, strict=False):
         name_uniquely(graph, (op for stage in stages for op in stage.ops))
-    stamp = Stamp(file.asked_for, [entry.total or 0 for entry in plan.signatures], plan.unit)
+    totals = [entry.total or 0 for entry in plan.signatures]
+    stamp = Stamp(file.asked_for, totals, plan.unit, outcome.gpu_precision)
     whole = _with_release(writable_model(outcome, file.model), stored)
     return replace(whole, description=stamped(whole.description, stamp))
 
@@ -116,6 +117,7 @@ def deploy(
     plan.deploy = Deployment(
         file=encodable(os.fspath(path)),
         accelerators=file.asked_for,
+        gpu_precision=outcome.gpu_precision,
         runtimes=list(request.runtimes),
         cost_of_one_file=extra_cost,
         marks=file.marks,
@@ -189,7 +191,8 @@ def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None)
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
     if COMPILED_MODEL in request.loaders.planned:
-        return app_snippets(encodable(Path(path).name), file.asked_for)
+        in_float32 = outcome.gpu_precision == "float32"
+        return app_snippets(encodable(Path(path).name), file.asked_for, in_float32)
     return {}
 
 

@@ -45,6 +45,11 @@ class Candidate:
         """Its device, and the dtype in which it is exported."""
         return Site(self.site.device, STORED if self.dequantized else self.site.dtype)
 
+    def computes_floats(self, op: Op) -> bool:
+        if self.site.dtype != STORED:
+            return self.site.dtype == WIDENED
+        return any(tensor.dtype == "float32" for tensor in op.tensors)
+
     @property
     def is_lossy(self) -> bool:
         """Whether the exported ops compute other numbers than the stored one."""
@@ -254,7 +259,7 @@ def _ask(
     if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
         return refusal
 
-    scale = device.op_scale(written)
+    scale = device.op_scale(written) * source.slowdown
 
     def price(cost: float) -> float:
         return round_price((cost + sum(e.cost for e in extras)) * scale)

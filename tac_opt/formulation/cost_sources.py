@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tac_opt.formulation.cost_file import MEASURE_AGAIN
+from tac_opt.formulation.float16 import IN_FLOAT16
 from tac_opt.formulation.request import Request
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.conditions import Refusal
@@ -29,6 +30,7 @@ class CostSource:
     device: Hardware
     forms: Mapping[str, FormCost]
     faults: Mapping[str | None, Refusal] = field(default_factory=dict)  # of the op at hand
+    slowdown: float = 1.0  # for its precision
 
     @cached_property
     def times_forms(self) -> bool:
@@ -37,8 +39,10 @@ class CostSource:
     def answer(self, op: Op, measured: OpCost | None = None, must_run: bool = False) -> Answer:
         """`measured` is the cost file's entry for this very op."""
         if self.faults and not must_run:
-            form = form_key(self.device.as_computed(op))
-            if seen := self.faults.get(None) or self.faults.get(form):
+            computed = self.device.as_computed(op)
+            is_float = any(tensor.dtype == "float32" for tensor in computed.tensors)
+            keys = [None, form_key(computed), *[IN_FLOAT16] * is_float]
+            if seen := next(filter(None, map(self.faults.get, keys)), None):
                 return Answer(math.inf, seen)
         # What was measured elsewhere adds no kernel to TFLite Micro.
         if self.device.is_micro and not must_run and (lack := self.device.refusal(op)):
@@ -57,5 +61,11 @@ class CostSource:
 
 def cost_sources(request: Request) -> list[CostSource]:
     """One for each of the request's devices."""
-    costs = request.device_costs
-    return [CostSource(d, costs[d.kind].forms if d.kind in costs else {}) for d in request.devices]
+    costs, float16, sources = request.device_costs, request.float16, []
+    slowed = float16.switchable if float16 and request.gpu_precision == "float32" else ()
+    for number, device in enumerate(request.devices):
+        listed = costs.get(device.kind)
+        is_slowed = number in slowed and not (listed and listed.source.endswith("float32"))
+        slowdown = device.spec.float32_slowdown if is_slowed else 1
+        sources.append(CostSource(device, listed.forms if listed else {}, slowdown=slowdown))
+    return sources

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tac_opt.base import Array, Clock, TacOptError
 from tac_opt.base.isolation import run_isolated
@@ -12,11 +13,13 @@ from tac_opt.formulation.resizes import Resizes, Sizing, find_resizes
 from tac_opt.formulation.run_limits import memory_to_run, too_costly_to_run
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import Model, Op, Tensor
+from tac_opt.model import Model, Op
 from tac_opt.runtime.litert import evaluate
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.cleanup import Form, clean_up
-from tac_opt.transforms.precision.narrow import Span
+
+if TYPE_CHECKING:
+    from tac_opt.float16.survey import Survey
 
 _FOLDING_SECONDS = 20  # that may be spent in vain
 _LEAST_FOLDING_SECONDS = 2  # so that `--time-limit 0` still folds everyday constants
@@ -71,6 +74,8 @@ class Forms:
     kept: frozenset[int] = frozenset()  # ops that stay as they are in every form
     sizing: Sizing | None = None  # without one, the forms count on the recorded sizes
     findings: Findings = field(default_factory=Findings)
+    survey: "Survey | None" = None  # which repairs the forms for the `halving` devices
+    halving: frozenset[int] = frozenset()
     _made: dict[Hashable, Form] = field(default_factory=dict)
 
     @property
@@ -80,37 +85,13 @@ class Forms:
     def get(self, fitted_to: int | None, protected: Collection[int] = ()) -> Form:
         """The cleaned-up graph, for the device that it is `fitted_to`, if any."""
         overflowing, kept = self.overflowing.get(fitted_to, frozenset()), self.kept.union(protected)
-        if (key := (fitted_to, kept, overflowing, self.sizing)) not in self._made:
+        repair = self.survey.repair if self.survey and fitted_to in self.halving else None
+        if (key := (fitted_to, kept, overflowing, self.sizing, repair)) not in self._made:
             is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
             is_fitted = fitted_to is not None or is_micro
             limits = _Limits(self.devices[fitted_to or 0]) if is_fitted else None
             flow = self.sizing.flow if self.sizing else self.flow
             frozen = self.sizing.frozen if self.sizing else {}
             evaluate = self.findings.constants
-            self._made[key] = clean_up(flow, kept, evaluate, limits, overflowing, frozen)
+            self._made[key] = clean_up(flow, kept, evaluate, limits, overflowing, frozen, repair)
         return self._made[key]
-
-
-_MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "TILE", "BROADCAST_TO")
-
-
-def spans_in(
-    form: Form, stored: Dataflow, seen: Mapping[tuple[int, int], Span]
-) -> dict[Tensor, Span]:
-    """The ranges of a form's tensors. `seen` has those of the input's, by subgraph and index."""
-    graphs, (flow, op_map) = form.flow.model.subgraphs, form
-    spans = {graphs[n].tensors[index]: span for (n, index), span in seen.items() if graphs[n].ops}
-    if not op_map.changes:
-        return spans
-    places = stored.places()
-    for number, op in enumerate(flow.ops):
-        origin = op_map.origins[number]
-        old, found = stored.ops[origin], []
-        if op_map.carriers[origin] == number and old.type == op.type:
-            found = [seen.get((places[origin][0], tensor.index)) for tensor in old.outputs]
-        elif op.type in _MOVES and op.operands:
-            found = [spans.get(op.operands[0])]
-        for tensor, span in zip(op.outputs, found, strict=False):
-            if span is not None:
-                spans.setdefault(tensor, span)
-    return spans

@@ -14,7 +14,8 @@ from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_ca
 from tac_opt.formulation.capacities import Capacity
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
-from tac_opt.formulation.forms import spans_in
+from tac_opt.formulation.float16 import IN_FLOAT16, float16_refusals
+from tac_opt.formulation.narrowing import spans_in
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
 from tac_opt.graph.dataflow import Dataflow
@@ -37,7 +38,7 @@ from tac_opt.placement import (
 from tac_opt.schemas.costs import UNSCALED, OpCost
 from tac_opt.transforms.cleanup import Form
 from tac_opt.transforms.op_map import OpMap
-from tac_opt.transforms.passes.norms import RESCALE_NORM
+from tac_opt.transforms.passes.norms import SAFE_NORM
 from tac_opt.transforms.precision.narrow import Narrower
 
 Known = Mapping[Op, OpCandidates]  # what the same devices said of these ops before
@@ -142,7 +143,7 @@ def _price(request: Request, form: Form, known: Known, fitted_to: int | None) ->
     flow, op_map = form
     rules = [_renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, form)
-    measured, faults = _measured(request, form), _faults(request, op_map)
+    measured, faults = _measured(request, form), _faults(request, form)
     table = list_candidates(flow.ops, request, narrower, measured, faults, known)
     runs = runs_in(request, form)
     costs, plain_costs = (repeated(c, flow.by_op(runs)) for c in (table.costs, table.plain_costs))
@@ -247,16 +248,23 @@ def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
     return kept
 
 
-def _faults(request: Request, op_map: OpMap) -> dict[int, Faults]:
+def _faults(request: Request, form: Form) -> dict[int, Faults]:
     """An op's faults hold for each of its parts."""
-    by_part: dict[int, Faults] = {}
+    by_part, op_map = dict[int, Faults](), form.op_map
     for op, faults in request.faults.items():
-        if RESCALE_NORM not in op_map.changes.get(op, ()):
+        if SAFE_NORM not in op_map.changes.get(op, ()):
             faults = {
-                device: {None if form == UNSCALED else form: why for form, why in by_form.items()}
+                device: {None if key == UNSCALED else key: why for key, why in by_form.items()}
                 for device, by_form in faults.items()
             }
         by_part |= dict.fromkeys(op_map.parts(op), faults)
+    if request.float16 and request.forms.survey and request.halving:
+        for op, why in float16_refusals(
+            request.float16, form, request.rewrites is not None
+        ).items():
+            known = by_part.get(op, {})
+            added = {n: {**known.get(n, {}), IN_FLOAT16: why} for n in request.halving}
+            by_part[op] = known | added
     return by_part
 
 

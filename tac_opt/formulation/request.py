@@ -24,6 +24,7 @@ from tac_opt.formulation.cost_file import (
     other_chips,
     tied_to_ops,
 )
+from tac_opt.formulation.float16 import Float16, find_float16
 from tac_opt.formulation.forms import Findings, Forms
 from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, unused_accelerators
 from tac_opt.formulation.resizes import placeholder_obstacles
@@ -39,6 +40,7 @@ from tac_opt.placement import CPU
 from tac_opt.placement.problem import Throughput
 from tac_opt.runtime.true_shapes import fix_sizes, read_sized_model
 from tac_opt.schemas.costs import UNSCALED, Costs, DeviceCosts, OpFault
+from tac_opt.schemas.precision import GpuPrecision
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
     OBJECTIVES,
@@ -91,6 +93,25 @@ class Request:
     mark_kinds: frozenset[str]  # those that the file may have
     presolve: bool
     warnings: list[str]
+    float16: Float16 | None = None
+    gpu_precision: GpuPrecision = "float16"  # at which it is priced
+
+    @property
+    def halving(self) -> frozenset[int]:
+        """The devices that compute floats in float16, if the plan must mind that."""
+        return self.float16.devices(self.gpu_precision) if self.float16 else frozenset()
+
+    def guarded(self) -> Request:
+        """With the repair in the forms for those devices, and unsafe ops kept from them."""
+        assert self.float16 is not None
+        forms = replace(self.forms, survey=self.float16.survey, halving=self.halving)
+        return replace(self, forms=forms)
+
+    def at_stock_precision(self) -> Request:
+        """As other tools see it. The same object if it is so."""
+        if self.forms.survey is None and self.gpu_precision == "float16":
+            return self
+        return replace(self, forms=replace(self.forms, survey=None), gpu_precision="float16")
 
     @property
     def runtimes(self) -> tuple[str, ...]:
@@ -169,11 +190,12 @@ def make_request(
     if settings.get("filters") is not None and all(rule.kind == "pin" for rule in rules):
         warnings.append(f"{settings['filters']} holds no filter")
     warnings += other_chips(costs, devices) if costs else []
+    forms = Forms(flow, devices, kept=kept, findings=Findings(clock))
     request = Request(
         name=encodable(name),
         source=source,
         flow=flow,
-        forms=Forms(flow, devices, kept=kept, findings=Findings(clock)),
+        forms=forms,
         profile=profile,
         devices=devices,
         throughput=throughput,
@@ -190,6 +212,7 @@ def make_request(
         mark_kinds=allowed_marks(loaders),
         presolve=solver == "auto",
         warnings=warnings,
+        float16=find_float16(settings, forms, loaders, clock),
     )
     return with_faults(request, listed_faults(costs), settings.get("costs"))
 

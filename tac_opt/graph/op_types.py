@@ -25,3 +25,14 @@ CLAMPS = {
     RELU_N1_TO_1: Clamp("RELU_N1_TO_1", -1, 1),
     RELU6: Clamp("RELU6", 0, 6),
 }
+# Their result has the values of their one float operand, and no others.
+REARRANGING = frozenset(
+    "BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS RESHAPE REVERSE_V2 SPACE_TO_DEPTH SQUEEZE TILE "
+    "TRANSPOSE".split()
+)
+# Their results have some of their float operands' values, and perhaps zeros.
+MOVING = REARRANGING.union(
+    "BATCH_TO_SPACE_ND CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP GATHER GATHER_ND "
+    "MIRROR_PAD PACK PAD PADV2 RESIZE_NEAREST_NEIGHBOR SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND "
+    "SPLIT SPLIT_V STRIDED_SLICE UNPACK".split()
+)

@@ -189,6 +189,7 @@ class DeviceSpec(Table):
     type_speedup: dict[TypeName, Ratio] = {}
     speedup: Ratio = 1
     op_cost_scale: Price = 1
+    float32_slowdown: Ratio = 1.37  # of a GPU's ops; the median of 18 models on a Galaxy A56
     family_scale: dict[Family, Price] = {}
     launch_cost: Price = 0
     conversion_per_element: Price = 0

@@ -9,15 +9,17 @@ from tac_opt.formulation.request import Request
 from tac_opt.model import Tensor
 from tac_opt.planner.document import write_plan
 from tac_opt.planner.document.advice import fixed_size_advice
+from tac_opt.planner.document.float16 import describe_float16, total_in_float16
 from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.document.streams import state_warnings
 from tac_opt.planner.document.warnings import record_memory
 from tac_opt.planner.lowering.raising import Function, Raised, raise_functions
 from tac_opt.planner.lowering.state import ValueIds, Variable, make_state_explicit
 from tac_opt.planner.micro_kernels import kernel_warnings
-from tac_opt.planner.resizing import search_resizable
+from tac_opt.planner.precision import search_precisions
 from tac_opt.planner.search import Found
 from tac_opt.schemas.plan import Plan, StoredValue
+from tac_opt.schemas.precision import GpuPrecision
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Outcome:
         return self.found.instance
 
     @property
+    def gpu_precision(self) -> GpuPrecision:
+        """What the app must ask for. Without the GPU, that is nothing but the stock precision."""
+        request = self.instance.request
+        switchable = request.float16.switchable if request.float16 else ()
+        is_used = not self.found.best.partitions.keys().isdisjoint(switchable)
+        return request.gpu_precision if is_used else "float16"
+
+    @property
     def file(self) -> MarkedFile:
         """Only if the request asks for one file."""
         assert self.found.marked is not None
@@ -44,11 +54,13 @@ class Outcome:
 
 def make_plan(request: Request, clock: Clock) -> Outcome:
     """Searches for the best placement, and writes it down with its reasons."""
-    found = search_resizable(request, clock)
+    found = search_precisions(request, clock)
     reasons = op_reasons(found, clock)
     clock.report("Raising functions")
     outcome = materialize(found, reasons)
     outcome.plan.notes += fixed_size_advice(found, clock)
+    if outcome.plan.float16:
+        outcome.plan.float16.total_in_float16 = total_in_float16(found, clock)
     return outcome
 
 
@@ -61,6 +73,7 @@ def materialize(found: Found, reasons: list[str]) -> Outcome:
     ids = ValueIds(instance.model, variables)
     plan = write_plan(found, Raised(functions, lowering), reasons, ids)
     plan.state = [StoredValue(ids(v.before), v.before.name, None) for v in variables]
+    plan.float16 = describe_float16(found)
     record_memory(instance, functions, variables, plan)
     plan.warnings += kernel_warnings(instance)
     plan.warnings += state_warnings(plan, variables) if found.streams else ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from tac_opt.formulation.instance import (
     Known,
     for_separate_files,
     form_that_allows,
+    formulate_as_stored,
 )
 from tac_opt.formulation.request import Request
 from tac_opt.placement import CPU, Score, score
@@ -54,11 +55,12 @@ class Found:
     streams: StreamBaselines | None = None  # with the objective `throughput`
     marked: Marked | None = None  # for one file
     separate: Found | None = None  # then also the optimum for separate files, if it was proved
+    stock: Instance | None = None  # the input at the stock precision, if the plan has another
 
     @property
     def stored(self) -> Instance:
         """The instance that the baselines place."""
-        return self.variants.stored
+        return self.stock or self.variants.stored
 
     @property
     def best(self) -> Score:
@@ -158,8 +160,17 @@ class _Contest:
         may_tie = bool(self._streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
         if bound < solution.best.objective or may_tie:
             solution = replace(solution, lower_bound=bound, proved_by=None)
-        variants, baselines = self._variants, self._baselines
-        return Found(instance, solution, bound, variants, baselines, streams=self._streams)
+        stock, baselines = self._stock
+        found = Found(instance, solution, bound, self._variants, baselines, streams=self._streams)
+        return replace(found, stock=stock)
+
+    @cached_property
+    def _stock(self) -> tuple[Instance | None, dict[str, Score]]:
+        """Other tools know nothing of float16, so their baselines are priced without it."""
+        if (request := self._request.at_stock_precision()) is self._request:
+            return None, self._baselines
+        stock = with_footprints(formulate_as_stored(request))
+        return stock, score_baselines(stock)
 
     def separate_result(self, forms: list[_Tried]) -> Found | None:
         """The `result` without the limits of one file. None unless it is proved."""

@@ -8,6 +8,7 @@ from typing import get_args
 from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.planner.baselines import RIGHT_RESULTS
+from tac_opt.planner.baselines.float16 import IN_FLOAT32, SAFE_FLOAT16
 from tac_opt.schemas.plan import Baseline, Cost, Plan
 
 COST_PARTS = get_args(Part)
@@ -73,7 +74,8 @@ def describe_stock(plan: Plan) -> str | None:
     def is_cheaper(name: str) -> bool:
         if (baseline := plan.baselines[name]).wrong:
             return baseline.violations == [RIGHT_RESULTS] and values[name] < best
-        return baseline.feasible and values[name] < plan.objective_value * (1 - 1e-9)
+        is_usable = baseline.violations in ([], [SAFE_FLOAT16])
+        return is_usable and values[name] < plan.objective_value * (1 - 1e-9)
 
     stock = (name for name in reversed(values) if name.startswith("delegate"))
     if (name := min(filter(is_cheaper, stock), key=values.__getitem__, default=None)) is None:
@@ -84,6 +86,8 @@ def describe_stock(plan: Plan) -> str | None:
         how = f"{percent(abs(ratio - 1))} {'more' if ratio > 1 else 'less'} than"
     kinds = first_few([shorten(kind, 40) for kind in plan.baselines[name].wrong])
     doubt = f", but may be wrong or fail at {kinds}" * bool(kinds)
+    if SAFE_FLOAT16 in plan.baselines[name].violations:
+        doubt = ", in float16 that is not shown to be safe"
     return f"The stock tool on the input file ({name}) costs {how} this plan{doubt}."
 
 
@@ -178,6 +182,9 @@ def strategies(plan: Plan) -> list[Strategy]:
             continue
         seen.add(key)
         saving = plan.saving_over(name) if baseline.feasible else None
-        rule = _RULES.get(name) or f"the stock runtime with the {name.partition(':')[2]} alone"
+        alone = (
+            f"the stock runtime with the {name.removesuffix(IN_FLOAT32).partition(':')[2]} alone"
+        )
+        rule = _RULES.get(name) or alone + ", in float32" * name.endswith(IN_FLOAT32)
         rows.append(row(name, rule, baseline, saving))
     return rows

@@ -18,6 +18,7 @@ def describe_deployment(plan: Plan) -> list[str]:
         return []
     *accelerators, _ = deployed.accelerators
     asked = " + ".join(deployed.accelerators)
+    asked += ", with the GPU in float32" * (deployed.gpu_precision == "float32")
     advice = f"Ask for {asked}." if accelerators else "CPU only: ask for no accelerator."
     lines = [
         f"Deployed {deployed.file} ({size(deployed.size)}). {advice}",
@@ -52,6 +53,7 @@ def describe_checks(plan: Plan) -> list[str]:
     for check in deployed.checks:
         where = f"{check.device}, {RUNTIMES[check.runtime].title}"
         error = "" if check.error is None else f"largest error {check.error:.2g}"
+        error = check.agreement.describe() if check.agreement else error
         facts = "; ".join(filter(None, [check.detail.rstrip("."), error]))
         lines.append(f"{'Checked' if check.passed else 'Not checked'} ({where}): {facts}.")
     return lines if deployed.checks else [*lines, "Not checked, as --no-check asks."]

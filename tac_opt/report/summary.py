@@ -13,6 +13,7 @@ from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report import comparison
 from tac_opt.report.comparison import COST_PARTS, Strategy, strategies
+from tac_opt.report.float16 import describe_float16
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
 from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
@@ -46,7 +47,7 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
     notes = [*filter(None, [comparison.describe_signatures(plan)]), *plan.notes]
-    for lines in filter(None, (_selections(plan), notes)):
+    for lines in filter(None, (describe_float16(plan), _selections(plan), notes)):
         console.print("", *map(plain, lines), sep="\n")
 
 

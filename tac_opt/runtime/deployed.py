@@ -11,7 +11,8 @@ from tac_opt.graph.entry_points import signature_ports
 from tac_opt.model import FLOAT, Model
 from tac_opt.runtime.engines import DeviceUnavailable, GpuModel
 from tac_opt.runtime.litert import CpuModel, read_source
-from tac_opt.schemas.plan import Cost, Plan, PlannedFunction
+from tac_opt.schemas.plan import Cost, Plan, PlannedFunction, plan_file
+from tac_opt.schemas.precision import GpuPrecision
 from tac_opt.schemas.stamp import read_stamp
 from tac_opt.tflite import dispatch
 from tac_opt.tflite.source import model_source
@@ -23,6 +24,14 @@ def is_deployed_file(path: PathLike) -> bool:
     """Rather than an exported folder. It may be a container, or lead into one."""
     is_missing = not os.path.lexists(path) and Path(path).suffix.lower() == ".tflite"
     return is_missing or os.path.isfile(split_at_file(path)[0])  # noqa: PTH113 (never raises)
+
+
+def stored_precision(path: PathLike) -> GpuPrecision:
+    """What a deployed file or an export asks of the GPU."""
+    if is_deployed_file(path):
+        return read_stamp(read_source(model_source(path), str(path)).description, str(path))[-1]
+    report = Plan.load(plan_file(path)).float16
+    return report.gpu_precision if report else "float16"
 
 
 class DeployedFile:
@@ -40,7 +49,7 @@ class DeployedFile:
         self.plan = self._plan(self.model, Path(path).name)
 
     def _plan(self, model: Model, name: str) -> Plan:
-        accelerators, totals, unit = read_stamp(model.description, self.label)
+        accelerators, totals, unit, _ = read_stamp(model.description, self.label)
         signatures = signature_ports(model)
         functions = [
             PlannedFunction(

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from tac_opt.base import MIB, PathLike, write_bytes
 from tac_opt.schemas.explanation import Explanation
 from tac_opt.schemas.json_files import load_json, to_json
-from tac_opt.schemas.precision import Agreement, GpuPrecision
+from tac_opt.schemas.precision import Agreement, Float16Report, GpuPrecision
 from tac_opt.schemas.tuning import Tuning
 
 PLAN_FORMAT = 1
@@ -225,6 +225,7 @@ class Deployment(Struct, kw_only=True):
 
     file: str
     accelerators: list[str]  # what the app must ask for
+    gpu_precision: GpuPrecision = "float16"  # likewise
     cost_of_one_file: float | None  # over separate files; None if the search stopped first
     marks: list[Mark]
     size: int
@@ -270,6 +271,7 @@ class Plan(Struct, kw_only=True):
     notes: list[str]
     warnings: list[str]
     accuracy: Accuracy | None = None
+    float16: Float16Report | None = None  # None for a mere estimate at the stock precision
     explanation: Explanation | None = None
     exported: bool = False
     sizes: Sizes | None = None  # of the export

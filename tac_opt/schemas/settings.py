@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict, cast
 
-from tac_opt.base import InputError, PathLike
+from tac_opt.base import InputError, PathLike, suggest
+from tac_opt.schemas.precision import GpuPrecision
 
 DEFAULT_PROFILE = "galaxy-s25"
 SOLVERS = ("auto", "cp-sat")
@@ -43,6 +44,7 @@ class Settings(TypedDict, total=False):
     runtime: Sequence[str] | str | None  # what will load the deployed file
     check: bool
     inputs: PathLike | None
+    gpu_precision: str  # auto, or one of GPU_PRECISIONS
     compile: bool
     solver: str  # one of SOLVERS
     time_limit: float | None
@@ -54,7 +56,6 @@ class TuneSettings(Settings, total=False):
 
     target: str
     remote_python: str | None
-    gpu_precision: str  # one of GPU_PRECISIONS
     tolerance: float | None
     threads: int
     seed: int
@@ -86,6 +87,14 @@ def checked_error(error: float) -> float:
     if not 0 <= error < math.inf:
         raise InputError(f"--max-error: {error} is not a relative error from 0 up, such as 0.05")
     return error
+
+
+def asked_precision(settings: Settings) -> GpuPrecision | None:
+    """None if the choice is left to the tool."""
+    names = ("auto", *GPU_PRECISIONS)
+    if (name := settings.get("gpu_precision", "auto").lower()) not in names:
+        raise InputError(f"--gpu-precision: no {name!r}; {suggest(name, names)}")
+    return None if name == "auto" else cast(GpuPrecision, name)
 
 
 def profile_name(settings: Settings) -> PathLike:

@@ -7,9 +7,11 @@ import re
 from typing import NamedTuple
 
 from tac_opt.base import InputError
+from tac_opt.schemas.precision import GpuPrecision
 
 STAMP_FORMAT = 1
 _ANY_FORMAT = re.compile(r" ?\[tac-opt (\d{1,9}) [^][]*\]\Z")
+_IN_FLOAT32 = ", GPU in float32"
 _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?"
 _FIELDS = re.compile(rf"((?:[NGC]PU,)*CPU) ({_NUMBER}(?:,{_NUMBER})*) (.*)\]", re.DOTALL)
 
@@ -18,6 +20,7 @@ class Stamp(NamedTuple):
     accelerators: list[str]
     totals: list[float]  # predicted, by entry point
     unit: str
+    gpu_precision: GpuPrecision = "float16"
 
 
 def stamped(description: str, stamp: Stamp) -> str:
@@ -26,6 +29,7 @@ def stamped(description: str, stamp: Stamp) -> str:
     if len(stamp.accelerators) == 1:
         return plain
     totals, unit = ",".join(f"{t:.6g}" for t in stamp.totals), re.sub(r"[][]", "", stamp.unit)
+    unit += _IN_FLOAT32 * (stamp.gpu_precision == "float32")
     return f"{plain} [tac-opt {STAMP_FORMAT} {','.join(stamp.accelerators)} {totals} {unit}]"
 
 
@@ -35,4 +39,5 @@ def read_stamp(description: str, label: str) -> Stamp:
         raise InputError(f"{label}: deployed in format {found[1]}; upgrade tac-opt")
     if not (fields := found and _FIELDS.search(found[0])):
         return Stamp(["CPU"], [], "us")
-    return Stamp(fields[1].split(","), list(map(float, fields[2].split(","))), fields[3])
+    totals, unit = list(map(float, fields[2].split(","))), fields[3].removesuffix(_IN_FLOAT32)
+    return Stamp(fields[1].split(","), totals, unit, "float16" if unit == fields[3] else "float32")

@@ -38,10 +38,11 @@ def model_bytes(model: Model) -> bytes:
     return stream.getvalue()
 
 
-def write_model(model: Model, file: BinaryIO) -> None:
-    """Writes the model as a `.tflite` file. What a flatbuffer cannot hold is streamed after it."""
-    packer = _Packer(model, largest_inline=MAX_INLINE_BYTES)
-    if packer.overflowed:
+def write_model(model: Model, file: BinaryIO, streams_weights: bool = False) -> None:
+    """Writes the model as a `.tflite` file. What a flatbuffer cannot hold is streamed after it.
+    To stream all weights is quicker, but older runtimes cannot read that."""
+    packer = _Packer(model, _SMALL_BYTES if streams_weights else MAX_INLINE_BYTES)
+    if packer.overflowed and not streams_weights:
         # The flatbuffer is built in memory, while what follows it is streamed.
         packer = _Packer(model, largest_inline=_SMALL_BYTES)
     flatbuffer = packer.flatbuffer()
@@ -104,7 +105,9 @@ class _Packer:
         root.externalBuffers = extras.get("externalBuffers") or None
 
     def flatbuffer(self) -> memoryview:
-        builder = flatbuffers.Builder(self._inline_bytes + 4096)
+        # With room to spare, since growing would copy all the weights.
+        tables = sum(len(graph.tensors) + len(graph.operators) for graph in self._root.subgraphs)
+        builder = flatbuffers.Builder(min(self._inline_bytes + 4096 + 512 * tables, 2**31 - 1))
         builder.Finish(self._root.Pack(builder), schema.FILE_IDENTIFIER)
         return memoryview(builder.Bytes)[builder.Head() :]
 

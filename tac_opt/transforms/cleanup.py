@@ -14,7 +14,7 @@ from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
 from tac_opt.transforms.passes.integers import narrow_integers
 from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
-from tac_opt.transforms.passes.norms import RESCALE_NORM, rescale_norms
+from tac_opt.transforms.passes.norms import SAFE_NORM, make_norms_safe
 from tac_opt.transforms.versions import lowest_version
 
 LOWEST_VERSION = "LowestVersion"
@@ -54,6 +54,16 @@ def _lower_versions(draft: Draft) -> None:
     draft.replace_each({op.type for op in draft.ops if op.version > 1}, lowered)
 
 
+def _mend_overflowing_norms(draft: Draft) -> None:
+    make_norms_safe(draft, lambda op: draft.sources(op)[0] in draft.context.overflowing)
+
+
+def _repair(draft: Draft) -> None:
+    if draft.context.repair:
+        draft.context.repair(draft)
+
+
+_REPAIR = Pass("", _repair, in_callees=True)  # it names its own steps
 _FOLDING = Pass(FOLD_CONSTANTS, lambda draft: draft.context.folder.fold(draft))
 _MERGING = [
     Pass("MergeTransposes", movement.drop_idle_transposes),
@@ -67,6 +77,8 @@ PASSES = [
     Pass(FOLD_CONSTANTS, lambda d: d.context.folder.densify(d), _refuses(lambda t: t.weight_op)),
     Pass(static_shapes.FOLD_STATIC_SHAPES, static_shapes.fold_static_shapes, _reads_shapes),
     _FOLDING,
+    _REPAIR,
+    Pass(SAFE_NORM, _mend_overflowing_norms, lambda d: d.context.overflowing, in_callees=True),
     Pass("StaticResult", static_shapes.make_results_static, _is_fitted),
     Pass("RefreshDynamicFlags", static_shapes.refresh_dynamic_flags, lambda draft: draft.changes),
     Pass("Int64ToInt32", narrow_integers, _refuses(lambda tensor: tensor.dtype == "int64")),
@@ -75,7 +87,6 @@ PASSES = [
     Pass("JoinCoordinates", movement.join_coordinates, _is_fitted),
     Pass("ReduceRank", reduce_ranks, _exceeds_ranks),
     *(step._replace(applies=_has_new_reshapes) for step in (_FOLDING, *_MERGING)),
-    Pass(RESCALE_NORM, rescale_norms, lambda draft: draft.context.overflowing, in_callees=True),
     Pass(LOWEST_VERSION, _lower_versions, in_callees=True),
 ]
 
@@ -94,22 +105,43 @@ def clean_up(
     accelerator: Accelerator | None = None,
     overflowing: Collection[int] = (),
     frozen: Mapping[Tensor, Shape] | None = None,
+    repair: Callable[[Draft], None] | None = None,
+    passes: list[Pass] | None = None,
 ) -> Form:
     """Runs the `PASSES`. With an `accelerator`, they also remove what that refuses, which may cost
     more elsewhere. The other arguments are those of `Context`, with ops given by number."""
     model, folder = flow.model, ConstantFolder(flow.model, evaluate)
     kept, unsafe = ({flow.ops[op] for op in numbers} for numbers in (protected, overflowing))
-    context = Context(model, folder, accelerator, kept, unsafe, frozen or {})
+    context = Context(model, folder, accelerator, kept, unsafe, frozen or {}, repair)
     called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
     drafts = [Draft(graph, context) for graph in model.subgraphs]
     for number, draft in enumerate(drafts):
-        for step in PASSES:
+        for step in passes or PASSES:
             if step.in_callees or number not in called:
                 draft.run(step)
     if not any(draft.changes for draft in drafts):
         return Form(flow, OpMap.identity(flow))
     clean = trace(_assembled(model, drafts, called))
     return Form(clean, OpMap.of(flow, clean, drafts))
+
+
+class _TakesAll:
+    def refuses(self, op: Op) -> bool:
+        return False
+
+    def rank_limit(self, op: Op) -> int | None:
+        return None
+
+
+def prepare(
+    flow: Dataflow,
+    protected: Collection[int],
+    evaluate: Evaluate,
+    repair: Callable[[Draft], None] | None,
+) -> Form:
+    """Only up to the `repair`, which so sees the same graph for every accelerator."""
+    passes = PASSES[: PASSES.index(_REPAIR) + 1]
+    return clean_up(flow, protected, evaluate, _TakesAll(), repair=repair, passes=passes)
 
 
 def _assembled(model: Model, drafts: list[Draft], were_called: set[int]) -> Model:

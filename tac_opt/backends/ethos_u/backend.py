@@ -62,6 +62,7 @@ class _StockVela(StockTool):
 class EthosU(Backend):
     name = "vela"
     runtimes = (MICRO,)
+    precisions = ()
     rule_sets = ("ethos-u55",)
     stock = _StockVela()
 

@@ -62,6 +62,7 @@ class Gpu(Backend):
     name = "gpu"
     accelerator = default_device = "GPU"
     runtimes = (COMPILED_MODEL, INTERPRETER, MEDIAPIPE, LITERT_LM, WEB)
+    precisions = ("float16", "float32")
     rule_sets = (ACCELERATOR, CLASSIC)
     mark_kinds = {
         "fence": MarkKind("fence"),

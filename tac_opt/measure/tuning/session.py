@@ -28,7 +28,7 @@ from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.lowering.raising import raise_functions
 from tac_opt.planner.marking import Marked, with_marks
 from tac_opt.planner.pipeline import Outcome, materialize
-from tac_opt.planner.resizing import search_resizable
+from tac_opt.planner.precision import search_precisions
 from tac_opt.planner.search import Found, cost_of_one_file
 from tac_opt.planner.variants import GraphVariants
 from tac_opt.runtime.samples import save_arrays
@@ -131,7 +131,7 @@ def winning_outcome(
     clock, trial_file = Clock(_LAST_SOLVE_SECONDS), winner.trial_file
     request = replace(tuner.request, devices=corrected(tuner.request.devices, factors))
     try:
-        best = search_resizable(request, clock)
+        best = search_precisions(request, clock)
     except (InfeasibleError, TimeLimitError):
         best = None
     variants = best.variants if best else GraphVariants.of(request, NOTHING_KNOWN)
@@ -149,6 +149,7 @@ def winning_outcome(
     proof = best.solution.proved_by if best and bound >= placed.total else None
     solution, accuracy = Solution(placed, bound, proof), trial_file.found.accuracy
     found = Found(instance, solution, bound, variants, baselines, accuracy, marked=marked)
+    found = replace(found, stock=best.stock if best else None)
     outcome = materialize(found, op_reasons(found, clock))
     return outcome, cost_of_one_file(best, clock) if best else None
 
@@ -181,7 +182,12 @@ def write_faults(tuner: Tuner, files: Sequence[tuple[Path, Path]]) -> list[Fault
         elif diagnosis.piece and len(written) < len(files):
             written[key] = fault
             (model, feeds), paths = diagnosis.piece, files[len(written) - 1]
-            stamp = Stamp(list(diagnosis.accelerators), [0], "us")
+            stamp = Stamp(
+                list(diagnosis.accelerators),
+                [0],
+                "us",
+                "float16" if tuner.checker.float16 else "float32",
+            )
             with atomic_file(paths[0]) as file:
                 write_model(replace(model, description=stamped("", stamp)), file)
             with atomic_file(paths[1]) as file:

@@ -25,7 +25,7 @@ from tac_opt.measure.tuning.posterior import Observation, Posterior
 from tac_opt.measure.tuning.prices import Factors, corrected, overhead_parts, prices_of
 from tac_opt.measure.tuning.trials import TrialFile, key_of, planned, stock_files
 from tac_opt.planner.pipeline import Outcome, materialize
-from tac_opt.planner.resizing import search_resizable
+from tac_opt.planner.precision import search_precisions
 from tac_opt.runtime.targets.job import Feed, Job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
 from tac_opt.schemas.tuning import Ending
@@ -194,7 +194,7 @@ class Tuner:
             request = replace(self.request, devices=corrected(self.request.devices, factors))
             quiet = Clock(clock.remaining)
             try:
-                found = search_resizable(request, quiet)
+                found = search_precisions(request, quiet)
             except (InfeasibleError, TimeLimitError):
                 if self.winner is None:
                     raise

@@ -17,6 +17,7 @@ from tac_opt.model import COMPOSITE
 from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.baselines import RIGHT_RESULTS, stock_baselines
+from tac_opt.planner.baselines.float16 import Float16Doubts
 from tac_opt.planner.document.advice import accelerated_share
 from tac_opt.planner.document.changes import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.document.notes import plan_notes
@@ -24,6 +25,7 @@ from tac_opt.planner.document.streams import stream_baselines, stream_notes
 from tac_opt.planner.document.warnings import plan_warnings
 from tac_opt.planner.lowering.raising import Function, Raised
 from tac_opt.planner.lowering.state import ValueIds
+from tac_opt.planner.prediction import Prediction
 from tac_opt.planner.search import Found
 from tac_opt.schemas import plan as schema
 from tac_opt.schemas.costs import DeviceCosts
@@ -98,11 +100,15 @@ def _loads(instance: Instance, placed: Score) -> dict[str, float]:
 
 def _baselines(found: Found) -> Iterator[tuple[str, schema.Baseline]]:
     predictions = stock_baselines(found.stored, found.baselines)
+    doubts = Float16Doubts(found.stored, found.instance.request)
+    is_doubted = False
     for name, placed in found.baselines.items():
-        if stock := predictions.get(name):
-            yield name, _baseline(found.stored, stock.score, stock.wrong, stock.devices)
-        else:
-            yield name, _baseline(found.stored, placed)
+        stock = predictions.get(name) or Prediction(found.stored, placed, [], [])
+        marked = doubts.marked(stock)
+        is_doubted |= marked is not stock
+        yield name, _baseline(found.stored, marked.score, marked.wrong, marked.devices)
+    for name, stock in doubts.in_float32() if is_doubted else ():
+        yield name, _baseline(stock.instance, stock.score, stock.wrong, stock.devices)
 
 
 def _baseline(

@@ -11,7 +11,6 @@ import numpy as np
 from tac_opt.backends.registry import backend_of
 from tac_opt.base import Array, Clock, TacOptError, amount, first_few, plural, shorten
 from tac_opt.base.text import percent
-from tac_opt.formulation.forms import Forms
 from tac_opt.formulation.instance import Instance, unusable
 from tac_opt.formulation.request import Request
 from tac_opt.graph.dataflow import trace
@@ -177,7 +176,7 @@ def _closed(request: Request) -> Request:
     model = stored.model.with_tensors({tensor: replace(tensor) for tensor in stored.activations})
     close_inputs(model, [*open_inputs(model).values()])
     flow, old = trace(model), request.forms
-    forms = Forms(flow, old.devices, old.overflowing, old.kept, findings=old.findings)
+    forms = replace(old, flow=flow, sizing=None, _made={})
     return replace(request, flow=flow, forms=forms)
 
 

@@ -39,7 +39,7 @@ def removed(found: Found) -> Iterator[RemovedBlocker]:
     places = request.flow.places()
     for device, instance in found.variants.fitted.items():
         by_cause: dict[str, list[tuple[int, list[str]]]] = {}
-        for op, refusal, names in _lifted(found.stored, instance, device):
+        for op, refusal, names in _lifted(found.variants.stored, instance, device):
             by_cause.setdefault(refusal.cause or refusal.reason, []).append((op, names))
         for cause, lifted in sorted(by_cause.items(), key=lambda item: -len(item[1])):
             kinds = dict.fromkeys(request.flow.ops[op].kind for op, _ in lifted)

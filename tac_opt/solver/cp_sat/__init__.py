@@ -100,7 +100,7 @@ def _solve(state: SearchState, slots: _Slots, effort: float, may_retry: bool = T
         solver.parameters.max_deterministic_time = effort
         if state.clock.is_watched:
             solver.best_bound_callback = lambda bound: state.on_bound(bound + model.offset)
-        status = _solve_interruptibly(solver, encoding.model, state.clock)
+        status = solve_interruptibly(solver, encoding.model, state.clock)
         bound: float = solver.response_proto.inner_objective_lower_bound + model.offset
         if status == cp_model.UNKNOWN and not encoding.in_clauses:
             return False
@@ -183,7 +183,7 @@ def _seek_a_fit(
         ]
         model = _model(state, replace(state.problem, terms=tuple(terms)), {})
         encoding, solver = model.encoding, _solver_for(model, state.clock.remaining)
-        status = _solve_interruptibly(solver, encoding.model, state.clock)
+        status = solve_interruptibly(solver, encoding.model, state.clock)
         if status in (cp_model.UNKNOWN, cp_model.INFEASIBLE):
             return
         found = state.consider(encoding.sites(solver))
@@ -243,7 +243,7 @@ def tuned_solver(seconds: float) -> cp_model.CpSolver:
     return solver
 
 
-def _solve_interruptibly(
+def solve_interruptibly(
     solver: cp_model.CpSolver, model: cp_model.CpModel, clock: Clock
 ) -> cp_model.CpSolverStatus:
     """Searches in another thread, so that Ctrl-C reaches Python and keeps the best solution."""

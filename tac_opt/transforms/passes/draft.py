@@ -35,6 +35,7 @@ class Context(NamedTuple):
     protected: Collection[Op]  # neither replaced, bypassed nor removed
     overflowing: Collection[Op]  # seen to leave the range of float16
     frozen: Mapping[Tensor, Shape]  # by input, the sizes that the ops after it may count on
+    repair: Callable[["Draft"], None] | None = None  # makes it safe in float16
 
 
 class Pass(NamedTuple):
@@ -60,6 +61,11 @@ class Draft:
         self.ops = [self._rewired(op, self.copies) for op in graph.ops if not op.is_weight_op]
         self._outputs = [self.copies.get(tensor, tensor) for tensor in graph.outputs]
         self._stored_ops = self.ops
+
+    @property
+    def index(self) -> int:
+        """Of its subgraph."""
+        return self.context.model.subgraphs.index(self._graph)
 
     def run(self, step: Pass) -> None:
         """Runs the pass if it applies, and records its changes under its name."""

@@ -1,0 +1,281 @@
+"""All that is known of one model in float16. Every solve of a request shares it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import NamedTuple
+
+from tac_opt.base import MIB, Clock, TacOptError
+from tac_opt.base.isolation import Worker
+from tac_opt.float16 import generated
+from tac_opt.float16.bounds import computes_floats, is_bounded
+from tac_opt.float16.constants import Constants
+from tac_opt.float16.digits import cancelling, coordinates, grid_sums
+from tac_opt.float16.emulation import emulate
+from tac_opt.float16.repair import Repair, Risk, Tools, unbounded_tensors
+from tac_opt.graph.dataflow import Dataflow
+from tac_opt.graph.extraction import weight_bytes
+from tac_opt.graph.op_types import PRODUCTS
+from tac_opt.model import Op, Tensor
+from tac_opt.runtime.ranges import Range, fill_in, measure_ranges
+from tac_opt.runtime.targets.job import Feed
+from tac_opt.schemas.precision import Agreement
+from tac_opt.solver.exponents import choose_exponents
+from tac_opt.transforms.cleanup import Form, prepare
+from tac_opt.transforms.passes.constants import Evaluate
+from tac_opt.transforms.passes.draft import Draft
+
+TOLERANCE = 0.03  # of the worst sample
+EMULATED_TOLERANCE = TOLERANCE / 2  # since a real device rounds more
+_ENOUGH_SAMPLES, _MARGINS, _BLIND_MARGINS = 16, (2.0, 4.0), (4.0, 16.0)
+_GENERATED, _MOST_EMULATED, _GLANCE = 4, 32, 4  # samples
+_SECONDS, _BYTES_A_SECOND = 15, 4 * MIB  # for one sample, and more for large weights
+_CANCELLATIONS = (256, 16)
+_Key = tuple[int, int, str, int]  # of a tensor in any form: subgraph, op, name and index
+
+
+class Found(NamedTuple):
+    """A risk, with the input's ops that make or read its tensor, by number."""
+
+    risk: Risk
+    ops: list[int]
+
+
+@dataclass
+class Verdict:
+    """On the graph, repaired or not."""
+
+    form: Form
+    found: list[Found] = field(default_factory=list)
+    unsafe: list[Found] = field(default_factory=list)  # those that must not be in float16
+    agreement: Agreement | None = None  # with all else in emulated float16
+
+    @property
+    def fails(self) -> bool:
+        return self.agreement is not None and self.agreement.error > EMULATED_TOLERANCE
+
+
+class Survey:
+    """It runs the model only when it is first asked, and outside the time limit."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        samples: Sequence[Feed],
+        kept: Collection[int],
+        evaluate: Evaluate,
+        price: Callable[[Op], float],
+        clock: Clock,
+        obstacle: str | None,
+    ) -> None:
+        """`kept` ops stay as they are. `obstacle` says why the model must not be run."""
+        self._flow, self.samples, self._clock = flow, samples, clock
+        self._prepare = partial(prepare, flow, kept, evaluate)
+        self.obstacle = obstacle
+        margins = _MARGINS if len(samples) >= _ENOUGH_SAMPLES else _BLIND_MARGINS
+        solve = cache(partial(choose_exponents, clock=Clock()))
+        self._tools = Tools(Constants(), price, solve, margins)
+        self._verdicts: dict[bool, Verdict] = {}
+
+    @cached_property
+    def unsampled(self) -> list[str]:
+        """The entry points that the samples do not call."""
+        entries = self._flow.model.entries_by_key()
+        fed = {entries[feed.key].subgraph for feed in self.samples}
+        return [key for key, entry in entries.items() if entry.subgraph not in fed]
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whatever its inputs."""
+        return is_bounded(self._flow.model, self._tools.constants)
+
+    @property
+    def has_evidence(self) -> bool:
+        """On which a verdict may call float16 safe."""
+        if self.unsampled and not self.is_bounded:
+            return False
+        with self._clock.paused():
+            return self._is_plainly_safe or bool(self._ranges)
+
+    def matters(self, is_repaired: bool) -> bool:
+        """Whether a plan must heed anything."""
+        verdict = self.verdict(is_repaired)
+        return bool(verdict.unsafe or verdict.fails or any(f.risk.remedy for f in verdict.found))
+
+    def verdict(self, is_repaired: bool) -> Verdict:
+        if is_repaired not in self._verdicts:
+            with self._clock.paused():
+                self._verdicts[is_repaired] = self._judge(is_repaired)
+        return self._verdicts[is_repaired]
+
+    @cached_property
+    def as_stored(self) -> Agreement | None:
+        """The input, wholly in emulated float16, on the samples that strain it most."""
+        if not (self.samples and (found := self._repaired[1])):
+            return None
+        ranges = (self._seen.get(each.risk.tensor) for each in found)
+        worst = Counter(seen.worst_sample for seen in ranges if seen)
+        numbers = dict.fromkeys([*dict(worst.most_common()), *range(len(self._feeds))])
+        with self._clock.paused():
+            return self._emulated(self._plain, (), [self._feeds[n] for n in [*numbers][:_GLANCE]])
+
+    @property
+    def fails_as_stored(self) -> bool:
+        return self.as_stored is not None and self.as_stored.error > TOLERANCE
+
+    def repair(self, draft: Draft) -> None:
+        """A pass, for any form of the graph."""
+        if self._repaired[1]:
+            self._mend(draft)
+
+    @property
+    def _computes_floats(self) -> bool:
+        return any(map(computes_floats, self._flow.ops))
+
+    @cached_property
+    def _plain(self) -> Form:
+        return self._prepare(None)
+
+    @cached_property
+    def _feeds(self) -> list[Feed]:
+        model = self._flow.model
+        entries = (model.entries_by_key()[key] for key in self.unsampled)
+        made_up = (generated.generated_feeds(model, entry, _GENERATED) for entry in entries)
+        return [*self.samples, *(feed for feeds in made_up for feed in feeds)]
+
+    @cached_property
+    def _is_plainly_safe(self) -> bool:
+        """Then made-up inputs would show nothing, and need not be run."""
+        if self.is_bounded:
+            return not self._computes_floats
+        if self.samples or any(grid_sums(self._flow.ops)):
+            return False
+        return is_bounded(self._flow.model, self._tools.constants, generated.PEAK * _MARGINS[1])
+
+    def _worker(self, count: int) -> Worker:
+        weights = weight_bytes(op for _, op in self._flow.model.all_ops())
+        return Worker((_SECONDS + weights / _BYTES_A_SECOND) * count, "the model", "it may loop")
+
+    @cached_property
+    def _ranges(self) -> dict[_Key, Range]:
+        """Empty if the model does not run."""
+        if self.obstacle:
+            return {}
+        self._clock.report("Measuring the tensors' ranges")
+        form = self._plain
+        try:
+            with self._worker(len(self._feeds)) as worker:
+                feeds, quiet = self._feeds, generated.silence(self._feeds[0])
+                ranges = measure_ranges(form.flow.model, feeds, worker, quiet)
+        except TacOptError as error:
+            self.obstacle = str(error)
+            return {}
+        places, keys = self._flow.places(), dict[Tensor, _Key]()
+        for op, host in zip(form.flow.ops, form.op_map.hosts, strict=True):
+            subgraph, index = places[host]
+            keys |= {t: (subgraph, index, t.name, t.index) for t in op.outputs}
+            keys |= {t: (subgraph, -1, t.name, t.index) for t in op.operands if t not in keys}
+        counts = Counter(keys.values())
+        return {keys[t]: seen for t, seen in ranges.items() if t in keys and counts[keys[t]] == 1}
+
+    def _ranges_in(self, draft: Draft) -> dict[Tensor, Range]:
+        index, keys = draft.index, dict[Tensor, _Key]()
+        for op in draft.ops:
+            keys |= {t: (index, draft.sources(op)[-1].index, t.name, t.index) for t in op.outputs}
+            keys |= {t: (index, -1, t.name, t.index) for t in op.operands if t not in keys}
+        ranges = {t: self._ranges[key] for t, key in keys.items() if key in self._ranges}
+        fill_in(draft.ops, ranges)
+        return ranges
+
+    def _mend(self, draft: Draft) -> tuple[Repair, list[Risk]]:
+        ranges = self._ranges_in(draft)
+        is_sampled = draft.index not in {
+            self._flow.model.entries_by_key()[key].subgraph for key in self.unsampled
+        }
+        repair = Repair(draft, ranges, unbounded_tensors(draft, ranges, is_sampled), self._tools)
+        return repair, repair.run()
+
+    @cached_property
+    def _repaired(self) -> tuple[Form, list[Found]]:
+        """Also fills in `_seen` and `_suspects`."""
+        self._seen: dict[Tensor, Range] = {}
+        self._suspects: dict[int, list[Found]] = {ratio: [] for ratio in _CANCELLATIONS}
+        if self._is_plainly_safe:
+            return self._plain, []
+        found, numbers = list[Found](), {op: n for n, op in enumerate(self._flow.ops)}
+
+        graphs = self._plain.flow.model.subgraphs
+        inlined = {index for index, graph in enumerate(graphs) if graph.is_empty}
+
+        def mend(draft: Draft) -> None:
+            if draft.index in inlined:
+                return
+            uses, ranges = draft.uses, self._ranges_in(draft)
+
+            def placed(risks: Iterable[Risk]) -> Iterable[Found]:
+                for risk in risks:
+                    makers = [*filter(None, [uses.producer(risk.tensor)])]
+                    readers = () if risk.kind == "running sum" else uses.readers(risk.tensor)
+                    yield Found(risk, [numbers[draft.sources(op)[0]] for op in (*makers, *readers)])
+
+            def digits(tensors: list[Tensor]) -> Iterable[Found]:
+                return placed(
+                    Risk(t, "digits", ranges[t].peak, True) for t in tensors if t in ranges
+                )
+
+            repair, risks = self._mend(draft)
+            found.extend([*placed(risks), *digits(coordinates(uses.ops, ranges))])
+            self._seen |= ranges
+            for ratio, suspects in self._suspects.items():
+                suspects += digits(cancelling(ranges, repair.levels, ratio))
+
+        self._clock.report("Fitting the model into float16")
+        return self._prepare(mend), found
+
+    def _judge(self, is_repaired: bool) -> Verdict:
+        form, found = self._repaired
+        if not is_repaired:
+            form = self._plain
+            found = [Found(each.risk._replace(remedy=None), each.ops) for each in found]
+        unsafe = [each for each in found if each.risk.is_certain and each.risk.remedy is None]
+        verdict = Verdict(form, found, unsafe)
+        if self._is_plainly_safe or not ((self.samples or self.is_bounded) and self._ranges):
+            return verdict
+        real = self.samples or self._feeds
+        feeds = real[:: -(-len(real) // _MOST_EMULATED)]
+        verdict.agreement = self._emulated(form, unsafe, feeds)
+        # A few ops in float32 may be enough, if they are not the layers themselves.
+        layers = {n for n, op in enumerate(self._flow.ops) if op.type in PRODUCTS}
+        distinct = {len(suspects): suspects for suspects in self._suspects.values() if suspects}
+        for more in distinct.values() if verdict.fails else ():
+            if len(layers.intersection(n for each in more for n in each.ops)) > len(layers) / 2:
+                break
+            agreement = self._emulated(form, unsafe + more, feeds)
+            if not (better := Verdict(form, found + more, unsafe + more, agreement)).fails:
+                return better
+        return verdict
+
+    def _emulated(
+        self, form: Form, unsafe: Iterable[Found], feeds: Sequence[Feed]
+    ) -> Agreement | None:
+        self._clock.report("Emulating float16")
+        spared = unsafe_parts(form, unsafe)
+        halved = {op for number, op in enumerate(form.flow.ops) if number not in spared}
+        try:
+            with self._worker(len(feeds)) as worker:
+                return emulate(form.flow.model, halved, feeds, worker)
+        except TacOptError as error:
+            self.obstacle = str(error)
+            return None
+
+
+def unsafe_parts(form: Form, unsafe: Iterable[Found]) -> dict[int, Risk]:
+    """By op of the form. Where some parts of an input op have the tensor, only those count."""
+    parts: dict[int, Risk] = {}
+    for risk, ops in unsafe:
+        for whole in map(form.op_map.parts, ops):
+            names = {n: [t.name for t in form.flow.ops[n].tensors] for n in whole}
+            holding = [n for n in whole if risk.tensor.name in names[n]]
+            parts |= dict.fromkeys(holding or whole, risk)
+    return parts

@@ -1,0 +1,79 @@
+"""Chooses the GPU's precision together with the plan."""
+
+from dataclasses import replace
+
+from tac_opt.base import Clock, InfeasibleError, TimeLimitError
+from tac_opt.formulation.instance import Instance
+from tac_opt.formulation.request import Request
+from tac_opt.placement import Score
+from tac_opt.planner.resizing import search_resizable
+from tac_opt.planner.search import Found
+from tac_opt.schemas.precision import GpuPrecision
+
+
+def search_precisions(request: Request, clock: Clock) -> Found:
+    """Like `search_resizable`, over each precision in which the plan is known to be right."""
+    if request.float16 is None:
+        return search_resizable(request, clock)
+    plans, failures, precisions = list[Found](), [], allowed_precisions(request)
+    for precision in precisions:
+        share = clock if precision == precisions[-1] else clock.share(0.6)
+        try:
+            plans.append(_search_at(replace(request, gpu_precision=precision), share))
+        except (InfeasibleError, TimeLimitError) as error:
+            failures.append(error)
+    if not plans:
+        raise failures[0]
+    best = min(plans, key=lambda found: found.best.rank)
+    is_complete = not any(isinstance(failure, TimeLimitError) for failure in failures)
+    return replace(best, lower_bound=min(found.lower_bound for found in plans) * is_complete)
+
+
+def allowed_precisions(request: Request) -> list[GpuPrecision]:
+    """Those that might give the cheapest plan."""
+    if (float16 := request.float16) is None or not float16.switchable - request.failures.keys():
+        return ["float16"]
+    if chosen := float16.fixed or float16.asked:
+        return [chosen]
+    if not float16.survey.has_evidence:
+        return ["float32"]
+    verdict = float16.survey.verdict(request.rewrites is not None)
+    if verdict.fails or float16.survey.obstacle:
+        return ["float32"]
+    is_hindered = any(found.risk.remedy for found in verdict.found) or verdict.unsafe
+    return ["float16", "float32"] if is_hindered or request.faults else ["float16"]
+
+
+def at_one_precision(request: Request, clock: Clock) -> Request:
+    """With the precision of its best plan, and no other."""
+    if request.float16 is None:
+        return request
+    precision, *others = allowed_precisions(request)
+    if others:
+        precision = search_precisions(request, clock).instance.request.gpu_precision
+    return replace(
+        request, gpu_precision=precision, float16=replace(request.float16, fixed=precision)
+    )
+
+
+def _search_at(request: Request, clock: Clock) -> Found:
+    """Without samples, the model is run only once a plan would compute floats in float16."""
+    assert request.float16 is not None
+    if not request.float16.survey.samples and request.forms.survey is None:
+        found = search_resizable(request, clock.share(0.5) if request.halving else clock)
+        if not halved_devices(found.instance, found.best):
+            return found
+        if not request.float16.survey.matters(request.rewrites is not None):
+            return found
+    return search_resizable(request.guarded(), clock)
+
+
+def halved_devices(instance: Instance, placed: Score) -> list[int]:
+    """Those that compute any of the placement's ops in float16."""
+    halving, devices = instance.request.halving, dict[int, None]()
+    for op, candidate in zip(
+        instance.flow.ops, instance.candidates.chosen(placed.sites), strict=True
+    ):
+        if (device := candidate.site.device) in halving and candidate.computes_floats(op):
+            devices[device] = None
+    return sorted(devices)
