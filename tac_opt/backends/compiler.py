@@ -17,6 +17,7 @@ from tac_opt.base.isolation import NativeError, NativeTimeoutError
 from tac_opt.base.processes import Exit, run_to_end
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
+from tac_opt.runtime.dispatching import Dispatcher
 from tac_opt.schemas.costs import Verdict
 from tac_opt.schemas.plan import Compilation
 from tac_opt.tflite.writer import write_model
@@ -29,6 +30,22 @@ class CompileError(NativeError):
         super().__init__(reason)
         self.culprit = culprit  # the position of the op at fault, if the compiler names it
         self.is_crash = is_crash
+
+
+class Emulator(ABC):
+    """Computes on this machine what one chip would."""
+
+    name: str  # which calls it an emulation
+    dispatcher: Dispatcher
+
+    @abstractmethod
+    def seconds(self, op: Op) -> float:
+        """Roughly how long it takes over the op."""
+
+    @abstractmethod
+    def compile(self, model: Model, folder: Path, compiled: Path | None = None) -> Path:
+        """A file for its `dispatcher`: `compiled`, which the compiler has made of the model
+        already, or a new one in the folder. Raises CompileError."""
 
 
 class Compiler(ABC):
@@ -48,6 +65,10 @@ class Compiler(ABC):
     ) -> Compilation:
         """Writes the compiled model to `output`, in a folder that it may fill. Raises MismatchError
         if the partitions are not those of the `device` in the plan."""
+
+    def emulator(self) -> Emulator | None:
+        """None if it has none. Raises InputError if this machine lacks a part of it."""
+        return None
 
     def is_slow_on(self, model: Model) -> bool:
         """Whether a check should ask only for its division of the model."""

@@ -44,6 +44,7 @@ class DeviceVerification:
     checked: bool  # false if the target returns no outputs
     outputs: list[Check]
     problem: str | None
+    npu_emulation: str | None = None  # what stood in for the NPU, if the target has none
 
 
 @dataclass(frozen=True)

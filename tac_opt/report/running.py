@@ -54,8 +54,15 @@ def print_verification(result: Verification, console: Console) -> None:
     notes, devices = list(result.notes), result.on_devices
     if devices is not None:
         if compared := [check for check in devices.outputs if check.compared or check.skipped]:
-            rows = _checks(f"output on {devices.target}", compared, shows_all=True)
-            console.print(rows, "", sep="\n")
+            is_emulated = devices.npu_emulation and "GPU" not in devices.accelerators
+            where = "the emulated NPU" if is_emulated else devices.target
+            console.print(_checks(f"output on {where}", compared, shows_all=True))
+            for check in compared:
+                if check.agreement:
+                    console.print(plain(f"{shorten(check.name, 40)}: {check.agreement.describe()}"))
+            console.print()
+        if devices.npu_emulation:
+            notes.append("The NPU's ops ran in an emulation, in float16; a real chip may differ.")
         notes += [describe_emulation(devices.target, devices.checked)] * devices.float16_emulated
     for note in notes:
         console.print(plain(note))
@@ -71,6 +78,8 @@ def _verdict(result: Verification) -> tuple[str, str]:
         return "Verified", _scope(devices)
     if devices is not None and fault in devices.outputs:
         remedy = "`tac-opt tune` finds the ops at fault"
+        if devices.npu_emulation:
+            remedy = "`tac-opt solve --deploy` plans around what fails on its --inputs"
         return "Mismatch", f" on {_devices(devices)}: {devices.problem}. {remedy}."
     if fault in result.end_to_end:
         return "Mismatch", (
@@ -97,9 +106,13 @@ def _scope(devices: DeviceVerification | None) -> str:
 
 
 def _devices(devices: DeviceVerification) -> str:
-    names = [name for name in devices.accelerators if name != "CPU"] or ["CPU"]
+    emulated = ["NPU"] if devices.npu_emulation else []
+    names = [name for name in devices.accelerators if name not in ("CPU", *emulated)]
     precision = f", in {devices.gpu_precision}" * ("GPU" in names)
-    return f"the {' and '.join(names)} of {devices.target}{precision}"
+    real = f"the {' and '.join(names or ['CPU'])} of {devices.target}{precision}"
+    if not emulated:
+        return real
+    return f"the NPU, in {devices.npu_emulation}" + f", and {real}" * bool(names)
 
 
 def _checks(header: str, checks: list[Check], shows_all: bool = False) -> Table:

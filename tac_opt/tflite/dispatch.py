@@ -27,6 +27,11 @@ def bytecode(options: Buffer, file: memoryview) -> Buffer | None:
     return Buffer(size, lambda: file[offset : offset + size], outside=True) if size else None
 
 
+def graph_name(options: Buffer) -> str:
+    """Which of the graphs in its code the op runs. Several ops may share that code."""
+    return str(flexbuffers.GetRoot(bytes(options.load())).AsMap["name"].AsString)
+
+
 def relocate(op_table: Any, earliest: int) -> int:
     """Gives the code an offset from `earliest` on: its old one, if that wastes little."""
     options = bytearray(op_table.customOptions)

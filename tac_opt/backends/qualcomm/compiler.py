@@ -11,9 +11,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tac_opt.backends.compiler import CompileError, Compiler, save_numbered
+from tac_opt.backends.compiler import CompileError, Compiler, Emulator, save_numbered
 from tac_opt.backends.marked_file import MarkedFile
-from tac_opt.backends.qualcomm.installation import CompilerFolder
+from tac_opt.backends.qualcomm.installation import EMULATOR_PARTS, HOW_TO_INSTALL, CompilerFolder
 from tac_opt.base import MIB, InputError
 from tac_opt.base.files import mapped
 from tac_opt.base.isolation import NativeError
@@ -105,6 +105,13 @@ class Qualcomm(Compiler):
         ops = [op for _, op in model.all_ops()]
         seconds = len(ops) / _OPS_A_SECOND + weight_bytes(ops) / _BYTES_A_SECOND
         return seconds > _SLOW_SECONDS
+
+    def emulator(self) -> Emulator:
+        from tac_opt.backends.qualcomm.emulator import HexagonEmulator
+
+        if not self._toolchain.can_emulate:
+            raise InputError(f"the toolchain lacks {EMULATOR_PARTS}; run: {HOW_TO_INSTALL}")
+        return HexagonEmulator(self._toolchain, self.chip, self.compile)
 
     def compile_plan(
         self, file: MarkedFile, device: str, output: Path, only_divides: bool = False

@@ -1,7 +1,8 @@
 """Installs Qualcomm's compiler into the user's cache, and finds it there.
 
 The compiler is a program and a plug-in from LiteRT, over Qualcomm's own libraries. Later LiteRT
-releases need a library that only Qualcomm's whole SDK has, so it has a release of its own.
+releases need a library that only Qualcomm's whole SDK has, so it has a release of its own. The
+emulator is one of those libraries, which ONNX Runtime drives through Qualcomm's provider.
 """
 
 import io
@@ -23,8 +24,10 @@ from tac_opt.base.clock import Progress
 from tac_opt.base.processes import child_process
 
 HOW_TO_INSTALL = "tac-opt toolchain install qualcomm"
+EMULATOR_PARTS = "ONNX Runtime and its QNN provider, which run the NPU's emulation"
 _LICENCE = "onnxruntime_qnn/Qualcomm_LICENSE.pdf"
 _LIBRARY = "libQnnHtp.so"
+_PROVIDER = "libonnxruntime_providers_qnn.so"
 
 
 class Wheel(NamedTuple):
@@ -35,7 +38,8 @@ class Wheel(NamedTuple):
 
 
 # Only native files are kept, so one build of each wheel serves every Python.
-_PLATFORM = ["--python-version=3.11", *(f"--platform=manylinux_2_{n}_x86_64" for n in (27, 35))]
+_PLATFORM = ["--python-version=3.11"]
+_PLATFORM += [f"--platform=manylinux_2_{minor}_x86_64" for minor in (27, 28, 35)]
 LITERT = Wheel(
     "ai-edge-litert",
     "2.2.0",
@@ -46,7 +50,13 @@ QNN = Wheel(
     "onnxruntime-qnn",
     "2.7.0",
     "c56c01562b8534fe8980cfea4601408d950c065f8251fb862ce82101c52c9849",
-    r"onnxruntime_qnn(/libQnn(Htp|Ir|Saver|System)\.so|/.+\.(pdf|txt|md)|\.libs/.+)",
+    rf"onnxruntime_qnn(/libQnn(Htp|Ir|Saver|System)\.so|/{_PROVIDER}|/.+\.(pdf|txt|md)|\.libs/.+)",
+)
+ONNX_RUNTIME = Wheel(
+    "onnxruntime",
+    "1.32.0",
+    "5a34fc4dfeb5a7b4a74c95dcba1e773d722abda720b474edf1b0c419dc6d163d",
+    r"onnxruntime/(capi/libonnxruntime.+|LICENSE|[^/]+\.(txt|md))",
 )
 
 
@@ -70,12 +80,28 @@ class CompilerFolder:
         return self.folder / "onnxruntime_qnn"
 
     @property
+    def backend(self) -> Path:
+        return self.libraries / _LIBRARY
+
+    @property
+    def provider(self) -> Path:
+        return self.libraries / _PROVIDER
+
+    @property
+    def onnx_runtime(self) -> Path:
+        return self.folder / f"onnxruntime/capi/libonnxruntime.so.{ONNX_RUNTIME.release}"
+
+    @property
+    def can_emulate(self) -> bool:
+        return self.provider.is_file() and self.onnx_runtime.is_file()
+
+    @property
     def licence(self) -> Path:
         return self.folder / _LICENCE
 
     @property
     def is_complete(self) -> bool:
-        return self.program.is_file() and (self.libraries / _LIBRARY).is_file()
+        return self.program.is_file() and self.backend.is_file()
 
     def describe(self) -> str:
         is_linked = self.libraries.is_symlink()
@@ -134,7 +160,7 @@ class Installation:
 
     def unpack(self, libraries: Path | None, progress: Progress) -> None:
         """With the user's own `libraries`, nothing of Qualcomm's is downloaded."""
-        for wheel in [LITERT] if libraries else [QNN, LITERT]:
+        for wheel in [LITERT] if libraries else [QNN, LITERT, ONNX_RUNTIME]:
             with zipfile.ZipFile(self._download(wheel, progress)) as archive:
                 names = [name for name in archive.namelist() if re.fullmatch(wheel.members, name)]
                 for done, name in enumerate(names):

@@ -69,7 +69,7 @@ def hide_from_plugin(
         outputs += [tensor for tensor in weights if tensor in whole.outputs]
         # Where LiteRT inlines a call, it frees each result that has no reader, and then aborts.
         unread = [tensor for op in ops for tensor in op.outputs if tensor not in read]
-        readers = list(map(_reader, unread))
+        readers = list(map(reader_of, unread))
         outputs += unread
         body = as_body(list(map(_without_gap, ops)), outputs)
         # A composite needs an input.
@@ -89,7 +89,7 @@ def hide_from_plugin(
 def with_one_idle(subgraphs: list[list[Stage]]) -> list[list[Stage]]:
     """Qualcomm's compiler crashes on a file in which two subgraphs have no ops."""
     idle = [n for n, stages in enumerate(subgraphs) if not any(ops for _, ops in stages)]
-    fillers = {n: _reader(Tensor.constant(MARK_NAME, np.zeros(1, np.int32))) for n in idle[1:]}
+    fillers = {n: reader_of(Tensor.constant(MARK_NAME, np.zeros(1, np.int32))) for n in idle[1:]}
     return [[Stage(HOST, [fillers[n]])] if n in fillers else s for n, s in enumerate(subgraphs)]
 
 
@@ -102,7 +102,7 @@ def _without_namesakes(stages: Sequence[Stage], graph: Subgraph) -> list[Stage]:
     return [Stage(device, [renewed(op, new) for op in ops]) for device, ops in stages]
 
 
-def _reader(tensor: Tensor) -> Op:
+def reader_of(tensor: Tensor) -> Op:
     """An op that costs nothing, and that no plug-in takes."""
     return make("RANK", (tensor,), Tensor(MARK_NAME, "int32", (), has_rank=True))
 

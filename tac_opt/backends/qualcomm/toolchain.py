@@ -16,7 +16,7 @@ Qualcomm's compiler is not part of tac-opt. Its libraries come from Qualcomm's o
   - Some uses are forbidden, such as social scoring and predictive policing.
   - Downloading or using them binds you to the full text, which comes with them.
 
-The download is 120 MB, and as much stays in {folder}.
+The download is 150 MB, and 160 MB stay in {folder}.
 """
 
 
@@ -31,14 +31,17 @@ class QualcommToolchain(Toolchain):
 
     def state(self) -> str:
         if (cached := installation.cached_toolchain()).is_complete:
-            return f"installed: {cached.describe()}, in {cached.folder}"
+            lack = f"; it lacks {installation.EMULATOR_PARTS}: {installation.HOW_TO_INSTALL}"
+            return f"installed: {cached.describe()}, in {cached.folder}" + lack * (
+                not cached.can_emulate
+            )
         return f"not installed: {installation.HOW_TO_INSTALL}"
 
     def install(self, dialog: Dialog, sdk: str | None) -> None:
         installation.require_platform()
         cached = installation.cached_toolchain()
         libraries = None if sdk is None else installation.sdk_libraries(sdk)
-        if libraries is None and cached.is_complete and not cached.libraries.is_symlink():
+        if libraries is None and cached.is_complete and cached.can_emulate:
             try:
                 Qualcomm(cached, DEFAULT_CHIP, _CHECK_SECONDS).check()
             except NativeError as error:
