@@ -27,6 +27,7 @@ class EmulatorTarget(ToolTarget):
     """
 
     has_float16 = True
+    fuses_ops = False  # its 8-bit kernels round in their own way, so a stage ends at each
 
     def __init__(self, emulator: Emulator, patience: Patience) -> None:
         super().__init__(emulator.name, patience)

@@ -39,7 +39,7 @@ from tac_opt.schemas.plan import FileCheck
 from tac_opt.tflite.reader import parse_model
 
 _QUICK_SECONDS = 5  # by the estimate, for one pass
-_RANDOM_SECONDS = 10  # in all, without samples
+_RANDOM_SECONDS = 15  # in all, without samples: for a pass, and one in stages if it differs
 _SAMPLE_SECONDS = 15  # for as many samples as fit
 _LONGEST_SECONDS = 4 * DEVICE_SECONDS  # in all, with samples
 _BY_VERIFY = "`tac-opt verify --on-devices` runs it"

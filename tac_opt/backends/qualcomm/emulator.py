@@ -33,7 +33,13 @@ class HexagonEmulator(Emulator):
         if compiled and not any(readers):
             return compiled
         graphs = [replace(g, ops=g.ops + r) for g, r in zip(model.subgraphs, readers, strict=True)]
-        return self._compile(replace(model, subgraphs=graphs, archive=None), folder)
+        return self._compile(_numbered(replace(model, subgraphs=graphs, archive=None)), folder)
+
+
+def _numbered(model: Model) -> Model:
+    """The compiler fails where names repeat, as they do in a model that is cut into stages."""
+    used = dict.fromkeys(t for _, op in model.all_ops() for t in op.tensors if not t.is_constant)
+    return model.with_tensors({t: replace(t, name=f"t{number}") for number, t in enumerate(used)})
 
 
 def _missing_readers(graph: Subgraph) -> list[Op]:
