@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def publish(cache, tmp_path, monkeypatch):
-    """Offers pip two wheels like the real ones, and no index."""
+    """Offers pip three wheels like the real ones, and no index."""
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
 
@@ -43,15 +43,18 @@ def publish(cache, tmp_path, monkeypatch):
         digest = hashlib.sha256(path.read_bytes()).hexdigest()
         monkeypatch.setattr(toolchain, constant, own._replace(sha256=digest))
 
-    def both(program=WORKS):
+    def all_three(program=WORKS):
         writer, licence = PdfWriter(), io.BytesIO()
         writer.add_blank_page(9, 9)
         writer.write(licence)
         names = {"libQnnHtp.so": "", "libGenie.so": "", "Qualcomm_LICENSE.pdf": licence.getvalue()}
+        names["libonnxruntime_providers_qnn.so"] = ""
+        natives = ("libonnxruntime.so.1.32.0", "onnxruntime_pybind11_state.so")
+        wheel("ONNX_RUNTIME", {f"onnxruntime/capi/{name}": "" for name in natives})
         wheel("QNN", {f"onnxruntime_qnn/{name}": content for name, content in names.items()})
         wheel("LITERT", {"ai_edge_litert/tools/apply_plugin_main": program})
 
-    return both
+    return all_three
 
 
 @pytest.mark.parametrize("answer", ["n\n", "\n", "", "maybe\n"])
@@ -75,9 +78,15 @@ def test_installing_keeps_only_what_it_needs_and_is_done_once(command, cache, pu
     assert result.exit_code == 0
     assert "Downloading onnxruntime-qnn" in result.stderr
     kept = {path.name for path in cache.rglob("*") if path.is_file()}
-    assert kept == {"apply_plugin_main", "libQnnHtp.so", "Qualcomm_LICENSE.pdf"}
+    emulator = {"libonnxruntime.so.1.32.0", "libonnxruntime_providers_qnn.so"}
+    assert kept == {"apply_plugin_main", "libQnnHtp.so", "Qualcomm_LICENSE.pdf", *emulator}
     assert "qualcomm  installed" in command("toolchain", "list").stdout
     assert "Already installed" in command("toolchain", "install", "qualcomm").stdout
+
+    cached_toolchain().onnx_runtime.unlink()  # as an earlier release left it
+    assert "lacks ONNX Runtime" in " ".join(command("toolchain", "list").stdout.split())
+    assert command("toolchain", "install", "qualcomm", "--accept-licence").exit_code == 0
+    assert cached_toolchain().can_emulate
 
     cached_toolchain().program.write_text("#!/bin/sh\nexit 1\n")
     result = command("toolchain", "install", "qualcomm", "--accept-licence")
