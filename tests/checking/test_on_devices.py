@@ -122,7 +122,8 @@ def test_int16_ports_are_no_fault_of_the_gpu(file, tmp_path):
 
 
 @pytest.mark.parametrize("exported", [False, True])
-def test_an_accelerator_that_is_absent_is_never_called_verified(tmp_path, exported):
+def test_an_accelerator_that_is_absent_is_never_called_verified(tmp_path, monkeypatch, exported):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # which holds no emulator
     path = tmp_path / ("export" if exported else "a.tflite")
     tac_opt.solve(DETECTOR, devices="NPU", **{"output" if exported else "deploy": path})
     with pytest.raises(tac_opt.TargetError, match="has no NPU"):
