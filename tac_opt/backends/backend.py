@@ -69,6 +69,7 @@ class Backend:
     default_device: str | None = None  # and so is the device of this name, if it has no rule set
     mark_kinds: Mapping[str, MarkKind] = {}
     precisions: tuple[str, ...] = ("float16",)  # in which it computes floats, the stock one first
+    sums_in_float16 = False  # inside a product too
     stock = StockTool()
 
     # What it claims, and its limits

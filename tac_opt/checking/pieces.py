@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.float16.emulation import in_float16
+from tac_opt.float16.rounding import in_float16
 from tac_opt.graph.extraction import extract, free_inputs, interfaces, is_fed
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.samples import known_or_random

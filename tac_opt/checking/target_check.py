@@ -21,7 +21,7 @@ from tac_opt.checking.deviation import (
 from tac_opt.checking.pieces import Pieces, behind, chosen_values, stage_ends
 from tac_opt.checking.reference_forms import repeatable, steady
 from tac_opt.checking.tally import Check, named_outputs
-from tac_opt.float16.emulation import as_on_gpu
+from tac_opt.float16.rounding import as_on_gpu
 from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, Outputs, make_job
@@ -116,7 +116,7 @@ class Checker:
         """With no `ops`, they are of the whole model."""
         plain, chosen, found = subject.plain, set(ops), []
         reference = subject.reference(float16=False)
-        float16 = self.float16 and "GPU" in subject.accelerators
+        float16 = self.float16 and subject.accelerators != ON_CPU
         for index, graph in enumerate(plain.subgraphs):
             placed = (op for op in graph.ops if not op.is_weight_op)
             if group := [op for op in placed if op in chosen or not ops]:

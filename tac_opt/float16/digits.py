@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tac_opt.float16.algebra import floats
+from tac_opt.float16.levels import Use
 from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.model import Op, Tensor
 from tac_opt.runtime.ranges import Range
@@ -41,8 +42,8 @@ def coordinates(ops: Sequence[Op], ranges: Mapping[Tensor, Range]) -> list[Tenso
 
 
 def cancelling(
-    ranges: Mapping[Tensor, Range], levels: Mapping[Tensor, float], ratio: float
+    ranges: Mapping[Tensor, Range], levels: Mapping[Use, float], ratio: float
 ) -> list[Tensor]:
     """Those that are so many times as large as what counts of them, as before a difference of
     near values or the sine of a large angle."""
-    return [t for t, level in levels.items() if t in ranges and ranges[t].rms >= ratio * level]
+    return [t for (t, _), level in levels.items() if t in ranges and ranges[t].rms >= ratio * level]

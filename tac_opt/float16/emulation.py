@@ -1,100 +1,43 @@
-"""Float16 as the CPU imitates it, by rounding whatever an op reads and writes.
+"""Measures on the CPU what float16 does to a model's outputs.
 
-A real device also rounds inside an op, so its error is somewhat larger.
+Whatever an op reads and writes is rounded. What a GPU loses inside a product is imitated by noise.
 """
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.base.isolation import Worker
-from tac_opt.float16.algebra import RANKING
-from tac_opt.float16.constants import SMALL_BYTES
-from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.graph.op_types import MOVING
-from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
+from tac_opt.float16.algebra import RANKING, terms_of
+from tac_opt.float16.rounding import as_on_gpu
+from tac_opt.graph.op_types import PRODUCTS
+from tac_opt.model import OPEN, Model, Op, Shape, Subgraph, Tensor
 from tac_opt.runtime.agreement import AgreementTally
-from tac_opt.runtime.execution import ModelFile, real_values
+from tac_opt.runtime.execution import real_values
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.ranges import on_disk
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.precision import Agreement
-from tac_opt.transforms.rewrite import like
-from tac_opt.transforms.rewrites.weights import WeightsToFloat
+from tac_opt.tflite.reader import read_model
+from tac_opt.transforms.rewrite import emit, like, reshape_op
 from tac_opt.transforms.versions import make
+from tac_opt.transforms.windows import window_op
+
+# A product's relative error over the root of its terms, as LiteRT's accelerator has it on lavapipe.
+_SUM_NOISE = 1.3e-4
+_MOST_NOISE = 1 << 21  # values, which repeat along a larger result's first axes
+_GROWTH = 1.3  # of the groups whose noise is measured together
+_GAIN = "tac-opt/noise/"
 
 
-def as_on_gpu(model: Model, on_gpu: Collection[Op], float16: bool) -> Model:
-    """A GPU unpacks quantized weights, where a CPU rounds the op's input to 8 bits instead.
-
-    With `float16`, whatever those ops read and write is rounded to it.
-    """
-    widening, halves, graphs = WeightsToFloat(), _Halves(), []
-    for graph in model.subgraphs:
-        placed, ops = [op for op in graph.ops if not op.is_weight_op], []
-        for op in placed:
-            is_hybrid = op in on_gpu and op.type in widening.op_types and not widening.mismatch(op)
-            (new,) = widening.build(op) if is_hybrid else [op]
-            ops += halves.around(new) if float16 and op in on_gpu else [new]
-        is_same = ops == placed
-        graphs.append(graph if is_same else replace(graph, ops=with_weight_ops(ops, graph.outputs)))
-    return model if graphs == model.subgraphs else replace(model, subgraphs=graphs)
-
-
-class _Halves:
-    def __init__(self) -> None:
-        self._rounded: dict[Tensor, Tensor] = {}
-
-    def around(self, op: Op) -> list[Op]:
-        ops: list[Op] = []
-        for tensor in (t for t in op.operands if _is_float(t) and t not in self._rounded):
-            if tensor.is_constant:
-                self._rounded[tensor] = _rounded_constant(tensor)
-            else:
-                self._rounded[tensor] = like(tensor, "rounded")
-                ops += _rounding(tensor, self._rounded[tensor])
-        results = [tensor for tensor in op.outputs if _is_float(tensor)]
-        exact = {} if op.type in MOVING else {tensor: like(tensor, "exact") for tensor in results}
-        ops.append(op.with_tensors({t: self._rounded.get(t, t) for t in op.operands} | exact))
-        self._rounded |= {tensor: tensor for tensor in results}
-        return ops + [cast for tensor, made in exact.items() for cast in _rounding(made, tensor)]
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.dtype == "float32" and not tensor.is_variable
-
-
-def _rounding(source: Tensor, result: Tensor) -> list[Op]:
-    half = replace(like(source, "half"), dtype="float16")
-    return [Op("CAST", (source,), (half,)), Op("CAST", (half,), (result,))]
-
-
-def _rounded_constant(tensor: Tensor) -> Tensor:
-    """A large one is stored in float16, which halves the time to write it."""
-    if not tensor.is_readable or not tensor.elements:
-        return tensor
-    if tensor.nbytes <= SMALL_BYTES:  # some kernels need to see that it is a constant
-        data = Buffer.lazy(tensor.nbytes, lambda: in_float16(tensor.values()))
-        return replace(tensor, data=data, index=-1)
-    data = Buffer.lazy(tensor.nbytes // 2, lambda: _halved(tensor.values()))
-    rounded = replace(tensor, data=None, index=-1)
-    halves = Tensor(f"{tensor.name}/half", "float16", tensor.shape, data=data)
-    rounded.weight_op = make("DEQUANTIZE", [halves], rounded)
-    return rounded
-
-
-@np.errstate(over="ignore")
-def _halved(values: Array) -> Array:
-    return values.astype(np.float16)
-
-
-def in_float16(values: Array) -> Array:
-    """Rounded to float16, and still stored as float32."""
-    return _halved(values).astype(np.float32)
+class Emulated(NamedTuple):
+    agreement: Agreement
+    worst: Feed
 
 
 def judged_tensors(graph: Subgraph) -> list[Tensor]:
@@ -111,9 +54,41 @@ def judged_tensors(graph: Subgraph) -> list[Tensor]:
 
 
 def emulate(
-    model: Model, halved: Collection[Op], feeds: Sequence[Feed], worker: Worker
-) -> Agreement:
-    """The model with those ops in float16, against itself in float32."""
+    model: Model, halved: Collection[Op], feeds: Sequence[Feed], worker: Worker, enough: float
+) -> Emulated:
+    """The model with those ops in float16, against itself in float32. It stops at the first sample
+    that is off by more than `enough`."""
+    exact = as_on_gpu(tapped := _tapped(model), halved, float16=False)
+    noisy, products = _with_noise(tapped, halved)
+    rounded = as_on_gpu(noisy, {*halved, *products.values()}, float16=True)
+    with on_disk(exact) as reference, on_disk(rounded) as imitation:
+        gains = _gains([*products], products)
+        agreement, worst = worker.call(_compare, reference, imitation, feeds, gains, enough)
+    return Emulated(agreement, feeds[worst])
+
+
+def sum_noises(model: Model, halved: Collection[Op], feed: Feed, worker: Worker) -> dict[Op, float]:
+    """By product, the squared error that its sums cause in the outputs. Later ones have fewer
+    layers to amplify that, so they are measured in ever larger groups."""
+    noisy, products = _with_noise(_tapped(model), halved)
+    groups = [*_growing_groups([*products])]
+    with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=False)) as path:
+        errors = worker.call(_errors, path, feed, [_gains([*products], group) for group in groups])
+    return {
+        op: error**2 * terms_of(op) / sum(map(terms_of, group))
+        for group, error in zip(groups, errors, strict=True)
+        for op in group
+    }
+
+
+def _growing_groups(ops: list[Op]) -> Iterator[list[Op]]:
+    start = 0
+    while start < len(ops):
+        yield ops[start : (start := max(start + 1, int(start * _GROWTH)))]
+
+
+def _tapped(model: Model) -> Model:
+    """With the `judged_tensors` for outputs."""
     called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
     graphs = [
         graph if index in called else replace(graph, outputs=judged_tensors(graph))
@@ -123,20 +98,95 @@ def emulate(
         replace(entry, outputs={str(n): t for n, t in enumerate(graphs[entry.subgraph].outputs)})
         for entry in model.entries()
     ]
-    tapped = replace(model, subgraphs=graphs, signatures=signatures)
-    with ExitStack() as stack:
-        forms = (as_on_gpu(tapped, halved, float16) for float16 in (False, True))
-        exact, rounded = (stack.enter_context(on_disk(form)) for form in forms)
-        return worker.call(_compare, exact, rounded, feeds)
+    return replace(model, subgraphs=graphs, signatures=signatures)
 
 
-def _compare(exact: Path, rounded: Path, feeds: Sequence[Feed]) -> Agreement:
-    entries = ModelFile.read(exact, "the model").model.entries_by_key()
-    models, tally = [CpuModel(path, threads=2) for path in (exact, rounded)], AgreementTally()
-    for key, inputs in feeds:
-        expected, actual = (model.call(entries[key], inputs) for model in models)
-        for name, tensor in entries[key].outputs.items():
-            if expected[name].dtype.kind in "fiub":
-                wanted, got = (real_values(tensor, side[name]) for side in (expected, actual))
-                tally.add(np.asarray(wanted, np.float32), np.asarray(got, np.float32), (key, name))
-    return tally.result
+def _with_noise(model: Model, halved: Collection[Op]) -> tuple[Model, dict[Op, Op]]:
+    """Each product is off by a share that a new input gives. Also, by product, its new self."""
+    called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
+    graphs, products, random = list(model.subgraphs), dict[Op, Op](), np.random.default_rng(0)
+    results = (op.outputs[0] for op in halved if _is_float_product(op))
+    size = 2 * max((math.prod(_noise_shape(result)) for result in results), default=1)
+    pool = Tensor.constant("noise", random.standard_normal(size, np.float32))
+    gains: dict[int, dict[str, Tensor]] = {}
+    for index in {entry.subgraph for entry in model.signatures} - called:
+        ops, gains[index] = [], {}
+        for op in graphs[index].ops:
+            if op not in halved or not _is_float_product(op):
+                ops.append(op)
+                continue
+            result, name = op.outputs[0], f"{_GAIN}{len(products)}"
+            gains[index][name] = gain = Tensor(name, "float32", ())
+            products[op] = op.with_tensors({result: like(result, "clean")})
+            clean, shape = emit(ops, products[op]), _noise_shape(result)
+            start, drawn = (
+                int(random.integers(size // 2)),
+                Tensor(name, "float32", (math.prod(shape),)),
+            )
+            ops.append(window_op(pool, {0: range(start, start + drawn.elements)}, drawn))
+            noise = emit(ops, reshape_op(drawn, Tensor(name, "float32", shape)))
+            scaled = emit(ops, make("MUL", (noise, gain), like(noise, name)))
+            error = emit(ops, make("MUL", (clean, scaled), like(result, "error")))
+            ops.append(make("ADD", (clean, error), result))
+        inputs = [*graphs[index].inputs, *gains[index].values()]
+        graphs[index] = replace(graphs[index], ops=ops, inputs=inputs)
+    signatures = [replace(s, inputs=s.inputs | gains.get(s.subgraph, {})) for s in model.signatures]
+    return replace(model, subgraphs=graphs, signatures=signatures), products
+
+
+def _is_float_product(op: Op) -> bool:
+    return op.type in PRODUCTS and op.outputs[0].dtype == "float32" and op.outputs[0].elements > 0
+
+
+def _noise_shape(result: Tensor) -> Shape:
+    shape = () if result.dynamic else result.shape
+    while OPEN in result.sizes[len(result.sizes) - len(shape) :] or math.prod(shape) > _MOST_NOISE:
+        shape = shape[1:]
+    return shape
+
+
+def _gains(products: list[Op], noisy: Collection[Op]) -> dict[str, Array]:
+    sizes = (_SUM_NOISE * math.sqrt(terms_of(op)) * (op in noisy) for op in products)
+    return {f"{_GAIN}{number}": np.array(size, np.float32) for number, size in enumerate(sizes)}
+
+
+class _Caller:
+    def __init__(self, path: Path) -> None:
+        self._entries, self._model = read_model(path).entries_by_key(), CpuModel(path, threads=2)
+
+    def __call__(self, feed: Feed, gains: dict[str, Array]) -> dict[tuple[str, str], Array]:
+        entry = self._entries[feed.key]
+        found = self._model.call(entry, {**feed.inputs, **gains})
+        return {
+            (feed.key, name): np.asarray(real_values(tensor, found[name]), np.float32)
+            for name, tensor in entry.outputs.items()
+            if found[name].dtype.kind in "fiub"
+        }
+
+
+def _compare(
+    exact: Path, rounded: Path, feeds: Sequence[Feed], gains: dict[str, Array], enough: float
+) -> tuple[Agreement, int]:
+    """Also the number of the worst feed."""
+    reference, imitation, tally = _Caller(exact), _Caller(rounded), AgreementTally()
+    worst, largest = 0, 0.0
+    for number, feed in enumerate(feeds):
+        expected, actual = reference(feed, {}), imitation(feed, gains)
+        for output, values in expected.items():
+            tally.add(values, actual[output], output)
+        if (error := tally.result.error) > largest:
+            worst, largest = number, error
+        if error > enough:
+            break
+    return tally.result, worst
+
+
+def _errors(path: Path, feed: Feed, trials: list[dict[str, Array]]) -> list[float]:
+    run, errors = _Caller(path), []
+    expected = run(feed, {name: 0 * gain for gains in trials for name, gain in gains.items()})
+    for gains in trials:
+        tally = AgreementTally()
+        for output, values in run(feed, gains).items():
+            tally.add(expected[output], values, output)
+        errors.append(tally.result.error)
+    return errors

@@ -7,6 +7,7 @@ least value. It is an estimate, from the ranges alone.
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tac_opt.float16.algebra import BILINEAR, LINEAR, factors, floats, is_square, terms_of
 from tac_opt.graph.op_types import PRODUCTS, REARRANGING
@@ -20,11 +21,19 @@ _SATURATING = ("LOGISTIC", "TANH")
 _PASSING_INFINITY = REARRANGING.union(["ADD", "MUL", "NEG", "POW", "SQUARE"])
 
 
+class Use(NamedTuple):
+    """An activation wherever it is read, or a constant as one op reads it."""
+
+    tensor: Tensor
+    reader: Op | None = None
+
+
 def levels_of(
     ops: Sequence[Op], outputs: Collection[Tensor], ranges: Mapping[Tensor, Range]
-) -> dict[Tensor, float]:
+) -> dict[Use, float]:
     """For the tensors that have a range, and values other than 0."""
     levels = {tensor: ranges[tensor].rms for tensor in outputs if tensor in ranges}
+    by_use: dict[Use, float] = {}
     for op in reversed([op for op in ops if op.outputs]):
         result = min(op.outputs, key=lambda tensor: levels.get(tensor, math.inf))
         rms = ranges[result].rms if result in ranges else math.inf
@@ -33,8 +42,12 @@ def levels_of(
         if op.type in ("RSQRT", "SQRT") and result in levels:
             levels[result] = ranges[result].least  # each divides a whole row
         for tensor, its in _operand_levels(op, level, slack, ranges):
-            levels[tensor] = min(its, levels.get(tensor, math.inf))
-    return {tensor: level for tensor, level in levels.items() if 0 < level < math.inf}
+            if tensor.is_constant:
+                by_use[Use(tensor, op)] = its
+            else:
+                levels[tensor] = min(its, levels.get(tensor, math.inf))
+    by_use |= {Use(tensor): level for tensor, level in levels.items()}
+    return {use: level for use, level in by_use.items() if 0 < level < math.inf}
 
 
 def _operand_levels(

@@ -15,7 +15,7 @@ from tac_opt.float16.algebra import (
     terms_of,
 )
 from tac_opt.float16.constants import Constants
-from tac_opt.float16.levels import levels_of, saturated
+from tac_opt.float16.levels import Use, levels_of, saturated
 from tac_opt.float16.masks import FINITE_MASK, find_masks, make_finite
 from tac_opt.float16.rescaling import RESCALE, Rescaling
 from tac_opt.model import Op, Tensor
@@ -26,7 +26,6 @@ from tac_opt.transforms.passes.draft import Draft, Pass
 from tac_opt.transforms.passes.norms import (
     SAFE_NORM,
     STAGED_MEAN,
-    Norm,
     find_norms,
     make_norms_safe,
     safe_norm,
@@ -37,12 +36,13 @@ REPAIRS = frozenset({FINITE_MASK, RESCALE, SAFE_NORM, STAGED_MEAN})
 _FAR = 99  # as an exponent: no limit
 _INFINITE = 1e9  # a constant this large stands for infinity
 _HEADROOM = 2.0**7  # that is wished for, where the small values allow it
-_COMFORTABLE, _SMALL = 2.0**-8, 2.0**-11  # levels: the least that is wished for, and allowed
+_COMFORTABLE, _SMALL = 2.0**-8, 2.0**-12  # levels: the least that is wished for, and allowed
 _SMALL_WEIGHT, _HEADROOM_WEIGHT = 12, 4  # against 1 for leaving a tensor as it is
-# What it costs to miss the wide margin, the narrow one, or the samples themselves, in MULs.
-_WIDE_PRICE, _NARROW_PRICE, _FAILURE_PRICE = 0, 3, 1000
+# What it costs to miss the samples themselves, the narrow margin and the wide one, in MULs.
+_PRICES = (1000, 3, 0)
 _MUL_UNITS = 32
-_SUM_MARGINS = (2.0, 2.0)  # a sum of many varies little
+_SUM_MARGIN = 2.0  # a sum of many varies little, and most kernels keep it in float32
+_Form = tuple[str, Op]  # a safe form, and the first op that it replaces
 
 
 class Risk(NamedTuple):
@@ -70,11 +70,16 @@ class Tools(NamedTuple):
 class _Window(NamedTuple):
     """The exponents at which a tensor is clear of one risk."""
 
+    use: Use
     risk: Risk
     low: int
     high: int
     price: int  # of missing it, in MULs
-    form: tuple[str, Op] | None = None  # that would make it needless
+    form: _Form | None  # that would make it needless
+
+    def exponents(self, rescaling: Rescaling) -> list[int]:
+        """Only the op that makes a tensor has its running sum."""
+        return rescaling.exponents_of(self.use)[: 1 if self.risk.kind == "running sum" else None]
 
 
 class Repair:
@@ -126,7 +131,7 @@ class Repair:
         draft.run(Pass(FINITE_MASK, partial(make_finite, masks=self._masks), lambda _: self._masks))
         return risks
 
-    def _rescale(self, windows: list[_Window], forms: set[tuple[str, Op]]) -> list[Risk]:
+    def _rescale(self, windows: list[_Window], forms: set[_Form]) -> list[Risk]:
         """Adds the forms that it chooses."""
         draft, tools = self._draft, self._tools
         rescaling = Rescaling(
@@ -135,55 +140,54 @@ class Repair:
         offered = dict.fromkeys(window.form for window in windows if window.form)
         waivers = {form: rescaling.waiver(self._form_price(*form)) for form in offered}
         for window in windows:
-            tensor, excuses = window.risk.tensor, [waivers[window.form]] if window.form else []
+            tensor, excuses = window.use.tensor, [waivers[window.form]] if window.form else []
             # A norm can always take its safe form.
             if not (window.price and window.form and window.form[0] == SAFE_NORM):
                 multiplied = Op("MUL", (tensor,), (tensor,))
                 excuses.append(rescaling.waiver(1 + window.price * self._price(multiplied)))
-            for exponent in self._exponents(rescaling, window):
+            for exponent in window.exponents(rescaling):
                 rescaling.require(exponent, window.low, window.high, tuple(excuses))
-        for tensor in self._ranges:
-            self._wish(rescaling, tensor)
+        for use in self._uses():
+            self._wish(rescaling, use)
         values, paid, _ = tools.solve(rescaling.problem)
         forms.update(form for form, waiver in waivers.items() if waiver in paid)
         risks = []
         for window in windows:
-            exponents = [values[exponent] for exponent in self._exponents(rescaling, window)]
+            exponents = [values[exponent] for exponent in window.exponents(rescaling)]
             is_met = all(window.low <= exponent <= window.high for exponent in exponents)
             remedy = window.form[0] if window.form in forms else RESCALE if is_met else None
             if not window.low <= 0 <= window.high or (remedy is None and window.risk.is_certain):
-                exponent = max(exponents, key=abs, default=0)
-                risks.append(window.risk._replace(remedy=remedy, exponent=exponent))
+                risks.append(window.risk._replace(remedy=remedy, exponent=max(exponents, key=abs)))
         if any(risk.remedy == RESCALE for risk in risks):
             draft.run(Pass(RESCALE, lambda _: rescaling.apply(values)))
         return risks
 
-    @staticmethod
-    def _exponents(rescaling: Rescaling, window: _Window) -> list[int]:
-        exponents = rescaling.exponents_of(window.risk.tensor)
-        return exponents[:1] if window.risk.kind == "running sum" else exponents
+    def _uses(self) -> list[Use]:
+        """Those whose values are known, and which the masks' own repair does not cover."""
+        pairs = ((op, tensor) for op in self._draft.ops for tensor in floats(op.tensors))
+        known = ((op, t) for op, t in pairs if t in self._ranges and t not in self._masked)
+        return [*dict.fromkeys(Use(t, op if t.is_constant else None) for op, t in known)]
 
     def _windows(self) -> Iterator[_Window]:
-        uses = self._draft.uses
-        divisors = {op.input(DIVISORS[op.type]) for op in uses.ops if op.type in DIVISORS}
-        for tensor in dict.fromkeys(t for op in uses.ops for t in floats(op.tensors)):
-            if (seen := self._ranges.get(tensor)) is None or tensor in self._masked:
-                continue
-            maker, norm = uses.producer(tensor), self._norm_of.get(tensor)
-            form = norm and (SAFE_NORM, norm.chain[0])
+        graph = self._draft.uses
+        divisors = {op.input(DIVISORS[op.type]) for op in graph.ops if op.type in DIVISORS}
+        for use in self._uses():
+            tensor, reader = use
+            seen, maker = self._ranges[tensor], graph.producer(tensor)
+            norm = self._norm_of.get(reader.outputs[0] if reader and reader.outputs else tensor)
+            form = (SAFE_NORM, norm.chain[0]) if norm else None
             degree = 0 if tensor.is_constant else 2 if tensor in self._squared else 1
             margins = [margin**degree for margin in self._tools.margins]
             if tensor not in self._unlimited:
-                yield from _below_the_top(Risk(tensor, "overflow", seen.peak, True), margins, form)
+                yield from _below_the_top(use, "overflow", seen.peak, margins, form)
+            if level := self.levels.get(use):
+                # Only a divisor is sure to matter. The emulation tells of the others.
+                yield _above_the_bottom(use, level, tensor in divisors, form)
             if maker and (total := _running_sum(maker, seen)):
                 if form is None and maker.type == "MEAN" and self._is_short(staged_mean(maker)):
                     form = STAGED_MEAN, maker
-                margins = margins if degree == 2 else [*_SUM_MARGINS]
-                yield from _below_the_top(Risk(tensor, "running sum", total, True), margins, form)
-            if level := self.levels.get(tensor):
-                # Only a divisor is sure to matter. The emulation tells of the others.
-                is_certain = tensor in divisors and level < FLOAT16_TINY
-                yield _above_the_bottom(Risk(tensor, "vanishing", level, is_certain), norm)
+                margins = [_SUM_MARGIN, margins[1] if degree == 2 else _SUM_MARGIN]
+                yield from _below_the_top(use, "running sum", total, margins, form)
 
     def _is_short(self, stages: list[Op] | None) -> bool:
         """Whether each of their running sums fits, whatever the values' order."""
@@ -191,9 +195,9 @@ class Repair:
             return False
         return all(terms_of(op) * seen.peak <= FLOAT16_MAX for op in stages if op.type == "MEAN")
 
-    def _wish(self, rescaling: Rescaling, tensor: Tensor) -> None:
-        seen, level = self._ranges[tensor], self.levels.get(tensor)
-        for exponent in rescaling.exponents_of(tensor):
+    def _wish(self, rescaling: Rescaling, use: Use) -> None:
+        tensor, seen, level = use.tensor, self._ranges[use.tensor], self.levels.get(use)
+        for exponent in rescaling.exponents_of(use):
             if level:
                 rescaling.wish(exponent, _steps_up(level, _COMFORTABLE), _FAR, _SMALL_WEIGHT)
             if seen.peak and not (tensor.is_constant or tensor in self._unlimited):
@@ -212,23 +216,22 @@ class Repair:
 
 
 def _below_the_top(
-    risk: Risk, margins: list[float], form: tuple[str, Op] | None
+    use: Use, kind: RiskKind, peak: float, margins: list[float], form: _Form | None
 ) -> Iterator[_Window]:
-    tiers = zip([1.0, *margins], (_FAILURE_PRICE, _NARROW_PRICE, _WIDE_PRICE), strict=True)
     prices: dict[float, int] = {}
-    for margin, price in tiers if risk.value else ():
+    for margin, price in zip([1.0, *margins], _PRICES, strict=True) if peak else ():
         prices.setdefault(margin, price)
     for margin, price in prices.items():
-        high = _steps_down(risk.value * margin)
-        yield _Window(risk._replace(is_certain=margin == 1), -_FAR, high, price, form)
+        risk = Risk(use.tensor, kind, peak, is_certain=margin == 1)
+        yield _Window(use, risk, -_FAR, _steps_down(peak * margin), price, form)
 
 
-def _above_the_bottom(risk: Risk, norm: Norm | None) -> _Window:
+def _above_the_bottom(use: Use, level: float, is_divisor: bool, form: _Form | None) -> _Window:
     """A tensor that is small but not too small is neither raised nor lowered."""
-    is_too_small, low = risk.value < FLOAT16_TINY * 2, _steps_up(risk.value, _SMALL)
-    price = _NARROW_PRICE if is_too_small and not risk.is_certain else _FAILURE_PRICE
-    form = norm and (SAFE_NORM, norm.chain[0])
-    return _Window(risk, low if is_too_small else min(low, 0), _FAR, price, form)
+    risk = Risk(use.tensor, "vanishing", level, is_certain=is_divisor and level < FLOAT16_TINY)
+    is_too_small, low = level < FLOAT16_TINY * 2, _steps_up(level, _SMALL)
+    price = _PRICES[is_too_small and not risk.is_certain]
+    return _Window(use, risk, low if is_too_small else min(low, 0), _FAR, price, form)
 
 
 def _steps_down(value: float) -> int:

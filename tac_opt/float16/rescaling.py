@@ -12,6 +12,7 @@ import numpy as np
 
 from tac_opt.float16.algebra import BILINEAR, LINEAR, factors, floats, is_float, is_square
 from tac_opt.float16.constants import SMALL_BYTES, Constants, scaled_name
+from tac_opt.float16.levels import Use
 from tac_opt.graph.op_types import COMPARISONS, MOVING, RELU
 from tac_opt.model import Op, Tensor
 from tac_opt.runtime.ranges import Range
@@ -46,7 +47,7 @@ class Rescaling:
         self._wishes: list[Wish] = []
         self._written: dict[Tensor, int] = {}
         self._read: dict[tuple[Op, Tensor], int] = {}
-        self._exponents: dict[Tensor, dict[int, None]] = {}
+        self._copies: dict[Tensor, list[int]] = {}
         everywhere = (t for _, op in draft.context.model.all_ops() for t in {*op.operands})
         self._readers = Counter[Hashable](t.packed.data for t in everywhere if t.is_constant)
         for op in draft.ops:
@@ -57,10 +58,12 @@ class Rescaling:
         constraints, prices = tuple(self._constraints), tuple(self._prices)
         return ExponentProblem(self._count, constraints, prices, tuple(self._wishes))
 
-    def exponents_of(self, tensor: Tensor) -> list[int]:
+    def exponents_of(self, use: Use) -> list[int]:
         """The one with which it is written, and those of its copies."""
-        own = [] if tensor.is_constant else [self._written.get(tensor, _ZERO)]
-        return [*dict.fromkeys([*own, *self._exponents.get(tensor, ())])]
+        tensor, reader = use
+        if reader is not None:
+            return [self._read.get((reader, tensor), _ZERO)]
+        return [*dict.fromkeys([self._written.get(tensor, _ZERO), *self._copies.get(tensor, ())])]
 
     def waiver(self, price: int) -> int:
         self._prices.append(price)
@@ -81,8 +84,6 @@ class Rescaling:
         elif not (can_scale and self._equations(op, operands)):
             for tensor in (tensor for tensor in operands if not tensor.is_constant):
                 self._link(op, tensor, _ZERO)
-            for tensor in (tensor for tensor in operands if tensor.is_constant):
-                self._exponents.setdefault(tensor, {})[_ZERO] = None
 
     def _can_scale(self, op: Op, operands: list[Tensor]) -> bool:
         tensors = [*operands, *floats(op.outputs)]
@@ -133,7 +134,7 @@ class Rescaling:
             self._written[tensor] = result
             if tensor in self._draft.roots:
                 self._equate((result, 1), waivers=(self._multiplication(tensor),))
-                self._exponents.setdefault(tensor, {})[_ZERO] = None
+                self._copies.setdefault(tensor, []).append(_ZERO)
         return True
 
     def _operand(self, op: Op, tensor: Tensor) -> int:
@@ -147,7 +148,6 @@ class Rescaling:
         if not is_shared and tensor in self._ranges and self._constants.can_scale(tensor):
             peak = self._ranges[tensor].peak or 1
             self.require(exponent := self._new(), -99, int(math.log2(_FLOAT32_MAX / peak)), ())
-        self._exponents.setdefault(tensor, {})[exponent] = None
         self._read[op, tensor] = exponent
         return exponent
 
@@ -157,7 +157,7 @@ class Rescaling:
         is_tied = self._draft.is_protected(op) or tensor in self._uncut or tensor in self._fixed
         waivers = () if is_tied or own == exponent else (self._multiplication(tensor),)
         self._equate((own, 1), (exponent, -1), waivers=waivers)
-        self._exponents.setdefault(tensor, {})[exponent] = None
+        self._copies.setdefault(tensor, []).append(exponent)
         self._read[op, tensor] = exponent
         return exponent
 

@@ -1,19 +1,22 @@
 """All that is known of one model in float16. Every solve of a request shares it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from tac_opt.base import MIB, Clock, TacOptError
 from tac_opt.base.isolation import Worker
 from tac_opt.float16 import generated
+from tac_opt.float16.algebra import terms_of
 from tac_opt.float16.bounds import computes_floats, is_bounded
 from tac_opt.float16.constants import Constants
 from tac_opt.float16.digits import cancelling, coordinates, grid_sums
-from tac_opt.float16.emulation import emulate
+from tac_opt.float16.emulation import Emulated, emulate, sum_noises
 from tac_opt.float16.repair import Repair, Risk, Tools, unbounded_tensors
+from tac_opt.float16.staging import STAGED_PRODUCT, choose_stages, staged_product
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.graph.op_types import PRODUCTS
@@ -24,10 +27,14 @@ from tac_opt.schemas.precision import Agreement
 from tac_opt.solver.exponents import choose_exponents
 from tac_opt.transforms.cleanup import Form, prepare
 from tac_opt.transforms.passes.constants import Evaluate
-from tac_opt.transforms.passes.draft import Draft
+from tac_opt.transforms.passes.draft import Draft, Pass
 
 TOLERANCE = 0.03  # of the worst sample
-EMULATED_TOLERANCE = TOLERANCE / 2  # since a real device rounds more
+# Above each error, products are divided for up to that share of the ops' price. That leaves room
+# for other inputs, and costs less than float32.
+_ROUNDS = ((0.02, 0.05), (TOLERANCE, 0.15))
+_AIM = 0.01  # for the error that products cause
+_MOST_UNEXPLAINED = 16  # times their squared error; beyond it, the cause lies elsewhere
 _ENOUGH_SAMPLES, _MARGINS, _BLIND_MARGINS = 16, (2.0, 4.0), (4.0, 16.0)
 _GENERATED, _MOST_EMULATED, _GLANCE = 4, 32, 4  # samples
 _SECONDS, _BYTES_A_SECOND = 15, 4 * MIB  # for one sample, and more for large weights
@@ -42,18 +49,21 @@ class Found(NamedTuple):
     ops: list[int]
 
 
-@dataclass
-class Verdict:
+class Verdict(NamedTuple):
     """On the graph, repaired or not."""
 
     form: Form
-    found: list[Found] = field(default_factory=list)
-    unsafe: list[Found] = field(default_factory=list)  # those that must not be in float16
+    found: list[Found]
+    unsafe: list[Found]  # those that must not be in float16
     agreement: Agreement | None = None  # with all else in emulated float16
 
     @property
+    def error(self) -> float:
+        return self.agreement.error if self.agreement else 0.0
+
+    @property
     def fails(self) -> bool:
-        return self.agreement is not None and self.agreement.error > EMULATED_TOLERANCE
+        return self.error > TOLERANCE
 
 
 class Survey:
@@ -76,6 +86,7 @@ class Survey:
         margins = _MARGINS if len(samples) >= _ENOUGH_SAMPLES else _BLIND_MARGINS
         solve = cache(partial(choose_exponents, clock=Clock()))
         self._tools = Tools(Constants(), price, solve, margins)
+        self._stages: dict[int, int] = {}  # by op, into how many parts it is divided
         self._verdicts: dict[bool, Verdict] = {}
 
     @cached_property
@@ -118,7 +129,10 @@ class Survey:
         worst = Counter(seen.worst_sample for seen in ranges if seen)
         numbers = dict.fromkeys([*dict(worst.most_common()), *range(len(self._feeds))])
         with self._clock.paused():
-            return self._emulated(self._plain, (), [self._feeds[n] for n in [*numbers][:_GLANCE]])
+            emulated = self._emulated(
+                self._plain, (), [self._feeds[n] for n in [*numbers][:_GLANCE]]
+            )
+        return emulated.agreement if emulated else None
 
     @property
     def fails_as_stored(self) -> bool:
@@ -128,6 +142,21 @@ class Survey:
         """A pass, for any form of the graph."""
         if self._repaired[1]:
             self._mend(draft)
+
+    def repair_and_stage(self, draft: Draft) -> None:
+        """The same, for a device that sums in float16."""
+        self.repair(draft)
+        places = self._flow.places()
+        counts = {places[number]: count for number, count in self._stages.items()}
+        graphs = draft.context.model.subgraphs
+        homes = {op: number for number, graph in enumerate(graphs) for op in graph.ops}
+
+        def staged(op: Op) -> list[Op] | None:
+            source = draft.sources(op)[0]
+            count = counts.get((homes[source], source.index))
+            return staged_product(op, count) if count else None
+
+        draft.run(Pass(STAGED_PRODUCT, lambda _: draft.replace_each(PRODUCTS, staged)))
 
     @property
     def _computes_floats(self) -> bool:
@@ -244,30 +273,70 @@ class Survey:
             return verdict
         real = self.samples or self._feeds
         feeds = real[:: -(-len(real) // _MOST_EMULATED)]
-        verdict.agreement = self._emulated(form, unsafe, feeds)
-        # A few ops in float32 may be enough, if they are not the layers themselves.
+        noises: dict[Op, float] = {}
+        for enough, allowance in _ROUNDS if is_repaired else ():
+            emulated = self._emulated(verdict.form, unsafe, feeds, enough)
+            if emulated is None or emulated.agreement.error <= enough:
+                return verdict._replace(agreement=emulated.agreement if emulated else None)
+            for op, noise in self._noises(form, unsafe, emulated.worst).items():
+                noises[op] = max(noise, noises.get(op, 0))
+            if sum(noises.values()) < emulated.agreement.error**2 / _MOST_UNEXPLAINED:
+                break
+            verdict = self._with_stages(Verdict(form, found, unsafe), noises, allowance)
+        emulated = self._emulated(verdict.form, unsafe, feeds, TOLERANCE)
+        verdict = verdict._replace(agreement=emulated.agreement if emulated else None)
+        return self._sparing_digits(verdict, feeds) if verdict.fails else verdict
+
+    def _noises(self, form: Form, unsafe: list[Found], feed: Feed) -> dict[Op, float]:
+        self._clock.report("Finding the layers that float16 hurts most")
+        with suppress(TacOptError), self._worker(_MOST_EMULATED) as worker:
+            return sum_noises(form.flow.model, _halved(form, unsafe), feed, worker)
+        return {}
+
+    def _with_stages(self, verdict: Verdict, noises: dict[Op, float], allowance: float) -> Verdict:
+        """Divides the products that cause the most error, while the whole repair adds at most that
+        share to the price of the ops."""
+        form, price = verdict.form, self._tools.price
+        before, now = (sum(map(price, each.flow.ops)) for each in (self._plain, form))
+        excess = sum(noises.values()) - _AIM**2
+        stages = choose_stages(noises, excess, before * (1 + allowance) - now, price)
+        origins, found = (
+            dict(zip(form.flow.ops, form.op_map.origins, strict=True)),
+            [*verdict.found],
+        )
+        self._stages = {origins[op]: count for op, count in stages.items()}
+        for op in stages:
+            risk = Risk(op.outputs[0], "rounding", terms_of(op), False, STAGED_PRODUCT)
+            found.append(Found(risk, [origins[op]]))
+        return Verdict(self._prepare(self.repair_and_stage), found, verdict.unsafe)
+
+    def _sparing_digits(self, verdict: Verdict, feeds: Sequence[Feed]) -> Verdict:
+        """A few ops in float32 may be enough, if they are not the layers themselves."""
         layers = {n for n, op in enumerate(self._flow.ops) if op.type in PRODUCTS}
-        distinct = {len(suspects): suspects for suspects in self._suspects.values() if suspects}
-        for more in distinct.values() if verdict.fails else ():
+        for more in {len(each): each for each in self._suspects.values() if each}.values():
             if len(layers.intersection(n for each in more for n in each.ops)) > len(layers) / 2:
                 break
-            agreement = self._emulated(form, unsafe + more, feeds)
-            if not (better := Verdict(form, found + more, unsafe + more, agreement)).fails:
-                return better
+            emulated = self._emulated(verdict.form, verdict.unsafe + more, feeds, TOLERANCE)
+            if emulated and emulated.agreement.error <= TOLERANCE:
+                found, unsafe = verdict.found + more, verdict.unsafe + more
+                return Verdict(verdict.form, found, unsafe, emulated.agreement)
         return verdict
 
     def _emulated(
-        self, form: Form, unsafe: Iterable[Found], feeds: Sequence[Feed]
-    ) -> Agreement | None:
+        self, form: Form, unsafe: Iterable[Found], feeds: Sequence[Feed], enough: float = math.inf
+    ) -> Emulated | None:
         self._clock.report("Emulating float16")
-        spared = unsafe_parts(form, unsafe)
-        halved = {op for number, op in enumerate(form.flow.ops) if number not in spared}
         try:
             with self._worker(len(feeds)) as worker:
-                return emulate(form.flow.model, halved, feeds, worker)
+                return emulate(form.flow.model, _halved(form, unsafe), feeds, worker, enough)
         except TacOptError as error:
             self.obstacle = str(error)
             return None
+
+
+def _halved(form: Form, unsafe: Iterable[Found]) -> set[Op]:
+    spared = unsafe_parts(form, unsafe)
+    return {op for number, op in enumerate(form.flow.ops) if number not in spared}
 
 
 def unsafe_parts(form: Form, unsafe: Iterable[Found]) -> dict[int, Risk]:

@@ -29,6 +29,7 @@ _REASONS: dict[RiskKind, str] = {
     "vanishing": "a tensor would vanish in float16",
     "mask": "its mask is beyond float16",
     "unbounded": "nothing bounds its squares, which may overflow float16",
+    "rounding": "its sums are too long for float16",
     "digits": "it needs more than the three digits of float16",
 }
 _TOO_COARSE = Refusal("the model's outputs are too far off in float16")
@@ -83,14 +84,13 @@ def _samples(settings: Settings, forms: Forms) -> Iterator[Feed]:
 
 def float16_refusals(float16: Float16, form: Form, can_repair: bool) -> dict[int, Refusal]:
     """By op of the form. Where a repair is possible, a form without it lacks the margin for it."""
-    from tac_opt.float16.repair import REPAIRS
     from tac_opt.float16.survey import unsafe_parts
 
     verdict, changes = float16.survey.verdict(can_repair), form.op_map.changes
     if verdict.fails and float16.asked != "float16":
         return dict.fromkeys(range(len(form.flow.ops)), _TOO_COARSE)
     unmended = (
-        found._replace(ops=[op for op in found.ops if REPAIRS.isdisjoint(changes.get(op, ()))])
+        found._replace(ops=[op for op in found.ops if found.risk.remedy not in changes.get(op, ())])
         for found in verdict.found
         if found.risk.remedy
     )

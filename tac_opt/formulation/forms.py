@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from tac_opt.backends.registry import backend_of
 from tac_opt.base import Array, Clock, TacOptError
 from tac_opt.base.isolation import run_isolated
 from tac_opt.formulation.resizes import Resizes, Sizing, find_resizes
@@ -85,7 +86,10 @@ class Forms:
     def get(self, fitted_to: int | None, protected: Collection[int] = ()) -> Form:
         """The cleaned-up graph, for the device that it is `fitted_to`, if any."""
         overflowing, kept = self.overflowing.get(fitted_to, frozenset()), self.kept.union(protected)
-        repair = self.survey.repair if self.survey and fitted_to in self.halving else None
+        repair = None
+        if self.survey and fitted_to is not None and fitted_to in self.halving:
+            is_staged = backend_of(self.devices[fitted_to]).sums_in_float16
+            repair = self.survey.repair_and_stage if is_staged else self.survey.repair
         if (key := (fitted_to, kept, overflowing, self.sizing, repair)) not in self._made:
             is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
             is_fitted = fitted_to is not None or is_micro

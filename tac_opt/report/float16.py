@@ -15,12 +15,14 @@ _RISKS = {
     "vanishing": "matters down to {}",
     "mask": "masks with {}",
     "unbounded": "has no bound",
+    "rounding": "adds {} terms",
     "digits": "needs more than three digits at {}",
 }
 _REMEDIES = {
     "Rescale": "rescaled",
     "SafeNorm": "in a norm that first divides by its peak",
     "StagedMean": "averaged in two stages",
+    "StagedProduct": "summed in parts",
     "FiniteMask": "made a finite mask",
     "float32": "computed in float32",
 }

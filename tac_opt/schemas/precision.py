@@ -5,7 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 GpuPrecision = Literal["float16", "float32"]
-RiskKind = Literal["overflow", "running sum", "vanishing", "mask", "unbounded", "digits"]
+RiskKind = Literal[
+    "overflow", "running sum", "vanishing", "mask", "unbounded", "digits", "rounding"
+]
 
 
 class Agreement(Struct, frozen=True):

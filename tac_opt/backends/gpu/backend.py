@@ -63,6 +63,7 @@ class Gpu(Backend):
     accelerator = default_device = "GPU"
     runtimes = (COMPILED_MODEL, INTERPRETER, MEDIAPIPE, LITERT_LM, WEB)
     precisions = ("float16", "float32")
+    sums_in_float16 = True
     rule_sets = (ACCELERATOR, CLASSIC)
     mark_kinds = {
         "fence": MarkKind("fence"),
