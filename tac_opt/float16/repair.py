@@ -18,21 +18,15 @@ from tac_opt.float16.constants import Constants
 from tac_opt.float16.levels import Use, levels_of, saturated
 from tac_opt.float16.masks import FINITE_MASK, find_masks, make_finite
 from tac_opt.float16.rescaling import RESCALE, Rescaling
+from tac_opt.float16.staging import STAGED_MEAN, STAGED_PRODUCT, staged_mean
 from tac_opt.model import Op, Tensor
 from tac_opt.runtime.ranges import DIVISORS, Range
 from tac_opt.schemas.precision import RiskKind
 from tac_opt.solver.exponents import ExponentProblem, Exponents
 from tac_opt.transforms.passes.draft import Draft, Pass
-from tac_opt.transforms.passes.norms import (
-    SAFE_NORM,
-    STAGED_MEAN,
-    find_norms,
-    make_norms_safe,
-    safe_norm,
-    staged_mean,
-)
+from tac_opt.transforms.passes.norms import SAFE_NORM, find_norms, make_norms_safe, safe_norm
 
-REPAIRS = frozenset({FINITE_MASK, RESCALE, SAFE_NORM, STAGED_MEAN})
+REPAIRS = frozenset({FINITE_MASK, RESCALE, SAFE_NORM, STAGED_MEAN, STAGED_PRODUCT})
 _FAR = 99  # as an exponent: no limit
 _INFINITE = 1e9  # a constant this large stands for infinity
 _HEADROOM = 2.0**7  # that is wished for, where the small values allow it
@@ -54,6 +48,7 @@ class Risk(NamedTuple):
     is_certain: bool  # the samples themselves fail, and not just the margin for others
     remedy: str | None = None  # a pass; None if it is left as it is
     exponent: int = 0
+    only: Op | None = None  # if the risk is that op's alone
 
 
 class Tools(NamedTuple):
@@ -100,6 +95,7 @@ class Repair:
         self.levels = levels_of(draft.ops, draft.roots, finite)
         self._norms = [n for n in find_norms(draft.uses) if not any(map(draft.is_protected, n.ops))]
         self._norm_of = {tensor: norm for norm in self._norms for tensor in norm.inner}
+        self._norm_at = {norm.chain[0]: norm for norm in self._norms}
         self._squared = _squared(draft)
         self._unit = tools.price(Op("MUL", (x := Tensor("", "float32", (1,)), x), (x,))) or 1.0
 
@@ -111,7 +107,10 @@ class Repair:
             for norm in self._norms
             if not self._unbounded.isdisjoint(norm.chain[0].operands)
         }
-        risks = [Risk(op.outputs[0], "unbounded", math.inf, False, name) for name, op in forms]
+        firsts = [op for op in self._norm_at if (SAFE_NORM, op) in forms]
+        risks = [
+            Risk(op.outputs[0], "unbounded", math.inf, False, SAFE_NORM, only=op) for op in firsts
+        ]
         windows = [window for window in windows if window.form not in forms]
         if not all(window.low <= 0 <= window.high for window in windows):
             risks += self._rescale(windows, forms)
@@ -184,6 +183,7 @@ class Repair:
                 # Only a divisor is sure to matter. The emulation tells of the others.
                 yield _above_the_bottom(use, level, tensor in divisors, form)
             if maker and (total := _running_sum(maker, seen)):
+                form = (SAFE_NORM, maker) if maker in self._norm_at else form
                 if form is None and maker.type == "MEAN" and self._is_short(staged_mean(maker)):
                     form = STAGED_MEAN, maker
                 margins = [_SUM_MARGIN, margins[1] if degree == 2 else _SUM_MARGIN]
@@ -210,7 +210,7 @@ class Repair:
 
     def _form_price(self, name: str, op: Op) -> int:
         forms = {op: staged_mean(op) or []} if name == STAGED_MEAN else {}
-        forms = forms or safe_norm(self._norm_of[op.outputs[0]])
+        forms = forms or safe_norm(self._norm_at[op])
         new = sum(self._price(part) for parts in forms.values() for part in parts)
         return max(new - sum(map(self._price, forms)), 1)
 
@@ -222,13 +222,14 @@ def _below_the_top(
     for margin, price in zip([1.0, *margins], _PRICES, strict=True) if peak else ():
         prices.setdefault(margin, price)
     for margin, price in prices.items():
-        risk = Risk(use.tensor, kind, peak, is_certain=margin == 1)
+        risk = Risk(use.tensor, kind, peak, is_certain=margin == 1, only=use.reader)
         yield _Window(use, risk, -_FAR, _steps_down(peak * margin), price, form)
 
 
 def _above_the_bottom(use: Use, level: float, is_divisor: bool, form: _Form | None) -> _Window:
     """A tensor that is small but not too small is neither raised nor lowered."""
-    risk = Risk(use.tensor, "vanishing", level, is_certain=is_divisor and level < FLOAT16_TINY)
+    is_certain = is_divisor and level < FLOAT16_TINY
+    risk = Risk(use.tensor, "vanishing", level, is_certain, only=use.reader)
     is_too_small, low = level < FLOAT16_TINY * 2, _steps_up(level, _SMALL)
     price = _PRICES[is_too_small and not risk.is_certain]
     return _Window(use, risk, low if is_too_small else min(low, 0), _FAR, price, form)

@@ -1,4 +1,4 @@
-"""Products whose long sums are made in several short ones.
+"""Means and products whose long sums are made in several short ones.
 
 A GPU adds a product's terms one by one in float16, so its error grows with the root of their
 number. Layers amplify that very unevenly, and dividing the few worst ones is enough.
@@ -6,7 +6,9 @@ number. Layers amplify that very unevenly, and dividing the few worst ones is en
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,12 +23,38 @@ from tac_opt.transforms.rewrite import emit, ending_in, integers, like
 from tac_opt.transforms.rewrites.weights import LANES
 from tac_opt.transforms.versions import make, remake
 
-STAGED_PRODUCT = "StagedProduct"
+STAGED_MEAN, STAGED_PRODUCT = "StagedMean", "StagedProduct"
 _MOST_PARTS = 16
 _OWN_ROUNDING = 4  # storing the partial sums adds as much noise as this many terms
 _DENSE = dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1)
 _DENSE |= {"padding": VALID_PADDING}
 _LEAST_GAIN = 0.001  # of the squared error, for one more division
+
+
+def staged_mean(op: Op) -> list[Op] | None:
+    """A MEAN of many values -> a MEAN of the MEANs of their runs, whose sums are all short."""
+    data, result = op.operands[0], op.outputs[0]
+    axes = sorted({axis % len(data.shape) for axis in op.integers(1)}) if data.shape else []
+    long, ops = [axis for axis in axes if data.shape[axis] > 1], list[Op]()
+    if len(long) > 1:
+        axis = long[-1]
+        runs = like(data, "runs", partial(resized, sizes={axis: 1}))
+        inner = make("MEAN", (data, integers(runs, "axes", [axis])), runs, keep_dims=True)
+        return [inner, replace(op, inputs=(runs, *op.inputs[1:]), index=-1)]
+    if not long or OPEN in data.sizes or unreshapable(data, result):
+        return None
+    size, before = data.shape[long[0]], math.prod(data.shape[: long[0]])
+    count = next(n for n in range(math.isqrt(size), 0, -1) if size % n == 0)
+    if count == 1:
+        return None
+    shape = (before, count, size // count, data.elements // (before * size))
+    value = reshaped(data, lambda _: shape, ops)
+    for axis in (2, 1):
+        mean = like(value, "mean", partial(resized, sizes={axis: 1}))
+        value = emit(
+            ops, make("MEAN", (value, integers(mean, "axes", [axis])), mean, keep_dims=True)
+        )
+    return ending_in(ops, result)
 
 
 def staged_product(op: Op, count: int) -> list[Op] | None:
@@ -55,7 +83,8 @@ def _by_groups(op: Op, count: int, ops: list[Op]) -> tuple[Tensor, int] | None:
         return None
     width, depth = weights.shape[0], weights.shape[-1]
     is_stored = all(tensor.packed.is_readable for tensor in op.operands[1:])
-    if not is_stored or depth % (count * LANES) or not (is_dense or data.shape[-1] == depth):
+    unit = count * (1 if depth % LANES else LANES)  # which keeps a GPU's lanes full
+    if not is_stored or depth % unit or not (is_dense or data.shape[-1] == depth):
         return None
     window = (1, 1) if is_dense else weights.shape[1:3]
 
@@ -85,7 +114,7 @@ def _by_batches(op: Op, count: int, ops: list[Op]) -> tuple[Tensor, int] | None:
     left, right = op.operands
     if right.is_constant or len(left.shape) < 2 or left.sizes[:-2] != right.sizes[:-2]:
         return None
-    if terms_of(op) % (count * LANES) or OPEN in (*left.sizes[-2:], *right.sizes[-2:]):
+    if terms_of(op) % count or OPEN in (*left.sizes[-2:], *right.sizes[-2:]):
         return None
     run = terms_of(op) // count
 
@@ -104,6 +133,12 @@ def _by_batches(op: Op, count: int, ops: list[Op]) -> tuple[Tensor, int] | None:
     return emit(ops, remake(op, inputs, [sums])), 1
 
 
+class _Step(NamedTuple):
+    parts: int
+    gain: float
+    price: float
+
+
 def choose_stages(
     noises: Mapping[Op, float], excess: float, allowance: float, price: Callable[[Op], float]
 ) -> dict[Op, int]:
@@ -117,25 +152,24 @@ def choose_stages(
     def noise(op: Op, count: int) -> float:
         return noises[op] * (1 / count + (count > 1) * _OWN_ROUNDING / terms_of(op))
 
-    def cost(op: Op, count: int) -> float:
-        parts = staged_product(op, count) if count > 1 else [op]
-        return sum(map(price, parts)) if parts else math.inf
-
-    def next_step(op: Op) -> tuple[float, float]:
-        """Its gain, and its price."""
-        count = counts[op]
-        extra = cost(op, 2 * count) - cost(op, count) if count < _MOST_PARTS else math.inf
-        return noise(op, count) - noise(op, 2 * count), math.inf if math.isnan(extra) else max(
-            extra, 1e-9
-        )
+    def next_step(op: Op) -> _Step | None:
+        """To at least twice as many parts."""
+        now = counts[op]
+        for count in range(2 * now, _MOST_PARTS + 1):
+            if parts := staged_product(op, count):
+                before = (now > 1 and staged_product(op, now)) or [op]
+                extra = sum(map(price, parts)) - sum(map(price, before))
+                return _Step(count, noise(op, now) - noise(op, count), max(extra, 1e-9))
+        return None
 
     steps = {op: next_step(op) for op in noises}
     while excess > 0:
-        affordable = [op for op, step in steps.items() if step[0] > least and step[1] <= allowance]
-        if not affordable:
+        offers = [
+            (op, s) for op, s in steps.items() if s and s.gain > least and s.price <= allowance
+        ]
+        if not offers:
             break
-        best = max(affordable, key=lambda op: steps[op][0] / steps[op][1])
-        excess, allowance = excess - steps[best][0], allowance - steps[best][1]
-        counts[best] *= 2
-        steps[best] = next_step(best)
+        op, step = max(offers, key=lambda offer: offer[1].gain / offer[1].price)
+        excess, allowance, counts[op] = excess - step.gain, allowance - step.price, step.parts
+        steps[op] = next_step(op)
     return {op: count for op, count in counts.items() if count > 1}

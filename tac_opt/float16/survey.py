@@ -246,7 +246,8 @@ class Survey:
                 for risk in risks:
                     makers = [*filter(None, [uses.producer(risk.tensor)])]
                     readers = () if risk.kind == "running sum" else uses.readers(risk.tensor)
-                    yield Found(risk, [numbers[draft.sources(op)[0]] for op in (*makers, *readers)])
+                    ops = [risk.only] if risk.only else [*makers, *readers]
+                    yield Found(risk, [numbers[draft.sources(op)[0]] for op in ops])
 
             def digits(tensors: list[Tensor]) -> Iterable[Found]:
                 return placed(
@@ -281,11 +282,12 @@ class Survey:
             for op, noise in self._noises(form, unsafe, emulated.worst).items():
                 noises[op] = max(noise, noises.get(op, 0))
             if sum(noises.values()) < emulated.agreement.error**2 / _MOST_UNEXPLAINED:
+                noises = {}
                 break
             verdict = self._with_stages(Verdict(form, found, unsafe), noises, allowance)
         emulated = self._emulated(verdict.form, unsafe, feeds, TOLERANCE)
         verdict = verdict._replace(agreement=emulated.agreement if emulated else None)
-        return self._sparing_digits(verdict, feeds) if verdict.fails else verdict
+        return self._sparing_digits(verdict, feeds) if verdict.fails and not noises else verdict
 
     def _noises(self, form: Form, unsafe: list[Found], feed: Feed) -> dict[Op, float]:
         self._clock.report("Finding the layers that float16 hurts most")

@@ -1,5 +1,6 @@
 """Chooses the GPU's precision together with the plan."""
 
+import math
 from dataclasses import replace
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError
@@ -16,10 +17,15 @@ def search_precisions(request: Request, clock: Clock) -> Found:
     if request.float16 is None:
         return search_resizable(request, clock)
     plans, failures, precisions = list[Found](), [], allowed_precisions(request)
+    # Without samples, the model is run only once a plan would compute floats in float16. Under a
+    # time limit, there may be none left by then.
+    is_eager = bool(request.float16.survey.samples) or clock.remaining < math.inf
+    if is_eager and request.float16.devices(precisions[0]) - request.failures.keys():
+        request.float16.survey.verdict(request.rewrites is not None)
     for precision in precisions:
         share = clock if precision == precisions[-1] else clock.share(0.6)
         try:
-            plans.append(_search_at(replace(request, gpu_precision=precision), share))
+            plans.append(_search_at(replace(request, gpu_precision=precision), is_eager, share))
         except (InfeasibleError, TimeLimitError) as error:
             failures.append(error)
     if not plans:
@@ -56,16 +62,16 @@ def at_one_precision(request: Request, clock: Clock) -> Request:
     )
 
 
-def _search_at(request: Request, clock: Clock) -> Found:
-    """Without samples, the model is run only once a plan would compute floats in float16."""
+def _search_at(request: Request, is_eager: bool, clock: Clock) -> Found:
     assert request.float16 is not None
-    if not request.float16.survey.samples and request.forms.survey is None:
-        found = search_resizable(request, clock.share(0.5) if request.halving else clock)
-        if not halved_devices(found.instance, found.best):
+    survey, can_repair = request.float16.survey, request.rewrites is not None
+    if not (request.halving - request.failures.keys() or survey.samples):
+        return search_resizable(request, clock)
+    if not is_eager:
+        found = search_resizable(request, clock)
+        if not (halved_devices(found.instance, found.best) and survey.matters(can_repair)):
             return found
-        if not request.float16.survey.matters(request.rewrites is not None):
-            return found
-    return search_resizable(request.guarded(), clock)
+    return search_resizable(request.guarded() if survey.matters(can_repair) else request, clock)
 
 
 def halved_devices(instance: Instance, placed: Score) -> list[int]:

@@ -35,7 +35,7 @@ def test_plain_verify_passes_what_the_gpu_gets_wrong_and_says_what_it_checked(
     plain, real = (command("verify", model, file, *flags) for flags in ([], ["--on-devices"]))
     assert (plain.exit_code, real.exit_code) == (0, 1)
     assert "on the CPU only" in said(plain)
-    assert "Mismatch on the GPU of this machine, in float16" in said(real)
+    assert "Mismatch on the GPU of this machine, in float32" in said(real)
     assert "Verified" not in said(real)
     document = json.loads(command("verify", model, file, "--on-devices", "--json", "-").stdout)
     assert (document["ok"], document["fault"]["name"]) == (False, "neg5")

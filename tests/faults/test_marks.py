@@ -65,7 +65,7 @@ def assert_same_on_the_cpu(model, file, inputs=None):
 @pytest.mark.parametrize("settings", [{}, {"devices": "GPU"}, {"runtime": "mediapipe"}])
 def test_deeplab_keeps_its_one_subgraph_and_its_arithmetic_on_the_gpu(settings, file):
     model = real_model("deeplabv3_f32")
-    plan = deployed(model, file, **settings).plan
+    plan = deployed(model, file, gpu_precision="float16", **settings).plan
     assert len(read_model(file).subgraphs) == 1
     assert {op.device for op in plan.ops if op.type.endswith("CONV_2D")} == {"GPU"}
 

@@ -125,7 +125,8 @@ def test_a_file_that_cannot_use_the_gpu_gives_the_true_factor_and_cause(tmp_path
         x = graph.conv(x, 32)
     graph.op("WHERE", graph.input((4,), "bool"), shape=(1, 1), dtype="int64")
     model, file = graph.save(tmp_path), tmp_path / "a.tflite"
-    one, separate = (tac_opt.solve(model, devices="GPU", deploy=path) for path in (file, None))
+    settings = {"devices": "GPU", "gpu_precision": "float32"}
+    one, separate = (tac_opt.solve(model, deploy=path, **settings) for path in (file, None))
     factor = one.cost.total / separate.cost.total
     text = said(command("solve", model, "--devices", "GPU", "--deploy", file))
     assert factor > 2

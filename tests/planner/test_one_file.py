@@ -28,12 +28,13 @@ def split(tmp_path):
 
 
 def test_the_gpu_gets_its_best_single_partition_and_the_report_prices_that(split, file):
-    separate, plan = (tac_opt.solve(split, devices="GPU", deploy=own) for own in (None, file))
+    settings = {"devices": "GPU", "gpu_precision": "float32"}
+    separate, plan = (tac_opt.solve(split, deploy=own, **settings) for own in (None, file))
     assert (separate.partitions, plan.partitions) == ({"GPU": 2}, {"GPU": 1})
     assert [op.device for op in plan.ops] == ["GPU"] * 2 + ["CPU"] * 4  # not the largest group
     assert plan.status == "optimal"
     assert plan.deploy.cost_of_one_file == pytest.approx(plan.cost.total - separate.cost.total)
-    capped = tac_opt.solve(split, devices="GPU", max_partitions=1)
+    capped = tac_opt.solve(split, max_partitions=1, **settings)
     price = sum(mark.cost for mark in plan.deploy.marks)
     assert price > 0
     assert plan.cost.total == pytest.approx(capped.cost.total + price)

@@ -60,6 +60,7 @@ def test_the_cost_of_one_file_is_measured_from_the_optimum_for_separate_ones(
     random, file = Random(seed), tmp_path / "fast.tflite"
     model = branching_graph(random, tmp_path, 8)
     settings = {"overrides": FREE_GPU, "devices": "GPU", "pins": [f"index:{seed % 4 + 2}=CPU"]}
+    settings["gpu_precision"] = "float32"
     one, separate = (tac_opt.solve(model, deploy=path, **settings) for path in (file, None))
     assert one.deploy.cost_of_one_file == pytest.approx(one.cost.total - separate.cost.total)
 

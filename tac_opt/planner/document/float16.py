@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from tac_opt.base import Clock, TacOptError, first_few, plural, shorten
+from tac_opt.formulation.cost_sources import cost_sources
 from tac_opt.formulation.request import Request
+from tac_opt.placement import launch_costs
 from tac_opt.planner.precision import halved_devices
 from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import Float16Report, TensorAtRisk
@@ -84,14 +86,19 @@ def _tensors(found: Found, verdict: "Verdict", halved: list[int]) -> Iterator[Te
 
 
 def total_in_float16(found: Found, clock: Clock) -> float | None:
-    """What the plan would cost if samples showed float16 to be safe as it is, if that is less."""
-    request = found.instance.request
+    """What the plan might cost if samples showed float16 to be safe as it is, if that is less."""
+    instance, placed, request = found.instance, found.best, found.instance.request
     assert request.float16 is not None
-    is_open = not (request.float16.asked or request.float16.survey.samples or request.precision)
-    if request.gpu_precision == "float16" or not is_open or clock.expired:
+    is_open = not (request.float16.asked or request.float16.survey.samples or request.throughput)
+    if request.gpu_precision == "float16" or not is_open:
         return None
-    clock.report("Pricing float16")
-    with suppress(TacOptError), clock.stoppable():
-        total = search(replace(request, gpu_precision="float16"), clock).best.objective
-        return round(total, 3) if total < found.best.objective else None
-    return None
+    total, gpus = placed.total, request.float16.switchable - request.failures.keys()
+    paid = instance.problem.op_costs.paid(placed.sites)
+    homes, sources = instance.problem.site_devices[placed.sites], cost_sources(request)
+    total -= sum(paid[homes == gpu].sum() * (1 - 1 / sources[gpu].slowdown) for gpu in gpus)
+    launches = launch_costs(instance.problem)
+    if not placed.partitions and any(launches[gpu] < total for gpu in gpus) and not clock.expired:
+        clock.report("Pricing float16")
+        with suppress(TacOptError), clock.stoppable():
+            total = search(replace(request, gpu_precision="float16"), clock).best.total
+    return round(float(total), 3) if total < placed.total else None
