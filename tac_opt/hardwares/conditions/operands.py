@@ -1,7 +1,7 @@
 """What checks read from an op. A malformed op gets an answer too."""
 
 from tac_opt.graph.op_types import REDUCTIONS
-from tac_opt.model import Op, Tensor
+from tac_opt.model import DTYPE_BITS, Op, Tensor
 
 _NAMING_AXES = REDUCTIONS | {"ARG_MAX", "ARG_MIN", "CUMSUM", "REVERSE_V2"}
 
@@ -25,6 +25,17 @@ def result_shape(op: Op) -> tuple[int, ...]:
 def as_image(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A GPU's batch, height, width and channels: the first axis is always the batch."""
     return (*(shape[:1] or (1,)), *[1] * (4 - max(len(shape), 1)), *shape[1:])
+
+
+def stored_dtype(tensor: Tensor | None) -> str | None:
+    """The type that the file holds, even if the device has widened it."""
+    return min(tensor.annotations & DTYPE_BITS.keys(), default=tensor.dtype) if tensor else None
+
+
+def ends_in_width(op: Op) -> bool:
+    """Whether the input's last size is the weights' width. A GPU reads a vector as a batch."""
+    shape = input_shape(op)
+    return input_shape(op, 1)[-1:] == (shape[-1] if len(shape) > 1 else 1,)
 
 
 def working_axes(op: Op) -> tuple[set[int], int]:
