@@ -32,11 +32,22 @@ class Phone:
     qualcomm: str | None = None
     chip: str | None = None
     older_gpu: str | None = None  # USC's phone with a GPU of the same maker
+    gpu_keys: str = ""  # lines of TOML, for figures that are published and not fitted
 
 
 S25 = "Samsung Galaxy S25"
+# The nearest Adreno with times in both precisions.
+_ADRENO_FLOAT32 = "float32_slowdown = 1.7  # times on a Galaxy S26, in john-rocky/edge-compat\n"
 PHONES = [
-    Phone("galaxy-s25", "A Samsung Galaxy S25", "Galaxy S25 Ultra", S25, "SM8750", "pixel4"),
+    Phone(
+        "galaxy-s25",
+        "A Samsung Galaxy S25",
+        "Galaxy S25 Ultra",
+        S25,
+        "SM8750",
+        "pixel4",
+        _ADRENO_FLOAT32,
+    ),
     Phone("pixel-9", "A Google Pixel 9 Pro", "Pixel 9 Pro", older_gpu="s10"),
     Phone("galaxy-s22", "A Snapdragon Galaxy S22", None, "Samsung Galaxy S22 5G", "SM8450"),
     Phone("galaxy-s24", "A Snapdragon Galaxy S24", None, "Samsung Galaxy S24", "SM8650"),
@@ -107,7 +118,8 @@ def fit_phone(phone: Phone, tables: Path, data: list[Timing], cpu: Device | None
         cpu = replace(cpu, median_error=None, borrowed=cpu_speedup(tables, phone.qualcomm, S25))
     devices = [cpu]
     if phone.google:
-        devices.insert(0, device("GPU", priors.gpu_priors(tables, phone.older_gpu), cpu))
+        gpu = device("GPU", priors.gpu_priors(tables, phone.older_gpu), cpu)
+        devices.insert(0, replace(gpu, published=phone.gpu_keys))
     if phone.qualcomm:
         least = least_npu_time(tables, phone.qualcomm)
         devices.insert(0, device("NPU", priors.npu_priors(least), cpu))

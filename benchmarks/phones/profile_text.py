@@ -40,7 +40,7 @@ rewrites = [
   "CopyRepeatedInput", "UnfuseActivation", "SpreadConstant", "SelectToSelectV2", "OneHotToSelect",
   "SingleConcatToReshape", "ReverseThenSlice", "PlainCumsum", "PowToMul", "UnrollPrelu",
   "ClampSoftmax", "ScaleSoftmax", "PlainPointwiseConv", "RowsAsBatch", "SplitWeights",
-  "ConstantToRight", "MirrorPadToGather",
+  "ConstantToRight", "MirrorPadToGather", "GuardLog",
   "WeightsToFloat16", "WeightsToFloat",
 ]
 delegate_partitions = 1  # the accelerator keeps its largest group
@@ -59,7 +59,9 @@ rewrites = [
   "FlattenGather", "GatherNdToGather", "BoolsAsFloats", "BroadcastToTile", "TileMatmulBatches",
   "FlattenBias", "UnrollAddN", "FullyConnectedToMatmul", "WeightsToFloat16", "WeightsToFloat",
   "UnrollSplit", "ReverseThenSlice", "CropTransposeConv", "SelectToSelectV2", "PlainCumsum",
-  "UnfuseActivation", "RowsAsBatch", "BroadcastOperands",
+  "UnfuseActivation", "RowsAsBatch", "BroadcastOperands", "CastThroughInt32", "CastToNotEqual",
+  "PadInputChannels", "DropIdleBound", "GatherBlocks", "CopyBeforeReshape", "SpreadFactor",
+  "CopyPaddedInput", "PadToConcat", "RepeatChannels", "SliceToGather",
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed
@@ -80,6 +82,7 @@ class Device:
     networks: int = 0
     median_error: float | None = None
     borrowed: tuple[float, int] | None = None  # its speed over the S25's, and of how many networks
+    published: str = ""  # further lines of its table, each with its source
 
 
 def profile_text(description: str, chip: str | None, devices: list[Device]) -> str:
@@ -104,7 +107,7 @@ def _table(device: Device, chip: str | None) -> str:
         else ""
     )
     text += f"\n# Fitted to {device.networks} networks: {source}.\n[devices.{device.name}]\n"
-    text += _SETTINGS[device.name].format(chip=chip)
+    text += _SETTINGS[device.name].format(chip=chip) + device.published
     if device.borrowed:
         speedup, count = device.borrowed
         how = f"the median of {count} networks that Qualcomm timed on both CPUs"

@@ -7,6 +7,7 @@ import numpy as np
 
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import PRODUCTS, RELU, RELU6
+from tac_opt.graph.signs import positivity
 from tac_opt.graph.use_def import UseDef
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
 
@@ -22,6 +23,10 @@ FLOODED = "flooded"  # a product of values among which a constant has put infini
 SUMMED = "summed"  # a product that an ADD reads
 REJOINED = "rejoined"  # a piece of a split, in an op that reads nothing but such pieces
 FOLDED_BACK = "folded back"  # a product whose rows a RESHAPE made, and the next one undoes
+POSITIVE = "positive"  # read by a LOG, and never zero
+GUARDED = "guarded"  # a LOG whose value at zero does not show
+COPIED = "copied"  # by a QUANTIZE that changes nothing
+SHIFTED = "shifted"  # a float sum with a constant of several values, which a MUL reads
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
@@ -62,6 +67,10 @@ def annotate(model: Model) -> None:
                     _add(SUMMED, op.outputs[:1])
                 if _is_folded_back(op, uses):
                     _add(FOLDED_BACK, op.outputs[:1])
+            elif op.type == "ADD" and _is_shifted(op, uses):
+                _add(SHIFTED, op.outputs)
+            elif op.type == "QUANTIZE" and op.operands[0].encoding == op.outputs[0].encoding:
+                _add(COPIED, op.outputs)
             if op.type in _COPY_INTEGERS and _rescales(op):
                 _add(RESCALED, op.outputs)
         _add(EXPOSED, (tensor for tensor in graph.outputs if tensor.annotations & PADDED))
@@ -69,6 +78,9 @@ def annotate(model: Model) -> None:
             _add(REJOINED, _rejoined_pieces(uses))
         if "MAX_POOL_2D" in types:
             _add(SUNKEN, _sunken_pools(graph, uses))
+        if logs := [op for op in uses.ops if op.type == "LOG" and op.outputs]:
+            _add(POSITIVE, filter(positivity(uses), (log.operands[0] for log in logs)))
+            _add(GUARDED, (log.outputs[0] for log in logs if _is_guarded(log, uses)))
         if "SOFTMAX" in types:
             _add(MASKED, _masks(graph))
         if not types.isdisjoint(PRODUCTS):
@@ -100,6 +112,26 @@ def _is_folded_back(product: Op, uses: UseDef) -> bool:
     shape = cutting.operands[0].shape
     undone = (t.shape for op in uses.readers(result) if op.type == "RESHAPE" for t in op.outputs)
     return shape[-1:] != rows.shape[-1:] and shape in undone
+
+
+def _is_shifted(addition: Op, uses: UseDef) -> bool:
+    result = addition.outputs[0]
+    if not result.dtype.startswith("float") or addition.activation:
+        return False
+    has_offsets = any(tensor.is_constant and tensor.elements > 1 for tensor in addition.operands)
+    return has_offsets and any(reader.type == "MUL" for reader in uses.readers(result))
+
+
+def _is_guarded(log: Op, uses: UseDef) -> bool:
+    """Its result saturates, or is read only as in LOG(x) / SIGN(x)."""
+    result = log.outputs[0]
+
+    def divides_by_sign(op: Op) -> bool:
+        divisor = uses.producer(op.operands[-1]) if op.type == "DIV" else None
+        return bool(divisor and divisor.type == "SIGN" and divisor.operands == log.operands)
+
+    is_inner = result not in uses.outputs
+    return result.is_quantized or (is_inner and all(map(divides_by_sign, uses.readers(result))))
 
 
 def _rescales(op: Op) -> bool:

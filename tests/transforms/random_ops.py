@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tac_opt.graph.annotations import MASKED, VALUE_PADDED
+from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.transforms.rewrites import BUILT_IN
 
@@ -447,7 +448,55 @@ def mirroring(draw, g):
     g.op("MIRROR_PAD", x, Tensor.constant("paddings", rows), shape=shape, mode=mode)
 
 
+def cast(source, target):
+    def build(draw, g):
+        x = g.input(draw(shapes()), draw(st.sampled_from(source)))
+        x.quantization = None
+        g.op("CAST", x, dtype=target)
+
+    return build
+
+
+def lopsided_clamp(draw, g):
+    dtype, least = draw(st.sampled_from([("int8", -128), ("uint8", 0)]))
+    code, low, high = draw(st.sampled_from([(3, -2, 4), (3, 0, 8), (2, 0, 4), (2, -3, 0.5)]))
+    scale = (high - low) / 255
+    x, scaling = g.input(draw(shapes(4)), dtype), Quantization.of(scale, least - round(low / scale))
+    if draw(st.booleans()):
+        return g.conv(x, 4, quantization=scaling, fused_activation_function=code)
+    x.quantization = draw(st.sampled_from([scaling, x.quantization][: 1 + (code == 3)]))
+    return g.op(CLAMPS[code].op_type, x, quantization=scaling)
+
+
+def gathered_rows(draw, g):
+    x = g.input(draw(shapes(2, 3)), draw(DTYPES))
+    at = indices_into(draw, g, x.shape[-2:-1], draw(shapes(1, 2)))
+    g.op("GATHER", x, at, shape=(*x.shape[:-2], *at.shape, x.shape[-1]), axis=len(x.shape) - 2)
+
+
+def sliced_columns(draw, g):
+    x = g.input((*draw(shapes(most=3)), 5), draw(DTYPES))
+    begin = (*[0] * (len(x.shape) - 1), draw(st.integers(0, 2)))
+    shape = (*x.shape[:-1], draw(st.integers(1, 3)))
+    g.op("SLICE", x, g.ints(*begin), g.ints(*shape), shape=shape)
+
+
+def flattened_rank_five(draw, g):
+    x = g.input(draw(shapes(5, 5)), draw(st.sampled_from(["int8", "int16"])))
+    g.op("RESHAPE", x, g.ints(x.elements), shape=[x.elements])
+
+
 CASES = {
+    "CastThroughInt32": cast(["uint8"], "float32"),
+    "CastToNotEqual": cast(["float32", "int32"], "bool"),
+    # The first random value is positive. Below zero, a GPU need not give NaN.
+    "GuardLog": lambda draw, g: g.op("LOG", g.input([1] * draw(st.integers(0, 4)))),
+    "SpreadFactor": lambda draw, g: g.op("MUL", g.input((3, *draw(shapes(most=3)))), g.weights(())),
+    "SliceToGather": sliced_columns,
+    "DropIdleBound": lopsided_clamp,
+    "GatherBlocks": gathered_rows,
+    "CopyBeforeReshape": flattened_rank_five,
+    "PadInputChannels": lambda draw, g: g.conv(g.input(draw(shapes(4))), 3),
     "ConstantToRight": constant_on_the_left,
     "MirrorPadToGather": mirroring,
     "CopyRepeatedInput": repeating,

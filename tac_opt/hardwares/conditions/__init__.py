@@ -1,9 +1,17 @@
 """The checks that rules name, because they relate several operands or options to each other."""
 
-from tac_opt.hardwares.conditions import ethos, general, gpu, gpu_faults, hexagon, micro
+from tac_opt.hardwares.conditions import (
+    ethos,
+    general,
+    gpu,
+    gpu_faults,
+    hexagon,
+    hexagon_results,
+    micro,
+)
 from tac_opt.hardwares.conditions.operands import activations
 from tac_opt.hardwares.conditions.registry import CHECKS, Condition, Refusal
 
 # Importing a module of checks registers them.
 __all__ = ["CHECKS", "Condition", "Refusal", "activations"]
-__all__ += ["ethos", "general", "gpu", "gpu_faults", "hexagon", "micro"]
+__all__ += ["ethos", "general", "gpu", "gpu_faults", "hexagon", "hexagon_results", "micro"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.graph.annotations import LEAST_FLOAT, MASKED
+from tac_opt.graph.annotations import GUARDED, LEAST_FLOAT, MASKED, POSITIVE
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Tensor
@@ -122,6 +122,17 @@ def UnrollAddN(op: Op) -> Built:
     return ending_in(ops, op.outputs[0]) if ops else "it has one input"
 
 
+@rewrite("LOG", unless=_not_float)
+def GuardLog(op: Op) -> Built:
+    """LOG(x) -> LOG(x) / SIGN(x), which makes minus infinity of any negative value at zero."""
+    x, output = op.operands[0], op.outputs[0]
+    if GUARDED in output.annotations:
+        return "its value at zero does not show"
+    log = replace(like(output, "unguarded"), annotations=frozenset({GUARDED}))
+    sign = like(output, "sign")
+    return [make("LOG", [x], log), make("SIGN", [x], sign), make("DIV", (log, sign), output)]
+
+
 @rewrite("ARG_MIN")
 def ArgMinToArgMax(op: Op) -> Built:
     """ARG_MIN(x) -> ARG_MAX(NEG(x))."""
@@ -142,6 +153,7 @@ def _not_plain_rows(op: Op) -> str | None:
 def UnrollLogSoftmax(op: Op) -> Built:
     """LOG_SOFTMAX(x) -> y - LOG(SUM(EXP(y))), where y = x - REDUCE_MAX(x)."""
     peak, shifted, grown, total = _exponentials(op)
+    total.outputs[0].annotations = frozenset({POSITIVE})
     log = make("LOG", total.outputs, like(total.outputs[0], "log"))
     result = make("SUB", (*shifted.outputs, *log.outputs), op.outputs[0])
     return [peak, shifted, grown, total, log, result]

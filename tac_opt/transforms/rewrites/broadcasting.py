@@ -99,11 +99,26 @@ def SpreadConstant(op: Op) -> Built:
     plain = (t for t in op.operands if t.dtype in ("int32", "bool") and not t.is_quantized)
     if not (singles := [tensor for tensor in plain if tensor.is_readable and tensor.elements == 1]):
         return "it has no constant of one int32 or boolean"
+    return _spread(op, singles)
+
+
+@rewrite("MUL")
+def SpreadFactor(op: Op) -> Built:
+    """A MUL by one float -> the same with that float along the last axis."""
+    floats = (t for t in op.operands if t.dtype == "float32" and t.elements == 1)
+    singles = [tensor for tensor in floats if tensor.packed.is_readable]
+    if not singles or any(tensor.packed.is_quantized for tensor in singles):
+        return "it has no constant of one float"
+    return _spread(op, singles)
+
+
+def _spread(op: Op, singles: list[Tensor]) -> Built:
     if op.outputs[0].dynamic or max(sizes := op.outputs[0].sizes, default=0) <= 1:
         return "its result has no fixed size above 1"
     axis = max(axis for axis, size in enumerate(sizes) if size > 1)
     shape, name = resized((1,) * len(sizes), {axis: sizes[axis]}), f"{op.name}/spread"
-    spread = {t: Tensor.constant(name, np.full(shape, t.values().flat[0])) for t in singles}
+    values = {t: np.full(shape, t.packed.values().flat[0], t.dtype) for t in singles}
+    spread = {tensor: Tensor.constant(name, each) for tensor, each in values.items()}
     return [remake(op, op.with_tensors(spread).inputs, op.outputs)]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.graph.annotations import COPIED
 from tac_opt.graph.op_types import CLAMPS
 from tac_opt.model import Op, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
@@ -37,6 +38,18 @@ def CopyRepeatedInput(op: Op) -> Built:
         if tensor and not tensor.is_constant and tensor in op.inputs[:position]:
             inputs[position] = emit(ops, copy_op(tensor, like(tensor, f"{position}_for_{op.name}")))
     return [*ops, replace(op, inputs=tuple(inputs), index=-1)]
+
+
+@rewrite("RESHAPE")
+def CopyBeforeReshape(op: Op) -> Built:
+    """A quantized RESHAPE from rank 5 -> the same on a copy, which no other device has written."""
+    data = op.operands[0]
+    if len(data.shape) != 5 or not data.is_quantized or data.is_constant:
+        return "its input is not computed, quantized and of rank 5"
+    if COPIED in data.annotations or data.scale_count > 1:
+        return "its input is a copy, or is quantized per channel"
+    copy = replace(like(data, f"for_{op.name}"), annotations=frozenset({COPIED}))
+    return [copy_op(data, copy), replace(op, inputs=(copy, *op.inputs[1:]), index=-1)]
 
 
 @rewrite("ADD", "DIV", "MUL", "SUB", "FULLY_CONNECTED", "TRANSPOSE_CONV")

@@ -12,7 +12,7 @@ from tac_opt.transforms.axes import plain_axis, product, resized
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
 from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
 from tac_opt.transforms.versions import make, remake
-from tac_opt.transforms.windows import window_op
+from tac_opt.transforms.windows import window_of, window_op
 
 
 def _unusable_indices(op: Op) -> str | None:
@@ -52,6 +52,30 @@ def FlattenGather(op: Op) -> Built:
         return "its indices are a vector of int32"
     flat = reshaped(_in_int32(indices, ops), lambda s: (product(s),), ops)
     return _gather(data, flat, axis, op.outputs[0], ops)
+
+
+@rewrite("GATHER", unless=_unusable_indices)
+def GatherBlocks(op: Op) -> Built:
+    """A GATHER along the last axis but one -> one along the second of four, between RESHAPEs."""
+    (data, indices), ops = op.operands[:2], list[Op]()
+    axis = plain_axis(op.options.get("axis", 0), len(data.shape))
+    if axis != len(data.shape) - 2 or op.options.get("batch_dims"):
+        return "it is not along the last axis but one, or gathers batch by batch"
+    if op.outputs[0].sizes != data.sizes[:-2] + indices.sizes + data.sizes[-1:]:
+        return "its shapes are not recorded"
+    blocks = reshaped(data, lambda shape: (product(shape[:-2]), shape[-2], 1, shape[-1]), ops)
+    flat = reshaped(_in_int32(indices, ops), lambda shape: (product(shape),), ops)
+    return _gather(blocks, flat, 1, op.outputs[0], ops)
+
+
+@rewrite("SLICE", "STRIDED_SLICE", unless=unreshapable_ends)
+def SliceToGather(op: Op) -> Built:
+    """A slice along one axis -> a GATHER at constant indices."""
+    data, output, window = op.operands[0], op.outputs[0], window_of(op)
+    if window is None or len(window) != 1 or data.encoding[2] != output.encoding[2]:
+        return "it does not cut one axis at fixed positions, or it rescales"
+    ((axis, positions),) = window.items()
+    return _gather(data, integers(output, "positions", positions), axis, output, [])
 
 
 def unusable_coordinates(op: Op) -> str | None:

@@ -17,6 +17,8 @@ from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import sliced, window_op
 
+FEW_CHANNELS = 4  # up to which Qualcomm's NPU has float convolutions of another kind
+
 
 def _zero_bias(data: Tensor, weights: Tensor) -> Tensor:
     name, channels = f"{weights.name}/zero_bias", weights.shape[0]
@@ -114,6 +116,35 @@ def _ungrouped(weights: Tensor, channels: int) -> Tensor:
 
     dense = like(weights, "ungrouped", lambda shape: (*shape[:3], channels))
     return replace(dense, data=Buffer.lazy(dense.nbytes, spread))
+
+
+@rewrite("CONV_2D")
+def PadInputChannels(op: Op) -> Built:
+    """A float CONV_2D over up to 4 channels -> one over 8, with zeros in its input and weights."""
+    data, weights = op.operands[0], op.input(1)
+    if weights is None or any(t.dtype != "float32" for t in (data, weights, op.outputs[0])):
+        return "it is not a float32 convolution"
+    if len(data.shape) != 4 or len(weights.shape) != 4 or data.sizes[3:] != weights.shape[3:]:
+        return "its shapes are not recorded, or it has groups"
+    if not 0 < data.shape[3] <= FEW_CHANNELS:
+        return f"it has more than {FEW_CHANNELS} channels"
+    ops: list[Op] = []
+    inputs = [_with_channels(t, 2 * FEW_CHANNELS, f"for_{op.name}", ops) for t in (data, weights)]
+    return [*ops, replace(op, inputs=(*inputs, *op.inputs[2:]), index=-1)]
+
+
+def _with_channels(tensor: Tensor, count: int, role: str, ops: list[Op]) -> Tensor:
+    amounts = np.array([[0, 0]] * 3 + [[0, count - tensor.shape[3]]], np.int32)
+    wide = like(tensor, role, lambda shape: (*shape[:3], count))
+    source = tensor.packed
+    if not source.is_readable or source.is_quantized:
+        return emit(
+            ops, make("PAD", (tensor, Tensor.constant(f"{wide.name}/amounts", amounts)), wide)
+        )
+    wide.data = Buffer.lazy(
+        wide.nbytes, lambda: np.pad(source.values(), amounts).astype(np.float32)
+    )
+    return wide
 
 
 @rewrite("TRANSPOSE_CONV")
