@@ -61,7 +61,7 @@ rewrites = [
   "UnrollSplit", "ReverseThenSlice", "CropTransposeConv", "SelectToSelectV2", "PlainCumsum",
   "UnfuseActivation", "RowsAsBatch", "BroadcastOperands", "CastThroughInt32", "CastToNotEqual",
   "PadInputChannels", "DropIdleBound", "GatherBlocks", "CopyBeforeReshape", "SpreadFactor",
-  "CopyPaddedInput", "PadToConcat", "RepeatChannels", "SliceToGather",
+  "CopyPaddedInput", "PadToConcat", "RepeatChannels", "SliceFromTheEnd", "UnrollSplitV",
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed

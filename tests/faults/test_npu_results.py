@@ -14,6 +14,7 @@ from tac_opt.runtime.targets.job import feed_of, make_job
 from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph
 from tests.resources import require, require_qualcomm
+from tests.transforms.random_ops import several
 
 pytestmark = pytest.mark.slow
 ON_NPU = {"devices": "NPU", "overrides": {"CPU.op_cost_scale": 1e6}, "check": False}
@@ -95,7 +96,9 @@ def padded(amounts, dtype, pool=None):
         x = g.fed((1, 4, 4, 8), dtype)
         shape = (np.sum(amounts, 1) + x.shape).tolist()
         y = g.op("PAD", x, Tensor.constant("amounts", np.int32(amounts)), shape=shape)
-        window = {"filter_height": 2, "filter_width": 2, "stride_h": 1, "stride_w": 1}
+        window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1}
+        if pool == "MAX_POOL_2D":
+            window |= {"padding": 1, "shape": (1, shape[1] - 2, shape[2] - 2, 8)}
         return g.op(pool, y, **window) if pool else y
 
     return add
@@ -115,6 +118,15 @@ def long_strides(g):
 
 def first_quarter(g):
     g.op("SLICE", g.fed((17, 8)), g.ints(0, 0), g.ints(17, 2), shape=(17, 2))
+
+
+def unpacked(g):
+    several(g, "UNPACK", (x := g.fed((17, 4)),), [(17,)] * 4, x, num=4, axis=1)
+
+
+def quartered(g):
+    x = g.fed((1, 17, 16), "int8")
+    several(g, "SPLIT", (g.ints(2), x), [(1, 17, 4)] * 4, x, num_splits=4)
 
 
 def floor_divided(g):
@@ -147,10 +159,12 @@ KEPT = {
     "int16 from rank 5": flattened("int16"),
     "shifted and scaled": normalized,
     "a padded average": padded([[0, 0], [1, 1], [1, 1], [0, 0]], "int8", "AVERAGE_POOL_2D"),
-    "a padded maximum": padded([[0, 0], [2, 2], [2, 2], [0, 0]], "int8", "MAX_POOL_2D"),
+    "a padded maximum": padded([[0, 0], [2, 1], [2, 1], [0, 0]], "int8", "MAX_POOL_2D"),
     "padded corners": padded([[0, 0], [1, 1], [0, 0], [0, 1]], "int8"),
     "multiplied channels": multiplied_channels,
     "the first quarter": first_quarter,
+    "unpacked boxes": unpacked,
+    "split in four": quartered,
     "four coordinates": at_coordinates((7, 3, 7, 7), (9, 1, 9)),
 }
 REFUSED = {

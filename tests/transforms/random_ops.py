@@ -476,9 +476,8 @@ def gathered_rows(draw, g):
 
 def sliced_columns(draw, g):
     x = g.input((*draw(shapes(most=3)), 5), draw(DTYPES))
-    begin = (*[0] * (len(x.shape) - 1), draw(st.integers(0, 2)))
     shape = (*x.shape[:-1], draw(st.integers(1, 3)))
-    g.op("SLICE", x, g.ints(*begin), g.ints(*shape), shape=shape)
+    g.op("SLICE", x, g.ints(*[0] * len(shape)), g.ints(*shape), shape=shape)
 
 
 def flattened_rank_five(draw, g):
@@ -492,7 +491,7 @@ CASES = {
     # The first random value is positive. Below zero, a GPU need not give NaN.
     "GuardLog": lambda draw, g: g.op("LOG", g.input([1] * draw(st.integers(0, 4)))),
     "SpreadFactor": lambda draw, g: g.op("MUL", g.input((3, *draw(shapes(most=3)))), g.weights(())),
-    "SliceToGather": sliced_columns,
+    "SliceFromTheEnd": sliced_columns,
     "DropIdleBound": lopsided_clamp,
     "GatherBlocks": gathered_rows,
     "CopyBeforeReshape": flattened_rank_five,

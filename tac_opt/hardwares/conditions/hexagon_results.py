@@ -131,11 +131,15 @@ def hexagon_depthwise_strides(op: Op) -> bool:
     return not (is_float and is_wide and min(op.strides) > 2)
 
 
-@miscomputation("misread the last row of a slice of the first quarter", "use GATHER")
+@miscomputation(
+    "misread the last row of the first quarter of the last axis", "reverse that axis first"
+)
 def hexagon_first_quarter(op: Op) -> bool:
     """Where that row is the only one beyond a multiple of 8."""
-    *outer, size = input_shape(op) or (0,)
+    *outer, size = input_shape(op, int(op.type == "SPLIT")) or (0,)
     rows, (quarter, rest) = math.prod(outer), divmod(size, 4)
     if rest or quarter not in _SHORT_QUARTERS or rows == 1 or rows % _TILE_ROWS != 1:
         return True
-    return window_of(op) != {len(outer): range(quarter)}
+    if op.type.endswith("SLICE"):
+        return window_of(op) != {len(outer): range(quarter)}
+    return working_axes(op)[0] != {len(outer)} or math.prod(result_shape(op)) != rows * quarter

@@ -12,7 +12,7 @@ from tac_opt.transforms.axes import plain_axis, product, resized
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
 from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
 from tac_opt.transforms.versions import make, remake
-from tac_opt.transforms.windows import window_of, window_op
+from tac_opt.transforms.windows import sliced, window_of, window_op
 
 
 def _unusable_indices(op: Op) -> str | None:
@@ -69,13 +69,24 @@ def GatherBlocks(op: Op) -> Built:
 
 
 @rewrite("SLICE", "STRIDED_SLICE", unless=unreshapable_ends)
-def SliceToGather(op: Op) -> Built:
-    """A slice along one axis -> a GATHER at constant indices."""
-    data, output, window = op.operands[0], op.outputs[0], window_of(op)
-    if window is None or len(window) != 1 or data.encoding[2] != output.encoding[2]:
-        return "it does not cut one axis at fixed positions, or it rescales"
-    ((axis, positions),) = window.items()
-    return _gather(data, integers(output, "positions", positions), axis, output, [])
+def SliceFromTheEnd(op: Op) -> Built:
+    """A slice of the start of the last axis -> one of its end, between REVERSE_V2s."""
+    data, output, window, ops = op.operands[0], op.outputs[0], window_of(op), list[Op]()
+    axis = len(data.shape) - 1
+    if not window or window != {axis: range(len(window.get(axis, ())))}:
+        return "it does not take just the start of the last axis"
+    if data.encoding[2] != output.encoding[2]:
+        return "its tensors are quantized differently"
+
+    def mirrored(x: Tensor) -> Tensor:
+        result = like(x, f"mirrored_for_{op.name}")
+        return emit(ops, make("REVERSE_V2", (x, integers(result, "axes", [axis])), result))
+
+    size, count = data.shape[axis], len(window[axis])
+    end = emit(ops, sliced(mirrored(data), {axis: range(size - count, size)}, "end"))
+    if count > 1:
+        mirrored(end)
+    return ending_in(ops, output)
 
 
 def unusable_coordinates(op: Op) -> str | None:
