@@ -89,7 +89,7 @@ def of_constants_alone(g):
 @pytest.mark.parametrize(
     ("add", "has_a_form"),
     [
-        (dilated_over_few_channels, False),
+        (dilated_over_few_channels, True),
         (dilated_and_strided, False),
         (transposed_from_an_odd_size, True),
         (bounded_by_bytes, True),

@@ -1,9 +1,15 @@
 """Checks for ops that Qualcomm's compiler builds, and that its emulation of the NPU gets wrong."""
 
 import math
+from dataclasses import replace
 
 from tac_opt.graph.annotations import COPIED, PADDED, SHIFTED
-from tac_opt.hardwares.conditions.operands import input_shape, result_shape, working_axes
+from tac_opt.hardwares.conditions.operands import (
+    activations,
+    input_shape,
+    result_shape,
+    working_axes,
+)
 from tac_opt.hardwares.conditions.registry import miscomputation
 from tac_opt.model import Op
 from tac_opt.transforms.rewrites.clamps import lone_bound
@@ -141,5 +147,7 @@ def hexagon_first_quarter(op: Op) -> bool:
     if rest or quarter not in _SHORT_QUARTERS or rows == 1 or rows % _TILE_ROWS != 1:
         return True
     if op.type.endswith("SLICE"):
-        return window_of(op) != {len(outer): range(quarter)}
+        # The compiler takes open sizes as they are stored.
+        closed = op.with_tensors({t: replace(t, shape_signature=()) for t in activations(op)})
+        return window_of(closed) != {len(outer): range(quarter)}
     return working_axes(op)[0] != {len(outer)} or math.prod(result_shape(op)) != rows * quarter
