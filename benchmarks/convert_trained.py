@@ -79,9 +79,9 @@ def text(name, kind=hub.AutoModel, tokens=TOKENS, result=lambda output: output[0
     return build
 
 
-def vision(name, kind=hub.AutoModel):
+def vision(name, output=0):
     def build(folder):
-        network = Called(kind.from_pretrained(name), lambda n, pixels: n(pixels)[0])
+        network = Called(hub.AutoModel.from_pretrained(name), lambda n, pixels: n(pixels)[output])
         return network, photos(folder, SEEN + UNSEEN)
 
     return build
@@ -120,6 +120,7 @@ MODELS = {
     "flan_t5_encoder": text("google/flan-t5-small", hub.T5EncoderModel),
     "distilgpt2": text("distilbert/distilgpt2", hub.AutoModelForCausalLM, 32),
     "dinov2_small": vision("facebook/dinov2-small"),
+    "dinov2_embedding": vision("facebook/dinov2-small", "pooler_output"),
     "resnet18": resnet18,
     "whisper_tiny_encoder": whisper,
     "t5_encoder": text("google-t5/t5-small", hub.T5EncoderModel),

@@ -1,5 +1,7 @@
 """How each op's results scale with its float operands."""
 
+import math
+
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import MOVING, PRODUCTS
 from tac_opt.model import Op, Tensor
@@ -7,6 +9,7 @@ from tac_opt.transforms.precision.widen import WEIGHTED_OPS
 
 FLOAT16_MAX = 65504.0
 FLOAT16_TINY = 2.0**-14  # a phone may flush what is smaller to zero
+_FEW_ROWS, _THREADS = 16, 8  # as LiteRT's accelerator has it on lavapipe
 
 SUMMING = frozenset("ADD ADD_N CUMSUM SUB SUM".split())
 # Scale all their float operands alike, and their results scale with them.
@@ -58,3 +61,13 @@ def terms_of(op: Op) -> int:
         channels = weights.shape[-1 if op.type == "DEPTHWISE_CONV_2D" else 0]
         return weights.elements // max(channels, 1)
     return len(op.operands) if op.type == "ADD_N" else 1
+
+
+def serial_terms(product: Op) -> int:
+    """How many of them a GPU adds in a row. For a few rows, it shares each sum among threads."""
+    return terms_of(product) // _THREADS + 1 if has_few_rows(product) else terms_of(product)
+
+
+def has_few_rows(product: Op) -> bool:
+    rows = math.prod(product.outputs[0].shape[:-1])
+    return product.type in ("CONV_2D", "FULLY_CONNECTED") and rows <= _FEW_ROWS

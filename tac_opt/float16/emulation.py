@@ -13,7 +13,7 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.base.isolation import Worker
-from tac_opt.float16.algebra import RANKING, terms_of
+from tac_opt.float16.algebra import RANKING, serial_terms
 from tac_opt.float16.rounding import as_on_gpu
 from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.model import OPEN, Model, Op, Shape, Subgraph, Tensor
@@ -75,7 +75,7 @@ def sum_noises(model: Model, halved: Collection[Op], feed: Feed, worker: Worker)
     with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=False)) as path:
         errors = worker.call(_errors, path, feed, [_gains([*products], group) for group in groups])
     return {
-        op: error**2 * terms_of(op) / sum(map(terms_of, group))
+        op: error**2 * serial_terms(op) / sum(map(serial_terms, group))
         for group, error in zip(groups, errors, strict=True)
         for op in group
     }
@@ -146,7 +146,7 @@ def _noise_shape(result: Tensor) -> Shape:
 
 
 def _gains(products: list[Op], noisy: Collection[Op]) -> dict[str, Array]:
-    sizes = (_SUM_NOISE * math.sqrt(terms_of(op)) * (op in noisy) for op in products)
+    sizes = (_SUM_NOISE * math.sqrt(serial_terms(op)) * (op in noisy) for op in products)
     return {f"{_GAIN}{number}": np.array(size, np.float32) for number, size in enumerate(sizes)}
 
 

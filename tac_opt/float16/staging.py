@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tac_opt.base import Array
-from tac_opt.float16.algebra import terms_of
+from tac_opt.float16.algebra import has_few_rows, terms_of
 from tac_opt.graph.op_types import CLAMPS, VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import product, resized, row_count
@@ -155,7 +155,7 @@ def choose_stages(
     def next_step(op: Op) -> _Step | None:
         """To at least twice as many parts."""
         now = counts[op]
-        for count in range(2 * now, _MOST_PARTS + 1):
+        for count in () if has_few_rows(op) else range(2 * now, _MOST_PARTS + 1):
             if parts := staged_product(op, count):
                 before = (now > 1 and staged_product(op, now)) or [op]
                 extra = sum(map(price, parts)) - sum(map(price, before))

@@ -67,12 +67,11 @@ def annotate(model: Model) -> None:
                     _add(SUMMED, op.outputs[:1])
                 if _is_folded_back(op, uses):
                     _add(FOLDED_BACK, op.outputs[:1])
-            elif op.type == "ADD" and _is_shifted(op, uses):
-                _add(SHIFTED, op.outputs)
             elif op.type == "QUANTIZE" and op.operands[0].encoding == op.outputs[0].encoding:
                 _add(COPIED, op.outputs)
             if op.type in _COPY_INTEGERS and _rescales(op):
                 _add(RESCALED, op.outputs)
+        annotate_shifted(uses)
         _add(EXPOSED, (tensor for tensor in graph.outputs if tensor.annotations & PADDED))
         if not types.isdisjoint(_SPLITS):
             _add(REJOINED, _rejoined_pieces(uses))
@@ -85,6 +84,12 @@ def annotate(model: Model) -> None:
             _add(MASKED, _masks(graph))
         if not types.isdisjoint(PRODUCTS):
             _add(FLOODED, _flooded_products(graph))
+
+
+def annotate_shifted(uses: UseDef) -> None:
+    """Passes add such ops too. Other forms share the tensor, but only a MUL minds its annotation."""
+    sums = (op for op in uses.ops if op.type == "ADD" and op.outputs and _is_shifted(op, uses))
+    _add(SHIFTED, (op.outputs[0] for op in sums))
 
 
 def _add(annotation: str, tensors: Iterable[Tensor]) -> None:

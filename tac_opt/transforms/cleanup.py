@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from tac_opt.graph.annotations import annotate_shifted
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.model import Model, Op, Shape, Subgraph, Tensor
 from tac_opt.transforms.op_map import OpMap
@@ -119,6 +120,8 @@ def clean_up(
         for step in passes or PASSES:
             if step.in_callees or number not in called:
                 draft.run(step)
+        if draft.changes:
+            annotate_shifted(draft.uses)
     if not any(draft.changes for draft in drafts):
         return Form(flow, OpMap.identity(flow))
     clean = trace(_assembled(model, drafts, called))

@@ -169,7 +169,7 @@ def test_with_no_right_file_none_is_written(file, tmp_path, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "device"), [("TOPK_V2", "CPU"), ("LOG", "CPU"), ("NEG", "GPU")])
+@pytest.mark.parametrize(("kind", "device"), [("TOPK_V2", "CPU"), ("LOG", "GPU"), ("NEG", "GPU")])
 def test_only_an_op_that_loses_an_infinity_is_kept_from_the_gpu(file, tmp_path, kind, device):
     require_gpu()
     graph, samples = Graph(), None

@@ -220,7 +220,7 @@ def test_a_product_in_stages_is_the_product(seed):
 @pytest.mark.slow
 def test_the_product_that_hurts_is_divided_and_real_float16_gains(tmp_path, real_error):
     """A sharp softmax amplifies the first layer's rounding."""
-    graph, shape = Graph(), (1, 8, 16384)
+    graph, shape = Graph(), (1, 32, 16384)
     x = graph.op("SOFTMAX", dense(graph, graph.input(shape), 6), beta=1.0)
     for _ in range(40):
         x = graph.op("ADD", x, dense(graph, x, 0.1))
