@@ -87,7 +87,7 @@ def annotate(model: Model) -> None:
 
 
 def annotate_shifted(uses: UseDef) -> None:
-    """Passes add such ops too. Other forms share the tensor, but only a MUL minds its annotation."""
+    """Passes add such ops too. Other forms share the tensor, but only a MUL minds this."""
     sums = (op for op in uses.ops if op.type == "ADD" and op.outputs and _is_shifted(op, uses))
     _add(SHIFTED, (op.outputs[0] for op in sums))
 
