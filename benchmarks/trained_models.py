@@ -14,6 +14,7 @@ import numpy as np
 import tac_opt
 from benchmarks.common import print_table
 from tac_opt.float16.repair import REPAIRS
+from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.engines import GpuModel
 from tac_opt.runtime.litert import CpuModel
 
@@ -25,13 +26,15 @@ def unseen(model, count):
         return {name: arrays[name][:count] for name in sorted(arrays)}
 
 
-def worst_error(model, run, count):
-    """The relative RMS error of the worst sample, each against its own size."""
+def compared(model, run, count):
+    """The tool's own figures, and the error of the worst sample against that sample's own size."""
+    tally = AgreementTally()
     reference, columns, errors = CpuModel(model, 2), unseen(model, count).values(), []
     for inputs in ([column[n : n + 1] for column in columns] for n in range(count)):
         expected = reference(inputs)[0].astype(float)
-        errors.append(np.linalg.norm(run(inputs)[0] - expected) / np.linalg.norm(expected))
-    return np.max(errors)
+        tally.add(expected, actual := run(inputs)[0])
+        errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    return tally.result, np.max(errors)
 
 
 def percent(share):
@@ -49,21 +52,21 @@ def on_gpu(model, file):
     def measured(plan):
         float16 = plan.deploy.gpu_precision == "float16"
         gpu = GpuModel(file, float16=float16)
-        return plan.deploy.gpu_precision, worst_error(model, gpu, UNSEEN if float16 else IN_FLOAT32)
+        return plan.deploy.gpu_precision, *compared(model, gpu, UNSEEN if float16 else IN_FLOAT32)
 
     blind = deploy(model, file, "GPU", is_sampled=False)
-    asked, blind_error = measured(blind)
+    asked, _, blind_error = measured(blind)
     plan = deploy(model, file, "GPU", is_sampled=True)
-    precision, error = measured(plan)
+    precision, agreement, error = measured(plan)
     done = [name for name in plan.rewriting.ops if name in REPAIRS]
     stored = plan.float16.as_stored
     return [
         percent(stored.error) if stored else "",
         ", ".join(done) or "none",
         precision,
-        percent(error),
+        percent(error) + f" ({percent(agreement.error)})" * (agreement.error < 0.8 * error),
         f"{plan.cost.total / blind.float16.total_in_float16 - 1:+.1%}",
-        f"{worst_error(model, CpuModel(file, 2), IN_FLOAT32):.1g}",
+        f"{compared(model, CpuModel(file, 2), IN_FLOAT32)[1]:.1g}",
         f"{asked}, {blind_error:.1g}",
     ]
 

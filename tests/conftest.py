@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tac_opt.checking.inspection import Inspection, Inspector
 from tac_opt.cli import cli
+from tac_opt.float16.survey import Survey
 
 settings.register_profile(
     "seeded",
@@ -40,6 +41,12 @@ def unchecked(request, monkeypatch):
     """Tests judge deployed files themselves, and the default check would repair what they seek."""
     if "checks" not in request.keywords:
         monkeypatch.setattr(Inspector, "inspect", lambda *_: Inspection([], []))
+
+
+@pytest.fixture
+def unrepaired(monkeypatch):
+    """The plan misses what float16 does, so that a real run must find it."""
+    monkeypatch.setattr(Survey, "_is_plainly_safe", True)
 
 
 @pytest.fixture

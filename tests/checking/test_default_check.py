@@ -244,8 +244,10 @@ def test_a_gpu_that_is_too_slow_leaves_the_file_unchecked_there(file, tmp_path, 
 def test_real_samples_are_tried_in_float16_too(file, monkeypatch):
     use_float16_gpu(monkeypatch)
     model, samples = (shared(f"cases/norm_second_sample.{end}") for end in ("tflite", "npz"))
-    plan = tac_opt.solve(model, deploy=file, inputs=samples, **ON_GPU)
-    assert "float16" in plan.deploy.repairs[0]
+    plan = tac_opt.solve(model, deploy=file, inputs=samples, gpu_precision="float16", **ON_GPU)
+    check = plan.deploy.checks[-1]
+    assert (check.device, check.precision, check.passed) == ("GPU", "float16", True)
+    assert 1e-5 < check.agreement.error < 0.01
     assert tac_opt.verify(model, file, inputs=samples, on_devices=True).ok
 
 

@@ -141,7 +141,7 @@ def test_the_check_runs_the_samples_that_fit(file, tmp_path, monkeypatch, second
     assert 1e-5 < check.agreement.error < 1e-2
 
 
-def test_a_sample_that_overflows_fails_the_file(file, tmp_path):
+def test_a_sample_that_overflows_fails_the_file(file, tmp_path, unrepaired):
     model, inputs = squares(tmp_path, 1), samples(tmp_path, 1, 2000)
     tac_opt.solve(model, deploy=file, check=False, **ON_NPU)
     result = tac_opt.verify(model, file, inputs=inputs, on_devices=True)
@@ -151,7 +151,7 @@ def test_a_sample_that_overflows_fails_the_file(file, tmp_path):
     assert tac_opt.verify(model, file, inputs=inputs, on_devices=True).ok
 
 
-def test_random_inputs_that_overflow_fail_nothing(file, tmp_path):
+def test_random_inputs_that_overflow_fail_nothing(file, tmp_path, unrepaired):
     plan = tac_opt.solve(squares(tmp_path, 2000), deploy=file, **ON_NPU)
     assert (plan.deploy.checks[-1].passed, plan.deploy.repairs) == (None, [])
     assert "pass --inputs" in plan.deploy.checks[-1].detail

@@ -48,12 +48,12 @@ def test_an_overflow_shows_only_in_float16_and_on_the_gpu(file, tmp_path, monkey
     if has_float16:
         use_float16_gpu(monkeypatch)
     tac_opt.solve(model := faulty_models.overflowing_sum(tmp_path), deploy=file, **ON_GPU)
-    halved = tac_opt.verify(model, file, on_devices=True)
+    halved = tac_opt.verify(model, file, on_devices=True, gpu_precision="float16")
     assert (halved.ok, halved.fault.name) == (False, "root")
     assert not (has_float16 and halved.on_devices.float16_emulated)
-    assert tac_opt.verify(model, file, on_devices=True, gpu_precision="float32").ok
-    tac_opt.solve(model, deploy=file, pins=["name:large sum|root=CPU"], **ON_GPU)
     assert tac_opt.verify(model, file, on_devices=True).ok
+    tac_opt.solve(model, deploy=file, pins=["name:large sum|root=CPU"], **ON_GPU)
+    assert tac_opt.verify(model, file, on_devices=True, gpu_precision="float16").ok
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ import pytest
 
 import tac_opt
 from tac_opt.base.isolation import Worker
-from tac_opt.float16 import survey
 from tac_opt.model import Model
 from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.deployed import stored_precision
@@ -156,12 +155,12 @@ def test_a_misspelt_precision_is_refused(overflowing):
 
 @pytest.mark.slow
 @pytest.mark.checks
+@pytest.mark.usefixtures("unrepaired")
 def test_a_file_that_fails_in_real_float16_falls_back_to_float32(
     overflowing, tmp_path, monkeypatch
 ):
     use_float16_gpu(monkeypatch)
     require_gpu()
-    monkeypatch.setattr(survey.Survey, "_is_plainly_safe", True)  # it misses the overflow
     plan = deploy(overflowing, save_samples(tmp_path))
     assert (plan.accelerated, plan.deploy.gpu_precision) == (1, "float32")
     assert "this one asks for float32" in plan.deploy.repairs[0]

@@ -13,13 +13,14 @@ from testkit import faulty_models
 from testkit.faulty_models import EAGER
 from tests.resources import real_model, require_gpu, use_float16_gpu
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unrepaired")]
 
 
 @pytest.fixture
 def tune(tmp_path):
     require_gpu()
     usual = {"deploy": tmp_path / "tuned.tflite", "timing": False, "overrides": EAGER}
+    usual["gpu_precision"] = "float16"
     usual["profile"] = faulty_models.unwary_profile(tmp_path)
     return lambda model, **settings: tac_opt.tune(model, **usual | settings)
 
@@ -51,7 +52,7 @@ def test_in_float32_nothing_overflows(tune, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "remedy"), [("overflowing_norm", "RescaleNorm"), ("masked_softmax", "UnrollSoftmax")]
+    ("build", "remedy"), [("overflowing_norm", "SafeNorm"), ("masked_softmax", "UnrollSoftmax")]
 )
 def test_an_equivalent_form_comes_before_the_cpu(tune, tmp_path, build, remedy):
     plan = tune(model := getattr(faulty_models, build)(tmp_path))

@@ -56,10 +56,9 @@ def test_an_op_that_kills_the_process_is_found_without_outputs(phone, file, tmp_
     assert [op.device for op in plan.ops] == ["GPU"] * 7 + ["CPU"]
 
 
-def test_an_overflow_is_found_without_outputs(phone, file, tmp_path):
-    tuning = tac_opt.tune(
-        overflowing_sum(tmp_path), deploy=file, target="adb", timing=False, overrides=EAGER
-    ).tuning
+def test_an_overflow_is_found_without_outputs(phone, file, tmp_path, unrepaired):
+    settings = {"target": "adb", "timing": False, "overrides": EAGER, "gpu_precision": "float16"}
+    tuning = tac_opt.tune(overflowing_sum(tmp_path), deploy=file, **settings).tuning
     assert (tuning.faults[0].kind, tuning.faults[0].places[0][0].name) == ("overflow", "large sum")
     assert (tuning.checked, tuning.float16_emulated, tuning.best.correct) == (False, True, None)
 
