@@ -64,5 +64,5 @@ class EmulatorTarget(ToolTarget):
         except NativeTimeoutError:
             late = f"{self.name} did not end in time"
             raise TimeLimitError("; ".join(filter(None, [late, self.patience.remedy]))) from None
-        except (InputError, *JOB_FAILURES) as error:
+        except (InputError, OSError, *JOB_FAILURES) as error:
             raise TargetError(f"{self.name} fails: {error}") from None

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tac_opt.base import Array
 from tac_opt.graph.extraction import extract, interfaces
 from tac_opt.graph.state import with_callees
-from tac_opt.model import COMPOSITE, Model, Op, Tensor
+from tac_opt.model import COMPOSITE, Buffer, Model, Op, Subgraph, Tensor
 from tac_opt.runtime.engines import Interpreted, RuntimeFailure
 from tac_opt.runtime.targets.job import Call, Outputs
 from tac_opt.tflite import dispatch
@@ -50,6 +50,14 @@ def run_compiled(
     return results
 
 
+def _restore_empty_constants(graph: Subgraph) -> None:
+    """A compiler drops their buffers, which LiteRT does not miss."""
+    made = {tensor for op in graph.ops for tensor in op.outputs}.union(graph.inputs)
+    for tensor in {t for op in graph.ops for t in op.operands}.union(graph.outputs) - made:
+        if not (tensor.elements or tensor.is_constant):
+            tensor.data = Buffer.of(b"")
+
+
 class _Step(NamedTuple):
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -74,6 +82,7 @@ class _Program:
 
     def _load(self, subgraph: int) -> Iterator[_Step]:
         graph = self._model.subgraphs[subgraph]
+        _restore_empty_constants(graph)
         placed = (op for op in graph.ops if not op.is_weight_op)
         runs = [(is_apart, list(ops)) for is_apart, ops in groupby(placed, self._reaches_npu)]
         read = [t for is_apart, ops in runs if is_apart for op in ops for t in op.operands]
