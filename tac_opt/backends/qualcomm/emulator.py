@@ -44,5 +44,5 @@ def _numbered(model: Model) -> Model:
 
 def _missing_readers(graph: Subgraph) -> list[Op]:
     read = {tensor for op in graph.ops for tensor in op.operands}.union(graph.outputs)
-    results = (tensor for op in graph.ops if len(op.outputs) > 1 for tensor in op.outputs)
-    return [reader_of(tensor) for tensor in results if tensor not in read]
+    results = (tensor for op in graph.ops if op.type != "RANK" for tensor in op.outputs)
+    return [reader_of(tensor) for tensor in results if not (tensor in read or tensor.is_constant)]

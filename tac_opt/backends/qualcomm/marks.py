@@ -82,6 +82,12 @@ def hide_from_plugin(
         passed = {tensor: replace(tensor, data=None) for tensor in inputs if tensor.data}
         body = [op.with_tensors(passed) for op in body]
         graphs.append(Subgraph(CPU_CALL, body, [passed.get(t, t) for t in inputs], outputs))
+    # The plug-in makes each unread result an output of a partition's code, but not of its op, and
+    # LiteRT binds the two by position. At the end, the readers cut no partition.
+    results = (t for device, op in inlined if device == npu.name for t in op.outputs)
+    readers = [reader_of(t) for t in results if t not in read and not t.is_constant]
+    inlined += zip(repeat(HOST), readers)
+    written += readers
     by_device = groupby(inlined, itemgetter(0))
     return Hidden([Stage(name, [op for _, op in run]) for name, run in by_device], written, marks)
 
