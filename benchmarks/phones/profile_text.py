@@ -62,6 +62,7 @@ rewrites = [
   "UnfuseActivation", "RowsAsBatch", "BroadcastOperands", "CastThroughInt32", "CastToNotEqual",
   "PadInputChannels", "DropIdleBound", "GatherBlocks", "CopyBeforeReshape", "SpreadFactor",
   "CopyPaddedInput", "PadToConcat", "RepeatChannels", "SliceFromTheEnd", "UnrollSplitV",
+  "AddToSub", "ClampStarts",
 ]
 delegate_partitions = 1_000_000  # the compiler takes every op that it can
 transfer_fixed = 2  # assumed

@@ -16,6 +16,7 @@ VALUE_PADDED = "value-padded"
 PADDED = frozenset({ZERO_PADDED, VALUE_PADDED})
 EXPOSED = "exposed"  # a padding that is also an output
 POOLED = "pooled"  # a padding that only MAX_POOL_2D reads, and never picks
+REPADDED = "repadded"  # a padding of zeros, to which a MAX_POOL_2D adds its SAME padding
 MASKED = "masked"  # on its way to a SOFTMAX, and may hold minus infinity
 RESCALED = "rescaled"  # moved by an op that copies integers, though its scale differs
 SUNKEN = "sunken"  # a pool that may see nothing but a mask or a padding far below zero
@@ -27,12 +28,14 @@ POSITIVE = "positive"  # read by a LOG, and never zero
 GUARDED = "guarded"  # a LOG whose value at zero does not show
 COPIED = "copied"  # by a QUANTIZE that changes nothing
 SHIFTED = "shifted"  # a float sum with a constant of several values, which a MUL reads
+SCALED = "scaled"  # an 8-bit product with a constant for each channel, which an ADD reads
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
 _PADDINGS = {"PAD": ZERO_PADDED, "PADV2": VALUE_PADDED}
 _LEAST_MAXIMUM = -10_000
 _SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
+_COPIES = ("EXPAND_DIMS", "QUANTIZE", "RESHAPE", "SQUEEZE")  # which an NPU merges across
 # On the CPU, these never look at scales.
 _COPY_INTEGERS = frozenset(
     "AVERAGE_POOL_2D BROADCAST_TO DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE EXPAND_DIMS GATHER "
@@ -60,6 +63,8 @@ def annotate(model: Model) -> None:
             if op.type in _PADDINGS:
                 is_pooled = "MAX_POOL_2D" in types and _is_pooled(op, uses)
                 _add(POOLED if is_pooled else _PADDINGS[op.type], op.outputs[:1])
+                if op.type == "PAD" and any(map(_is_same_pool, uses.readers(op.outputs[0]))):
+                    _add(REPADDED, op.outputs[:1])
             elif op.type == "RESHAPE":  # which an accelerator may drop
                 op.outputs[0].annotations |= op.operands[0].annotations & PADDED
             elif op.type == "FULLY_CONNECTED":
@@ -87,9 +92,32 @@ def annotate(model: Model) -> None:
 
 
 def annotate_shifted(uses: UseDef) -> None:
-    """Passes add such ops too. Other forms share the tensor, but only a MUL minds its annotation."""
-    sums = (op for op in uses.ops if op.type == "ADD" and op.outputs and _is_shifted(op, uses))
-    _add(SHIFTED, (op.outputs[0] for op in sums))
+    """The tensors between a sum and a product that an NPU merges. Passes add such ops too. Other
+    forms share the tensor, but only its reader minds the annotation."""
+    for op in (op for op in uses.ops if op.outputs):
+        # An ADD_N becomes ADDs once it is rewritten.
+        if op.type in ("ADD", "ADD_N") and _is_shift(op):
+            _add(SHIFTED, _read_by("MUL", op.outputs[0], uses))
+        elif op.type == "MUL" and any(map(is_channel_constant, op.operands)):
+            _add(SCALED, _read_by("ADD", op.outputs[0], uses))
+
+
+def is_channel_constant(tensor: Tensor) -> bool:
+    """Whether it has several 8-bit values, all along its last axis."""
+    is_vector = tensor.elements > 1 and tensor.shape[-1] == tensor.elements
+    return is_vector and tensor.is_constant and tensor.dtype in ("int8", "uint8")
+
+
+def _read_by(op_type: str, source: Tensor, uses: UseDef) -> Iterator[Tensor]:
+    """The tensor and its copies in other shapes, where an op of that type reads them."""
+    pending = [source]
+    while pending:
+        tensor = pending.pop()
+        for op in uses.readers(tensor):
+            if op.type == op_type:
+                yield tensor
+            elif op.type in _COPIES and op.operands[0] is tensor:
+                pending += (copy for copy in op.outputs if copy.dtype == tensor.dtype)
 
 
 def _add(annotation: str, tensors: Iterable[Tensor]) -> None:
@@ -110,6 +138,10 @@ def _is_pooled(padding: Op, uses: UseDef) -> bool:
     return bool(before and (before.type in ("RELU", "RELU6") or before.activation in (RELU, RELU6)))
 
 
+def _is_same_pool(op: Op) -> bool:
+    return op.type == "MAX_POOL_2D" and not op.options.get("padding")
+
+
 def _is_folded_back(product: Op, uses: UseDef) -> bool:
     rows, result = product.operands[0], product.outputs[0]
     if (cutting := uses.producer(rows)) is None or cutting.type != "RESHAPE":
@@ -119,12 +151,10 @@ def _is_folded_back(product: Op, uses: UseDef) -> bool:
     return shape[-1:] != rows.shape[-1:] and shape in undone
 
 
-def _is_shifted(addition: Op, uses: UseDef) -> bool:
-    result = addition.outputs[0]
-    if not result.dtype.startswith("float") or addition.activation:
+def _is_shift(addition: Op) -> bool:
+    if not addition.outputs[0].dtype.startswith("float") or addition.activation:
         return False
-    has_offsets = any(tensor.is_constant and tensor.elements > 1 for tensor in addition.operands)
-    return has_offsets and any(reader.type == "MUL" for reader in uses.readers(result))
+    return any(tensor.is_constant and tensor.elements > 1 for tensor in addition.operands)
 
 
 def _is_guarded(log: Op, uses: UseDef) -> bool:

@@ -138,7 +138,60 @@ def scattered(g):
     g.op("SCATTER_ND", at, x, g.ints(6), shape=[6], dtype="uint8")
 
 
+def updated(*starts):
+    def add(g):
+        g.op("DYNAMIC_UPDATE_SLICE", g.fed((1, 6, 2, 4)), g.fed((1, 1, 2, 4)), g.ints(*starts))
+
+    return add
+
+
+def rectified_and_pooled(dtype, zero_point, size, margin, taps, stride):
+    def add(g):
+        x, side = g.fed((1, size, size, 8), dtype), size + 2 * margin
+        x.quantization = x.quantization and Quantization.of(0.05, zero_point)
+        amounts = Tensor.constant("amounts", np.int32([[0, 0], *[[margin] * 2] * 2, [0, 0]]))
+        y = g.op("PAD", g.op("RELU", x), amounts, shape=(1, side, side, 8))
+        window = {"filter_height": taps, "filter_width": taps}
+        window |= {"stride_h": stride, "stride_w": stride}
+        g.op("MAX_POOL_2D", y, shape=(1, *[-(-side // stride)] * 2, 8), **window)
+
+    return add
+
+
+def batch_norm(dtype, has_relu=False, is_reshaped=False):
+    least = np.iinfo(dtype).min
+    scaling = Quantization.of(0.036, least + 128)
+    rectified = {"quantization": Quantization.of(0.2, least), "fused_activation_function": 1}
+
+    def vector(name, *steps):
+        return Tensor.constant(name, (np.tile(steps, 8) + least + 128).astype(dtype), scaling)
+
+    def add(g):
+        x = g.fed((2, 32), dtype)
+        x.quantization = scaling
+        y = g.op("MUL", x, vector("factors", 90, 80, -100, 70), **rectified if has_relu else {})
+        y = g.op("RESHAPE", y, g.ints(1, 2, 32), shape=(1, 2, 32)) if is_reshaped else y
+        g.op("ADD", y, vector("offsets", -128, 87, 69, 10), quantization=scaling)
+
+    return add
+
+
+def reshaped_between(g):
+    y = g.op("ADD", g.fed((4, 6)), g.weights([6]))
+    g.op("MUL", g.op("RESHAPE", y, g.ints(1, 4, 6), shape=(1, 4, 6)), g.weights(()))
+
+
 KEPT = {
+    "an update past the end": updated(0, 9, 0, 0),
+    "an update before the start": updated(0, -1, 0, 0),
+    "an update off its other axes": updated(1, 2, 3, 1),
+    "a rectified maximum": rectified_and_pooled("int8", -20, 9, 1, 3, 2),
+    "a rectified maximum of uint8": rectified_and_pooled("uint8", 100, 6, 2, 5, 1),
+    "a rectified maximum of floats": rectified_and_pooled("float32", None, 6, 2, 5, 1),
+    "a saturated product": batch_norm("uint8"),
+    "a rectified product": batch_norm("int8", has_relu=True),
+    "a reshaped product": batch_norm("int8", is_reshaped=True),
+    "shifted, reshaped and scaled": reshaped_between,
     "bytes to floats": cast("uint8", "float32"),
     "floats to booleans": cast("float32", "bool"),
     "integers to booleans": cast("int32", "bool"),
@@ -210,3 +263,58 @@ def test_int8_matrices_of_rank_five_are_multiplied(tmp_path):
     model = graph.save(tmp_path)
     assert tac_opt.solve(model, deploy=file, **ON_NPU).accelerated == 1
     assert is_right(file, graph, CpuModel(model)(graph.values)[0])
+
+
+def deployed(graph, folder, **settings):
+    """The deployed file, once it has every op on the NPU and gives the right result there."""
+    model, file = graph.save(folder), folder / "deployed.tflite"
+    plan = tac_opt.solve(model, deploy=file, **ON_NPU | settings)
+    assert {op.device for op in plan.ops} == {"NPU"}
+    assert is_right(file, graph, CpuModel(model)(graph.values)[0])
+    return file
+
+
+def kinds(file):
+    return [op.kind for _, op in read_model(file).all_ops()]
+
+
+def test_a_pool_whose_least_value_is_zero_needs_no_copy(tmp_path):
+    rectified_and_pooled("int8", -128, 9, 1, 3, 2)(graph := Fed())
+    assert kinds(deployed(graph, tmp_path)) == ["RELU", "PAD", "MAX_POOL_2D"]
+
+
+@pytest.mark.parametrize("kind", ["ADD_N", "FULLY_CONNECTED"])
+def test_a_sum_that_a_rewrite_makes_is_scaled(kind, tmp_path):
+    g = Fed()
+    last = g.weights((6, 6) if kind == "ADD_N" else [6])
+    g.op("MUL", g.op(kind, g.fed((6, 6)), g.fed((6, 6)), last), g.weights(()))
+    overrides = ON_NPU["overrides"] | {"NPU.unsupported": [kind]}
+    assert kinds(deployed(g, tmp_path, overrides=overrides))[-2:] == ["ADD", "MUL"]
+
+
+def test_a_widened_gather_only_rounds(tmp_path):
+    gathered((3, 40), 0, [70], "int8")(graph := Fed())
+    file = deployed(graph, tmp_path, overrides=ON_NPU["overrides"] | {"NPU.rewrites": []})
+    assert kinds(file) == ["DEQUANTIZE", "GATHER", "QUANTIZE"]
+    table, rows = graph.values
+    assert abs(emulated(file, graph.values)[0].astype(int) - table[rows]).max() <= 1
+
+
+def test_an_empty_constant_is_emulated(tmp_path):
+    g = Fed()
+    x, nothing = g.fed((1, 4, 2, 5, 7, 4)), np.zeros((0, 4, 2, 5, 7, 4), np.float32)
+    joined = g.op("CONCATENATION", x, Tensor.constant("nothing", nothing), axis=0)
+    g.op("ABS", g.op("RESHAPE", joined, g.ints(8, 140), shape=(8, 140)))
+    assert is_right(g.save(tmp_path), g, abs(g.values[0]).reshape(8, 140))
+
+
+def test_an_unread_result_is_an_output_of_its_partition(tmp_path):
+    g = Fed()
+    x = g.fed((4, 6))
+    g.op("TANH", x)
+    model, file = g.save(tmp_path, g.op("ABS", x)), tmp_path / "deployed.tflite"
+    tac_opt.solve(model, deploy=file, rewrites=False, **ON_NPU)
+    assert all(is_right(each, g, abs(g.values[0])) for each in (model, file))
+    compiled = Qualcomm(require_qualcomm(), DEFAULT_CHIP, 30).compile(read_model(file), tmp_path)
+    partition, reader = read_model(compiled).subgraphs[0].ops
+    assert (len(partition.outputs), reader.type) == (2, "RANK")

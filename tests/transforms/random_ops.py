@@ -485,7 +485,28 @@ def flattened_rank_five(draw, g):
     g.op("RESHAPE", x, g.ints(x.elements), shape=[x.elements])
 
 
+def added_constant(draw, g):
+    dtype = draw(st.sampled_from(["int8", "uint8"]))
+    x, limits = g.input(draw(shapes(1)), dtype), np.iinfo(dtype)
+    stored = st.integers(limits.min, limits.max)
+    values = np.array([draw(stored) for _ in range(x.shape[-1])], dtype)
+    offsets = Tensor.constant("offsets", values, Quantization.of(0.037, draw(stored)))
+    operands = draw(st.permutations([x, offsets]))
+    result = {"shape": x.shape, "quantization": Quantization.of(0.083, draw(stored))}
+    g.op("ADD", *operands, **result, fused_activation_function=draw(ACTIVATIONS))
+
+
+def stray_update(draw, g):
+    """In int8, which is not tried on the GPU: that takes no constant starts."""
+    x = g.input(draw(shapes(4)), "int8")
+    update = g.input([draw(st.integers(1, size)) for size in x.shape], "int8")
+    starts = [draw(st.sampled_from([-1, 4])), *(draw(st.integers(-2, 5)) for _ in range(3))]
+    g.op("DYNAMIC_UPDATE_SLICE", x, update, g.ints(*starts))
+
+
 CASES = {
+    "AddToSub": added_constant,
+    "ClampStarts": stray_update,
     "CastThroughInt32": cast(["uint8"], "float32"),
     "CastToNotEqual": cast(["float32", "int32"], "bool"),
     # The first random value is positive. Below zero, a GPU need not give NaN.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tac_opt.graph.annotations import COPIED, PADDED, SHIFTED
+from tac_opt.graph.annotations import COPIED, PADDED, REPADDED, SCALED, SHIFTED, is_channel_constant
 from tac_opt.hardwares.conditions.operands import (
     activations,
     input_shape,
@@ -11,8 +11,9 @@ from tac_opt.hardwares.conditions.operands import (
     working_axes,
 )
 from tac_opt.hardwares.conditions.registry import miscomputation
-from tac_opt.model import Op
+from tac_opt.model import Op, Tensor
 from tac_opt.transforms.rewrites.clamps import lone_bound
+from tac_opt.transforms.rewrites.indexing import clamped_starts
 from tac_opt.transforms.rewrites.weighted import FEW_CHANNELS
 from tac_opt.transforms.windows import window_of
 
@@ -24,6 +25,12 @@ _SHORT_QUARTERS = (1, 2, 4, 8, 16)
 
 def _cast_dtypes(op: Op) -> tuple[str, ...]:
     return tuple(tensor.dtype for tensor in op.tensors)
+
+
+def _starts_at_zero(tensor: Tensor) -> bool:
+    """Whether zero is the least value that an 8-bit tensor can hold."""
+    least, scaling = {"int8": -128, "uint8": 0}.get(tensor.dtype), tensor.quantization
+    return scaling is not None and bool((scaling.zero_points == least).all())
 
 
 @miscomputation("make 1 of every byte above 0", "cast by way of int32")
@@ -112,8 +119,22 @@ def hexagon_shifted_factor(op: Op) -> bool:
     return not (has_factor and any(SHIFTED in tensor.annotations for tensor in op.operands))
 
 
+@miscomputation("merge the MUL before it, and drop that op's clamp", "SUB the negated constant")
+def hexagon_scaled_offset(op: Op) -> bool:
+    """That clamp may be a RELU, whether it is fused or folded into the range."""
+    is_scaled = any(SCALED in t.annotations and t.is_quantized for t in op.operands)
+    return not (is_scaled and any(map(is_channel_constant, op.operands)))
+
+
+@miscomputation("not clamp a start that is out of range", "store the start that the CPU takes")
+def hexagon_update_starts(op: Op) -> bool:
+    return clamped_starts(op) is None
+
+
 @miscomputation("merge the padding before it into itself", "put another op between the two")
 def hexagon_padded_pool(op: Op) -> bool:
+    if any(REPADDED in t.annotations and not _starts_at_zero(t) for t in op.operands):
+        return False
     if op.type == "MAX_POOL_2D" and not any(tensor.is_quantized for tensor in op.outputs):
         return True
     return all(tensor.annotations.isdisjoint(PADDED) for tensor in op.operands)

@@ -8,7 +8,7 @@ import numpy as np
 from tac_opt.graph.annotations import GUARDED, LEAST_FLOAT, MASKED, POSITIVE
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
-from tac_opt.model import OPEN, Buffer, Op, Tensor
+from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.precision.widen import is_eight_bit
 from tac_opt.transforms.reshapes import unreshapable, unreshapable_ends
 from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
@@ -52,6 +52,22 @@ def SubToAdd(op: Op) -> Built:
         minus_one = _number(y, "minus_one", -1)
         ops.append(make("MUL", (y, minus_one), negated, fused_activation_function=0))
     return [*ops, make("ADD", (x, negated), op.outputs[0], fused_activation_function=op.activation)]
+
+
+@rewrite("ADD")
+def AddToSub(op: Op) -> Built:
+    """An 8-bit ADD(x, c) of a constant -> SUB(x, -c)."""
+    if len(op.operands) != 2 or not all(is_eight_bit(t) and t.scale_count == 1 for t in op.tensors):
+        return "it is not an 8-bit op with one scale for each tensor"
+    x, constant = sorted(op.operands, key=lambda tensor: tensor.is_constant)
+    if not constant.is_readable or (scaling := constant.quantization) is None:
+        return "it adds no constant"
+    # Mirroring the zero point with the values keeps the least one in range.
+    limits, negated = np.iinfo(constant.dtype), like(constant, "negated")
+    zero_points = limits.min + limits.max - scaling.zero_points
+    negated.quantization = Quantization.of(scaling.scales, zero_points)
+    negated.data = Buffer.lazy(constant.nbytes, lambda: ~constant.values())
+    return [make("SUB", (x, negated), op.outputs[0], fused_activation_function=op.activation)]
 
 
 @rewrite(*_MIRRORED, "SUB")

@@ -89,6 +89,27 @@ def SliceFromTheEnd(op: Op) -> Built:
     return ending_in(ops, output)
 
 
+def clamped_starts(op: Op) -> list[int] | None:
+    """Where a DYNAMIC_UPDATE_SLICE writes, if its constant starts say otherwise."""
+    starts, data, update = op.integers(2), op.input(0), op.input(1)
+    if not (data and update and len(starts) == len(data.shape) == len(update.shape)):
+        return None
+    axes = zip(starts, data.shape, update.shape, strict=True)
+    clamped = [max(0, min(start, whole - part)) for start, whole, part in axes]
+    return clamped if clamped != starts else None
+
+
+@rewrite("DYNAMIC_UPDATE_SLICE")
+def ClampStarts(op: Op) -> Built:
+    """An update at constant starts that are out of range -> one at the nearest that fit."""
+    if (starts := clamped_starts(op)) is None:
+        return "it has no constant start that is out of range"
+    sizes = zip(op.integers(2), op.operands[0].sizes, op.operands[1].sizes, strict=True)
+    if any(start > 0 and OPEN in pair for start, *pair in sizes):
+        return "it starts along an open size"
+    return [remake(op, (*op.inputs[:2], integers(op.outputs[0], "starts", starts)), op.outputs)]
+
+
 def unusable_coordinates(op: Op) -> str | None:
     """Why a GATHER_ND cannot be a GATHER, if so."""
     if reason := _unusable_indices(op):

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.graph.annotations import PADDED
+from tac_opt.graph.annotations import PADDED, REPADDED
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized, to_full_rank
 from tac_opt.transforms.precision.widen import is_eight_bit
@@ -92,7 +92,8 @@ def filled(beside: Tensor, axis: int, size: int, value: float) -> Tensor:
 @rewrite("ADD", "AVERAGE_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D")
 def CopyPaddedInput(op: Op) -> Built:
     """An op that reads a padding -> the same on that padding times 1."""
-    copies, ops = {t: like(t, f"for_{op.name}") for t in op.operands if t.annotations & PADDED}, []
+    paddings = (tensor for tensor in op.operands if tensor.annotations & {*PADDED, REPADDED})
+    copies, ops = {tensor: like(tensor, f"for_{op.name}") for tensor in paddings}, []
     for tensor, copy in copies.items():
         if tensor.dtype != "float32" and not is_eight_bit(tensor):
             return "the padding is neither float32 nor 8-bit"
