@@ -11,7 +11,7 @@ from tac_opt.checking.feeds import Range, Sampling, Stimuli, as_reference
 from tac_opt.checking.probes import Probe
 from tac_opt.checking.recording import Recorder, Result
 from tac_opt.checking.tally import Check, Tally, Verification, named_outputs, tally_outputs
-from tac_opt.checking.tested import Outputs, TestedFile, TestedFolder
+from tac_opt.checking.tested import Outputs, TestedFile, TestedFolder, with_ports_of
 from tac_opt.graph.state import is_unseeded
 from tac_opt.model import HYBRID, Model, Tensor
 from tac_opt.runtime.deployed import is_deployed_file
@@ -21,6 +21,7 @@ from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.plan import PlannedSignature
 from tac_opt.schemas.settings import VERIFIED_ERROR
 from tac_opt.tflite.source import model_source
+from tac_opt.transforms.precision.narrow import quantized
 from tac_opt.transforms.rewrite import rewritten
 
 _OTHER_KERNEL = (
@@ -44,7 +45,7 @@ def compare(
     `max_error` bounds what narrowing may do to the outputs. `signatures` are those to call,
     at their sizes, in place of the plan's.
     """
-    stored = ModelFile.read(model_source(model_path), str(model_path))
+    stored = with_ports_of(path, ModelFile.read(model_source(model_path), str(model_path)))
     asked = stored, path, Sampling(inputs, signature, seed, calls, signatures or ()), max_error
     usual = _compare(*asked)
     is_hybrid = any(op.inference_type == HYBRID for _, op in stored.model.all_ops())
@@ -126,7 +127,9 @@ def _spanning(ranges: Mapping[Tensor, Range], calls: list[Result], seed: int) ->
         inputs = dict(call.feed.inputs)
         for name, tensor in call.entry.inputs.items():
             if tensor in ranges:
-                inputs[name] = uniform(*ranges[tensor], inputs[name].shape).astype(np.float32)
+                values = uniform(*ranges[tensor], inputs[name].shape).astype(np.float32)
+                steps = tensor.quantization
+                inputs[name] = quantized(values, steps, tensor.dtype) if steps else values
             elif tensor.dtype == "float32":
                 return None
         drawn.append(Feed(call.feed.key, inputs))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tac_opt.base import Array, InputError
 from tac_opt.checking.deviation import Difference, difference, is_narrowed
 from tac_opt.checking.pieces import reading
@@ -11,6 +13,7 @@ from tac_opt.model import Buffer, Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import Execution, ModelFile, real_values
 from tac_opt.schemas.plan import PlannedFunction
 from tac_opt.transforms.precision.narrow import float_values, quantized
+from tac_opt.transforms.precision.ports import behind_ports
 from tac_opt.transforms.precision.widen import WEIGHTED_OPS, dequantized, real_range
 
 
@@ -32,6 +35,10 @@ class Probe:
     ) -> None:
         """`origins` are tensors of that subgraph of the original `model`."""
         (graph, *callees), original = piece.model.subgraphs, model.subgraphs[subgraph]
+        # A new output is judged as one more integer copy.
+        behind = behind_ports(original)
+        reals = {port: real for port, real in behind.items() if port not in original.inputs}
+        origins = {tensor: reals.get(origin, origin) for tensor, origin in origins.items()}
         self.name, self.subgraph, self._label = name, subgraph, piece.label
         self._ids: dict[Tensor, int] = {}  # of the ports that carry state
         self.is_changed = changed = changed or any(a.dtype != b.dtype for a, b in origins.items())
@@ -57,9 +64,12 @@ class Probe:
         results = [(t, op) for op in graph.ops for t in op.outputs if t not in self._sources]
         makers = {origins[t]: op for t, op in results if t in origins}
         narrowed = {origins[t] for t, _ in results if t in copies and is_narrowed(t, origins[t])}
-        self.narrows = bool(narrowed)
+        self._blurred = _behind_unknown_integers(graph, origins)
+        self.narrows = bool(narrowed or self._blurred)
         # By float tensor of the original, the range that calibration gave its integer copy.
         self.ranges = {old: real_range(t) for t, old in origins.items() if is_narrowed(t, old)}
+        for port in (port for port in original.inputs if port in behind):
+            self.ranges[port] = self.ranges.get(behind[port]) or real_range(port)
         stored = [op for op in original.ops if op.outputs and op.outputs[0] in narrowed]
         rounded = [_with_rounded_weights(op, makers[op.outputs[0]]) for op in stored]
         self._float_ops = _FloatOps(model, rounded)
@@ -88,6 +98,8 @@ class Probe:
         for tensor, actual in self._execution(0, fed):
             if (origin := self._origins.get(tensor)) is None:
                 state[self._ids[tensor]] = actual
+                continue
+            if tensor in self._blurred:
                 continue
             if (source := self._sources.get(tensor)) is not None and not origin.is_quantized:
                 expected = real_values(source, fed(source))
@@ -140,20 +152,41 @@ class _FloatOps:
         return dict(results) if self._outputs else {}
 
 
+def _behind_unknown_integers(graph: Subgraph, origins: Mapping[Tensor, Tensor]) -> set[Tensor]:
+    """The tensors computed from a narrowed one that the original lacks, as after a repair for
+    float16. Rounding piles up on the way, so only the end-to-end error can judge them."""
+    unknown, behind = set[Tensor](), set[Tensor]()
+    for op in graph.ops:
+        if is_behind := not unknown.isdisjoint(op.operands):
+            behind.update(op.outputs)
+        for tensor in (tensor for tensor in op.outputs if tensor not in origins):
+            if is_behind or (tensor.quantization and tensor.name.endswith(("_int8", "_int16"))):
+                unknown.add(tensor)
+    return behind
+
+
 def _mismatch(file: str) -> InputError:
     return InputError(f"{file} does not match its plan; export again")
 
 
 def _with_rounded_weights(op: Op, narrowed: Op) -> Op:
-    """The float op with its own weights, rounded to the steps that the narrowed op claims."""
+    """The float op with its own weights, rounded to the steps that the narrowed op claims: up
+    or down as there, or else to the nearest."""
     weights, stored = op.input(1), narrowed.input(1)
     if op.type != narrowed.type or op.type not in WEIGHTED_OPS or not (weights and stored):
         return op
-    if (steps := stored.quantization) is None or stored.shape != weights.shape:
+    if (
+        (steps := stored.quantization) is None
+        or stored.shape != weights.shape
+        or not stored.is_readable
+    ):
         return op
 
     def rounded() -> Array:
-        return dequantized(stored, quantized(float_values(weights), steps, "int32"))
+        real, claimed = float_values(weights), stored.values()
+        below, above = (dequantized(stored, claimed.astype("int32") + n) for n in (-1, 1))
+        is_near = (below <= real) & (real <= above)
+        return dequantized(stored, np.where(is_near, claimed, quantized(real, steps, "int32")))
 
     data = Buffer.lazy(4 * weights.elements, rounded)
     return op.with_tensors({weights: Tensor(weights.name, "float32", weights.shape, data=data)})

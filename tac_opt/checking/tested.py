@@ -18,20 +18,44 @@ from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.extraction import extract
 from tac_opt.graph.marks import MARK_NAME, without_cpu_calls
 from tac_opt.graph.state import stateful_subgraphs
-from tac_opt.model import Model, Op, Signature, Tensor
-from tac_opt.runtime.deployed import DeployedFile
+from tac_opt.model import Model, Op, Quantization, Signature, Tensor
+from tac_opt.runtime.deployed import DeployedFile, is_deployed_file
 from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.execution import ModelFile, within
 from tac_opt.runtime.runner import Runner
 from tac_opt.runtime.samples import load_array
-from tac_opt.schemas.plan import MODEL_FILE, PlacedOp, Plan, PlannedSignature
+from tac_opt.schemas.plan import MODEL_FILE, PlacedOp, Plan, PlannedSignature, Port, plan_file
+from tac_opt.schemas.settings import IO_TYPES
 from tac_opt.transforms.cleanup import LOWEST_VERSION
+from tac_opt.transforms.precision.ports import Encoding, with_integer_ports
 from tac_opt.transforms.rewrite import Rewrite
 from tac_opt.transforms.rewrites import BUILT_IN
 from tac_opt.transforms.rewrites.weights import WeightsToFloat, WeightsToFloat16, quantized_source
 
 Outputs = Sequence[Mapping[str, Array]]  # by call
 _COPY_SUFFIXES = ("_float32", "_int8", "_int16")
+
+
+def with_ports_of(path: PathLike, stored: ModelFile) -> ModelFile:
+    """The original, with those of its float ports quantized that the export or file has so."""
+    plan = DeployedFile(path).plan if is_deployed_file(path) else Plan.load(plan_file(path))
+    model = stored.model
+    for signature in plan.signatures:
+        if entry := model.entries_by_key().get(signature.key):
+            inputs = _new_encodings(entry.inputs, signature.inputs)
+            outputs = _new_encodings(entry.outputs, signature.outputs)
+            if inputs or outputs:
+                model = with_integer_ports(model, entry, inputs, outputs)
+    return stored.with_model(model)
+
+
+def _new_encodings(old: Mapping[str, Tensor], new: Sequence[Port]) -> dict[str, Encoding]:
+    floats = {name for name, tensor in old.items() if tensor.dtype == "float32"}
+    return {
+        port.name: Encoding(port.dtype, Quantization.of(port.scale, port.zero_point or 0))
+        for port in new
+        if port.name in floats and port.scale and port.dtype in IO_TYPES
+    }
 
 
 class TestedFolder:

@@ -146,6 +146,7 @@ solving = _together(
         f"With it: bound the outputs' relative RMS error; {DEFAULT_MAX_ERROR} by default.",
         type=float,
     ),
+    option("--io-type int8|uint8|int16", "With it: quantize the float inputs and outputs."),
     option("--solver auto|cp-sat", "CP-SAT after the exact presolve, or alone.", default="auto"),
     option("--time-limit SECONDS", "Then return the best placement, with its gap.", type=float),
 )

@@ -80,10 +80,10 @@ def route(
     source, sink = producer.device, reader.device
     if (source, made) == (sink, wanted):
         return ()
-    if made in NARROW_DTYPES and wanted in NARROW_DTYPES and integer_only & {source, sink}:
-        if made == wanted:
+    if made in NARROW_DTYPES and wanted in NARROW_DTYPES:
+        if made == wanted and integer_only & {source, sink}:
             return (Transfer(source, sink, made),)
-        if source == sink:
+        if made != wanted and source == sink:
             return (Conversion(source, made, wanted),)
     first = CPU if made in NARROW_DTYPES and source in integer_only else source
     last = CPU if wanted in NARROW_DTYPES and sink in integer_only else sink

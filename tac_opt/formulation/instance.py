@@ -15,7 +15,6 @@ from tac_opt.formulation.capacities import Capacity
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.float16 import IN_FLOAT16, float16_refusals
-from tac_opt.formulation.narrowing import spans_in
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
 from tac_opt.graph.dataflow import Dataflow
@@ -271,10 +270,7 @@ def _faults(request: Request, form: Form) -> dict[int, Faults]:
 def _narrower(request: Request, form: Form) -> Narrower | None:
     if request.keep_types or request.precision is None:
         return None
-    spans = spans_in(form, request.flow, request.precision.spans or {})
-    value_identity = {name for device in request.devices for name in device.value_identity}
-    need_spans = {name for device in request.devices for name in device.needs_statistics}
-    return Narrower(form.flow.ops, spans, value_identity, need_spans)
+    return request.precision.narrower(form, request.flow, request.devices)
 
 
 def file_limits(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[Limit]:

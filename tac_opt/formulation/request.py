@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tac_opt.backends.language_models import keep_ops
-from tac_opt.backends.runtimes import LITERT_LM, Loaders
+from tac_opt.backends.runtimes import LITERT_LM, MEDIAPIPE, Loaders
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.base.text import encodable
 from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
@@ -27,6 +27,7 @@ from tac_opt.formulation.cost_file import (
 from tac_opt.formulation.float16 import Float16, find_float16
 from tac_opt.formulation.forms import Findings, Forms
 from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, unused_accelerators
+from tac_opt.formulation.narrowing import Precision, calibrate
 from tac_opt.formulation.resizes import placeholder_obstacles
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.entry_points import only_signature
@@ -43,6 +44,7 @@ from tac_opt.schemas.costs import UNSCALED, Costs, DeviceCosts, OpFault
 from tac_opt.schemas.precision import GpuPrecision
 from tac_opt.schemas.settings import (
     DEFAULT_MAX_ERROR,
+    IO_TYPES,
     OBJECTIVES,
     SOLVERS,
     Settings,
@@ -51,22 +53,12 @@ from tac_opt.schemas.settings import (
     profile_name,
 )
 from tac_opt.tflite.containers.opening import Located, locate_model
-from tac_opt.transforms.precision.narrow import Span
 from tac_opt.transforms.rewrite import Rewrite
 
 if TYPE_CHECKING:
     from tac_opt.runtime.calibration import Calibration
 
 Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The calibration data, what it showed, and the error that the user accepts on it."""
-
-    calibration: Calibration
-    spans: Mapping[tuple[int, int], Span] | None  # by (subgraph, tensor index); None if stopped
-    max_error: float
 
 
 @dataclass(frozen=True)
@@ -106,6 +98,11 @@ class Request:
         assert self.float16 is not None
         forms = replace(self.forms, survey=self.float16.survey, halving=self.halving)
         return replace(self, forms=forms)
+
+    def with_max_error(self, most: float) -> Request:
+        """With infinity, a search runs no plan."""
+        assert self.precision is not None
+        return replace(self, precision=replace(self.precision, max_error=most))
 
     def at_stock_precision(self) -> Request:
         """As other tools see it. The same object if it is so."""
@@ -171,13 +168,17 @@ def make_request(
     clock = clock or Clock()
     if (key := settings.get("signature")) is not None:
         model = only_signature(model, key)
-    profile, flow = profile or _profile(settings, costs), trace(model)
+    profile, max_error = profile or _profile(settings, costs), _max_error(settings)
+    calibration, model = _calibrated(model, settings, clock)
+    flow = trace(model)
     throughput, devices = _throughput(settings), profile.select(device_names(settings))
     devices = _capped(devices, settings.get("max_partitions"), throughput is not None)
     rules = read_rules(flow, devices, settings, clock)
     loaders = find_loaders(settings, model, source, devices, rules)
     devices, kept = as_loaded(loaders, devices, model), frozenset[int]()
     failures = model_failures(model, devices, costs) | unused_accelerators(loaders, devices)
+    if calibration and model is not calibration.model:
+        _check_new_ports(loaders)
     if LITERT_LM in loaders.planned:
         # It unpacks quantized weights itself, and keeps its cache where the graph runs.
         settings = settings | Settings(keep_types=True, io_device="free")
@@ -206,7 +207,7 @@ def make_request(
         measured=tied_to_ops(costs, flow, devices, settings.get("costs")) if costs else None,
         failures=failures,
         faults={},
-        precision=_precision(model, settings, clock),  # last, because it runs the model
+        precision=None,
         one_file=settings.get("deploy") is not None,
         loaders=loaders,
         mark_kinds=allowed_marks(loaders),
@@ -214,7 +215,13 @@ def make_request(
         warnings=warnings,
         float16=find_float16(settings, forms, loaders, clock),
     )
-    return with_faults(request, listed_faults(costs), settings.get("costs"))
+    request = with_faults(request, listed_faults(costs), settings.get("costs"))
+    if calibration is None:
+        return request
+    # Last, because it runs the model. The survey sees only what is left after constants fold.
+    is_shared = request.rewrites is not None and settings.get("inputs") is None
+    survey = request.float16.survey if request.float16 and is_shared else None
+    return replace(request, precision=calibrate(calibration, model, survey, max_error, clock))
 
 
 def _throughput(settings: Settings) -> Throughput | None:
@@ -287,17 +294,33 @@ def with_faults(
     return replace(request, faults=faults, forms=replace(request.forms, overflowing=overflowing))
 
 
-def _precision(model: Model, settings: Settings, clock: Clock) -> Precision | None:
+def _check_new_ports(loaders: Loaders) -> None:
+    for runtime in (runtime for runtime in loaders.planned if runtime in (LITERT_LM, MEDIAPIPE)):
+        raise InputError(
+            f"--io-type: {runtime.title} feeds the model itself, and expects its ports as they "
+            "are; leave that out"
+        )
+
+
+def _max_error(settings: Settings) -> float:
     asked = settings.get("max_error")
     max_error = checked_error(DEFAULT_MAX_ERROR if asked is None else asked)
-    if (data := settings.get("calibration")) is None:
-        if asked is not None:
-            raise InputError("--max-error needs --calibration FILE.npz, the data to measure it on")
-        return None
+    if asked is not None and settings.get("calibration") is None:
+        raise InputError("--max-error needs --calibration FILE.npz, the data to measure it on")
+    return float(max_error)
+
+
+def _calibrated(model: Model, settings: Settings, clock: Clock) -> tuple[Calibration | None, Model]:
+    """The calibration data, and the model with the ports that the plan is to have."""
+    data, dtype = settings.get("calibration"), settings.get("io_type")
+    if dtype is not None and (dtype := dtype.lower()) not in IO_TYPES:
+        raise InputError(f"--io-type: there is no {dtype!r}; {suggest(dtype, IO_TYPES)}")
+    if data is None:
+        if dtype:
+            raise InputError("--io-type needs --calibration FILE.npz, which gives the ranges")
+        return None, model
+    from tac_opt.formulation.ports import quantize_ports
     from tac_opt.runtime.calibration import Calibration
 
-    calibration, spans = Calibration.load(model, data), None
-    clock.report("Calibrating")
-    with clock.stoppable():
-        spans = calibration.spans(clock)
-    return Precision(calibration, spans, max_error)
+    calibration = Calibration.load(model, data)
+    return calibration, quantize_ports(model, calibration, dtype, clock) if dtype else model

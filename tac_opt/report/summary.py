@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tac_opt.base import amount, plural
+from tac_opt.base import amount, plural, shorten
 from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report import comparison
@@ -162,8 +162,15 @@ def _functions(plan: Plan) -> Table:
 def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
     text = f"Measured relative RMS error on the calibration data: {accuracy.measured_error:.3g}"
     text += "" if accuracy.max_error is None else f" (budget {accuracy.max_error:g})"
+    lines = [f"Its outputs: {accuracy.agreement.describe()}."] if accuracy.agreement else []
+    lines += [f"Arithmetic: {accuracy.describe_arithmetic()}."] if accuracy.arithmetic else []
+    lines += [
+        f"The {side} {shorten(port.name)!r} is {port.dtype}, with the scale {port.scale:.9g} and "
+        f"the zero point {port.zero_point}."
+        for side, port in plan.quantized_ports()
+    ]
     if not accuracy.binding:
-        return [plain(text)]
+        return [*map(plain, [text, *lines])]
     rows = table(">a budget of", f">allows, {unit_name(plan.unit)}", ">retyped ops", "")
     least = math.inf
     for trial in accuracy.trials:
@@ -173,7 +180,7 @@ def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
             rows.add_row(*cells, "this plan" * is_chosen, style="bold" * is_chosen)
         least = min(least, trial.error)
     doubt = "" if plan.status == "optimal" else " A cheaper one within the budget may exist."
-    return [plain(f"{text}. These plans were run.{doubt}"), rows]
+    return [*map(plain, [text, *lines, f"These plans were run.{doubt}"]), rows]
 
 
 def _selections(plan: Plan) -> list[str]:

@@ -114,7 +114,7 @@ class PlannedFunction(Struct, omit_defaults=True):
         return (self.weight_bytes or 0) + (self.activation_bytes or 0) + (self.scratch_bytes or 0)
 
 
-class Port(Struct):
+class Port(Struct, omit_defaults=True):
     """An input or output of a signature."""
 
     name: str
@@ -122,6 +122,8 @@ class Port(Struct):
     dtype: str
     shape: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=64)]
     shape_signature: list[int]
+    scale: float | None = None  # if it is quantized: real = scale * (stored - zero_point)
+    zero_point: int | None = None
 
 
 class PlannedSignature(Struct):
@@ -163,6 +165,11 @@ class Accuracy(Struct):
     measured_error: float
     binding: bool  # if so, the cheapest placement was beyond the budget
     trials: list[AccuracyTrial]
+    agreement: Agreement | None = None  # of the plan's outputs with the input's
+    arithmetic: dict[str, float] = {}  # its shares in int8, int16 and float
+
+    def describe_arithmetic(self) -> str:
+        return ", ".join(f"{share:.0%} in {kind}" for kind, share in self.arithmetic.items())
 
 
 class Sizes(Struct):
@@ -303,6 +310,11 @@ class Plan(Struct, kw_only=True):
     def gap(self) -> float:
         """The share of the total, or period, that a better placement might still save."""
         return 1 - self.lower_bound / self.objective_value if self.objective_value else 0.0
+
+    def quantized_ports(self) -> list[tuple[str, Port]]:
+        """Each with the word `input` or `output`."""
+        sides = (s for e in self.signatures for s in (("input", e.inputs), ("output", e.outputs)))
+        return [(side, port) for side, ports in sides for port in ports if port.scale is not None]
 
     def kind_of(self, device: str) -> str:
         return self.kinds.get(device, device)

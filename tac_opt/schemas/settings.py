@@ -11,6 +11,7 @@ from tac_opt.schemas.precision import GpuPrecision
 DEFAULT_PROFILE = "galaxy-s25"
 SOLVERS = ("auto", "cp-sat")
 OBJECTIVES = ("latency", "throughput")
+IO_TYPES = ("int8", "uint8", "int16")
 GPU_PRECISIONS = ("float16", "float32")
 DEFAULT_MAX_ERROR = 0.05  # of narrowing, on the calibration data
 VERIFIED_ERROR = 0.25  # what `verify` allows narrowing, in the worst call and on any inputs
@@ -40,6 +41,7 @@ class Settings(TypedDict, total=False):
     lossy_rewrites: bool
     calibration: PathLike | None
     max_error: float | None
+    io_type: str | None  # one of IO_TYPES
     deploy: PathLike | None
     runtime: Sequence[str] | str | None  # what will load the deployed file
     check: bool

@@ -5,9 +5,18 @@ import pytest
 
 import tac_opt
 from tac_opt.base import Clock
+from tac_opt.float16 import survey
+from tac_opt.formulation.boundaries import Site
+from tac_opt.formulation.instance import formulate
+from tac_opt.formulation.request import load_request
 from tac_opt.model import Tensor
+from tac_opt.planner.lowering.ops import traced_model
+from tac_opt.planner.noise import predict_noise
+from tac_opt.planner.search import search
+from tac_opt.runtime import calibration
 from tac_opt.runtime.calibration import Calibration
-from testkit.graphs import Graph
+from testkit.generated import smooth_images
+from testkit.graphs import Graph, save
 from tests.resources import real_model
 
 pytestmark = pytest.mark.slow
@@ -28,16 +37,18 @@ def convolutions(graph, x):
 
 
 def test_no_budget_has_a_bound_above_a_plan_that_meets_it(tmp_path):
-    images = np.random.default_rng(0).uniform(0, 255, (4, 32, 32, 3)).astype(np.float32)
+    images = smooth_images(16, (32, 32, 3), "resnet8_f32")
     np.savez(tmp_path / "data.npz", input_1=images)
     settings = {"profile": "ethos-u55", "calibration": tmp_path / "data.npz"}
     tight, loose, free = (
         tac_opt.solve(real_model("resnet8_f32"), **settings, max_error=budget)
-        for budget in (0.02, 0.03, 1e6)
+        for budget in (0.03, 0.04, 1e6)
     )
     assert (tight.status, tight.proved_by, tight.accuracy.binding) == ("feasible", None, True)
     assert tight.lower_bound == loose.lower_bound == free.cost.total < tight.cost.total
-    assert max(tight.cost.total, loose.cost.total) < 89_553  # what the first release found
+    assert (
+        max(tight.cost.total, loose.cost.total) < 88_400 / 4
+    )  # what bisecting by whole runs found
 
 
 def test_a_baseline_is_feasible_only_if_it_ran_within_the_budget(tmp_path):
@@ -60,11 +71,11 @@ def test_explain_still_has_findings_under_a_binding_budget(tmp_path):
 
 
 @pytest.mark.parametrize("stop", ["time limit", "Ctrl-C"])
-@pytest.mark.parametrize("runs_before", [0, 1, 2, 3, 4])
+@pytest.mark.parametrize("runs_before", [0, 1, 2, 3])
 def test_a_stop_in_any_phase_returns_a_plan_within_the_budget(
     tmp_path, monkeypatch, stop, runs_before
 ):
-    """The runs are: the ranges, the free optimum, the lossless plan, sensitivities, and trials."""
+    """The runs are: the ranges, the free optimum, sensitivities, and trials."""
     model, settings = calibrated(tmp_path, convolutions)
     runs, is_late = [], []
 
@@ -79,7 +90,7 @@ def test_a_stop_in_any_phase_returns_a_plan_within_the_budget(
 
         return run
 
-    for name in ("spans", "errors"):
+    for name in ("ranges", "measure", "noise"):
         monkeypatch.setattr(Calibration, name, counted(getattr(Calibration, name)))
     remaining = Clock.remaining.fget
     monkeypatch.setattr(Clock, "remaining", property(lambda c: 0.0 if is_late else remaining(c)))
@@ -89,6 +100,90 @@ def test_a_stop_in_any_phase_returns_a_plan_within_the_budget(
     assert plan.lower_bound < plan.cost.total
     assert "the search found nothing cheaper" in plan.notes[0]
     assert any("calibration was stopped" in own for own in plan.warnings) == (not runs_before)
+
+
+def counted_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_predicted_noise_is_near_the_measured_error(tmp_path, dtype):
+    model, settings = calibrated(tmp_path, convolutions)
+    settings |= {"overrides": {"NPU.narrows": [dtype]}, "max_error": 1}
+    found = search(load_request(model, settings), Clock())
+    predicted = predict_noise(found.instance, 0, Clock()).of(found.best.sites) ** 0.5
+    assert predicted == pytest.approx(found.accuracy.measured_error, rel=0.3)
+
+
+def test_a_long_model_takes_few_runs_and_mixes_types(tmp_path, monkeypatch):
+    def blocks(graph, x):
+        for _ in range(200):
+            x = graph.op("ADD", x, graph.op("TANH", graph.conv(x, 4, size=1)))
+
+    model, settings = calibrated(tmp_path, blocks)
+    runs = counted_calls(monkeypatch, Calibration, "measure")
+    free = tac_opt.solve(model, **settings, max_error=1e6).accuracy
+    plan = tac_opt.solve(model, **settings, max_error=free.measured_error / 3)
+    assert len(runs) <= 9
+    assert 0 < plan.accuracy.measured_error <= plan.accuracy.max_error
+    assert plan.accuracy.agreement.cosine > free.agreement.cosine
+    assert plan.accuracy.arithmetic["int16"] > free.arithmetic["int16"] == 0
+    assert sum(plan.accuracy.arithmetic.values()) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_deploy_measures_ranges_once(tmp_path, monkeypatch):
+    model, settings = calibrated(tmp_path, convolutions)
+    runs = [counted_calls(monkeypatch, owner, "measure_ranges") for owner in (survey, calibration)]
+    settings |= {"profile": "galaxy-s25", "overrides": {"CPU.op_cost_scale": 1000}}
+    plan = tac_opt.solve(model, **settings, deploy=tmp_path / "fast.tflite")
+    assert plan.accuracy.arithmetic["float"] < 1
+    assert sum(map(len, runs)) == 1
+
+
+def beyond_float16(graph, x):
+    for factor in (1e5, 1e-5):
+        graph.conv(x, 4)
+        conv = graph.subgraph.ops[-1]
+        weights = Tensor.constant("weights", conv.inputs[1].values() * np.float32(factor**0.5))
+        conv.inputs = (x, weights, conv.inputs[2])
+        x = graph.op("MUL", conv.outputs[0], Tensor.constant("c", np.float32([factor**0.5])))
+
+
+def test_a_form_that_is_repaired_for_float16_has_its_own_ranges(tmp_path):
+    model, settings = calibrated(tmp_path, beyond_float16)
+    settings |= {"profile": "galaxy-s25", "deploy": tmp_path / "fast.tflite"}
+    request = load_request(model, settings).guarded()
+    npu = [device.name for device in request.devices].index("NPU")
+    repaired = formulate(request, fitted_to=npu)
+    assert any("Rescale" in names for names in repaired.op_map.changes.values())
+    ranges = request.precision.calibration.ranges(repaired.model, Clock())
+    for tensor in repaired.flow.activations:
+        steps = repaired.narrower.as_integer(tensor, "int16").quantization
+        assert steps.scales[0] * 32767 == pytest.approx(ranges[tensor].peak, rel=1e-3)
+
+
+@pytest.mark.checks
+def test_integers_need_no_repair_for_float16(tmp_path):
+    model, settings = calibrated(tmp_path, beyond_float16)
+    settings |= {"profile": "galaxy-s25", "pins": ["index:0-3=NPU"], "rewrites": False}
+    plan = tac_opt.solve(model, **settings, deploy=tmp_path / "fast.tflite")
+    assert plan.ops[1].inference_type.startswith("QUANTIZED")
+    assert not plan.deploy.repairs
+
+
+@pytest.mark.checks
+def test_a_file_that_is_both_rescaled_and_narrowed_passes_its_check(tmp_path):
+    model, settings = calibrated(tmp_path, beyond_float16)
+    settings |= {"profile": "galaxy-s25", "deploy": tmp_path / "fast.tflite"}
+    request = load_request(model, settings).guarded()
+    npu = [device.name for device in request.devices].index("NPU")
+    repaired = formulate(request, fitted_to=npu)
+    sites = np.full(len(repaired.flow.ops), repaired.candidates.sites.index(Site(npu, "int8")))
+    sites[-1] = npu
+    file = save(traced_model(repaired, sites)[0], tmp_path, "fast.tflite")
+    assert tac_opt.verify(model, file, inputs=settings["calibration"]).ok
 
 
 ZERO = Tensor.constant("zero", np.zeros(1, np.float32))

@@ -7,8 +7,10 @@ import pytest
 
 import tac_opt
 from tac_opt.checking.cpu_check import compare
-from tac_opt.model import Buffer
+from tac_opt.model import Buffer, Model, Subgraph, Tensor
 from tac_opt.tflite.reader import parse_model, read_model
+from tac_opt.transforms.precision.narrow import Narrower
+from tac_opt.transforms.precision.rounding import balanced
 from testkit.generated import smooth_images
 from testkit.graphs import Graph, save
 from testkit.stock import invoke, load
@@ -117,6 +119,42 @@ def test_an_op_without_statistics_is_not_narrowed(tmp_path):
     g.conv(g.op("LOG", g.conv(g.input([1, 16, 16, 8]), 8)), 8)  # the logarithm yields NaN
     _, settings = calibrated(model := g.save(tmp_path), tmp_path)
     assert [op.device for op in tac_opt.solve(model, **settings).ops] == ["NPU", "CPU", "CPU"]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((8, 3, 3, 16), 0), ((1, 5, 5, 8), 3), ((8, 99), 0)])
+def test_the_rounding_errors_of_a_filter_cancel(shape, axis):
+    weights = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    errors = balanced(weights, np.full(8, 1 / 127, np.float32), axis) - weights * 127
+    assert np.abs(errors).max() < 1
+    assert np.abs(np.moveaxis(errors, axis, 0).reshape(8, -1).sum(axis=1)).max() < 0.501
+    assert errors.std() < 0.33  # rounding to the nearest gives 0.29
+
+
+@pytest.mark.parametrize(("recent", "scales", "bias"), [(False, 1, "int64"), (True, 2, "int32")])
+def test_a_long_sum_in_int16_does_not_overflow(tmp_path, recent, scales, bias):
+    g = Graph()
+    weights = Tensor.constant("w", np.full((2, 4096), 1 / 4096, np.float32))
+    x = g.input([1, 4096])
+    y = g.op("FULLY_CONNECTED", x, weights, g.weights([2], scale=0), shape=[1, 2])
+    narrower = Narrower(g.subgraph.ops, {x: (0, 1), y: (0, 1)}, (), ["FULLY_CONNECTED"], recent)
+    (op,) = narrower.narrow(g.subgraph.ops[0], "int16", lambda t: narrower.as_integer(t, "int16"))
+    assert (op.inputs[1].scale_count, op.inputs[2].dtype) == (scales, bias)
+    file = save(Model([Subgraph("main", [op], [op.inputs[0]], [*op.outputs])]), tmp_path)
+    (result,) = invoke(load(file), [np.full((1, 4096), 32767, np.int16)])
+    np.testing.assert_allclose(result, 32767, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_padding_with_minus_infinity_for_a_maximum_narrows(tmp_path):
+    g = Graph()
+    sides = Tensor.constant("sides", np.int32([[0, 0], [1, 1], [1, 1], [0, 0]]))
+    least = Tensor.constant("least", np.array(-np.inf, np.float32))
+    x = g.op("PADV2", g.conv(g.input([1, 16, 16, 8]), 8), sides, least, shape=[1, 18, 18, 8])
+    window = {"filter_height": 3, "filter_width": 3, "stride_h": 1, "stride_w": 1, "padding": 1}
+    g.conv(g.op("MAX_POOL_2D", x, shape=[1, 16, 16, 8], **window), 8)
+    calibrated(model := g.save(tmp_path), tmp_path)
+    plan = tac_opt.solve(model, calibration=tmp_path / "data.npz", io_type="int8")
+    assert {op.inference_type for op in plan.ops} == {"QUANTIZED_INT8"}
 
 
 GOOD = np.zeros((2, 192, 192, 3), np.float32)

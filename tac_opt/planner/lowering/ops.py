@@ -71,7 +71,7 @@ class Lowering:
 
     def _retype(self, op: Op, site: Site, lowered: Lowered) -> list[Op]:
         copies = {t: self._read(t, site, lowered) for t in op.operands if t in self._producers}
-        converted = [t for t in op.outputs if t.is_quantized or site.dtype != WIDENED]
+        converted = [t for t in op.outputs if t.is_quantized == (site.dtype == WIDENED)]
         copies |= {tensor: self._copy_at(tensor, site) for tensor in converted}
         if site.dtype == WIDENED:
             body = [widen(op, lambda tensor: copies.get(tensor) or self._floats(tensor))]

@@ -19,6 +19,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import FLOAT, HOST_DTYPES, Model, Op, Subgraph, Tensor
 from tac_opt.placement import CPU, Score
 from tac_opt.planner.lowering.ops import Lowering
+from tac_opt.transforms.precision.ports import without_idle_conversions
 from tac_opt.transforms.rewrite import like
 from tac_opt.transforms.rewrites.copies import copy_op
 
@@ -86,6 +87,10 @@ def raise_functions(instance: Instance, placed: Score) -> Raised:
     partitions = count()
     for subgraph, graph in enumerate(instance.model.subgraphs):
         stages = [*filter(None, _stages(instance, placed, subgraph, kinds, lowering))]
+        if (precision := instance.request.precision) and precision.has_new_ports:
+            shortened = without_idle_conversions([f.ops for f in chain(*stages)], graph)
+            for function, ops in zip(chain(*stages), shortened, strict=True):
+                function.ops = ops
         if subgraph in copying:
             added = _copy_outputs(instance, subgraph, [*chain(*stages)])
             stages += [[function] for function in added]
