@@ -121,10 +121,13 @@ def _check_probes(
 
 
 def _spanning(ranges: Mapping[Tensor, Range], calls: list[Result], seed: int) -> list[Feed] | None:
-    """The calls, with each float input drawn from its range. None if one has no range."""
+    """The calls, with each float input drawn from its range. None if one has no range, or all
+    are such as token ids, of which made-up ones are unlike any real call."""
     uniform, drawn = np.random.default_rng(seed).uniform, []
     for call in calls:
         inputs = dict(call.feed.inputs)
+        if not any(t in ranges or t.is_quantized for t in call.entry.inputs.values()):
+            return None
         for name, tensor in call.entry.inputs.items():
             if tensor in ranges:
                 values = uniform(*ranges[tensor], inputs[name].shape).astype(np.float32)

@@ -211,3 +211,21 @@ def test_an_op_whose_range_is_only_zero_narrows_with_a_small_error(tmp_path, nam
     plan = tac_opt.solve(model, **settings, overrides=overrides, output=tmp_path / "out")
     assert plan.accuracy.measured_error < 0.05
     assert "NPU" in {op.device for op in plan.ops}
+
+
+@pytest.mark.checks
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_qualcomms_compiler_takes_a_narrowed_perceptron(tmp_path, dtype):
+    def perceptron(graph, x):
+        for inputs, outputs in ((4, 64), (64, 4)):
+            weights, shape = graph.weights((outputs, inputs)), (64, outputs)
+            x = graph.op("GELU", graph.op("FULLY_CONNECTED", x, weights, None, shape=shape))
+
+    model, settings = calibrated(tmp_path, perceptron)
+    overrides = {"NPU.narrows": [dtype], f"NPU.type_speedup.{dtype}": 1e6}
+    overrides |= {"NPU.conversion_per_element": 0, "CPU.op_cost_scale": 1e4}
+    settings |= {"profile": "galaxy-s25", "overrides": overrides}
+    plan = tac_opt.solve(model, **settings, deploy=tmp_path / "fast.tflite")
+    assert plan.accuracy.arithmetic[dtype] == 1
+    assert [check.passed for check in plan.deploy.checks if check.device == "NPU"] == [True]
+    assert not plan.deploy.repairs

@@ -77,6 +77,15 @@ def test_the_ports_own_rounding_counts_against_the_budget(files):
         tac_opt.solve(files[0], calibration=files[1], io_type="int8", max_error=1e-4)
 
 
+@pytest.mark.slow
+def test_tuning_keeps_the_new_ports(files, tmp_path):
+    (model, data, _), file = files, tmp_path / "fast.tflite"
+    settings = {"calibration": data, "io_type": "uint8", "devices": "CPU", "timing": False}
+    tac_opt.tune(model, **settings, deploy=file)
+    (graph,) = read_model(file).subgraphs
+    assert [port.dtype for port in graph.inputs + graph.outputs] == ["uint8"] * 2
+
+
 def test_bad_use(command, files, tmp_path):
     model, data, _ = files
     assert "--io-type needs --calibration" in command("solve", model, "--io-type", "int8").stderr
