@@ -45,8 +45,8 @@ class Precision:
     def narrower(self, form: Form, stored: Dataflow, devices: Sequence[Hardware]) -> Narrower:
         identity = {name for device in devices for name in device.value_identity}
         need_spans = {name for device in devices for name in device.needs_statistics}
-        # Other NPUs and TFLite Micro are not known to take the newer forms of a layer.
-        narrowing = (device for device in devices if device.spec.narrows and device.kind != "GPU")
+        # Other NPUs and TFLite Micro are not known to take the newer layers. A GPU stays in float.
+        narrowing = (d for d in devices if d.spec.narrows and not d.rule_set.startswith("gpu"))
         is_recent = all(d.rule_set == "hexagon" or (d.is_cpu and not d.rule_set) for d in narrowing)
         spans = self._spans_in(form, stored)
         return Narrower(form.flow.ops, spans, identity, need_spans, is_recent, self.weights)
