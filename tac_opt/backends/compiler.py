@@ -37,6 +37,7 @@ class Compiler(ABC):
     name: ClassVar[str]
     source: str  # for the cost file
     chip: str
+    takes_recent_layers = False  # as `Narrower` makes them
 
     @abstractmethod
     def judge(self, model: Model) -> list[Verdict]:

@@ -12,7 +12,11 @@ from tac_opt.base.files import MIB
 from tac_opt.base.processes import Exit, Supervisor, last_line
 
 Result = TypeVar("Result")
-_CHILD = "import sys; sys.path[:] = sys.argv[1:]; import tac_opt.base.isolation as i; i.serve()"
+# On a busy machine, numpy's threads spend far longer waiting for each other than they save.
+_CHILD = (
+    "import os, sys; os.environ['OPENBLAS_NUM_THREADS'] = '1'; sys.path[:] = sys.argv[1:]; "
+    "import tac_opt.base.isolation as i; i.serve()"
+)
 _MAY_LOOP = "the model may loop forever on these inputs, or need a longer --time-limit"
 
 

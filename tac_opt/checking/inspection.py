@@ -39,6 +39,7 @@ from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.plan import FileCheck, PlannedSignature
 from tac_opt.schemas.settings import VERIFIED_ERROR
 from tac_opt.tflite.source import model_source
+from tac_opt.tflite.writer import write_model
 
 _CPU_SECONDS, _BYTES_A_SECOND = 15, 4 * MIB  # for one sample, and more for large weights
 _BYTES_PER_FED_BYTE = 64
@@ -78,6 +79,9 @@ class Inspector:
     ) -> None:
         self._file = folder / "deployed.tflite"
         self._gives_values = False  # whether the input was seen to, be they only infinities
+        if request.precision and request.precision.has_new_ports:  # so both take the same feeds
+            with (model := folder / "input.tflite").open("wb") as file:
+                write_model(request.flow.model, file)
         self._request, self._model, self._inputs, self._clock = request, model, inputs, clock
         self._ports = signature_ports(stored := request.flow.model)
         samples = load_samples(inputs, self._ports)[1] if inputs else []

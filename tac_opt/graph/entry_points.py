@@ -1,5 +1,6 @@
 """The parts of a model that its entry points reach."""
 
+import math
 from dataclasses import replace
 
 from tac_opt.base import InputError, suggest
@@ -38,6 +39,15 @@ def signature_ports(model: Model) -> list[PlannedSignature]:
 
 def _ports(tensors: dict[str, Tensor]) -> list[Port]:
     return [
-        Port(name, t.index, t.dtype, list(t.shape), list(t.recorded_signature or t.shape))
+        Port(
+            name, t.index, t.dtype, list(t.shape), list(t.recorded_signature or t.shape), *_steps(t)
+        )
         for name, t in tensors.items()
     ]
+
+
+def _steps(tensor: Tensor) -> tuple[float | None, int | None]:
+    steps = tensor.quantization
+    if steps is None or tensor.scale_count != 1 or not 0 < steps.scales[0] < math.inf:
+        return None, None
+    return float(steps.scales[0]), int(steps.zero_points[:1].sum())

@@ -45,6 +45,7 @@ class Hardware:
         self.value_identity = VALUE_IDENTITY_OPS if identity is None else frozenset(identity)
         self.needs_statistics = STATISTICS_OPS if statistics is None else frozenset(statistics)
         self._narrowable = {*self.needs_statistics, *self.value_identity, *FIXED_OUTPUT_OPS}
+        self._narrowable |= {"QUANTIZE", "DEQUANTIZE"}  # which then only rescale
         self._family_scale = {str(name): scale for name, scale in spec.family_scale.items()}
         self._support = Support(spec)
         self._pricing = Pricing(spec)

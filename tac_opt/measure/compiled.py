@@ -59,7 +59,7 @@ class _Inquiry:
         known = set(map(form_key, stored))
         folded = [op for op in clean.ops if form_key(op) not in known]
         asked = self.ask([_side_by_side(folded)], "with shapes folded")
-        for dtype, graphs in _retyped_graphs(clean):
+        for dtype, graphs in _retyped_graphs(clean, self._compiler.takes_recent_layers):
             asked |= self.ask(graphs, f"in {dtype}")
         latest, forms = stored | asked, _by_form(asked)
         for _ in range(MAX_DEPTH):
@@ -138,13 +138,13 @@ def _by_form(verdicts: dict[Op, Verdict]) -> dict[str, FormCost]:
     return forms
 
 
-def _retyped_graphs(flow: Dataflow) -> Iterator[tuple[str, list[list[Op]]]]:
+def _retyped_graphs(flow: Dataflow, recent: bool) -> Iterator[tuple[str, list[list[Op]]]]:
     """By dtype, each subgraph's ops that can take it. They stay joined, for a compiler to fuse."""
     graphs = [flow.ops[numbers.start : numbers.stop] for numbers in flow.subgraphs]
     as_float = cache(FloatCopies())
     yield "float32", [[widen(op, as_float) for op in ops if can_widen(op)] for ops in graphs]
     spans = {tensor: _NOMINAL_SPAN for tensor in flow.activations if tensor.dtype == "float32"}
-    narrower = Narrower(flow.ops, spans, VALUE_IDENTITY_OPS, STATISTICS_OPS)
+    narrower = Narrower(flow.ops, spans, VALUE_IDENTITY_OPS, STATISTICS_OPS, recent)
     for dtype in NARROW_DTYPES:
         retype = cache(partial(narrower.as_integer, dtype=dtype))
         able = [[op for op in ops if narrower.can_narrow(op, dtype)] for ops in graphs]

@@ -1,5 +1,6 @@
 """Chooses the GPU's precision together with the plan."""
 
+import math
 from dataclasses import replace
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError
@@ -7,7 +8,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.placement import Score
 from tac_opt.planner.resizing import search_resizable
-from tac_opt.planner.search import Found
+from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import GpuPrecision
 
 
@@ -19,7 +20,10 @@ def search_precisions(request: Request, clock: Clock) -> Found:
     for precision in precisions:
         share = clock if precision == precisions[-1] else clock.share(0.6)
         try:
-            plans.append(_search_at(replace(request, gpu_precision=precision), share))
+            if plans and (bound := _bound_if_needless(plans[0], precision, share)) is not None:
+                plans[0] = replace(plans[0], lower_bound=min(plans[0].lower_bound, bound))
+            else:
+                plans.append(_search_at(replace(request, gpu_precision=precision), share))
         except (InfeasibleError, TimeLimitError) as error:
             failures.append(error)
     if not plans:
@@ -27,6 +31,18 @@ def search_precisions(request: Request, clock: Clock) -> Found:
     best = min(plans, key=lambda found: found.best.rank)
     is_complete = not any(isinstance(failure, TimeLimitError) for failure in failures)
     return replace(best, lower_bound=min(found.lower_bound for found in plans) * is_complete)
+
+
+def _bound_if_needless(found: Found, precision: GpuPrecision, clock: Clock) -> float | None:
+    """A binding error budget takes runs of the model. They are not repeated at another precision
+    of a GPU that goes unused, both by that plan and by the optimum there with no budget."""
+    request = replace(found.instance.request, gpu_precision=precision)
+    assert request.float16 is not None
+    gpus, used = request.float16.switchable, found.best.partitions.keys()
+    if not (found.accuracy and found.accuracy.binding and used) or used & gpus:
+        return None
+    free = search(request.guarded().with_max_error(math.inf), clock)
+    return None if free.best.partitions.keys() & gpus else free.lower_bound
 
 
 def allowed_precisions(request: Request) -> list[GpuPrecision]:

@@ -34,6 +34,14 @@ def search_resizable(request: Request, clock: Clock) -> Found:
     request = _sized(request, None)
     if not _may_be_resized(request):
         return search(request, clock)
+    most = request.precision.max_error if request.precision else math.inf
+    if most < math.inf and request.forms.resizes.sizings:
+        # A budget takes runs of the model, so the optimum without it chooses the sizing.
+        free = search_resizable(request.with_max_error(math.inf), clock.share(1 / 3))
+        found = search(free.instance.request.with_max_error(most), clock)
+        if found.instance.request.forms.sizing or not _counts_on_sizes(found):
+            return found
+        return _least_frozen(found, request.forms.resizes.sizings, clock)
     # Without a time limit to share, the question can wait until the plan raises it.
     is_shared = clock.remaining < math.inf and bool(request.forms.resizes.sizings)
     recorded = search(request, clock.share(1 / 3) if is_shared else clock)

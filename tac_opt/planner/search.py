@@ -56,6 +56,7 @@ class Found:
     marked: Marked | None = None  # for one file
     separate: Found | None = None  # then also the optimum for separate files, if it was proved
     stock: Instance | None = None  # the input at the stock precision, if the plan has another
+    rivals: tuple[Instance, ...] = ()  # the other forms, which may win under an error budget
 
     @property
     def stored(self) -> Instance:
@@ -90,9 +91,16 @@ def search(request: Request, clock: Clock, known: Known = NOTHING_KNOWN) -> Foun
         marked, solution = cheapest_marked(ranked, contest.starts(found.instance), clock)
         found = replace(found, instance=marked.instance, lower_bound=solution.lower_bound)
     else:
+        free, separate = found.best, found.separate
         # Each further placement must be run on the calibration data, so the first will do.
         for attempt in _with_fallbacks(found, clock):
             found = _within_error_budget(attempt, clock)
+            if (
+                separate
+                and attempt.best is free
+                and np.array_equal(separate.best.sites, free.sites)
+            ):
+                found = replace(found, separate=found)  # a second search would only repeat it
             if first := with_marks(found.instance, found.best):
                 break
         marked, solution = marked_solution(first, found.solution.lower_bound, found.solution)
@@ -162,7 +170,8 @@ class _Contest:
             solution = replace(solution, lower_bound=bound, proved_by=None)
         stock, baselines = self._stock
         found = Found(instance, solution, bound, self._variants, baselines, streams=self._streams)
-        return replace(found, stock=stock)
+        rivals = tuple(form.instance for form in forms if form.instance is not instance)
+        return replace(found, stock=stock, rivals=rivals)
 
     @cached_property
     def _stock(self) -> tuple[Instance | None, dict[str, Score]]:
@@ -226,23 +235,28 @@ def _with_fallbacks(found: Found, clock: Clock) -> Iterator[Found]:
         solution = optimize(problem, [], clock, found.instance.request.presolve)
         if solution.best:
             instance = replace(found.instance, problem=problem)
-            yield replace(found, instance=instance, solution=solution)
+            yield replace(found, instance=instance, solution=solution, rivals=())
 
 
 def _within_error_budget(found: Found, clock: Clock) -> Found:
-    """The same object, if the request has no calibration data."""
-    if (precision := found.instance.request.precision) is None:
+    """The same object, if the request has no budget, or that was done."""
+    precision = found.instance.request.precision
+    if precision is None or precision.max_error == math.inf or found.accuracy:
         return found
     from tac_opt.planner.accuracy import held_to_budget, within_budget
 
-    held, stored, instance = partial(held_to_budget, clock=clock), found.stored, found.instance
+    held, stored = partial(held_to_budget, clock=clock), found.stored
     baselines = {name: held(stored, placed) for name, placed in found.baselines.items()}
-    starts = [carried_over(b, stored, instance) for b in baselines.values() if b.feasible]
     streams = found.streams and found.streams.changed_by(held)
-    starts += [s for s in streams.placing(instance) if s.feasible] if streams else []
-    instance, solution, accuracy = within_budget(instance, found.solution, starts, clock)
+
+    def starts(form: Instance) -> list[Score]:
+        carried = [carried_over(b, stored, form) for b in baselines.values() if b.feasible]
+        return carried + ([s for s in streams.placing(form) if s.feasible] if streams else [])
+
+    forms = [found.instance, *found.rivals]
+    instance, solution, accuracy = within_budget(forms, found.solution, starts, clock)
     # Without ranges, no narrowed candidate was priced.
-    bound = found.lower_bound if precision.spans is not None else 0.0
+    bound = found.lower_bound if precision.is_complete else 0.0
     found = replace(found, instance=instance, solution=solution, lower_bound=bound)
     return replace(found, baselines=baselines, streams=streams, accuracy=accuracy)
 

@@ -12,9 +12,11 @@ from urllib.parse import quote
 import numpy as np
 
 from tac_opt.base import MIB, Array, InputError, PathLike, reporting
-from tac_opt.model import Tensor
+from tac_opt.model import Quantization, Tensor
 from tac_opt.schemas.plan import PlannedSignature, Port
+from tac_opt.schemas.settings import IO_TYPES
 from tac_opt.tflite.containers.zips import ZIP_ERRORS
+from tac_opt.transforms.precision.narrow import quantized
 
 MAX_ARRAY_BYTES = 4096 * MIB
 MAX_SAMPLES = 100_000
@@ -61,8 +63,15 @@ def unstacked(arrays: Sample, ports: Sequence[Port], where: str) -> list[Sample]
     return [{name: column[n, ...] for name, column in columns.items()} for n in range(counts.pop())]
 
 
+def as_stored_in(port: Port, array: Array) -> Array:
+    """Real values are quantized for a port that has a scale."""
+    if array.dtype != np.float32 or port.scale is None or port.dtype not in IO_TYPES:
+        return array
+    return quantized(array, Quantization.of(port.scale, port.zero_point or 0), port.dtype)
+
+
 def _column(array: Array, port: Port, where: str) -> Array:
-    shape = tuple(port.shape)
+    shape, array = tuple(port.shape), as_stored_in(port, array)
     stacked = ", ".join(map(str, ["N", *(shape[1:] if shape[:1] == (1,) else shape)]))
     expected = f"expected N samples of {_describe_ports([port])}, as {port.dtype}[{stacked}]"
     if not array.size:
@@ -159,7 +168,7 @@ def check_inputs(arrays: Mapping[str, Array], ports: Sequence[Port], where: str)
     """The arrays by port, if their names, types and shapes fit."""
     named, checked = _by_port(arrays, ports, where), {}
     for port in ports:
-        array = checked[port.name] = np.asarray(named[port.name])
+        array = checked[port.name] = as_stored_in(port, np.asarray(named[port.name]))
         sizes = zip(array.shape, port.shape_signature, strict=False)
         fits = array.ndim == len(port.shape) and all(wanted in (size, -1) for size, wanted in sizes)
         _check_fit(array, port, fits, f"expected {_describe_ports([port])}", where)

@@ -57,6 +57,7 @@ class Converted(NamedTuple):
 
 class Qualcomm(Compiler):
     name = "Qualcomm's compiler"
+    takes_recent_layers = True
 
     def __init__(self, toolchain: CompilerFolder, chip: str, seconds: float) -> None:
         """`seconds` is the limit for dividing a model."""
