@@ -54,12 +54,17 @@ def judged_tensors(graph: Subgraph) -> list[Tensor]:
 
 
 def emulate(
-    model: Model, halved: Collection[Op], feeds: Sequence[Feed], worker: Worker, enough: float
+    model: Model,
+    halved: Collection[Op],
+    feeds: Sequence[Feed],
+    worker: Worker,
+    enough: float,
+    is_noisy: bool,
 ) -> Emulated:
     """The model with those ops in float16, against itself in float32. It stops at the first sample
-    that is off by more than `enough`."""
+    that is off by more than `enough`. If it `is_noisy`, products sum in float16 too."""
     exact = as_on_gpu(tapped := _tapped(model), halved, float16=False)
-    noisy, products = _with_noise(tapped, halved)
+    noisy, products = _with_noise(tapped, halved if is_noisy else ())
     rounded = as_on_gpu(noisy, {*halved, *products.values()}, float16=True)
     with on_disk(exact) as reference, on_disk(rounded) as imitation:
         gains = _gains([*products], products)

@@ -65,6 +65,11 @@ class Verdict(NamedTuple):
     def fails(self) -> bool:
         return self.error > TOLERANCE
 
+    @property
+    def matters(self) -> bool:
+        """Whether a plan must heed anything."""
+        return bool(self.unsafe or self.fails or any(each.risk.remedy for each in self.found))
+
 
 class Survey:
     """It runs the model only when it is first asked, and outside the time limit."""
@@ -87,7 +92,7 @@ class Survey:
         solve = cache(partial(choose_exponents, clock=Clock()))
         self._tools = Tools(Constants(), price, solve, margins)
         self._stages: dict[int, int] = {}  # by op, into how many parts it is divided
-        self._verdicts: dict[bool, Verdict] = {}
+        self._verdicts: dict[tuple[bool, bool], Verdict] = {}
 
     @cached_property
     def unsampled(self) -> list[str]:
@@ -109,16 +114,21 @@ class Survey:
         with self._clock.paused():
             return self._is_plainly_safe or bool(self._ranges)
 
-    def matters(self, is_repaired: bool) -> bool:
-        """Whether a plan must heed anything."""
-        verdict = self.verdict(is_repaired)
-        return bool(verdict.unsafe or verdict.fails or any(f.risk.remedy for f in verdict.found))
-
-    def verdict(self, is_repaired: bool) -> Verdict:
-        if is_repaired not in self._verdicts:
+    def verdict(self, is_repaired: bool, sums_in_float16: bool) -> Verdict:
+        """For a device that does, or does not, add the terms of a product in float16."""
+        if (key := (is_repaired, sums_in_float16)) not in self._verdicts:
+            harsher = self._verdicts.get((is_repaired, True))
+            holds = harsher and not (harsher.fails or self._stages)
             with self._clock.paused():
-                self._verdicts[is_repaired] = self._judge(is_repaired)
-        return self._verdicts[is_repaired]
+                self._verdicts[key] = harsher if harsher and holds else self._judge(*key)
+        return self._verdicts[key]
+
+    def input_ranges(self, subgraph: int) -> dict[Tensor, Range]:
+        """Of the tensors that the input itself has there."""
+        with self._clock.paused():
+            seen = {key[2:]: found for key, found in self._ranges.items() if key[0] == subgraph}
+        tensors = self._flow.model.subgraphs[subgraph].tensors
+        return {t: seen[t.name, t.index] for t in tensors if (t.name, t.index) in seen}
 
     @cached_property
     def as_stored(self) -> Agreement | None:
@@ -263,7 +273,7 @@ class Survey:
         self._clock.report("Fitting the model into float16")
         return self._prepare(mend), found
 
-    def _judge(self, is_repaired: bool) -> Verdict:
+    def _judge(self, is_repaired: bool, is_noisy: bool) -> Verdict:
         form, found = self._repaired
         if not is_repaired:
             form = self._plain
@@ -275,7 +285,7 @@ class Survey:
         real = self.samples or self._feeds
         feeds = real[:: -(-len(real) // _MOST_EMULATED)]
         noises: dict[Op, float] = {}
-        for enough, allowance in _ROUNDS if is_repaired else ():
+        for enough, allowance in _ROUNDS if is_repaired and is_noisy else ():
             emulated = self._emulated(verdict.form, unsafe, feeds, enough)
             if emulated is None or emulated.agreement.error <= enough:
                 return verdict._replace(agreement=emulated.agreement if emulated else None)
@@ -285,9 +295,13 @@ class Survey:
                 noises = {}
                 break
             verdict = self._with_stages(Verdict(form, found, unsafe), noises, allowance)
-        emulated = self._emulated(verdict.form, unsafe, feeds, TOLERANCE)
+        emulated = self._emulated(verdict.form, unsafe, feeds, TOLERANCE, is_noisy)
         verdict = verdict._replace(agreement=emulated.agreement if emulated else None)
-        return self._sparing_digits(verdict, feeds) if verdict.fails and not noises else verdict
+        return (
+            self._sparing_digits(verdict, feeds, is_noisy)
+            if verdict.fails and not noises
+            else verdict
+        )
 
     def _noises(self, form: Form, unsafe: list[Found], feed: Feed) -> dict[Op, float]:
         self._clock.report("Finding the layers that float16 hurts most")
@@ -312,25 +326,34 @@ class Survey:
             found.append(Found(risk, [origins[op]]))
         return Verdict(self._prepare(self.repair_and_stage), found, verdict.unsafe)
 
-    def _sparing_digits(self, verdict: Verdict, feeds: Sequence[Feed]) -> Verdict:
+    def _sparing_digits(self, verdict: Verdict, feeds: Sequence[Feed], is_noisy: bool) -> Verdict:
         """A few ops in float32 may be enough, if they are not the layers themselves."""
         layers = {n for n, op in enumerate(self._flow.ops) if op.type in PRODUCTS}
         for more in {len(each): each for each in self._suspects.values() if each}.values():
             if len(layers.intersection(n for each in more for n in each.ops)) > len(layers) / 2:
                 break
-            emulated = self._emulated(verdict.form, verdict.unsafe + more, feeds, TOLERANCE)
+            emulated = self._emulated(
+                verdict.form, verdict.unsafe + more, feeds, TOLERANCE, is_noisy
+            )
             if emulated and emulated.agreement.error <= TOLERANCE:
                 found, unsafe = verdict.found + more, verdict.unsafe + more
                 return Verdict(verdict.form, found, unsafe, emulated.agreement)
         return verdict
 
     def _emulated(
-        self, form: Form, unsafe: Iterable[Found], feeds: Sequence[Feed], enough: float = math.inf
+        self,
+        form: Form,
+        unsafe: Iterable[Found],
+        feeds: Sequence[Feed],
+        enough: float = math.inf,
+        is_noisy: bool = True,
     ) -> Emulated | None:
         self._clock.report("Emulating float16")
         try:
             with self._worker(len(feeds)) as worker:
-                return emulate(form.flow.model, _halved(form, unsafe), feeds, worker, enough)
+                return emulate(
+                    form.flow.model, _halved(form, unsafe), feeds, worker, enough, is_noisy
+                )
         except TacOptError as error:
             self.obstacle = str(error)
             return None

@@ -20,7 +20,7 @@ from tac_opt.schemas.settings import Settings, asked_precision
 from tac_opt.transforms.cleanup import Form
 
 if TYPE_CHECKING:
-    from tac_opt.float16.survey import Survey
+    from tac_opt.float16.survey import Survey, Verdict
 
 IN_FLOAT16 = "in float16"  # as the form of an op that a fault rules out
 _REASONS: dict[RiskKind, str] = {
@@ -82,11 +82,11 @@ def _samples(settings: Settings, forms: Forms) -> Iterator[Feed]:
         yield from (Feed(entry.key, sample) for sample in [*fitting] or samples)
 
 
-def float16_refusals(float16: Float16, form: Form, can_repair: bool) -> dict[int, Refusal]:
+def float16_refusals(float16: Float16, verdict: Verdict, form: Form) -> dict[int, Refusal]:
     """By op of the form. Where a repair is possible, a form without it lacks the margin for it."""
     from tac_opt.float16.survey import unsafe_parts
 
-    verdict, changes = float16.survey.verdict(can_repair), form.op_map.changes
+    changes = form.op_map.changes
     if verdict.fails and float16.asked != "float16":
         return dict.fromkeys(range(len(form.flow.ops)), _TOO_COARSE)
     unmended = (

@@ -15,7 +15,6 @@ from tac_opt.formulation.capacities import Capacity
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.float16 import IN_FLOAT16, float16_refusals
-from tac_opt.formulation.narrowing import spans_in
 from tac_opt.formulation.repeats import measured_once, runs_in
 from tac_opt.formulation.request import Faults, Request
 from tac_opt.graph.dataflow import Dataflow
@@ -258,23 +257,20 @@ def _faults(request: Request, form: Form) -> dict[int, Faults]:
                 for device, by_form in faults.items()
             }
         by_part |= dict.fromkeys(op_map.parts(op), faults)
-    if request.float16 and request.forms.survey and request.halving:
+    for device in request.halving if request.float16 and request.forms.survey else ():
+        assert request.float16 is not None
         for op, why in float16_refusals(
-            request.float16, form, request.rewrites is not None
+            request.float16, request.float16_verdict(device), form
         ).items():
             known = by_part.get(op, {})
-            added = {n: {**known.get(n, {}), IN_FLOAT16: why} for n in request.halving}
-            by_part[op] = known | added
+            by_part[op] = known | {device: {**known.get(device, {}), IN_FLOAT16: why}}
     return by_part
 
 
 def _narrower(request: Request, form: Form) -> Narrower | None:
     if request.keep_types or request.precision is None:
         return None
-    spans = spans_in(form, request.flow, request.precision.spans or {})
-    value_identity = {name for device in request.devices for name in device.value_identity}
-    need_spans = {name for device in request.devices for name in device.needs_statistics}
-    return Narrower(form.flow.ops, spans, value_identity, need_spans)
+    return request.precision.narrower(form, request.flow, request.devices)
 
 
 def file_limits(request: Request, flow: Dataflow, table: CandidateTable) -> Iterator[Limit]:

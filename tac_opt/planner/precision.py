@@ -8,7 +8,7 @@ from tac_opt.formulation.instance import Instance
 from tac_opt.formulation.request import Request
 from tac_opt.placement import Score
 from tac_opt.planner.resizing import search_resizable
-from tac_opt.planner.search import Found
+from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import GpuPrecision
 
 
@@ -20,12 +20,15 @@ def search_precisions(request: Request, clock: Clock) -> Found:
     # Without samples, the model is run only once a plan would compute floats in float16. Under a
     # time limit, there may be none left by then.
     is_eager = bool(request.float16.survey.samples) or clock.remaining < math.inf
-    if is_eager and request.float16.devices(precisions[0]) - request.failures.keys():
-        request.float16.survey.verdict(request.rewrites is not None)
+    if is_eager:
+        replace(request, gpu_precision=precisions[0]).float16_matters()
     for precision in precisions:
         share = clock if precision == precisions[-1] else clock.share(0.6)
         try:
-            plans.append(_search_at(replace(request, gpu_precision=precision), is_eager, share))
+            if plans and (bound := _bound_if_needless(plans[0], precision, share)) is not None:
+                plans[0] = replace(plans[0], lower_bound=min(plans[0].lower_bound, bound))
+            else:
+                plans.append(_search_at(replace(request, gpu_precision=precision), is_eager, share))
         except (InfeasibleError, TimeLimitError) as error:
             failures.append(error)
     if not plans:
@@ -33,6 +36,18 @@ def search_precisions(request: Request, clock: Clock) -> Found:
     best = min(plans, key=lambda found: found.best.rank)
     is_complete = not any(isinstance(failure, TimeLimitError) for failure in failures)
     return replace(best, lower_bound=min(found.lower_bound for found in plans) * is_complete)
+
+
+def _bound_if_needless(found: Found, precision: GpuPrecision, clock: Clock) -> float | None:
+    """A binding error budget takes runs of the model. They are not repeated at another precision
+    of a GPU that goes unused, both by that plan and by the optimum there with no budget."""
+    request = replace(found.instance.request, gpu_precision=precision)
+    assert request.float16 is not None
+    gpus, used = request.float16.switchable, found.best.partitions.keys()
+    if not (found.accuracy and found.accuracy.binding and used) or used & gpus:
+        return None
+    free = search(request.guarded().with_max_error(math.inf), clock)
+    return None if free.best.partitions.keys() & gpus else free.lower_bound
 
 
 def allowed_precisions(request: Request) -> list[GpuPrecision]:
@@ -43,11 +58,10 @@ def allowed_precisions(request: Request) -> list[GpuPrecision]:
         return [chosen]
     if not float16.survey.has_evidence:
         return ["float32"]
-    verdict = float16.survey.verdict(request.rewrites is not None)
+    verdict = request.float16_verdict(min(float16.switchable))
     if verdict.fails or float16.survey.obstacle:
         return ["float32"]
-    is_hindered = any(found.risk.remedy for found in verdict.found) or verdict.unsafe
-    return ["float16", "float32"] if is_hindered or request.faults else ["float16"]
+    return ["float16", "float32"] if verdict.matters else ["float16"]
 
 
 def at_one_precision(request: Request, clock: Clock) -> Request:
@@ -63,15 +77,11 @@ def at_one_precision(request: Request, clock: Clock) -> Request:
 
 
 def _search_at(request: Request, is_eager: bool, clock: Clock) -> Found:
-    assert request.float16 is not None
-    survey, can_repair = request.float16.survey, request.rewrites is not None
-    if not (request.halving - request.failures.keys() or survey.samples):
-        return search_resizable(request, clock)
     if not is_eager:
         found = search_resizable(request, clock)
-        if not (halved_devices(found.instance, found.best) and survey.matters(can_repair)):
+        if not (halved_devices(found.instance, found.best) and request.float16_matters()):
             return found
-    return search_resizable(request.guarded() if survey.matters(can_repair) else request, clock)
+    return search_resizable(request.guarded() if request.float16_matters() else request, clock)
 
 
 def halved_devices(instance: Instance, placed: Score) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from tac_opt.formulation.float16 import float16_refusals
 from tac_opt.formulation.instance import Instance, formulate_as_stored
@@ -21,24 +21,24 @@ class Float16Doubts:
 
     def __init__(self, stock: Instance, request: Request) -> None:
         self._stock, self._request = stock, request
+        self._unsafe, self._wrong = cache(self._find_unsafe), cache(self._find_wrong)
 
     def marked(self, baseline: Prediction) -> Prediction:
         """The same object, if there is no doubt."""
         if (float16 := self._request.float16) is None:
             return baseline
-        stock, placed, halving = self._stock, baseline.score, float16.devices("float16")
+        stock, placed = self._stock, baseline.score
         homes = baseline.devices or stock.problem.site_devices[placed.sites].tolist()
-        halved = {
-            number: home
+        unsafe = [
+            (number, home)
             for number, (op, home) in enumerate(zip(stock.flow.ops, homes, strict=True))
-            if home in halving and any(tensor.dtype == "float32" for tensor in op.tensors)
-        }
-        unsafe = [op for op in halved if op in self._unsafe]
-        is_unproved = self._lacks_evidence and not float16.switchable.isdisjoint(homes)
-        if not (unsafe or is_unproved):
-            return baseline
-        if wrong := [stock.flow.ops[op].kind for op in unsafe if op in self._wrong]:
+            if home in float16.devices("float16") and number in self._unsafe(home)
+            if any(tensor.dtype == "float32" for tensor in op.tensors)
+        ]
+        if wrong := [stock.flow.ops[op].kind for op, home in unsafe if op in self._wrong(home)]:
             return baseline._replace(wrong=[*dict.fromkeys([*baseline.wrong, *wrong])])
+        if not (unsafe or (self._lacks_evidence and float16.switchable.intersection(homes))):
+            return baseline
         violations = [*placed.violations, Violation(SAFE_FLOAT16)]
         return baseline._replace(score=replace(placed, violations=violations))
 
@@ -58,28 +58,25 @@ class Float16Doubts:
             return False
         return bool(float16.asked or float16.failure) or not float16.survey.has_evidence
 
-    @cached_property
-    def _unsafe(self) -> set[int]:
-        """The ops that the plan would not give to a device in float16, as they are stored."""
-        float16, stock = self._request.float16, self._stock
-        if float16 is None or self._request.forms.survey is None:
+    def _find_unsafe(self, device: int) -> set[int]:
+        """The ops that the plan would not give to that device in float16, as they are stored."""
+        request, stock = self._request, self._stock
+        assert request.float16 is not None
+        is_judged = request.forms.survey and device in request.halving
+        if not (is_judged or (request.float16.survey.samples and not request.float16.asked)):
             return set()
-        form = Form(stock.flow, stock.op_map)
-        unsafe = {*float16_refusals(float16, form, self._request.rewrites is not None)}
-        return self._with_composites(unsafe)
+        verdict, form = request.float16_verdict(device), Form(stock.flow, stock.op_map)
+        return self._with_composites({*float16_refusals(request.float16, verdict, form)})
 
-    @cached_property
-    def _wrong(self) -> set[int]:
+    def _find_wrong(self, device: int) -> set[int]:
         """Of those, the ones to blame if the samples show that the input goes wrong."""
         assert self._request.float16 is not None
-        survey = self._request.float16.survey
-        verdict = survey.verdict(self._request.rewrites is not None)
-        if not (verdict.fails or survey.fails_as_stored):
+        verdict = self._request.float16_verdict(device)
+        if not (verdict.fails or self._request.float16.survey.fails_as_stored):
             return set()
         certain = [found for found in verdict.found if found.risk.is_certain] or verdict.found
-        return (
-            self._with_composites({op for found in certain for op in found.ops[:1]}) or self._unsafe
-        )
+        makers = {op for found in certain for op in found.ops[:1]}
+        return self._with_composites(makers) or self._unsafe(device)
 
     def _with_composites(self, ops: set[int]) -> set[int]:
         """A stock runtime may take a composite whole."""

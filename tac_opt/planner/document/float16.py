@@ -23,8 +23,10 @@ def describe_float16(found: Found) -> Float16Report | None:
     if (float16 := request.float16) is None:
         return None
     survey, halved = float16.survey, halved_devices(instance, found.best)
-    is_judged = bool(halved or survey.samples)
-    verdict = survey.verdict(request.rewrites is not None) if is_judged else None
+    judged = halved or sorted(
+        float16.devices("float16") if survey.samples and not float16.asked else ()
+    )
+    verdict = request.float16_verdict(judged[-1]) if judged else None
     evidence: Literal["samples", "bounds", "generated inputs"] | None = None
     if verdict and not survey.obstacle:
         evidence = "bounds" if survey.is_bounded else "generated inputs"
@@ -49,7 +51,7 @@ def _reason(request: Request) -> str:
         return "--gpu-precision asks for that"
     if float16.failure:
         return f"a file {float16.failure}"
-    if not float16.switchable:
+    if not float16.switchable - request.failures.keys():
         return "the app cannot ask for another precision"
     if survey.samples and survey.unsampled and not survey.is_bounded:
         others = first_few([repr(shorten(key, 30)) for key in survey.unsampled], 3)
@@ -58,7 +60,7 @@ def _reason(request: Request) -> str:
         return "nothing shows that float16 is safe"
     if not survey.has_evidence or survey.obstacle:
         return f"the model does not run here to show that float16 is safe: {survey.obstacle}"
-    verdict = survey.verdict(request.rewrites is not None)
+    verdict = request.float16_verdict(min(float16.switchable))
     if verdict.agreement and verdict.fails:
         return f"float16 is too coarse for the model (emulated: {verdict.agreement.describe()})"
     if request.gpu_precision == "float32":
