@@ -248,7 +248,7 @@ def gpu_masked_softmax(op: Op) -> bool:
 
 
 @fault(
-    "a tensor is larger than the 128 MiB that every GPU allows a buffer, and would be cut off",
+    "a tensor may pass the 128 MiB that every GPU allows a buffer, and would be cut off",
     "divide the op along its channels",
 )
 def gpu_buffer_size(op: Op) -> bool:

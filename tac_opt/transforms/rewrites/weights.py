@@ -16,7 +16,8 @@ from tac_opt.transforms.precision.widen import FloatCopies, can_be_float
 from tac_opt.transforms.rewrite import Built, Rewrite, like, rewrite
 from tac_opt.transforms.versions import make, remake
 
-MAX_BUFFER_BYTES = 128 * MIB  # the least that Vulkan and WebGPU promise
+# Vulkan and WebGPU promise 128 MiB, and a kernel pads its weights to whole blocks of channels.
+MAX_BUFFER_BYTES = 120 * MIB
 LANES = 4  # a GPU stores a last axis in groups of this many values
 
 
