@@ -367,6 +367,19 @@ def test_a_table_larger_than_one_buffer_is_right_on_a_gpu_with_that_limit(tmp_pa
 
 
 @pytest.mark.slow
+def test_a_layer_whose_padded_weights_pass_one_buffer_is_right(tmp_path, monkeypatch):
+    use_float16_gpu(monkeypatch)
+    graph, file = Graph(), tmp_path / "deployed.tflite"
+    weights = graph.random.random((43_688, 768), np.float32)  # just under 128 MiB
+    layer = graph.input([32, 768]), Tensor.constant("weights", weights), None
+    graph.op("FULLY_CONNECTED", *layer, shape=(32, 43_688))
+    model = save(Model([graph.finish()], [signature_of([graph.subgraph], 0)]), tmp_path)
+    tac_opt.solve(model, deploy=file, **ON_GPU)
+    real = on_real_gpu(file, [x := graph.random.random((32, 768), np.float32)])
+    np.testing.assert_allclose(real.outputs[0], x @ weights.T, rtol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40,), (2, 40)], ids=str)
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_the_largest_of_8_bit_values_compile(bench, dtype, shape):

@@ -47,7 +47,7 @@ def test_without_evidence_the_app_asks_for_float32_and_learns_what_samples_may_g
     assert plan.float16.total_in_float16 == pytest.approx(stock.cost.total, rel=1e-3)
     for code, word in zip(plan.deploy.snippets.values(), ["FP32", "kFp32", "f32"], strict=True):
         assert word in code
-    unproved, fair = plan.baselines["delegate:GPU"], plan.baselines["delegate:GPU:float32"]
+    unproved, fair = plan.baselines["delegate:GPU"], plan.baselines["delegate:GPU:f32"]
     assert (unproved.total, unproved.feasible, unproved.wrong) == (stock.cost.total, False, [])
     assert (fair.total, plan.gain) == (plan.cost.total, 0)
 

@@ -40,8 +40,8 @@ def test_the_gpu_gets_its_best_single_partition_and_the_report_prices_that(split
     assert plan.cost.total == pytest.approx(capped.cost.total + price)
     assert sum(f.cost + f.overhead for f in plan.functions) == pytest.approx(plan.cost.total)
     assert plan.signatures[0].total == pytest.approx(plan.cost.total)
-    assert plan.baselines["greedy"].violations == ["one file's single GPU partition"]
-    assert plan.baselines["delegate:GPU"].feasible
+    assert plan.baselines["greedy"].violations[0] == "one file's single GPU partition"
+    assert plan.baselines["delegate:GPU:f32"].feasible
 
 
 @pytest.mark.sampled

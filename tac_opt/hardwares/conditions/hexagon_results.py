@@ -78,7 +78,12 @@ def hexagon_lone_bound(op: Op) -> bool:
 
 @miscomputation("mix up the coordinates for many shapes", "use GATHER")
 def hexagon_coordinates(op: Op) -> bool:
-    return False
+    """Constant rows of a float matrix are right."""
+    data, rows = op.input(0), op.input(1)
+    if data is None or rows is None:
+        return False
+    is_matrix = data.dtype == "float32" and len(data.shape) == 2
+    return is_matrix and rows.is_constant and rows.shape[1:] == (1,)
 
 
 @miscomputation("misread the rows that it gathers", "put an axis of 1 before the last one")

@@ -13,7 +13,7 @@ from tac_opt.planner.prediction import Prediction, StockRuntime
 from tac_opt.transforms.cleanup import Form
 
 SAFE_FLOAT16 = "the need for float16 to be shown safe"
-IN_FLOAT32 = ":float32"  # ends the name of a stock runtime's baseline that asks for that
+IN_FLOAT32 = ":f32"  # ends the name of a stock runtime's baseline that asks for that
 
 
 class Float16Doubts:
