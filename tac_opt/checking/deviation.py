@@ -38,7 +38,7 @@ class Difference:
     unit: str  # "steps" of quantization, "relative" for floats, or "absolute"
     tolerance: float
     size: int = 0  # how many values there were
-    nans: int = 0  # of those, NaN on both sides
+    nans: int = 0  # of those, NaN on both sides, or only in the original of a changed op
     infinities: int = 0  # and the same infinity on both sides
 
     @property
@@ -71,7 +71,8 @@ def difference(
         return _narrowed_difference(tensor, pairs, size)
     error, peak, nans, infinities, is_equal = 0.0, 1.0, 0, 0, True
     for wanted, got in pairs:
-        both_nan = (wanted != wanted) & (got != got)
+        # Another form may give numbers where the original gives none, as a finite mask does.
+        both_nan = (wanted != wanted) & (changed | (got != got))
         same = (wanted == got) | both_nan
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = np.where(same, 0, np.abs(wanted.astype(np.result_type(wanted, float)) - got))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tac_opt.base import Array
+from tac_opt.float16.algebra import FLOAT16_MAX
+from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import MOVING
 from tac_opt.graph.use_def import UseDef
 from tac_opt.model import Model, Op, Signature, Tensor
@@ -35,9 +37,9 @@ def silence(feed: Feed) -> list[Feed]:
 
 def _made_up(tensor: Tensor, uses: UseDef, share: float, random: np.random.Generator) -> Array:
     usual = random_array(tensor.dtype, tensor.shape, random)
-    if usual.dtype.kind == "f":
+    if usual.dtype.kind == "f" and not _is_mask(tensor, uses):
         return np.asarray(random.normal(size=tensor.shape).clip(-PEAK, PEAK), usual.dtype)
-    if tensor.dtype not in ("int32", "int64", "bool") or not tensor.shape:
+    if tensor.dtype not in ("int32", "int64", "bool", "float32") or not tensor.shape:
         return usual
     if (words := min(_table_sizes(tensor, uses), default=0)) >= _FEWEST_WORDS:
         return np.asarray(words ** random.random(tensor.shape) - 1, usual.dtype)
@@ -45,13 +47,26 @@ def _made_up(tensor: Tensor, uses: UseDef, share: float, random: np.random.Gener
     return np.broadcast_to(ones, tensor.shape).astype(usual.dtype)
 
 
+def _is_mask(tensor: Tensor, uses: UseDef) -> bool:
+    """Whether it is multiplied by a huge number, perhaps after 1 - x."""
+    products = (op for _, op in _reads(tensor, uses, {"SUB"}) if op.type == "MUL")
+    return any(abs(single_float(t) or 0) > FLOAT16_MAX for op in products for t in op.operands)
+
+
 def _table_sizes(ids: Tensor, uses: UseDef) -> Iterator[int]:
-    pending, seen = [ids], set[Op]()
+    for tensor, op in _reads(ids, uses, {"CAST"}):
+        if op.type in _IDS_AND_TABLE:
+            index, table = map(op.input, _IDS_AND_TABLE[op.type])
+            if index is tensor and table and table.shape:
+                yield table.shape[op.options.get("axis", 0) % len(table.shape)]
+
+
+def _reads(source: Tensor, uses: UseDef, via: set[str]) -> Iterator[tuple[Tensor, Op]]:
+    """Of the tensor, and of what moving it or those ops make of it."""
+    pending, seen = [source], set[Op]()
     for tensor in pending:
         for op in (op for op in uses.readers(tensor) if op not in seen):
             seen.add(op)
-            index, table = map(op.input, _IDS_AND_TABLE.get(op.type, (-1, -1)))
-            if op.type in _IDS_AND_TABLE and index is tensor and table and table.shape:
-                yield table.shape[op.options.get("axis", 0) % len(table.shape)]
-            elif op.type in MOVING or op.type == "CAST":
+            yield tensor, op
+            if (op.type in MOVING and op.type not in _IDS_AND_TABLE) or op.type in via:
                 pending += op.outputs

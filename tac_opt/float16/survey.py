@@ -150,7 +150,7 @@ class Survey:
 
     def repair(self, draft: Draft) -> None:
         """A pass, for any form of the graph."""
-        if self._repaired[1]:
+        if self._repaired[1] and not self._is_inlined(draft):
             self._mend(draft)
 
     def repair_and_stage(self, draft: Draft) -> None:
@@ -227,6 +227,9 @@ class Survey:
         fill_in(draft.ops, ranges)
         return ranges
 
+    def _is_inlined(self, draft: Draft) -> bool:
+        return self._plain.flow.model.subgraphs[draft.index].is_empty
+
     def _mend(self, draft: Draft) -> tuple[Repair, list[Risk]]:
         ranges = self._ranges_in(draft)
         is_sampled = draft.index not in {
@@ -244,11 +247,8 @@ class Survey:
             return self._plain, []
         found, numbers = list[Found](), {op: n for n, op in enumerate(self._flow.ops)}
 
-        graphs = self._plain.flow.model.subgraphs
-        inlined = {index for index, graph in enumerate(graphs) if graph.is_empty}
-
         def mend(draft: Draft) -> None:
-            if draft.index in inlined:
+            if self._is_inlined(draft):
                 return
             uses, ranges = draft.uses, self._ranges_in(draft)
 

@@ -98,14 +98,18 @@ def annotate_shifted(uses: UseDef) -> None:
         # An ADD_N becomes ADDs once it is rewritten.
         if op.type in ("ADD", "ADD_N") and _is_shift(op):
             _add(SHIFTED, _read_by("MUL", op.outputs[0], uses))
-        elif op.type == "MUL" and any(map(is_channel_constant, op.operands)):
+        # A float product may be narrowed.
+        elif op.type == "MUL" and any(map(_is_vector_constant, op.operands)):
             _add(SCALED, _read_by("ADD", op.outputs[0], uses))
 
 
 def is_channel_constant(tensor: Tensor) -> bool:
     """Whether it has several 8-bit values, all along its last axis."""
-    is_vector = tensor.elements > 1 and tensor.shape[-1] == tensor.elements
-    return is_vector and tensor.is_constant and tensor.dtype in ("int8", "uint8")
+    return _is_vector_constant(tensor) and tensor.dtype in ("int8", "uint8")
+
+
+def _is_vector_constant(tensor: Tensor) -> bool:
+    return tensor.is_constant and tensor.elements > 1 and tensor.shape[-1] == tensor.elements
 
 
 def _read_by(op_type: str, source: Tensor, uses: UseDef) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ import tac_opt
 from tac_opt.float16.staging import staged_mean, staged_product
 from tac_opt.graph.dataflow import trace
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import Model
+from tac_opt.model import Model, Tensor
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.tflite.writer import model_bytes
 from tac_opt.transforms.cleanup import clean_up
@@ -147,6 +147,28 @@ def test_a_mask_becomes_finite_and_every_bit_stays(mask, tmp_path, real_error):
     np.testing.assert_array_equal(on_cpu(Path(plan.deploy.file), calls), on_cpu(model, calls))
     assert real_error(model, plan.deploy.file, calls) < 0.01
     assert tac_opt.verify(model, plan.deploy.file, calls=8).ok
+
+
+@pytest.mark.slow
+@pytest.mark.checks
+@pytest.mark.parametrize("mask", [selecting(-np.inf), selecting(LEAST), multiplying])
+def test_a_causal_mask_passes_the_check_on_made_up_inputs(mask, tmp_path):
+    """Random flags hide the first token, and so its whole row."""
+    graph, causal = Graph(), Tensor.constant("causal", np.tri(TOKENS, dtype=np.int32))
+    x, flags = graph.input(SHAPE), graph.input((1, 1, TOKENS), "int32")
+    flags = graph.op("MUL", flags, causal, shape=(1, TOKENS, TOKENS))
+    attention(graph, x, lambda scores: mask(graph, flags, scores))
+    plan = deploy(model := graph.save(tmp_path), gpu_precision="float16")
+    assert (repairs(plan), plan.deploy.repairs) == ({"FiniteMask"}, [])
+    assert tac_opt.verify(model, plan.deploy.file, calls=8).ok
+
+
+@pytest.mark.slow
+@pytest.mark.checks
+def test_a_mask_of_floats_needs_no_samples(tmp_path):
+    (model := tmp_path / "model.tflite").write_bytes(shared("cases/mask_min.tflite").read_bytes())
+    plan = deploy(model, gpu_precision="float16")
+    assert (repairs(plan), plan.accelerated, plan.deploy.repairs) == ({"FiniteMask"}, 1, [])
 
 
 def test_a_mask_stays_if_the_scores_might_outweigh_a_finite_one(tmp_path):

@@ -177,3 +177,16 @@ def test_bad_calibration_data(command, tmp_path, arrays, message):
     result = command("solve", DETECTOR, "--calibration", tmp_path / "data.npz")
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_narrowed_op_is_judged_by_its_neighbours_too(tmp_path):
+    """The NPU merges an 8-bit product with the sum after it, and drops the clamp between them."""
+    graph, shape = Graph(), (1, 16, 16, 8)
+    scaled = graph.op("MUL", graph.input(shape), graph.weights((8,)), fused_activation_function=1)
+    graph.op("ADD", scaled, graph.weights((8,)))
+    np.savez(
+        data := tmp_path / "data.npz", input0=graph.random.normal(size=(8, *shape)).astype("f4")
+    )
+    settings = {"overrides": {"NPU.chip": "SM7550"}, "pins": ["index:0-1=NPU"], "max_error": 1}
+    plan = tac_opt.solve(graph.save(tmp_path), calibration=data, **settings)
+    assert (plan.ops[1].inference_type, plan.ops[1].rewrite) == ("QUANTIZED_INT8", "AddToSub")

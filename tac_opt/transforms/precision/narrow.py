@@ -8,6 +8,7 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.base.disjoint_sets import DisjointSets
+from tac_opt.graph.annotations import PADDED, REPADDED, SCALED
 from tac_opt.model import FLOAT, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.precision.rounding import balanced
 from tac_opt.transforms.precision.widen import (
@@ -315,6 +316,11 @@ def _integer_tensor(tensor: Tensor, dtype: str, quantization: Quantization) -> T
     narrowed = Tensor(f"{tensor.name}_{dtype}", dtype, tensor.shape, quantization)
     narrowed.shape_signature, narrowed.dynamic = tensor.shape_signature, tensor.dynamic
     narrowed.stored_signature = tensor.stored_signature
+    narrowed.annotations = tensor.annotations & {
+        *PADDED,
+        REPADDED,
+        SCALED,
+    }  # which hold in any type
     if tensor.is_constant:
         narrowed.data = Buffer.lazy(
             narrowed.nbytes, lambda: quantized(float_values(tensor), quantization, dtype)
