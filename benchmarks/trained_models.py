@@ -34,7 +34,7 @@ def compared(model, run, count):
         expected = reference(inputs)[0].astype(float)
         tally.add(expected, actual := run(inputs)[0])
         errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-    return tally.result, np.max(errors)
+    return tally.result, float(np.max(errors))
 
 
 def percent(share):
