@@ -124,10 +124,11 @@ MODELS = {
     "resnet18": resnet18,
     "whisper_tiny_encoder": whisper,
     "t5_encoder": text("google-t5/t5-small", hub.T5EncoderModel),
-    # Kept aside until the repair was written
     "bert_ner": text("dslim/bert-base-NER", hub.AutoModelForTokenClassification, 32),
     "wav2vec2": wav2vec2,
     "smollm2": text("HuggingFaceTB/SmolLM2-135M-Instruct", hub.AutoModelForCausalLM, 16),
+    "roberta": text("FacebookAI/roberta-base", tokens=32),
+    "resnet50": vision("microsoft/resnet-50", "pooler_output"),
 }
 
 

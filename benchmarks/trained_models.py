@@ -47,11 +47,10 @@ def deploy(model, file, device, is_sampled, **settings):
 
 
 def on_gpu(model, file):
-    """Without the CPU among its accelerators, a file loads only if the GPU takes it whole."""
-
     def measured(plan):
         float16 = plan.deploy.gpu_precision == "float16"
-        gpu = GpuModel(file, float16=float16)
+        # Without the CPU among its accelerators, a file loads only if the GPU takes it whole.
+        gpu = GpuModel(file, cpu_threads=int(plan.accelerated < 1), float16=float16)
         return plan.deploy.gpu_precision, *compared(model, gpu, UNSEEN if float16 else IN_FLOAT32)
 
     blind = deploy(model, file, "GPU", is_sampled=False)
@@ -63,7 +62,7 @@ def on_gpu(model, file):
     return [
         percent(stored.error) if stored else "",
         ", ".join(done) or "none",
-        precision,
+        precision + f", {plan.accelerated:.0%} on the GPU" * (plan.accelerated < 1),
         percent(error) + f" ({percent(agreement.error)})" * (agreement.error < 0.8 * error),
         f"{plan.cost.total / blind.float16.total_in_float16 - 1:+.1%}",
         f"{compared(model, CpuModel(file, 2), IN_FLOAT32)[1]:.1g}",

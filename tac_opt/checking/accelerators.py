@@ -16,7 +16,7 @@ from tac_opt.checking.deviation import in_words
 from tac_opt.checking.faults import Ban, Failure, subject_of
 from tac_opt.checking.target_check import UNTESTABLE, Checker, Finding, Subject
 from tac_opt.float16.emulation import judged_tensors
-from tac_opt.float16.survey import TOLERANCE
+from tac_opt.float16.verdict import TOLERANCE
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.planner.pipeline import Outcome

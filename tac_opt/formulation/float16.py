@@ -20,7 +20,8 @@ from tac_opt.schemas.settings import Settings, asked_precision
 from tac_opt.transforms.cleanup import Form
 
 if TYPE_CHECKING:
-    from tac_opt.float16.survey import Survey, Verdict
+    from tac_opt.float16.survey import Survey
+    from tac_opt.float16.verdict import Verdict
 
 IN_FLOAT16 = "in float16"  # as the form of an op that a fault rules out
 _REASONS: dict[RiskKind, str] = {
@@ -84,7 +85,7 @@ def _samples(settings: Settings, forms: Forms) -> Iterator[Feed]:
 
 def float16_refusals(float16: Float16, verdict: Verdict, form: Form) -> dict[int, Refusal]:
     """By op of the form. Where a repair is possible, a form without it lacks the margin for it."""
-    from tac_opt.float16.survey import unsafe_parts
+    from tac_opt.float16.verdict import unsafe_parts
 
     changes = form.op_map.changes
     if verdict.fails and float16.asked != "float16":

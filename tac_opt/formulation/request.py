@@ -57,7 +57,7 @@ from tac_opt.tflite.containers.opening import Located, locate_model
 from tac_opt.transforms.rewrite import Rewrite
 
 if TYPE_CHECKING:
-    from tac_opt.float16.survey import Verdict
+    from tac_opt.float16.verdict import Verdict
     from tac_opt.runtime.calibration import Calibration
 
 Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`

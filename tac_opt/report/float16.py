@@ -16,7 +16,7 @@ _RISKS = {
     "mask": "masks with {}",
     "unbounded": "has no bound",
     "rounding": "adds {} terms",
-    "digits": "needs more than three digits at {}",
+    "digits": "needs more than three digits",
 }
 _REMEDIES = {
     "Rescale": "rescaled",

@@ -130,6 +130,22 @@ def test_the_sine_of_a_large_angle_is_kept_from_float16(tmp_path, real_error):
     assert real_error(model, plan.deploy.file, calls_of(samples)) < 0.01
 
 
+@pytest.mark.slow
+def test_a_first_attention_with_huge_scores_is_kept_from_float16(tmp_path, real_error):
+    graph = Graph()
+    x = graph.input(SHAPE)
+    shared = [graph.op("ADD", dense(graph, x, 0.03), number(np.full(16, 12))) for _ in range(2)]
+    scores = graph.op("BATCH_MATMUL", *shared, shape=(1, 8, 8), adj_y=True)
+    x = graph.op("BATCH_MATMUL", graph.op("SOFTMAX", scores, beta=1.0), x, shape=SHAPE)
+    for _ in range(20):
+        x = graph.op("ADD", x, dense(graph, x, 0.2))
+    model, samples = graph.save(tmp_path), save_samples(tmp_path)
+    plan = deploy(model, samples, gpu_precision="float16", pins=["index:7-46=GPU"])
+    assert {op.device for op in plan.ops[:6]} == {"CPU"}
+    calls = calls_of(save_samples(tmp_path, seed=1))
+    assert real_error(model, plan.deploy.file, calls) < 0.03 < real_error(model, model, calls)
+
+
 def test_without_rewrites_an_overflow_means_float32(overflowing, tmp_path):
     plan = deploy(overflowing, save_samples(tmp_path), rewrites=False)
     assert (repairs(plan), plan.accelerated, plan.deploy.gpu_precision) == (set(), 1, "float32")

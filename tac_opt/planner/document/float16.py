@@ -15,7 +15,7 @@ from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import Float16Report, TensorAtRisk
 
 if TYPE_CHECKING:
-    from tac_opt.float16.survey import Verdict
+    from tac_opt.float16.verdict import Verdict
 
 
 def describe_float16(found: Found) -> Float16Report | None:
