@@ -11,6 +11,7 @@ from Debian's `fortunes`, speech from its `asterisk-core-sounds-en-wav`, and pho
 import argparse
 import random
 import wave
+from functools import partial
 from pathlib import Path
 
 import litert_torch
@@ -127,6 +128,7 @@ MODELS = {
     "bert_ner": text("dslim/bert-base-NER", hub.AutoModelForTokenClassification, 32),
     "wav2vec2": wav2vec2,
     "smollm2": text("HuggingFaceTB/SmolLM2-135M-Instruct", hub.AutoModelForCausalLM, 16),
+    "whisper_base_encoder": partial(whisper, name="openai/whisper-base"),
     "roberta": text("FacebookAI/roberta-base", tokens=32),
     "resnet50": vision("microsoft/resnet-50", "pooler_output"),
 }
