@@ -1,6 +1,7 @@
 """How each op's results scale with its float operands."""
 
 import math
+from collections.abc import Sequence
 
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import MOVING, PRODUCTS
@@ -19,7 +20,7 @@ LINEAR = MOVING.union(
     "RELU RESIZE_BILINEAR".split(),
 )
 BILINEAR = PRODUCTS | {"MUL"}
-RANKING = frozenset(
+_RANKING = frozenset(
     "ARG_MAX ARG_MIN NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 TFLite_Detection_PostProcess "
     "TOPK_V2".split()
 )
@@ -71,3 +72,13 @@ def serial_terms(product: Op) -> int:
 def has_few_rows(product: Op) -> bool:
     rows = math.prod(product.outputs[0].shape[:-1])
     return product.type in ("CONV_2D", "FULLY_CONNECTED") and rows <= _FEW_ROWS
+
+
+def ranked_ops(ops: Sequence[Op]) -> list[Op]:
+    """Those that rank their operands' values, and all that depend on such a choice."""
+    found, behind = [], set[Tensor]()
+    for op in ops:
+        if op.kind in _RANKING or not behind.isdisjoint(op.operands):
+            found.append(op)
+            behind.update(op.outputs)
+    return found

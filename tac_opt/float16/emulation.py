@@ -4,7 +4,7 @@ Whatever an op reads and writes is rounded. What a GPU loses inside a product is
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,17 +13,18 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.base.isolation import Worker
-from tac_opt.float16.algebra import RANKING, serial_terms
+from tac_opt.float16.algebra import ranked_ops, serial_terms
 from tac_opt.float16.rounding import as_on_gpu
 from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.model import OPEN, Model, Op, Shape, Subgraph, Tensor
 from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.execution import real_values
 from tac_opt.runtime.litert import CpuModel
-from tac_opt.runtime.ranges import on_disk
+from tac_opt.runtime.ranges import Place, Recording, on_disk
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.precision import Agreement
 from tac_opt.tflite.reader import read_model
+from tac_opt.tflite.writer import number_tensors
 from tac_opt.transforms.rewrite import emit, like, reshape_op
 from tac_opt.transforms.versions import make
 from tac_opt.transforms.windows import window_op
@@ -43,32 +44,56 @@ class Emulated(NamedTuple):
 def judged_tensors(graph: Subgraph) -> list[Tensor]:
     """Its outputs of real numbers. A ranking turns any rounding into another choice, so what that
     reads stands in for all behind it."""
-    judged, behind = list[Tensor](), set[Tensor]()
-    for op in graph.ops:
-        if op.kind in RANKING or not behind.isdisjoint(op.operands):
-            judged += [t for t in op.operands if t not in behind and not t.is_constant]
-            behind.update(op.outputs)
-    judged += [tensor for tensor in graph.outputs if tensor not in behind]
-    reals = (t for t in judged if t.dtype == "float32" or t.quantization)
+    ops = ranked_ops(graph.ops)
+    behind = {tensor for op in ops for tensor in op.outputs}
+    judged = (
+        t for t in (*(t for op in ops for t in op.operands), *graph.outputs) if t not in behind
+    )
+    reals = (t for t in judged if (t.dtype == "float32" or t.quantization) and not t.is_constant)
     return [*dict.fromkeys(reals)] or graph.outputs
+
+
+class Reference(NamedTuple):
+    """What the input gives in float32, from the run that measured its ranges."""
+
+    recording: Recording
+    places: dict[tuple[int, str, int], Place]  # of the judged tensors, by subgraph, name and index
+
+    @classmethod
+    def of(cls, model: Model, recording: Recording) -> "Reference":
+        places: dict[tuple[int, str, int], Place] = {}
+        for index in {entry.subgraph for entry in model.entries()}:
+            numbers = number_tensors(graph := model.subgraphs[index])
+            numeric = (
+                t
+                for t in judged_tensors(graph)
+                if t.dtype in np.sctypeDict and "complex" not in t.dtype
+            )
+            places |= {(index, t.name, t.index): (index, numbers[t]) for t in numeric}
+        return cls(recording, places)
 
 
 def emulate(
     model: Model,
     halved: Collection[Op],
-    feeds: Sequence[Feed],
+    feeds: Mapping[int, Feed],
+    reference: Reference,
     worker: Worker,
     enough: float,
     is_noisy: bool,
 ) -> Emulated:
-    """The model with those ops in float16, against itself in float32. It stops at the first sample
-    that is off by more than `enough`. If it `is_noisy`, products sum in float16 too."""
-    exact = as_on_gpu(tapped := _tapped(model), halved, float16=False)
-    noisy, products = _with_noise(tapped, halved if is_noisy else ())
-    rounded = as_on_gpu(noisy, {*halved, *products.values()}, float16=True)
-    with on_disk(exact) as reference, on_disk(rounded) as imitation:
-        gains = _gains([*products], products)
-        agreement, worst = worker.call(_compare, reference, imitation, feeds, gains, enough)
+    """Any form of the model, with those ops in float16. It stops at the first sample that is off by
+    more than `enough`. If it `is_noisy`, products sum in float16 too."""
+    noisy, products = _with_noise(_tapped(model), halved if is_noisy else ())
+    places = {
+        (entry.key, name): place
+        for entry in noisy.signatures
+        for name, t in entry.outputs.items()
+        if (place := reference.places.get((entry.subgraph, t.name, t.index)))
+    }
+    with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=True)) as path:
+        asked = path, feeds, reference.recording, places, _gains([*products], products), enough
+        agreement, worst = worker.call(_compare, *asked)
     return Emulated(agreement, feeds[worst])
 
 
@@ -170,15 +195,20 @@ class _Caller:
 
 
 def _compare(
-    exact: Path, rounded: Path, feeds: Sequence[Feed], gains: dict[str, Array], enough: float
+    path: Path,
+    feeds: Mapping[int, Feed],
+    recording: Recording,
+    places: Mapping[tuple[str, str], Place],
+    gains: dict[str, Array],
+    enough: float,
 ) -> tuple[Agreement, int]:
     """Also the number of the worst feed."""
-    reference, imitation, tally = _Caller(exact), _Caller(rounded), AgreementTally()
-    worst, largest = 0, 0.0
-    for number, feed in enumerate(feeds):
-        expected, actual = reference(feed, {}), imitation(feed, gains)
-        for output, values in expected.items():
-            tally.add(values, actual[output], output)
+    run, tally, worst, largest = _Caller(path), AgreementTally(), min(feeds), 0.0
+    for number, feed in feeds.items():
+        for output, actual in run(feed, gains).items():
+            if output in places:
+                expected = np.load(recording.file(number, places[output]))
+                tally.add(expected.astype(np.float32, copy=False), actual, output)
         if (error := tally.result.error) > largest:
             worst, largest = number, error
         if error > enough:

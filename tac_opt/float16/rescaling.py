@@ -10,7 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.float16.algebra import BILINEAR, LINEAR, factors, floats, is_float, is_square
+from tac_opt.float16.algebra import (
+    BILINEAR,
+    LINEAR,
+    factors,
+    floats,
+    is_float,
+    is_square,
+    ranked_ops,
+)
 from tac_opt.float16.constants import SMALL_BYTES, Constants, scaled_name
 from tac_opt.float16.levels import Use
 from tac_opt.graph.op_types import COMPARISONS, MOVING, RELU
@@ -22,7 +30,7 @@ from tac_opt.transforms.versions import make
 
 RESCALE = "Rescale"
 _ZERO = 0  # the exponent that is always 0
-_BLIND = frozenset({"ARG_MAX", "ARG_MIN", "RANK", "SHAPE", "SIGN"})  # to their operand's scale
+_BLIND = frozenset({"RANK", "SHAPE", "SIGN"})  # to their operand's scale
 _ROOTS = {"SQRT": 2, "RSQRT": -2}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -50,6 +58,8 @@ class Rescaling:
         self._copies: dict[Tensor, list[int]] = {}
         everywhere = (t for _, op in draft.context.model.all_ops() for t in {*op.operands})
         self._readers = Counter[Hashable](t.packed.data for t in everywhere if t.is_constant)
+        # The emulation judges what these read, so that must stay as it is.
+        self._ranked = set(ranked_ops(draft.ops))
         for op in draft.ops:
             self._relate(op)
 
@@ -90,6 +100,7 @@ class Rescaling:
         return (
             bool(operands)
             and is_pure(op)
+            and op not in self._ranked
             and not self._draft.is_protected(op)
             and all(t not in self._fixed and (t.is_constant or t in self._ranges) for t in tensors)
             and not any(t.is_quantized and not t.is_constant for t in op.tensors)

@@ -1,10 +1,14 @@
 """All that is known of one model in float16. Every solve of a request shares it."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from pathlib import Path
 
 from tac_opt.base import MIB, Clock, TacOptError
 from tac_opt.base.isolation import Worker
@@ -12,14 +16,16 @@ from tac_opt.float16 import generated
 from tac_opt.float16.bounds import computes_floats, is_bounded
 from tac_opt.float16.constants import Constants
 from tac_opt.float16.digits import cancelling, coordinates, grid_sums
+from tac_opt.float16.emulation import Reference
 from tac_opt.float16.repair import Repair, Risk, Tools, unbounded_tensors
+from tac_opt.float16.rounding import as_on_gpu
 from tac_opt.float16.staging import STAGED_PRODUCT, staged_product
 from tac_opt.float16.verdict import TOLERANCE, Judge, PlacedRisk, Verdict, noisy_start
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.extraction import weight_bytes
 from tac_opt.graph.op_types import PRODUCTS
-from tac_opt.model import Op, Tensor
-from tac_opt.runtime.ranges import Range, fill_in, measure_ranges
+from tac_opt.model import Model, Op, Tensor
+from tac_opt.runtime.ranges import Range, Recording, fill_in, measure_ranges
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.precision import Agreement
 from tac_opt.solver.exponents import choose_exponents
@@ -95,14 +101,14 @@ class Survey:
     @cached_property
     def as_stored(self) -> Agreement | None:
         """The input, wholly in emulated float16, on the samples that strain it most."""
-        if not (self.samples and (found := self._repaired[1])):
+        if not (self.samples and (found := self._repaired[1]) and self._ranges):
             return None
         ranges = (self._seen.get(each.risk.tensor) for each in found)
         worst = Counter(seen.worst_sample for seen in ranges if seen)
-        numbers = dict.fromkeys([*dict(worst.most_common()), *range(len(self._feeds))])
-        feeds = [self._feeds[number] for number in [*numbers][:_GLANCE]]
+        numbers = sorted(self._emulated, key=lambda number: -worst[number])[:_GLANCE]
+        feeds = {number: self._feeds[number] for number in numbers}
         with self._clock.paused(), suppress(TacOptError):
-            judge = Judge(feeds, True, self._worker, self._clock)
+            judge = Judge(feeds, self._reference, True, self._worker, self._clock)
             return judge.emulated(Verdict(self._plain, [], [], {})).agreement
         return None
 
@@ -159,6 +165,23 @@ class Survey:
             return False
         return is_bounded(self._flow.model, self._tools.constants, generated.PEAK * _MARGINS[1])
 
+    @property
+    def _emulated(self) -> range:
+        """The numbers of the feeds to emulate float16 on: only real ones, if there are any."""
+        count = len(self.samples or self._feeds) * bool(self.samples or self.is_bounded)
+        return range(0, count, math.ceil(count / _MOST_EMULATED) or 1)
+
+    @cached_property
+    def _exact(self) -> Model:
+        """The input as an accelerator would compute it in float32."""
+        return as_on_gpu(self._plain.flow.model, set(self._plain.flow.ops), float16=False)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Reference.of(self._exact, Recording(Path(folder), self._emulated))
+
     def _worker(self, count: int) -> Worker:
         weights = weight_bytes(op for _, op in self._flow.model.all_ops())
         return Worker((_SECONDS + weights / _BYTES_A_SECOND) * count, "the model", "it may loop")
@@ -173,13 +196,16 @@ class Survey:
         try:
             with self._worker(len(self._feeds)) as worker:
                 feeds, quiet = self._feeds, generated.silence(self._feeds[0])
-                ranges = measure_ranges(form.flow.model, feeds, worker, quiet)
+                recording, places = self._reference
+                ranges = measure_ranges(
+                    self._exact, feeds, worker, quiet, recording, [*places.values()]
+                )
         except TacOptError as error:
             self.obstacle = str(error)
             return {}
-        places, keys = self._flow.places(), dict[Tensor, _Key]()
+        homes, keys = self._flow.places(), dict[Tensor, _Key]()
         for op, host in zip(form.flow.ops, form.op_map.hosts, strict=True):
-            subgraph, index = places[host]
+            subgraph, index = homes[host]
             keys |= {t: (subgraph, index, t.name, t.index) for t in op.outputs}
             keys |= {t: (subgraph, -1, t.name, t.index) for t in op.operands if t not in keys}
         counts = Counter(keys.values())
@@ -249,9 +275,8 @@ class Survey:
         verdict = Verdict(form, found, unsafe, {})
         if self._is_plainly_safe or not ((self.samples or self.is_bounded) and self._ranges):
             return verdict
-        real, noises = self.samples or self._feeds, dict[Op, float]()
-        feeds = real[:: math.ceil(len(real) / _MOST_EMULATED)]
-        judge = Judge(feeds, is_noisy, self._worker, self._clock)
+        feeds, noises = {n: self._feeds[n] for n in self._emulated}, dict[Op, float]()
+        judge = Judge(feeds, self._reference, is_noisy, self._worker, self._clock)
         try:
             if is_repaired and is_noisy:
                 verdict, noises = judge.staged(

@@ -1,7 +1,7 @@
 """Judges a graph in emulated float16, and adds what keeps its rounding within the tolerance."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tac_opt.base import Clock, TacOptError
 from tac_opt.base.isolation import Worker
 from tac_opt.float16.algebra import floats, terms_of
-from tac_opt.float16.emulation import Emulated, emulate, sum_noises
+from tac_opt.float16.emulation import Emulated, Reference, emulate, sum_noises
 from tac_opt.float16.repair import Risk
 from tac_opt.float16.staging import STAGED_PRODUCT, choose_stages
 from tac_opt.graph.op_types import PRODUCTS
@@ -59,7 +59,8 @@ class Verdict(NamedTuple):
 class Judge:
     """Its methods raise TacOptError if the model does not run."""
 
-    feeds: Sequence[Feed]
+    feeds: Mapping[int, Feed]  # by their numbers in the reference
+    reference: Reference
     is_noisy: bool  # the device adds the terms of a product in float16
     worker: Callable[[int], Worker]  # for so many calls
     clock: Clock
@@ -68,7 +69,7 @@ class Judge:
         self.clock.report("Emulating float16")
         model, halved = verdict.form.flow.model, _halved(verdict)
         with self.worker(len(self.feeds)) as worker:
-            return emulate(model, halved, self.feeds, worker, enough, self.is_noisy)
+            return emulate(model, halved, self.feeds, self.reference, worker, enough, self.is_noisy)
 
     def staged(
         self, base: Verdict, plain: Form, price: Callable[[Op], float], build: Callable[..., Form]

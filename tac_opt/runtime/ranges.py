@@ -2,10 +2,11 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,14 @@ from tac_opt.base.isolation import Worker
 from tac_opt.graph.op_types import MOVING, REARRANGING
 from tac_opt.graph.shapes import flag_dynamic
 from tac_opt.model import Model, Op, Tensor
-from tac_opt.runtime.execution import ModelFile, Tapped, weight_bytes, within
+from tac_opt.runtime.execution import ModelFile, Tapped, real_values, weight_bytes, within
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.tflite.writer import number_tensors, write_model
 
 DIVISORS = {"DIV": 1, "LOG": 0, "RSQRT": 0, "SQRT": 0}  # the operand whose least value matters
 _SUMS = ("MEAN", "SUM", "L2_NORMALIZATION")
 _MEMORY = 512 * MIB  # besides the weights. A model that needs more runs in slices
-_Place = tuple[int, int]  # a subgraph, and a tensor's index there
+Place = tuple[int, int]  # a subgraph, and a tensor's index there
 
 
 @dataclass(slots=True)
@@ -71,13 +72,29 @@ class Range:
         self.least = min(self.least, float(sizes.min(initial=math.inf, where=sizes > 0)))
 
 
+class Recording(NamedTuple):
+    """The values that some tensors took in some of the calls, kept on disk."""
+
+    folder: Path
+    calls: Collection[int]
+
+    def file(self, call: int, place: Place) -> Path:
+        return self.folder / "{}_{}_{}.npy".format(call, *place)
+
+
 def measure_ranges(
-    model: Model, feeds: Sequence[Feed], worker: Worker, extremes: Sequence[Feed] = ()
+    model: Model,
+    feeds: Sequence[Feed],
+    worker: Worker,
+    extremes: Sequence[Feed] = (),
+    recording: Recording | None = None,
+    recorded: Collection[Place] = (),
 ) -> dict[Tensor, Range]:
     """For the float activations of the entry points that are fed. `extremes` are calls unlike real
-    ones, such as on silence, which only show how small a divisor can get."""
+    ones, such as on silence, which only show how small a divisor can get. The `recorded`
+    tensors go into the `recording`."""
     with on_disk(model) as path:
-        by_place = worker.call(_measure, path, feeds, extremes)
+        by_place = worker.call(_measure, path, feeds, extremes, recording, recorded)
     ranges: dict[Tensor, Range] = {}
     for index, graph in enumerate(model.subgraphs):
         places = {tensor: (index, number) for tensor, number in number_tensors(graph).items()}
@@ -102,7 +119,13 @@ def on_disk(model: Model) -> Iterator[Path]:
         yield path
 
 
-def _measure(path: Path, feeds: Sequence[Feed], extremes: Sequence[Feed]) -> dict[_Place, Range]:
+def _measure(
+    path: Path,
+    feeds: Sequence[Feed],
+    extremes: Sequence[Feed],
+    recording: Recording | None,
+    recorded: Collection[Place],
+) -> dict[Place, Range]:
     file = ModelFile.read(path, "the model")
     flag_dynamic(file.model)
     entries = file.model.entries_by_key()
@@ -115,11 +138,16 @@ def _measure(path: Path, feeds: Sequence[Feed], extremes: Sequence[Feed]) -> dic
         sums.setdefault(op.input(0), []).append(op)
     taps = {t for op in ops if op.type not in REARRANGING for t in op.outputs}.union(small, sums)
     floats = (t for t in taps if t and t.dtype == "float32" and not t.is_constant)
-    tapped, ranges = Tapped(file, floats), dict[_Place, Range]()
+    kept = {file.model.subgraphs[graph].tensors[index] for graph, index in recorded}
+    tapped, ranges = Tapped(file, [*floats, *kept]), dict[Place, Range]()
     with within(_MEMORY + 2 * weight_bytes(file.model), [tapped]):
         for sample, (key, inputs) in enumerate([*feeds, *extremes]):
             graph = entries[key].subgraph
             for tensor, values in tapped.stream(key, inputs):
+                if recording and tensor in kept and sample in recording.calls:
+                    np.save(
+                        recording.file(sample, (graph, tensor.index)), real_values(tensor, values)
+                    )
                 if values.dtype != np.float32:
                     continue
                 found = ranges.setdefault((graph, tensor.index), Range())
