@@ -18,7 +18,7 @@ EXPOSED = "exposed"  # a padding that is also an output
 POOLED = "pooled"  # a padding that only MAX_POOL_2D reads, and never picks
 REPADDED = "repadded"  # a padding of zeros, to which a MAX_POOL_2D adds its SAME padding
 MASKED = "masked"  # on its way to a SOFTMAX, and may hold minus infinity
-RESCALED = "rescaled"  # moved by an op that copies integers, though its scale differs
+RESCALED = "rescaled"  # made by an op that `ignores_scales`
 SUNKEN = "sunken"  # a pool that may see nothing but a mask or a padding far below zero
 FLOODED = "flooded"  # a product of values among which a constant has put infinities
 SUMMED = "summed"  # a product that an ADD reads
@@ -29,6 +29,7 @@ GUARDED = "guarded"  # a LOG whose value at zero does not show
 COPIED = "copied"  # by a QUANTIZE that changes nothing
 SHIFTED = "shifted"  # a float sum with a constant of several values, which a MUL reads
 SCALED = "scaled"  # an 8-bit product with a constant for each channel, which an ADD reads
+IN_RANGE = "in range"  # computed starts of an update, clamped so that it fits
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
@@ -43,6 +44,8 @@ _COPY_INTEGERS = frozenset(
     "RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_DEPTH SPLIT SPLIT_V "
     "SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE UNPACK".split()
 )
+_ABOUT_ZERO = ("NEG", "SCATTER_ND")  # nor do these, which take the stored 0 for zero
+_FLOORS = ("FLOOR_DIV", "FLOOR_MOD")  # nor these, which round to whole steps
 # Ops that pass infinities on, and those that may drop them. Others make NaN or a finite value.
 _KEEP_INFINITIES = frozenset(
     "ADD ADD_N BROADCAST_TO CAST CONCATENATION DEQUANTIZE EXPAND_DIMS MIRROR_PAD MUL NEG PACK PAD "
@@ -74,7 +77,9 @@ def annotate(model: Model) -> None:
                     _add(FOLDED_BACK, op.outputs[:1])
             elif op.type == "QUANTIZE" and op.operands[0].encoding == op.outputs[0].encoding:
                 _add(COPIED, op.outputs)
-            if op.type in _COPY_INTEGERS and _rescales(op):
+            elif op.type == "DYNAMIC_UPDATE_SLICE" and _is_clamped(op, uses):
+                _add(IN_RANGE, op.operands[2:])
+            if ignores_scales(op):
                 _add(RESCALED, op.outputs)
         annotate_shifted(uses)
         _add(EXPOSED, (tensor for tensor in graph.outputs if tensor.annotations & PADDED))
@@ -173,9 +178,32 @@ def _is_guarded(log: Op, uses: UseDef) -> bool:
     return result.is_quantized or (is_inner and all(map(divides_by_sign, uses.readers(result))))
 
 
-def _rescales(op: Op) -> bool:
+def ignores_scales(op: Op) -> bool:
+    """Whether the CPU computes on the stored integers, where real values give another result."""
+    if op.type not in _COPY_INTEGERS and op.type not in (*_ABOUT_ZERO, *_FLOORS):
+        return False
     scalings = [tensor.quantization for tensor in op.tensors if tensor.quantization]
+    if op.type in _FLOORS:
+        return bool(scalings)
+    if op.type in _ABOUT_ZERO and any(scaling.zero_points.any() for scaling in scalings):
+        return True
     return not all(_is_near(scalings[0], other) for other in scalings[1:])
+
+
+def last_starts(update: Op) -> list[int]:
+    """The greatest at which a DYNAMIC_UPDATE_SLICE fits."""
+    whole, part = update.operands[0].shape, update.operands[1].shape
+    return [size - width for size, width in zip(whole, part, strict=False)]
+
+
+def _is_clamped(update: Op, uses: UseDef) -> bool:
+    """As `ClampStarts` leaves it."""
+    upper = uses.producer(update.operands[-1]) if len(update.operands) == 3 else None
+    lower = uses.producer(upper.operands[0]) if upper and upper.type == "MINIMUM" else None
+    if not (upper and lower and lower.type == "MAXIMUM" and {*lower.integers(1)} == {0}):
+        return False
+    readers = uses.readers(upper.outputs[0])
+    return len(readers) == 1 and [*upper.integers(1)] == last_starts(update)
 
 
 def _is_near(a: Quantization, b: Quantization) -> bool:

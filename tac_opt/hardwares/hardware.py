@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from msgspec.structs import replace
 
 from tac_opt.base import InputError
-from tac_opt.graph.annotations import WIDENED
+from tac_opt.graph.annotations import WIDENED, ignores_scales
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.pricing import Pricing, work_of
 from tac_opt.hardwares.spec import HOST, MICRO, DeviceSpec, size_keys
@@ -103,7 +103,9 @@ class Hardware:
 
     def widens(self, op: Op) -> bool:
         """Whether the device may run this 8-bit op in float."""
-        return not self.is_micro and self._support.widens(op)
+        # One that `dequantizes` does so unasked, and then has a fault.
+        is_right = self.dequantizes or not ignores_scales(op)
+        return not self.is_micro and self._support.widens(op) and is_right
 
     def as_computed(self, op: Op) -> Op:
         """What the device makes of an op in a file: a float op, if it `dequantizes` this one."""

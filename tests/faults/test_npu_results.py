@@ -145,6 +145,20 @@ def updated(*starts):
     return add
 
 
+def updated_at_input(row):
+    def add(g):
+        operands = g.fed((1, 6, 2, 4)), g.fed((1, 1, 2, 4)), g.fed([4], "int32")
+        g.values[-1] = np.int32([0, row, 0, 0])
+        g.op("DYNAMIC_UPDATE_SLICE", *operands)
+
+    return add
+
+
+def rescaled_slice(g):
+    window, scaling = (g.ints(0, 0), g.ints(2, 8)), Quantization.of(0.1, -20)
+    g.op("SLICE", g.fed((4, 8), "int8"), *window, shape=(2, 8), quantization=scaling)
+
+
 def rectified_and_pooled(dtype, zero_point, size, margin, taps, stride):
     def add(g):
         x, side = g.fed((1, size, size, 8), dtype), size + 2 * margin
@@ -185,6 +199,8 @@ KEPT = {
     "an update past the end": updated(0, 9, 0, 0),
     "an update before the start": updated(0, -1, 0, 0),
     "an update off its other axes": updated(1, 2, 3, 1),
+    "an update at a late input": updated_at_input(9),
+    "an update at a negative input": updated_at_input(-2),
     "a rectified maximum": rectified_and_pooled("int8", -20, 9, 1, 3, 2),
     "a rectified maximum of uint8": rectified_and_pooled("uint8", 100, 6, 2, 5, 1),
     "a rectified maximum of floats": rectified_and_pooled("float32", None, 6, 2, 5, 1),
@@ -226,6 +242,7 @@ REFUSED = {
     "integers to bytes": cast("int32", "uint8"),
     "floor of int8": floor_divided,
     "scattered uint8": scattered,
+    "a slice at another scale": rescaled_slice,
 }
 
 

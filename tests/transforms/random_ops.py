@@ -501,7 +501,8 @@ def stray_update(draw, g):
     x = g.input(draw(shapes(4)), "int8")
     update = g.input([draw(st.integers(1, size)) for size in x.shape], "int8")
     starts = [draw(st.sampled_from([-1, 4])), *(draw(st.integers(-2, 5)) for _ in range(3))]
-    g.op("DYNAMIC_UPDATE_SLICE", x, update, g.ints(*starts))
+    at = g.ints(*starts) if draw(st.booleans()) else g.input([4], "int32")
+    g.op("DYNAMIC_UPDATE_SLICE", x, update, at)
 
 
 CASES = {

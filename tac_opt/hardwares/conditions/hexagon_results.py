@@ -3,7 +3,16 @@
 import math
 from dataclasses import replace
 
-from tac_opt.graph.annotations import COPIED, PADDED, REPADDED, SCALED, SHIFTED, is_channel_constant
+from tac_opt.graph.annotations import (
+    COPIED,
+    IN_RANGE,
+    PADDED,
+    REPADDED,
+    SCALED,
+    SHIFTED,
+    ignores_scales,
+    is_channel_constant,
+)
 from tac_opt.hardwares.conditions.operands import (
     activations,
     input_shape,
@@ -52,9 +61,9 @@ def hexagon_narrowing_cast(op: Op) -> bool:
     "rescale quantized values that the CPU takes as they are stored", "DEQUANTIZE first"
 )
 def hexagon_stored_integers(op: Op) -> bool:
-    """A CAST of uint8 is the exception."""
-    scaled = (tensor for tensor in op.tensors if tensor.is_quantized)
-    return all(op.type == "CAST" and tensor.dtype == "uint8" for tensor in scaled)
+    """A CAST of uint8 is right."""
+    is_signed = any(tensor.is_quantized and tensor.dtype != "uint8" for tensor in op.tensors)
+    return not (is_signed if op.type == "CAST" else ignores_scales(op))
 
 
 @miscomputation("misread up to 4 float channels at a stride of 2", "pad the channels to 8")
@@ -131,9 +140,10 @@ def hexagon_scaled_offset(op: Op) -> bool:
     return not (is_scaled and any(map(is_channel_constant, op.operands)))
 
 
-@miscomputation("not clamp a start that is out of range", "store the start that the CPU takes")
+@miscomputation("not clamp a start that is out of range", "clamp the starts first")
 def hexagon_update_starts(op: Op) -> bool:
-    return clamped_starts(op) is None
+    is_known = all(t.is_constant or IN_RANGE in t.annotations for t in op.operands[2:])
+    return is_known and clamped_starts(op) is None
 
 
 @miscomputation("merge the padding before it into itself", "put another op between the two")

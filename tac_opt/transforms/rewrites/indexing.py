@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.graph.annotations import IN_RANGE, last_starts
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import plain_axis, product, resized
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
@@ -101,13 +102,29 @@ def clamped_starts(op: Op) -> list[int] | None:
 
 @rewrite("DYNAMIC_UPDATE_SLICE")
 def ClampStarts(op: Op) -> Built:
-    """An update at constant starts that are out of range -> one at the nearest that fit."""
+    """An update at starts that may be out of range -> one at the nearest that fit."""
+    if len(op.operands) == 3 and not op.operands[2].is_constant:
+        return _clamping_starts(op)
     if (starts := clamped_starts(op)) is None:
         return "it has no constant start that is out of range"
     sizes = zip(op.integers(2), op.operands[0].sizes, op.operands[1].sizes, strict=True)
     if any(start > 0 and OPEN in pair for start, *pair in sizes):
         return "it starts along an open size"
     return [remake(op, (*op.inputs[:2], integers(op.outputs[0], "starts", starts)), op.outputs)]
+
+
+def _clamping_starts(op: Op) -> Built:
+    data, update, starts = op.operands
+    if IN_RANGE in starts.annotations or starts.dtype != "int32":
+        return "its starts are clamped, or are not int32"
+    if OPEN in (*data.sizes, *update.sizes) or starts.sizes != (len(data.shape),):
+        return "it has open sizes"
+    ops, role = list[Op](), f"for_{op.name}"
+    for kind, bounds in (("MAXIMUM", [0] * len(data.shape)), ("MINIMUM", last_starts(op))):
+        result = like(op.operands[2], f"{kind.lower()}_{role}")
+        starts = emit(ops, make(kind, (starts, integers(result, "bounds", bounds)), result))
+    starts.annotations = frozenset({IN_RANGE})
+    return [*ops, remake(op, (data, update, starts), op.outputs)]
 
 
 def unusable_coordinates(op: Op) -> str | None:
