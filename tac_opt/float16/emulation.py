@@ -4,7 +4,7 @@ Whatever an op reads and writes is rounded. What a GPU loses inside a product is
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +33,7 @@ from tac_opt.transforms.windows import window_op
 _SUM_NOISE = 1.3e-4
 _MOST_NOISE = 1 << 21  # values, which repeat along a larger result's first axes
 _GROWTH = 1.3  # of the groups whose noise is measured together
+_MOST_HALVINGS, _WORTH_HALVING = 6, 1 / 4  # a share of the squared error
 _GAIN = "tac-opt/noise/"
 
 
@@ -92,29 +93,21 @@ def emulate(
         if (place := reference.places.get((entry.subgraph, t.name, t.index)))
     }
     with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=True)) as path:
-        asked = path, feeds, reference.recording, places, _gains([*products], products), enough
+        asked = path, feeds, reference.recording, places, _gains(products), enough
         agreement, worst = worker.call(_compare, *asked)
     return Emulated(agreement, feeds[worst])
 
 
 def sum_noises(model: Model, halved: Collection[Op], feed: Feed, worker: Worker) -> dict[Op, float]:
-    """By product, the squared error that its sums cause in the outputs. Later ones have fewer
-    layers to amplify that, so they are measured in ever larger groups."""
+    """By product, the squared error that its sums cause in the outputs."""
     noisy, products = _with_noise(_tapped(model), halved)
-    groups = [*_growing_groups([*products])]
+    ops, noises = [*products], dict[Op, float]()
     with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=False)) as path:
-        errors = worker.call(_errors, path, feed, [_gains([*products], group) for group in groups])
-    return {
-        op: error**2 * serial_terms(op) / sum(map(serial_terms, group))
-        for group, error in zip(groups, errors, strict=True)
-        for op in group
-    }
-
-
-def _growing_groups(ops: list[Op]) -> Iterator[list[Op]]:
-    start = 0
-    while start < len(ops):
-        yield ops[start : (start := max(start + 1, int(start * _GROWTH)))]
+        errors = worker.call(_errors_by_group, path, feed, _gains(ops))
+    for group, error in sorted(errors.items(), key=lambda pair: pair[0].start):
+        terms = {ops[number]: serial_terms(ops[number]) for number in group}
+        noises |= {op: error * count / sum(terms.values()) for op, count in terms.items()}
+    return noises
 
 
 def _tapped(model: Model) -> Model:
@@ -134,7 +127,8 @@ def _tapped(model: Model) -> Model:
 def _with_noise(model: Model, halved: Collection[Op]) -> tuple[Model, dict[Op, Op]]:
     """Each product is off by a share that a new input gives. Also, by product, its new self."""
     called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
-    graphs, products, random = list(model.subgraphs), dict[Op, Op](), np.random.default_rng(0)
+    graphs, products = list(model.subgraphs), dict[Op, Op]()
+    random = np.random.default_rng(len(halved))  # so that one unlucky draw does not fail every form
     results = (op.outputs[0] for op in halved if _is_float_product(op))
     size = 2 * max((math.prod(_noise_shape(result)) for result in results), default=1)
     pool = Tensor.constant("noise", random.standard_normal(size, np.float32))
@@ -175,8 +169,8 @@ def _noise_shape(result: Tensor) -> Shape:
     return shape
 
 
-def _gains(products: list[Op], noisy: Collection[Op]) -> dict[str, Array]:
-    sizes = (_SUM_NOISE * math.sqrt(serial_terms(op)) * (op in noisy) for op in products)
+def _gains(products: Iterable[Op]) -> dict[str, Array]:
+    sizes = (_SUM_NOISE * math.sqrt(serial_terms(op)) for op in products)
     return {f"{_GAIN}{number}": np.array(size, np.float32) for number, size in enumerate(sizes)}
 
 
@@ -216,12 +210,36 @@ def _compare(
     return tally.result, worst
 
 
-def _errors(path: Path, feed: Feed, trials: list[dict[str, Array]]) -> list[float]:
-    run, errors = _Caller(path), []
-    expected = run(feed, {name: 0 * gain for gains in trials for name, gain in gains.items()})
-    for gains in trials:
+def _errors_by_group(path: Path, feed: Feed, gains: dict[str, Array]) -> dict[range, float]:
+    """Squared, for runs of products. Later ones have fewer layers to amplify their noise, so they
+    start in ever larger groups. Then the group that causes most is halved, again and again."""
+    run = _Caller(path)
+
+    def outputs(group: range) -> dict[tuple[str, str], Array]:
+        return run(feed, {name: gains[name] * (n in group) for n, name in enumerate(gains)})
+
+    def error(group: range) -> float:
         tally = AgreementTally()
-        for output, values in run(feed, gains).items():
+        for output, values in outputs(group).items():
             tally.add(expected[output], values, output)
-        errors.append(tally.result.error)
+        return tally.result.error**2
+
+    expected = outputs(range(0))
+    errors = {group: error(group) for group in _growing_groups(len(gains))}
+    for _ in range(_MOST_HALVINGS):
+        group = max(
+            (each for each in errors if len(each) > 1), key=errors.__getitem__, default=None
+        )
+        if group is None or errors[group] <= _WORTH_HALVING * sum(errors.values()):
+            break
+        del errors[group]
+        errors |= {
+            half: error(half) for half in (group[: len(group) // 2], group[len(group) // 2 :])
+        }
     return errors
+
+
+def _growing_groups(count: int) -> Iterator[range]:
+    start = 0
+    while start < count:
+        yield range(count)[start : (start := max(start + 1, int(start * _GROWTH)))]

@@ -28,7 +28,8 @@ _MOST_PARTS = 16
 _OWN_ROUNDING = 4  # storing the partial sums adds as much noise as this many terms
 _DENSE = dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1)
 _DENSE |= {"padding": VALID_PADDING}
-_LEAST_GAIN = 0.001  # of the squared error, for one more division
+_AIM = 0.01  # for the error that products cause
+_LEAST_GAIN = 0.003  # of the squared error that is left, for one more division
 
 
 def staged_mean(op: Op) -> list[Op] | None:
@@ -140,36 +141,40 @@ class _Step(NamedTuple):
 
 
 def choose_stages(
-    noises: Mapping[Op, float], excess: float, allowance: float, price: Callable[[Op], float]
+    noises: Mapping[Op, float],
+    least: Mapping[Op, int],
+    allowance: float,
+    price: Callable[[Op], float],
 ) -> dict[Op, int]:
-    """Into how many parts to divide each product, by gain for its price.
+    """Into how many parts to divide each product, from the `least`, by gain for its price.
 
-    `noises` are the squared errors that they cause in the outputs. It stops once those have fallen
-    by `excess`, or the parts would cost more than the `allowance`.
+    `noises` are the squared errors that they cause in the outputs. It stops once those are small,
+    or the parts would cost more than the `allowance`.
     """
-    counts, least = dict.fromkeys(noises, 1), _LEAST_GAIN * sum(noises.values())
+    counts = {op: least.get(op, 1) for op in noises}
 
     def noise(op: Op, count: int) -> float:
         return noises[op] * (1 / count + (count > 1) * _OWN_ROUNDING / terms_of(op))
+
+    def cost(op: Op, count: int) -> float:
+        return sum(map(price, (count > 1 and staged_product(op, count)) or [op]))
 
     def next_step(op: Op) -> _Step | None:
         """To at least twice as many parts."""
         now = counts[op]
         for count in () if has_few_rows(op) else range(2 * now, _MOST_PARTS + 1):
-            if parts := staged_product(op, count):
-                before = (now > 1 and staged_product(op, now)) or [op]
-                extra = sum(map(price, parts)) - sum(map(price, before))
-                return _Step(count, noise(op, now) - noise(op, count), max(extra, 1e-9))
+            if staged_product(op, count):
+                extra = max(cost(op, count) - cost(op, now), 1e-9)
+                return _Step(count, noise(op, now) - noise(op, count), extra)
         return None
 
     steps = {op: next_step(op) for op in noises}
-    while excess > 0:
-        offers = [
-            (op, s) for op, s in steps.items() if s and s.gain > least and s.price <= allowance
-        ]
-        if not offers:
+    allowance -= sum(max(cost(op, count) - price(op), 0) for op, count in least.items())
+    while (left := sum(map(noise, counts, counts.values()))) > _AIM**2:
+        worthwhile = ((op, s) for op, s in steps.items() if s and s.gain > _LEAST_GAIN * left)
+        if not (offers := [(op, step) for op, step in worthwhile if step.price <= allowance]):
             break
         op, step = max(offers, key=lambda offer: offer[1].gain / offer[1].price)
-        excess, allowance, counts[op] = excess - step.gain, allowance - step.price, step.parts
+        allowance, counts[op] = allowance - step.price, step.parts
         steps[op] = next_step(op)
     return {op: count for op, count in counts.items() if count > 1}

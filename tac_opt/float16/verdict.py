@@ -21,8 +21,7 @@ from tac_opt.transforms.cleanup import Form
 TOLERANCE = 0.03  # of the worst sample
 # Above each error, products are divided for up to that share of the ops' price. That leaves room
 # for other inputs, and costs less than float32.
-_ROUNDS = ((0.02, 0.05), (TOLERANCE, 0.15))
-_AIM = 0.01  # for the error that products cause
+_ROUNDS = ((0.02, 0.05), (TOLERANCE, 0.15), (TOLERANCE, 0.3))
 _HOPELESS = 4 * TOLERANCE  # from which no division of products would do
 _MOST_UNEXPLAINED = 16  # times their squared error; beyond it, the cause lies elsewhere
 _MOST_SPARED = 1 / 4  # of the layers
@@ -76,7 +75,7 @@ class Judge:
     ) -> tuple[Verdict, dict[Op, float]]:
         """With the products divided that cause the most error; and what each of them causes, if
         they are to blame. `build` makes the repaired form with some stages."""
-        verdict, noises = base, dict[Op, float]()
+        verdict, noises, counts = base, dict[Op, float](), dict[Op, int]()
         before, now = (sum(map(price, form.flow.ops)) for form in (plain, base.form))
         origins = dict(zip(base.form.flow.ops, base.form.op_map.origins, strict=True))
         for enough, allowance in _ROUNDS:
@@ -89,8 +88,8 @@ class Judge:
             if not is_explained or agreement.error > _HOPELESS:
                 known = agreement if agreement.error > TOLERANCE else None
                 return verdict._replace(agreement=known), noises if is_explained else {}
-            excess, spare = sum(noises.values()) - _AIM**2, before * (1 + allowance) - now
-            counts, found = choose_stages(noises, excess, spare, price), [*base.found]
+            spare = before * (1 + allowance) - now
+            counts, found = choose_stages(noises, counts, spare, price), [*base.found]
             for op in counts:
                 risk = Risk(op.outputs[0], "rounding", terms_of(op), False, STAGED_PRODUCT)
                 found.append(PlacedRisk(risk, [origins[op]]))
