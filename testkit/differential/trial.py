@@ -133,7 +133,8 @@ def difference(trial: Trial, actual: Calls) -> str | None:
             if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
                 return f"{name} is {found.dtype}{found.shape}, not {wanted.dtype}{wanted.shape}"
             is_float, (a, b) = wanted.dtype.kind == "f", np.float64([wanted, found])
-            is_equal = (a == b) | (np.isnan(a) & np.isnan(b))
+            # Which of the two a layer makes of an infinity depends on the processor.
+            is_equal = (a == b) | (np.isnan(a) & ~np.isfinite(b))
             with np.errstate(invalid="ignore"):
                 errors = np.nan_to_num(np.where(is_equal, 0, abs(a - b)), nan=np.inf, posinf=np.inf)
             errors -= is_float * _TOLERANCE * np.maximum(1, np.where(np.isfinite(a), abs(a), 0))

@@ -65,7 +65,8 @@ def test_an_overflow_in_the_second_sample_shows_on_the_gpu(tmp_path, monkeypatch
     use_float16_gpu(monkeypatch)
     model, both = (shared(f"cases/norm_second_sample.{end}") for end in ("tflite", "npz"))
     settings = {"devices": "GPU", "overrides": {"CPU.op_cost_scale": 1e6}}
-    tac_opt.solve(model, deploy=(file := tmp_path / "a.tflite"), **settings)
+    unrepaired = {"gpu_precision": "float16", "rewrites": False}
+    tac_opt.solve(model, deploy=(file := tmp_path / "a.tflite"), **settings, **unrepaired)
     np.savez(first := tmp_path / "first.npz", args_0=np.load(both)["args_0"][:1])
     verdicts = [tac_opt.verify(model, file, inputs=x, on_devices=True).ok for x in (first, both)]
     assert verdicts == [True, False]

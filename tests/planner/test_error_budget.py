@@ -227,5 +227,5 @@ def test_qualcomms_compiler_takes_a_narrowed_perceptron(tmp_path, dtype):
     settings |= {"profile": "galaxy-s25", "overrides": overrides}
     plan = tac_opt.solve(model, **settings, deploy=tmp_path / "fast.tflite")
     assert plan.accuracy.arithmetic[dtype] == 1
-    assert [check.passed for check in plan.deploy.checks if check.device == "NPU"] == [True]
+    assert [check.passed for check in plan.deploy.checks if check.device == "NPU"] == [True, True]
     assert not plan.deploy.repairs
