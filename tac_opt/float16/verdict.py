@@ -1,9 +1,10 @@
 """Judges a graph in emulated float16, and adds what keeps its rounding within the tolerance."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tac_opt.base import Clock, TacOptError
@@ -63,12 +64,22 @@ class Judge:
     is_noisy: bool  # the device adds the terms of a product in float16
     worker: Callable[[int], Worker]  # for so many calls
     clock: Clock
+    _draws: int = 1
+    _seeds: Iterator[int] = field(default_factory=itertools.count)
 
     def emulated(self, verdict: Verdict, enough: float = math.inf) -> Emulated:
+        """Each try has other noise. Once divided products have failed, a pass may be luck, so it
+        takes two."""
         self.clock.report("Emulating float16")
-        model, halved = verdict.form.flow.model, _halved(verdict)
-        with self.worker(len(self.feeds)) as worker:
-            return emulate(model, halved, self.feeds, self.reference, worker, enough, self.is_noisy)
+        asked = verdict.form.flow.model, _halved(verdict), self.feeds, self.reference
+        tries: list[Emulated] = []
+        for seed in itertools.islice(self._seeds, self._draws):
+            with self.worker(len(self.feeds)) as worker:
+                tries.append(emulate(*asked, worker, enough, seed if self.is_noisy else None))
+            if tries[-1].agreement.error > enough:
+                self._draws = 2 if verdict.stages else self._draws
+                break
+        return max(tries, key=lambda each: each.agreement.error)
 
     def staged(
         self, base: Verdict, plain: Form, price: Callable[[Op], float], build: Callable[..., Form]
