@@ -1,12 +1,12 @@
 """Measures on the CPU what float16 does to a model's outputs.
 
-Whatever an op reads and writes is rounded. What a GPU loses inside a product is imitated by noise.
+Whatever an op reads and writes is rounded. What a GPU loses inside a product is added as noise.
 """
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ import numpy as np
 from tac_opt.base import Array
 from tac_opt.base.isolation import Worker
 from tac_opt.float16.algebra import factors, ranked_ops, serial_terms
-from tac_opt.float16.rounding import as_on_gpu
+from tac_opt.float16.rounding import Spelling, as_on_gpu, rounding
 from tac_opt.graph.op_types import CLAMPS, PRODUCTS
-from tac_opt.model import OPEN, Model, Op, Shape, Subgraph, Tensor
+from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.execution import real_values
 from tac_opt.runtime.litert import CpuModel
@@ -26,16 +26,16 @@ from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.precision import Agreement
 from tac_opt.tflite.reader import read_model
 from tac_opt.tflite.writer import number_tensors
-from tac_opt.transforms.rewrite import emit, ending_in, integers, like, reshape_op
+from tac_opt.transforms.rewrite import emit, ending_in, integers, like
 from tac_opt.transforms.versions import make, remake
-from tac_opt.transforms.windows import window_op
 
 # A product's relative error over the root of its terms, as LiteRT's accelerator has it on lavapipe.
 _SUM_NOISE = 1.3e-4
-_MOST_NOISE = 1 << 21  # values, which repeat along a larger result's first axes
+_ONE_ROUNDING = 2.1e-4  # its relative RMS error
 _GROWTH = 1.3  # of the groups whose noise is measured together
 _MOST_HALVINGS, _WORTH_HALVING = 6, 1 / 4  # a share of the squared error
-_POOL, _GAIN = "tac-opt/noise", "tac-opt/gain/"
+_GAIN = "tac-opt/gain/"
+_PHASE = "tac-opt/phase"  # about a half, and another for each call, so that sums round otherwise
 
 
 class Emulated(NamedTuple):
@@ -86,14 +86,14 @@ def emulate(
 ) -> Emulated:
     """Any form of the model, with those ops in float16. It stops at the first sample that is off by
     more than `enough`. With a `seed` for their noise, products sum in float16 too."""
-    noisy, products = _with_noise(_tapped(model), () if seed is None else halved)
+    noisy, products = _noisy(_tapped(model), halved, () if seed is None else halved, True)
     places = {
         (entry.key, name): place
         for entry in noisy.signatures
         for name, t in entry.outputs.items()
         if (place := reference.places.get((entry.subgraph, t.name, t.index)))
     }
-    with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=True)) as path:
+    with on_disk(noisy) as path:
         asked = path, feeds, reference.recording, places, _gains(products), enough, seed or 0
         agreement, worst = worker.call(_compare, *asked)
     return Emulated(agreement, feeds[worst])
@@ -101,9 +101,8 @@ def emulate(
 
 def sum_noises(model: Model, halved: Collection[Op], feed: Feed, worker: Worker) -> dict[Op, float]:
     """By product, the squared error that its sums cause in the outputs."""
-    noisy, products = _with_noise(_tapped(model), halved)
-    ops, noises = [*products], dict[Op, float]()
-    with on_disk(as_on_gpu(noisy, {*halved, *products.values()}, float16=False)) as path:
+    (noisy, ops), noises = _noisy(_tapped(model), halved, halved, False), dict[Op, float]()
+    with on_disk(noisy) as path:
         errors = worker.call(_errors_by_group, path, feed, _gains(ops))
     for group, error in sorted(errors.items(), key=lambda pair: pair[0].start):
         terms = {ops[number]: serial_terms(ops[number]) for number in group}
@@ -125,37 +124,28 @@ def _tapped(model: Model) -> Model:
     return replace(model, subgraphs=graphs, signatures=signatures)
 
 
-def _with_noise(model: Model, halved: Collection[Op]) -> tuple[Model, dict[Op, Op]]:
-    """New inputs give the noise, and each product's share of it. Also, by product, its new self."""
+def _noisy(
+    model: Model, halved: Collection[Op], summing: Collection[Op], float16: bool
+) -> tuple[Model, list[Op]]:
+    """A new input gives each `summing` product's share of noise. Also those products, in order."""
     called = {index for _, op in model.all_ops() for index in op.called_subgraphs}
-    graphs, products, random = list(model.subgraphs), dict[Op, Op](), np.random.default_rng(0)
-    results = (op.outputs[0] for op in halved if _is_float_product(op))
-    size = 2 * max((math.prod(_noise_shape(result)) for result in results), default=1)
-    gains: dict[int, dict[str, Tensor]] = {}
+    graphs, inner = list(model.subgraphs), dict[Op, Spelling]()
+    added: dict[int, dict[str, Tensor]] = {}
     for index in {entry.subgraph for entry in model.signatures} - called:
-        pool = Tensor(_POOL, "float32", (size,))
-        ops, gains[index] = [], {_POOL: pool}
-        for op in graphs[index].ops:
-            if op not in halved or not _is_float_product(op):
-                ops.append(op)
-                continue
-            result, name = op.outputs[0], f"{_GAIN}{len(products)}"
-            gains[index][name] = gain = Tensor(name, "float32", ())
-            start, shape = int(random.integers(size // 2)), _noise_shape(result)
-            drawn = Tensor(name, "float32", (math.prod(shape),))
-            ops.append(window_op(pool, {0: range(start, start + drawn.elements)}, drawn))
-            noise = emit(ops, reshape_op(drawn, Tensor(name, "float32", shape)))
-            parts = _disturbed(op, emit(ops, make("MUL", (noise, gain), like(noise, name))))
-            products[op] = parts[0]
-            ops += parts
-        inputs = [*graphs[index].inputs, *gains[index].values()]
-        graphs[index] = replace(graphs[index], ops=ops, inputs=inputs)
-    signatures = [replace(s, inputs=s.inputs | gains.get(s.subgraph, {})) for s in model.signatures]
-    return replace(model, subgraphs=graphs, signatures=signatures), products
+        graph, inputs = graphs[index], [phase := Tensor(_PHASE, "float32", ())]
+        for op in (op for op in graph.ops if op in summing and _is_float_product(op)):
+            inputs.append(gain := Tensor(f"{_GAIN}{len(inner)}", "float32", ()))
+            inner[op] = partial(_disturbed, phase, gain)
+        graphs[index] = replace(graph, inputs=[*graph.inputs, *inputs])
+        added[index] = {tensor.name: tensor for tensor in inputs}
+    signatures = [replace(s, inputs=s.inputs | added.get(s.subgraph, {})) for s in model.signatures]
+    model = replace(model, subgraphs=graphs, signatures=signatures)
+    return as_on_gpu(model, halved, float16, inner), [*inner]
 
 
-def _disturbed(product: Op, noise: Tensor) -> list[Op]:
-    """The error follows the running sum. That lacks the bias, which comes last, and it wanders as
+def _disturbed(phase: Tensor, gain: Tensor, product: Op) -> list[Op]:
+    """One rounding of the running sum, magnified, stands for all. So equal rows get equal errors,
+    as in silence or a flat sky. That sum lacks the bias, which comes last, and it wanders about as
     far as its neighbours' even where it ends near zero."""
     result, clamp = product.outputs[0], CLAMPS.get(product.activation)
     unclamped = {"fused_activation_function": 0} if clamp else {}
@@ -169,7 +159,9 @@ def _disturbed(product: Op, noise: Tensor) -> list[Op]:
     sizes = step("ABS", step("SUB", clean, bias) if bias and has_bias else clean)
     usual = like(result, "usual", lambda shape: (*shape[:-1], 1))
     ops.append(make("MEAN", (sizes, integers(usual, "axes", [-1])), usual, keep_dims=True))
-    noisy = step("ADD", clean, step("MUL", step("MAXIMUM", sizes, usual), noise))
+    running = step("MUL", step("ADD", sizes, step("MAXIMUM", sizes, usual)), phase)
+    ops += rounding(running, rounded := like(result, "running"))
+    noisy = step("ADD", clean, step("MUL", step("SUB", rounded, running), gain))
     if clamp:
         step(clamp.op_type, noisy)
     return ending_in(ops, result)
@@ -179,31 +171,20 @@ def _is_float_product(op: Op) -> bool:
     return op.type in PRODUCTS and op.outputs[0].dtype == "float32" and op.outputs[0].elements > 0
 
 
-def _noise_shape(result: Tensor) -> Shape:
-    shape = () if result.dynamic else result.shape
-    while OPEN in result.sizes[len(result.sizes) - len(shape) :] or math.prod(shape) > _MOST_NOISE:
-        shape = shape[1:]
-    return shape
-
-
 def _gains(products: Iterable[Op]) -> dict[str, Array]:
-    sizes = (_SUM_NOISE * math.sqrt(serial_terms(op)) for op in products)
+    sizes = (_SUM_NOISE * math.sqrt(serial_terms(op)) / _ONE_ROUNDING for op in products)
     return {f"{_GAIN}{number}": np.array(size, np.float32) for number, size in enumerate(sizes)}
 
 
 class _Caller:
-    """Each call has other noise, or one lucky draw would pass all samples."""
-
     def __init__(self, path: Path, seed: int) -> None:
         self._entries, self._model = read_model(path).entries_by_key(), CpuModel(path, threads=2)
         self._random = np.random.default_rng(seed)
-        self._normal = cache(partial(self._random.standard_normal, dtype=np.float32))
 
     def __call__(self, feed: Feed, gains: dict[str, Array]) -> dict[tuple[str, str], Array]:
         entry = self._entries[feed.key]
-        size = entry.inputs[_POOL].elements if _POOL in entry.inputs else 1
-        noise = np.roll(self._normal(size), self._random.integers(size))
-        found = self._model.call(entry, {**feed.inputs, **gains, _POOL: noise})
+        phase = np.array(self._random.uniform(0.49, 0.5), np.float32)
+        found = self._model.call(entry, {**feed.inputs, **gains, _PHASE: phase})
         return {
             (feed.key, name): np.asarray(real_values(tensor, found[name]), np.float32)
             for name, tensor in entry.outputs.items()

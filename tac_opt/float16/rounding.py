@@ -1,6 +1,6 @@
 """A model in which the CPU computes as a GPU would, in float32 or in float16."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,19 +14,25 @@ from tac_opt.transforms.rewrite import like
 from tac_opt.transforms.rewrites.weights import WeightsToFloat
 from tac_opt.transforms.versions import make
 
+Spelling = Callable[[Op], list[Op]]
 
-def as_on_gpu(model: Model, on_gpu: Collection[Op], float16: bool) -> Model:
+
+def as_on_gpu(
+    model: Model, on_gpu: Collection[Op], float16: bool, inner: Mapping[Op, Spelling] = {}
+) -> Model:
     """A GPU unpacks quantized weights, where a CPU rounds the op's input to 8 bits instead.
 
-    With `float16`, whatever those ops read and write is rounded to it.
+    With `float16`, whatever those ops read and write is rounded to it. Between the two, `inner`
+    may spell an op otherwise.
     """
     widening, halves, graphs = WeightsToFloat(), _Halves(), []
     for graph in model.subgraphs:
-        placed, ops = [op for op in graph.ops if not op.is_weight_op], []
+        placed, ops = [op for op in graph.ops if not op.is_weight_op], list[Op]()
         for op in placed:
             is_hybrid = op in on_gpu and op.type in widening.op_types and not widening.mismatch(op)
             (new,) = widening.build(op) if is_hybrid else [op]
-            ops += halves.around(new) if float16 and op in on_gpu else [new]
+            spelled = inner.get(op, lambda same: [same])
+            ops += halves.around(new, spelled) if float16 and op in on_gpu else spelled(new)
         is_same = ops == placed
         graphs.append(graph if is_same else replace(graph, ops=with_weight_ops(ops, graph.outputs)))
     return model if graphs == model.subgraphs else replace(model, subgraphs=graphs)
@@ -36,26 +42,26 @@ class _Halves:
     def __init__(self) -> None:
         self._rounded: dict[Tensor, Tensor] = {}
 
-    def around(self, op: Op) -> list[Op]:
+    def around(self, op: Op, spelled: Spelling) -> list[Op]:
         ops: list[Op] = []
         for tensor in (t for t in op.operands if _is_float(t) and t not in self._rounded):
             if tensor.is_constant:
                 self._rounded[tensor] = _rounded_constant(tensor)
             else:
                 self._rounded[tensor] = like(tensor, "rounded")
-                ops += _rounding(tensor, self._rounded[tensor])
+                ops += rounding(tensor, self._rounded[tensor])
         results = [tensor for tensor in op.outputs if _is_float(tensor)]
         exact = {} if op.type in MOVING else {tensor: like(tensor, "exact") for tensor in results}
-        ops.append(op.with_tensors({t: self._rounded.get(t, t) for t in op.operands} | exact))
+        ops += spelled(op.with_tensors({t: self._rounded.get(t, t) for t in op.operands} | exact))
         self._rounded |= {tensor: tensor for tensor in results}
-        return ops + [cast for tensor, made in exact.items() for cast in _rounding(made, tensor)]
+        return ops + [cast for tensor, made in exact.items() for cast in rounding(made, tensor)]
 
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.dtype == "float32" and not tensor.is_variable
 
 
-def _rounding(source: Tensor, result: Tensor) -> list[Op]:
+def rounding(source: Tensor, result: Tensor) -> list[Op]:
     half = replace(like(source, "half"), dtype="float16")
     return [Op("CAST", (source,), (half,)), Op("CAST", (half,), (result,))]
 

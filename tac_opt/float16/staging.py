@@ -65,6 +65,7 @@ def staged_product(op: Op, count: int) -> list[Op] | None:
     is_plain = all(t.dtype == "float32" and not t.packed.is_quantized for t in op.tensors)
     if not (data and weights and is_plain) or data.is_constant or unreshapable(*op.tensors):
         return None
+    op = _on_patches(op, ops)
     divide = _by_batches if op.type == "BATCH_MATMUL" else _by_groups
     if (op.activation and op.activation not in CLAMPS) or not (divided := divide(op, count, ops)):
         return None
@@ -74,6 +75,21 @@ def staged_product(op: Op, count: int) -> list[Op] | None:
     if clamp := CLAMPS.get(op.activation):
         ops.append(make(clamp.op_type, [total], like(total, "clamped")))
     return ending_in(ops, op.outputs[0])
+
+
+def _on_patches(op: Op, ops: list[Op]) -> Op:
+    """A convolution whose windows tile an image reads them as channels, which divide better."""
+    (data, weights), side = op.operands[:2], op.strides[0]
+    is_tiling = weights.shape[1:] == (side, side, *data.shape[3:]) and op.strides == (side, side)
+    if op.type != "CONV_2D" or side == 1 or not is_tiling or op.dilations != (1, 1):
+        return op
+    if any(size == OPEN or size % side for size in data.sizes[1:3]):
+        return op
+    depth = terms_of(op)
+    patches = like(data, "patches", lambda s: (s[0], s[1] // side, s[2] // side, depth))
+    ops.append(make("SPACE_TO_DEPTH", [data], patches, block_size=side))
+    inputs = patches, reshaped(weights, lambda s: (s[0], 1, 1, depth), ops), *op.inputs[2:]
+    return remake(op, inputs, op.outputs, **_DENSE)
 
 
 def _by_groups(op: Op, count: int, ops: list[Op]) -> tuple[Tensor, int] | None:

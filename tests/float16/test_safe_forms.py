@@ -239,6 +239,14 @@ def test_a_product_in_stages_is_the_product(seed):
     assert_same_function(graph, staged_product(graph.subgraph.ops[0], count))
 
 
+@pytest.mark.parametrize(("side", "count", "padding"), [(14, 7, 1), (4, 4, 0), (2, 3, 1)])
+def test_an_embedding_of_patches_is_divided_along_its_whole_window(side, count, padding):
+    graph, options = Graph(), {"stride_h": side, "stride_w": side, "padding": padding}
+    inputs = graph.input((2, 2 * side, 3 * side, 3)), graph.weights((8, side, side, 3))
+    graph.op("CONV_2D", *inputs, graph.weights([8]), shape=(2, 2, 3, 8), **options)
+    assert_same_function(graph, staged_product(graph.subgraph.ops[0], count))
+
+
 @pytest.mark.slow
 def test_the_product_that_hurts_is_divided_and_real_float16_gains(tmp_path, real_error):
     """A sharp softmax amplifies the first layer's rounding."""
