@@ -114,6 +114,16 @@ def wav2vec2(_, name="facebook/wav2vec2-base-960h"):
     ]
 
 
+def flan_t5(_, name="google/flan-t5-small"):
+    """The encoder and the decoder, which is given the sentence's first tokens."""
+    called, (ids, mask) = text(name, hub.T5ForConditionalGeneration, 32)(None)
+    started = np.concatenate([0 * ids[:, :1], ids[:, :7]], 1)
+    whole = Called(called.network, lambda n, i, m, d: n(i, m, decoder_input_ids=d)[0])
+    return whole, [ids, mask, started]
+
+
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {
     "minilm": text("sentence-transformers/all-MiniLM-L6-v2"),
@@ -131,6 +141,12 @@ MODELS = {
     "whisper_base_encoder": partial(whisper, name="openai/whisper-base"),
     "roberta": text("FacebookAI/roberta-base", tokens=32),
     "resnet50": vision("microsoft/resnet-50", "pooler_output"),
+    "e5": text("intfloat/e5-small-v2"),
+    "gpt2": text("openai-community/gpt2", hub.AutoModelForCausalLM, 32),
+    "mpnet": text("sentence-transformers/all-mpnet-base-v2", tokens=32),
+    "squad": text(SQUAD, hub.AutoModelForQuestionAnswering),
+    "reranker": text(RERANKER, hub.AutoModelForSequenceClassification),
+    "flan_t5": flan_t5,
 }
 
 
