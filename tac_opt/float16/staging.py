@@ -28,7 +28,7 @@ _MOST_PARTS = 16
 _OWN_ROUNDING = 4  # storing the partial sums adds as much noise as this many terms
 _DENSE = dict.fromkeys(["stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"], 1)
 _DENSE |= {"padding": VALID_PADDING}
-_AIM = 0.01  # for the error that products cause
+_AIM = 0.005  # for the error that products cause
 _LEAST_GAIN = 0.003  # of the squared error that is left, for one more division
 
 

@@ -22,7 +22,7 @@ from tac_opt.transforms.cleanup import Form
 TOLERANCE = 0.03  # of the worst sample
 # Above each error, products are divided for up to that share of the ops' price. That leaves room
 # for other inputs, and costs less than float32.
-_ROUNDS = ((0.02, 0.05), (TOLERANCE, 0.15), (TOLERANCE, 0.3))
+_ROUNDS = ((0.02, 0.05), (TOLERANCE, 0.15), (0.025, 0.3))
 _HOPELESS = 4 * TOLERANCE  # from which no division of products would do
 _MOST_UNEXPLAINED = 16  # times their squared error; beyond it, the cause lies elsewhere
 _MOST_SPARED = 1 / 4  # of the layers
