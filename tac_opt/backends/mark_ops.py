@@ -64,7 +64,7 @@ def link(source: Tensor) -> Op:
 
 def outdated(op: Op, is_claimed: Callable[[Op], bool]) -> Op | None:
     """The op at the first version that the CPU knows and the GPU does not."""
-    versions = range(op.version + 1, latest_version(op.type) + 1)
+    versions = range(max(op.version, 0) + 1, latest_version(op.type) + 1)
     later = (replace(op, version=version) for version in versions)
     return next((newer for newer in later if not is_claimed(newer)), None)
 

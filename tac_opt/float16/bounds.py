@@ -108,7 +108,7 @@ def _gain(op: Op, weight_peak: float) -> float:
     """The most by which a product multiplies its input's peak."""
     weights = op.input(1)
     is_stored = weights is not None and weights.packed.is_readable and weights.dtype == "float32"
-    if op.type not in WEIGHTED_OPS or not (weights and is_stored and weights.elements):
+    if op.type not in WEIGHTED_OPS or not (weights and is_stored and min(weights.shape, default=0)):
         return weight_peak * terms_of(op)
     channels = np.moveaxis(float_values(weights), -1 if op.type == "DEPTHWISE_CONV_2D" else 0, 0)
     return float(np.abs(channels).reshape(len(channels), -1).sum(1, dtype=float).max())

@@ -117,3 +117,9 @@ def test_the_oldest_runtime_follows_op_versions():
     assert (later.version, oldest_runtime(model)) == (7, (2, 11, 0))
     model.subgraphs[0].ops[0] = replace(later, type="CUSTOM")
     assert oldest_runtime(model) == ()
+
+
+def test_a_negative_version_is_not_counted_up_from():
+    (graph := Graph()).op("ABS", graph.input([4]))
+    graph.subgraph.ops[0].version = -(2**31)
+    assert forms.outdated(graph.subgraph.ops[0], lambda op: op.version < 0).version == 1

@@ -9,6 +9,8 @@ import pytest
 
 import tac_opt
 from tac_opt.base.isolation import Worker
+from tac_opt.float16.bounds import is_bounded
+from tac_opt.float16.constants import Constants
 from tac_opt.model import Model
 from tac_opt.runtime.agreement import AgreementTally
 from tac_opt.runtime.deployed import stored_precision
@@ -193,6 +195,13 @@ def test_ranges_and_running_sums_are_those_of_numpy():
     assert (ranges[negated].low, ranges[negated].high) == (-samples.max(), -samples.min())
     one_sign = max(np.maximum(sign * samples, 0).sum(-1).max() for sign in (-1, 1))
     assert ranges[total].running_sum == pytest.approx(one_sign, rel=1e-5)
+
+
+def test_weights_without_a_shape_are_bounded_by_their_peak():
+    graph = Graph()
+    x = graph.op("TANH", graph.input((1, 4, 4, 1)))
+    graph.op("CONV_2D", x, graph.weights(()), None, stride_h=1, stride_w=1)
+    assert is_bounded(Model([graph.finish()]), Constants(), 1)
 
 
 def test_the_tally_holds_no_sample():
