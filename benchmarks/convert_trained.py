@@ -80,10 +80,10 @@ def text(name, kind=hub.AutoModel, tokens=TOKENS, result=lambda output: output[0
     return build
 
 
-def vision(name, output=0):
+def vision(name, output=0, kind=hub.AutoModel, size=224):
     def build(folder):
-        network = Called(hub.AutoModel.from_pretrained(name), lambda n, pixels: n(pixels)[output])
-        return network, photos(folder, SEEN + UNSEEN)
+        network = Called(kind.from_pretrained(name), lambda n, pixels: n(pixels)[output])
+        return network, photos(folder, SEEN + UNSEEN, size)
 
     return build
 
@@ -147,6 +147,8 @@ MODELS = {
     "squad": text(SQUAD, hub.AutoModelForQuestionAnswering),
     "reranker": text(RERANKER, hub.AutoModelForSequenceClassification),
     "flan_t5": flan_t5,
+    "vit": vision("google/vit-base-patch16-224", kind=hub.AutoModelForImageClassification),
+    "detr": vision("facebook/detr-resnet-50", "logits", hub.AutoModelForObjectDetection, 256),
 }
 
 
