@@ -179,8 +179,8 @@ def choose_stages(
         """To at least twice as many parts."""
         now = counts[op]
         for count in () if has_few_rows(op) else range(2 * now, _MOST_PARTS + 1):
-            if staged_product(op, count):
-                extra = max(cost(op, count) - cost(op, now), 1e-9)
+            if parts := staged_product(op, count):
+                extra = max(sum(map(price, parts)) - cost(op, now), 1e-9)
                 return _Step(count, noise(op, now) - noise(op, count), extra)
         return None
 

@@ -95,8 +95,7 @@ def clamped_starts(op: Op) -> list[int] | None:
     starts, data, update = op.integers(2), op.input(0), op.input(1)
     if not (data and update and len(starts) == len(data.shape) == len(update.shape)):
         return None
-    axes = zip(starts, data.shape, update.shape, strict=True)
-    clamped = [max(0, min(start, whole - part)) for start, whole, part in axes]
+    clamped = [max(0, min(pair)) for pair in zip(starts, last_starts(op), strict=True)]
     return clamped if clamped != starts else None
 
 
