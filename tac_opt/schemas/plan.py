@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from tac_opt.base import MIB, PathLike, write_bytes
 from tac_opt.schemas.explanation import Explanation
+from tac_opt.schemas.fleet import FleetScore, Growth, Member
 from tac_opt.schemas.json_files import load_json, to_json
 from tac_opt.schemas.precision import Agreement, Float16Report, GpuPrecision
 from tac_opt.schemas.tuning import Tuning
@@ -243,6 +244,7 @@ class Deployment(Struct, kw_only=True):
     runtimes: list[str] = []  # that it is made for
     checks: list[FileCheck] = []  # empty with --no-check
     repairs: list[str] = []  # what was wrong with the files that were tried before it
+    growth: Growth | None = None  # None if nothing limits it
 
 
 class Plan(Struct, kw_only=True):
@@ -283,6 +285,8 @@ class Plan(Struct, kw_only=True):
     exported: bool = False
     sizes: Sizes | None = None  # of the export
     deploy: Deployment | None = None
+    fleet: list[Member] = []  # that share the file. The other fields describe the first
+    fleet_score: FleetScore | None = None
     tuning: Tuning | None = None
 
     def __post_init__(self) -> None:
