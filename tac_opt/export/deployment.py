@@ -9,16 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from tac_opt.backends.app_code import app_lines
 from tac_opt.backends.compiler import CompileError, Compiler, Toolchain
 from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
-from tac_opt.backends.runtimes import (
-    COMPILED_MODEL,
-    MEDIAPIPE,
-    MICRO,
-    Runtime,
-    app_snippets,
-    micro_lines,
-)
+from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, Runtime, micro_lines
 from tac_opt.base import InputError, PathLike, reporting
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.files import atomic_file, real_path, spooled
@@ -33,6 +27,7 @@ from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.model import Buffer, Model
 from tac_opt.planner.pipeline import Outcome
+from tac_opt.schemas.fleet import Ask
 from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
 from tac_opt.schemas.stamp import Stamp, stamped
 from tac_opt.tflite.containers import litertlm
@@ -190,10 +185,21 @@ def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None)
     if MICRO in request.loaders.planned:
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
-    if COMPILED_MODEL in request.loaders.planned:
-        in_float32 = outcome.gpu_precision == "float32"
-        return app_snippets(encodable(Path(path).name), file.asked_for, in_float32)
-    return {}
+    asks = [
+        Ask(
+            profile=outcome.plan.profile,
+            runtime=runtime.name,
+            accelerators=[
+                kind
+                for kind in file.asked_for
+                if kind == "CPU"
+                or any(b.accelerator == kind and runtime in b.runtimes for b in BACKENDS.values())
+            ],
+            threads=outcome.plan.assumed.cpu_threads if outcome.plan.assumed else None,
+        )
+        for runtime in request.loaders.planned
+    ]
+    return app_lines(encodable(Path(path).name), asks, outcome.gpu_precision == "float32")
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
