@@ -78,6 +78,11 @@ class Backend:
         """The device, with the rules that it has under those runtimes."""
         return device
 
+    def as_run(self, device: Hardware, runtime: Runtime) -> Hardware:
+        """The device at its own prices, with the rules of that runtime alone. `claims.unwary`
+        makes of it what the runtime claims of any file."""
+        return device
+
     def obstacle(self, flow: Dataflow, device: Hardware) -> str | None:
         """Why one file can give the device no op of this model, if that is so."""
         return None

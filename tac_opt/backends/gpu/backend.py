@@ -12,6 +12,7 @@ from tac_opt.backends.gpu.claims import (
     AlsoClassicGpu,
     LanguageModelGpu,
     classic_gpu,
+    with_rule_set,
 )
 from tac_opt.backends.gpu.separators import separated
 from tac_opt.backends.marked_file import Marking, Stage
@@ -85,6 +86,12 @@ class Gpu(Backend):
         if any(runtime.classic_gpu for runtime in loaders.planned):
             return AlsoClassicGpu(device.name, device.spec, device.host)
         return device
+
+    def as_run(self, device: Hardware, runtime: Runtime) -> Hardware:
+        if type(device) not in (Hardware, AlsoClassicGpu):
+            return device  # a plug-in answers for it, or LiteRT-LM
+        own = Hardware(device.name, device.spec, device.host)
+        return with_rule_set(own, CLASSIC) if runtime.classic_gpu else own
 
     def obstacle(self, flow: Dataflow, device: Hardware) -> str | None:
         # LiteRT also counts text, lists and the handles that a call returns as dynamic.

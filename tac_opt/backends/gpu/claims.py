@@ -140,6 +140,15 @@ def classic_gpu() -> Hardware:
     return Hardware("GPU", stock_device(CLASSIC).spec, None)
 
 
+def with_rule_set(gpu: Hardware, name: str) -> Hardware:
+    """The same GPU with those rules in place of the accelerator's. The profile's own rules stay."""
+    if gpu.rule_set not in ("", ACCELERATOR):
+        return gpu
+    replaced = stock_device(ACCELERATOR).spec.rules
+    own = [rule for rule in gpu.spec.rules if rule not in replaced]
+    return gpu.with_spec(rule_set=name, rules=[*stock_device(name).spec.rules, *own])
+
+
 class LanguageModelGpu(Hardware):
     """The GPU as LiteRT-LM uses it. No mark can hide an op of the input from it, so a doubt
     about an op's result counts only against the forms that tac-opt would add."""
