@@ -1,6 +1,7 @@
 """Fits one device's prices to whole-network times: the most probable values, given the priors."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,25 +34,33 @@ def predict(prices: Prices, observation: Observation) -> float:
 
 
 def fit(priors: dict[str, Prior], observations: list[Observation]) -> Prices:
-    """To three digits, as profiles hold them."""
+    def tied(prices: Prices) -> Prices:
+        # Where both run on the same kernels, a gap would be noise that a rewrite could exploit.
+        return {"matmul": prices["convolution"]} | prices
+
+    def ratios(prices: Prices) -> list[float]:
+        return [predict(tied(prices), each) / each.us for each in observations]
+
+    return tied(most_probable(priors, ratios))
+
+
+def most_probable(priors: dict[str, Prior], ratios: Callable[[Prices], list[float]]) -> Prices:
+    """`ratios` are of each predicted time to its measurement. To three digits, as in profiles."""
     spreads = np.array([_SPEED_SPREAD, *(prior.spread for prior in priors.values())])
 
     def prices(logs: np.ndarray) -> Prices:
         speed, *shifts = logs * spreads
-        own = {
+        return {
             key: prior.value * np.exp(shift + speed * prior.follows_speed)
             for (key, prior), shift in zip(priors.items(), shifts, strict=True)
         }
-        # Where both run on the same kernels, a gap would be noise that a rewrite could exploit.
-        return {"matmul": own["convolution"]} | own
 
     def surprise(logs: np.ndarray) -> float:
-        own = prices(logs)
-        errors = np.log([predict(own, each) / each.us for each in observations]) / _NOISE
+        errors = np.log(ratios(prices(logs))) / _NOISE
         return (_DEGREES + 1) / 2 * np.log1p(errors**2 / _DEGREES).sum() + logs @ logs / 2
 
     # Heavy tails make local minima, so it starts from the speed that fits the median.
     start = np.zeros(len(spreads))
-    start[0] = np.median([np.log(predict(prices(start), o) / o.us) for o in observations])
+    start[0] = np.median(np.log(ratios(prices(start))))
     best = minimize(surprise, start / spreads, method="BFGS")
     return {key: float(f"{value:.3g}") for key, value in prices(best.x).items()}

@@ -42,6 +42,8 @@ class Timing:
     device: str
     us: float
     path: Path
+    threads: int = 1
+    is_float32: bool = False  # of a GPU, which computes in float16 otherwise
 
     @property
     def model(self) -> Model:
@@ -53,16 +55,19 @@ def rows(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file, delimiter="\t"))
 
 
+def model_files(folder: Path) -> dict[str, Path]:
+    return {path.name.split(".")[0]: path for path in folder.glob("*.tflite*")}
+
+
 def timings(tables: Path, networks: Path, google: str | None, qualcomm: str | None) -> list[Timing]:
     """Those of one phone, by its name in each table, whose networks are in the folder."""
-    files = {path.name.split(".")[0]: path for path in networks.glob("*.tflite*")}
-    found = []
+    files, found = model_files(networks), []
     for row in rows(tables / "litert_leaderboard.tsv"):
         name, precision = _GOOGLES.get(row["model"], (row["model"], FLOAT))
         if row["device"] == google and name in files:
             us = 1000 * float(row["median_ms"])
             found.append(Timing(name, precision, row["processor"], us, files[name]))
-    for row in rows(tables / "qualcomm_npu.tsv"):
+    for row in rows(tables / "qualcomm_all_devices.tsv"):
         name = _QUALCOMMS.get(row["model"], row["model"])
         if row["device"] == qualcomm and name in files and _is_only_on("npu", row):
             precision = FLOAT if row["precision"] == "float" else INT8
@@ -72,14 +77,14 @@ def timings(tables: Path, networks: Path, google: str | None, qualcomm: str | No
 
 def least_npu_time(tables: Path, phone: str) -> float:
     """No launch costs more than the quickest whole network."""
-    own = (row for row in rows(tables / "qualcomm_npu.tsv") if row["device"] == phone)
+    own = (row for row in rows(tables / "qualcomm_all_devices.tsv") if row["device"] == phone)
     return 1000 * min(float(row["ms"]) for row in own if _is_only_on("npu", row))
 
 
 def cpu_speedup(tables: Path, phone: str, other: str) -> tuple[float, int]:
     """The median over the networks that fell to the CPU on both phones, and their number."""
     times: dict[tuple[str, ...], dict[str, float]] = {}
-    for row in rows(tables / "qualcomm_npu.tsv"):
+    for row in rows(tables / "qualcomm_all_devices.tsv"):
         if _is_only_on("cpu", row):
             network = (row["model"], row["component"], row["precision"])
             times.setdefault(network, {})[row["device"]] = float(row["ms"])

@@ -56,6 +56,25 @@ def cpu_priors(tables: Path) -> dict[str, Prior]:
     }
 
 
+def thread_priors(tables: Path) -> dict[str, Prior]:
+    """Amdahl's law, on USC's one phone with four large cores."""
+    ratios = [
+        float(row["a03s_4large_float_us"]) / float(row["a03s_1large_float_us"])
+        for row in rows(tables / "usc_models.tsv")
+        if row["a03s_4large_float_us"]
+    ]
+    serial = (4 * median(ratios) - 1) / 3
+    return {
+        "serial_share": Prior(serial, "USC networks on a Galaxy A03s", 0.7, follows_speed=False),
+        "sync_cost": Prior(2, ASSUMED, 0.7, follows_speed=False),
+    }
+
+
+def slowdown_priors() -> dict[str, Prior]:
+    source = "between no loss and half the rate"
+    return {"float32_slowdown": Prior(2**0.5, source, 0.35, follows_speed=False)}
+
+
 def gpu_priors(tables: Path, phone: str) -> dict[str, Prior]:
     """`phone` is one of USC's with a GPU of the same family."""
     keys = [*dict.fromkeys(_USC_FAMILIES.values()), "memory", "serial", "op_overhead"]

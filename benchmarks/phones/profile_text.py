@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.phones.catalogue import Phone
 from benchmarks.phones.fitting import Prices
 from benchmarks.phones.priors import Prior
 from tac_opt.hardwares.spec import Rates
@@ -18,11 +19,12 @@ _HEADER = """\
 format = 1
 description = "{description}"
 unit = "us"
+platform = "{platform}"
+socs = [{socs}]
 default_devices = [{devices}]
 """
 _SETTINGS = {
     "CPU": """\
-threads = 1  # benchmark_model's default, with which the times were taken
 narrows = ["int8"]
 conversion_per_element = 0.0002  # assumed
 """,
@@ -70,49 +72,72 @@ cut_cost = 25  # assumed
 conversion_per_element = 0.00005  # assumed
 """,
 }
-_GOOGLE = "Google's LiteRT 2.2.0 times, in google-ai-edge/litert-samples"
-_QUALCOMM = "Qualcomm's times, in qai-hub-models 0.65.0"
+GOOGLE = "Google's LiteRT 2.2.0 times, in google-ai-edge/litert-samples"
+QUALCOMM = "Qualcomm's times, in qai-hub-models 0.65.0"
+APP = "an app's times on {}, in hugocornellier/flutter_litert"
+_THREADS = {
+    1: "LiteRT's default",
+    4: "as the app that was timed has; the rates are still one thread's",
+}
 
 
 @dataclass
-class Device:
-    name: str
+class Fit:
+    """Some keys of a profile."""
+
     priors: dict[str, Prior]
     prices: Prices
     informed: set[str] = field(default_factory=set)  # the keys that some network used
     networks: int = 0
+    source: str = ""  # of their times
     median_error: float | None = None
-    borrowed: tuple[float, int] | None = None  # its speed over the S25's, and of how many networks
-    published: str = ""  # further lines of its table, each with its source
 
-
-def profile_text(description: str, chip: str | None, devices: list[Device]) -> str:
-    """The accelerators come first, in order of preference."""
-    names = ", ".join(f'"{device.name}"' for device in devices)
-    header = _HEADER.format(description=description, devices=names)
-    return header + "".join(_table(device, chip) for device in devices)
-
-
-def _table(device: Device, chip: str | None) -> str:
-    def line(key: str, name: str = "") -> str:
+    def line(self, key: str, name: str = "") -> str:
         source = "the same kernels as convolution"
-        if prior := device.priors.get(key):
-            how = "fitted" if key in device.informed else "prior"
+        if prior := self.priors.get(key):
+            how = "fitted" if key in self.informed else "prior"
             source = f"{how} ({_number(prior.value)}: {prior.source})"
-        return f"{name or key} = {_number(device.prices[key])}  # {source}\n"
+        return f"{name or key} = {_number(self.prices[key])}  # {source}\n"
 
-    source = _QUALCOMM if device.name == "NPU" else _GOOGLE
-    text = (
-        "\n# The Galaxy S25's prices, scaled. Their error here is unknown."
-        if device.borrowed
-        else ""
+    def heading(self, table: str) -> str:
+        return f"# Fitted to {self.networks} networks: {self.source}.\n[devices.{table}]\n"
+
+    def error_line(self) -> str:
+        if self.median_error is None:
+            return ""
+        return f"median_error = {self.median_error:.2f}  # leaving one network out of the fit\n"
+
+
+@dataclass
+class Device(Fit):
+    name: str = "CPU"
+    borrowed: str = ""  # the profile whose prices these are, if not its own
+    published: str = ""  # further lines of its table, each with its source
+    threading: Fit | None = None
+
+
+def profile_text(phone: Phone, devices: list[Device]) -> str:
+    """The accelerators come first, in order of preference."""
+    soc = phone.soc or phone.chip
+    header = _HEADER.format(
+        description=phone.description,
+        platform=phone.platform,
+        socs=f'"{soc}"' if soc else "",
+        devices=", ".join(f'"{device.name}"' for device in devices),
     )
-    text += f"\n# Fitted to {device.networks} networks: {source}.\n[devices.{device.name}]\n"
-    text += _SETTINGS[device.name].format(chip=chip) + device.published
+    return header + "".join(_table(device, phone) for device in devices)
+
+
+def _table(device: Device, phone: Phone) -> str:
+    line, text = device.line, "\n"
     if device.borrowed:
-        speedup, count = device.borrowed
-        how = f"the median of {count} networks that Qualcomm timed on both CPUs"
-        text += f"speedup = {speedup:.2f}  # {how}\n"
+        text += f"# The prices of {device.borrowed} stand in. Their error here is unknown.\n"
+    text += device.heading(device.name)
+    if device.name == "CPU":
+        text += f"threads = {phone.threads}  # {_THREADS[phone.threads]}\n"
+    text += _SETTINGS[device.name].format(chip=phone.chip) + device.published
+    if "float32_slowdown" in device.prices:
+        text += line("float32_slowdown")
     if "launch_cost" in device.prices:
         text += line("launch_cost")
         text += line("transfer", "upload_per_byte") + line("transfer", "download_per_byte")
@@ -122,12 +147,16 @@ def _table(device: Device, chip: str | None) -> str:
         text += f"type_speedup.int16 = {_number(int16)}  # assumed\n"
     if "hybrid" in device.prices:
         text += line("hybrid", "type_speedup.hybrid")
-    if device.median_error is not None:
-        text += f"median_error = {device.median_error:.2f}  # leaving one network out of the fit\n"
-    text += f"\n[devices.{device.name}.rates]\n"
+    text += device.error_line() + f"\n[devices.{device.name}.rates]\n"
     text += "".join(line(key) for key in Rates.__struct_fields__ if key in device.prices)
     if device.name == "GPU":
         text += "channel_multiple = 4  # the delegate's guide: channels go in groups of four\n"
+    if threading := device.threading:
+        text += "\n" + threading.heading("CPU.threading")
+        text += "".join(map(threading.line, threading.prices))
+        text += "cores = 4  # assumed: no times with more threads were found\n"
+        text += "priced_at = 1  # the threads of `rates`\n" * (phone.threads != 1)
+        text += threading.error_line()
     return text
 
 

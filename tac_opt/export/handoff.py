@@ -9,6 +9,7 @@ from tac_opt.export.whole import whole_model
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.dataflow import host_only_reason
 from tac_opt.graph.extraction import interfaces
+from tac_opt.hardwares.hardware import estimate
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.planner.pipeline import Outcome
 
@@ -51,7 +52,7 @@ def device_costs(instance: Instance, op: Op) -> list[float]:
     for device in instance.devices:
         computed = device.as_computed(op)
         runs = device.is_cpu or not (host_only_reason(op) or device.refusal(computed))
-        costs.append(device.op_cost(computed) * device.op_scale(op) if runs else UNSUPPORTED)
+        costs.append(estimate(computed, device) * device.op_scale(op) if runs else UNSUPPORTED)
     return costs
 
 

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
-from tac_opt.base import InputError
+from tac_opt.base import InputError, plural
 from tac_opt.graph.annotations import WIDENED, ignores_scales
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.pricing import Pricing, work_of
+from tac_opt.hardwares.pricing import Pricing, threaded, work_of
 from tac_opt.hardwares.spec import HOST, MICRO, DeviceSpec, size_keys
 from tac_opt.hardwares.support import Support
 from tac_opt.model import Model, Op, Tensor
 from tac_opt.transforms.precision.narrow import FIXED_OUTPUT_OPS, STATISTICS_OPS
 from tac_opt.transforms.precision.widen import VALUE_IDENTITY_OPS, as_float, can_widen, widen
+
+APP_THREADS = (1, 4)  # LiteRT's default, and what apps set that care
 
 
 class Hardware:
@@ -124,6 +126,8 @@ class Hardware:
         return form in self.spec.narrows and op.type in self._narrowable
 
     def op_cost(self, op: Op) -> float:
+        """At the threads that the profile's prices stand for, so that a device which is priced
+        from its host keeps its prices. `estimate` applies the plan's threads."""
         cost = self._pricing.cost(op)
         return self.host.op_cost(op) / self.spec.speedup if cost is None else cost
 
@@ -164,4 +168,37 @@ def estimate(op: Op, device: Hardware) -> float:
     cost = device.op_cost(op)
     if not 0 <= cost < math.inf:
         raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
+    threading, threads = device.spec.threading, device.spec.threads
+    if threading and threads and threading.priced_at and threading.priced_at != threads:
+        return threaded(cost, threading, threading.priced_at, threads)
     return cost
+
+
+def thread_counts(cpu: Hardware) -> tuple[int, ...]:
+    """The numbers of threads that are worth comparing, as far as the profile prices them."""
+    if (own := cpu.spec.threads) is None:
+        return ()
+    return tuple(sorted({own, *APP_THREADS})) if cpu.spec.threading else (own,)
+
+
+def with_threads(devices: Sequence[Hardware], threads: int) -> list[Hardware]:
+    """The same devices, the CPUs first, with those priced for so many threads."""
+    spec = devices[0].spec
+    if threads == spec.threads:
+        return list(devices)
+    if spec.threading is None:
+        known = f"only {plural(spec.threads, 'thread')}" if spec.threads else "no threads"
+        raise InputError(
+            f"--threads {threads}: the profile prices {known}; leave the flag out, or give its "
+            "CPU a `threading` table"
+        )
+    threading = replace(spec.threading, priced_at=spec.threading.priced_at or spec.threads)
+    error = None if spec.median_error is None else threading.median_error
+    threading.median_error = None  # it was that of the counts other than the profile's own
+    changes = {"threads": threads, "threading": threading, "median_error": error}
+    made = [
+        device.with_spec(**changes) if device.is_cpu else device.with_spec() for device in devices
+    ]
+    for accelerator in (device for device in made if not device.is_cpu):
+        accelerator.host = made[0]
+    return made

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tac_opt.hardwares.spec import DeviceSpec, PriceRow, Rates
+from tac_opt.hardwares.spec import DeviceSpec, PriceRow, Rates, Threading
 from tac_opt.model import INT8, TYPE_NAMES, UINT8, Op, Tensor
 
 
@@ -180,6 +180,18 @@ class Pricing:
         if rates.serial is not None:
             time += work.depth / rates.serial
         return time / self._spec.speedup
+
+
+def threaded(cost: float, threading: Threading, priced_at: int, threads: int) -> float:
+    """An op's cost with `priced_at` threads, as it is with `threads`. It follows Amdahl's law,
+    and an op that is too small to repay waking the threads runs on one."""
+
+    def share(count: int) -> float:
+        serial = threading.serial_share
+        return serial + (1 - serial) / min(count, threading.cores)
+
+    alone = max(cost, (cost - threading.sync_cost) / share(priced_at))
+    return min(alone, alone * share(threads) + threading.sync_cost)
 
 
 def _count(row: PriceRow, op: Op) -> int:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +41,8 @@ class Profile:
     devices: dict[str, Hardware]
     default_devices: list[str]
     conventions: Conventions
+    platform: schema.Platform = "android"
+    socs: list[str] = field(default_factory=list)
 
     def after_tuning(self) -> "Profile":
         """Its description no longer names the hardware that the prices stand for."""
@@ -155,7 +157,8 @@ def load_profile(
     unit = spec.unit.lower() if spec.unit.lower() in ("us", "tac") else spec.unit
     implied = dict.fromkeys(Conventions.__struct_fields__, unit == "tac")
     conventions = _validate(implied | spec.conventions, Conventions, f"{name}: [conventions]")
-    return Profile(profile_path(name).stem, spec.description, unit, devices, defaults, conventions)
+    stem, where_it_runs = profile_path(name).stem, (spec.platform, spec.socs)
+    return Profile(stem, spec.description, unit, devices, defaults, conventions, *where_it_runs)
 
 
 def _read(name: PathLike) -> schema.ProfileSpec:
@@ -180,6 +183,8 @@ def _read(name: PathLike) -> schema.ProfileSpec:
     spec.devices = base.devices | changed
     spec.description = spec.description or f"{base.description}, with your changes"
     spec.unit = document.get("unit", base.unit)
+    spec.platform = document.get("platform", base.platform)
+    spec.socs = document.get("socs", base.socs)
     return spec
 
 
@@ -221,6 +226,8 @@ def _device_spec(device: str, table: dict[str, Any], where: str) -> DeviceSpec:
         _check_host(spec, where)
         if (spec.rule_set or "").lower() == MICRO:
             spec.rewrites = [*spec.rewrites, *_MICRO_REWRITES]
+    elif spec.threading:
+        raise InputError(f"{where}: only the CPU has threads; move `threading` to its table")
     return spec
 
 

@@ -163,6 +163,16 @@ class Rates(Table):
     channel_multiple: Annotated[int, Meta(ge=1, le=65536)] = 1
 
 
+class Threading(Table):
+    """How a CPU's op prices change with its threads; see `pricing.py`."""
+
+    serial_share: Annotated[float, Meta(ge=0, le=1)]  # of an op's time, which threads do not divide
+    sync_cost: Price = 0  # of waking the threads for one op, and waiting for them
+    cores: Count = 4  # more threads than this gain nothing
+    priced_at: Count | None = None  # the threads of the CPU's other prices; None: its `threads`
+    median_error: Price | None = None  # with another number of threads than `threads`
+
+
 class DeviceSpec(Table):
     """One device's table."""
 
@@ -201,7 +211,8 @@ class DeviceSpec(Table):
     direct_transfers: bool = False
     weight_cache: Count | None = None
     stream_per_byte: Price = 0
-    threads: Count | None = None  # with which the CPU's prices hold
+    threads: Count | None = None  # of the CPU, which a plan assumes
+    threading: Threading | None = None  # None: its prices hold for `threads` alone
     median_error: Price | None = None  # of these prices, on networks that they were not fitted to
     # Limits
     max_partitions: Count | None = None
@@ -216,13 +227,15 @@ class DeviceSpec(Table):
 
     def __post_init__(self) -> None:
         check_names("check", self.model_checks or (), CHECKS)
+        if self.threading and self.threads is None:
+            raise ValueError("`threading` needs `threads`, the number that a plan assumes")
 
 
 # Changing any of these leaves a device's `median_error` unknown.
 PRICE_KEYS = frozenset(
     "prices rates type_speedup speedup op_cost_scale launch_cost conversion_per_element "
     "upload_per_byte download_per_byte transfer_fixed cut_cost transfer_scale "
-    "family_scale weight_cache stream_per_byte".split()
+    "family_scale weight_cache stream_per_byte threading".split()
 )
 
 
@@ -243,11 +256,16 @@ class Conventions(Table):
     delegates_keep_to_rules: bool = False  # so the baselines take no op that a rule calls a fault
 
 
+Platform = Literal["android", "ios", "linux"]
+
+
 class ProfileSpec(Table):
     format: int = PROFILE_FORMAT
     extends: str | None = None  # a built-in profile
     description: str = ""
     unit: str = "us"
+    platform: Platform = "android"
+    socs: list[str] = []  # what Android's `Build.SOC_MODEL` says there
     conventions: dict[str, bool] = {}  # changes to those that the unit implies
     default_devices: list[str] | None = None
     devices: dict[str, dict[str, object]] = {}  # validated one by one, to name the one at fault
