@@ -30,6 +30,10 @@ _LEAST_FOLDING_SECONDS = 2  # so that `--time-limit 0` still folds everyday cons
 class _Limits:
     device: Hardware
 
+    @property
+    def rewrites(self) -> list[str]:
+        return self.device.spec.rewrites
+
     def refuses(self, op: Op) -> bool:
         return self.device.refusal(self.device.as_computed(op)) is not None
 

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from tac_opt.graph.op_signature import single_float
-from tac_opt.graph.op_types import PRODUCTS, RELU, RELU6
+from tac_opt.graph.op_types import COMPARISONS, PRODUCTS, RELU, RELU6
 from tac_opt.graph.signs import positivity
 from tac_opt.graph.use_def import UseDef
 from tac_opt.model import Model, Op, Quantization, Subgraph, Tensor
@@ -30,6 +31,7 @@ COPIED = "copied"  # by a QUANTIZE that changes nothing
 SHIFTED = "shifted"  # a float sum with a constant of several values, which a MUL reads
 SCALED = "scaled"  # an 8-bit product with a constant for each channel, which an ADD reads
 IN_RANGE = "in range"  # computed starts of an update, clamped so that it fits
+READ_ALONE = "read alone"  # a comparison that one op makes floats of; or that CAST, with one reader
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
@@ -79,6 +81,8 @@ def annotate(model: Model) -> None:
                 _add(COPIED, op.outputs)
             elif op.type == "DYNAMIC_UPDATE_SLICE" and _is_clamped(op, uses):
                 _add(IN_RANGE, op.operands[2:])
+            elif _is_read_alone(op, uses):
+                _add(READ_ALONE, op.outputs)
             if ignores_scales(op):
                 _add(RESCALED, op.outputs)
         annotate_shifted(uses)
@@ -158,6 +162,16 @@ def _is_folded_back(product: Op, uses: UseDef) -> bool:
     shape = cutting.operands[0].shape
     undone = (t.shape for op in uses.readers(result) if op.type == "RESHAPE" for t in op.outputs)
     return shape[-1:] != rows.shape[-1:] and shape in undone
+
+
+def _is_read_alone(op: Op, uses: UseDef) -> bool:
+    source, result = op.operands[0], op.outputs[0]
+    if op.type == "CAST" and source.dtype == "bool" and uses.producer(source):
+        return len(uses.readers(source)) == len(uses.readers(result)) == 1
+    if op.type not in COMPARISONS or len(readers := uses.readers(result)) != 1:
+        return False
+    is_float = all(tensor.dtype.startswith("float") for tensor in readers[0].outputs)
+    return is_float and readers[0].type in ("CAST", "SELECT", "SELECT_V2")
 
 
 def _is_shift(addition: Op) -> bool:
@@ -245,10 +259,16 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.is_readable and bool((abs(tensor.values()) > -_LEAST_MAXIMUM).any())
 
 
+def _is_floor(op: Op) -> bool:
+    bounds = map(single_float, op.inputs if op.type == "MAXIMUM" else ())
+    return any(bound is not None and math.isfinite(bound) for bound in bounds)
+
+
 def _masks(graph: Subgraph) -> set[Tensor]:
     """A mask starts at an input, a call, a LOG, or a constant that holds an infinity."""
     starts = {t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs}
     starts.update(graph.inputs)
+    graph = replace(graph, ops=[op for op in graph.ops if not _is_floor(op)])
     return _masked(graph, ["SOFTMAX"], _KEEP_MASKS, lambda t: t in starts or _has_infinity(t))
 
 

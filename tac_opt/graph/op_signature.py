@@ -52,7 +52,8 @@ def _tensor_signature(tensor: Tensor) -> Hashable:
 def _origin(weight_op: Op) -> Hashable:
     source = weight_op.operands[0]
     is_stored = source.weight_op is None
-    return weight_op.type, source.dtype, source.is_readable, is_stored, source.scale_count
+    kind = weight_op.type, weight_op.version
+    return *kind, source.dtype, source.is_readable, is_stored, source.scale_count
 
 
 def form_key(op: Op) -> str:

@@ -249,7 +249,10 @@ def _add_rule_set(spec: DeviceSpec, name: str, where: str) -> None:
 @cache
 def read_rule_set(name: str) -> schema.RuleSet:
     text = (RULE_SETS / f"{name}.toml").read_text("utf-8")
-    return _validate(tomllib.loads(text), schema.RuleSet, name)
+    found = _validate(tomllib.loads(text), schema.RuleSet, name)
+    if found.extends:
+        found.rules = read_rule_set(found.extends).rules + found.rules
+    return found
 
 
 def _check_host(spec: DeviceSpec, where: str) -> None:

@@ -107,6 +107,7 @@ class RuleSet(Table):
 
     description: str
     rules: list[SupportRule]
+    extends: str | None = None  # another set, whose rules come first
     caveat: str = ""  # a note for every plan that relies on them
     chips: list[str] = []  # those that it was checked for, if it tells them apart
     model_checks: list[str] = []

@@ -14,6 +14,7 @@ from tac_opt.transforms.passes.constants import FOLD_CONSTANTS, ConstantFolder, 
 from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
 from tac_opt.transforms.passes.integers import narrow_integers
+from tac_opt.transforms.passes.layouts import FIT_LAYOUT, fit_layouts, has_layout_rewrites
 from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
 from tac_opt.transforms.passes.norms import SAFE_NORM, make_norms_safe
 from tac_opt.transforms.versions import lowest_version
@@ -89,6 +90,8 @@ PASSES = [
     Pass("ReduceRank", reduce_ranks, _exceeds_ranks),
     *(step._replace(applies=_has_new_reshapes) for step in (_FOLDING, *_MERGING)),
     Pass(LOWEST_VERSION, _lower_versions, in_callees=True),
+    Pass(FIT_LAYOUT, fit_layouts, has_layout_rewrites),
+    *(step._replace(applies=lambda draft: FIT_LAYOUT in draft.changed_by) for step in _MERGING),
 ]
 
 
@@ -129,6 +132,8 @@ def clean_up(
 
 
 class _TakesAll:
+    rewrites = ()
+
     def refuses(self, op: Op) -> bool:
         return False
 

@@ -15,7 +15,8 @@ from testkit import real_tools
 from tests.hardwares.single_ops import IMAGE, constant, device, int8, ints, op, tensor
 from tests.resources import real_model, require, require_gpu
 
-SETS = ["edgetpu", "ethos-u55", "gpu-accelerator", "gpu-delegate", "hexagon", "nnapi"]
+SETS = ["edgetpu", "ethos-u55", "gpu-accelerator", "gpu-delegate", "gpu-delegate-opengl"]
+SETS += ["hexagon", "nnapi"]
 STRIDES = {"stride_h": 1, "stride_w": 1}
 
 
@@ -34,7 +35,7 @@ SHRINKING = op("STRIDED_SLICE", tensor(), *[ints(1, 1, 1, 1)] * 3, shrink_axis_m
 @pytest.mark.parametrize(
     ("rule_set", "subject", "reason"),
     [
-        ("gpu-delegate", op("ADD", tensor(), tensor([8, 8, 4])), None),
+        ("gpu-delegate", op("ADD", tensor(), constant([8, 8, 4])), None),
         ("gpu-delegate", op("ADD", tensor(), tensor([8, 4])), "broadcast"),
         ("gpu-delegate", op("ADD", tensor(dtype="int32"), ints(1)), "int32"),
         ("gpu-accelerator", op("ADD", tensor(dtype="int32"), ints(1)), None),
@@ -97,10 +98,10 @@ MATRICES = tensor([1, 4, 4])
         (op("SUM", tensor([4]), ints(0), to=tensor([])), "scalar"),
         (op("MUL", MATRICES, constant([])), None),
         (op("MUL", MATRICES, MATRICES), None),
-        (op("SUB", MATRICES, MATRICES), "both inputs"),
+        (op("SUB", MATRICES, MATRICES), "two inputs"),
         (op("ADD", constant(IMAGE), constant(IMAGE)), "constant inputs"),
         (op("ADD", tensor([2, 8, 8, 4]), constant(IMAGE)), None),
-        (op("ADD", tensor([2, 8, 8, 4]), constant([2, 8, 8, 4])), "holds a batch"),
+        (op("ADD", tensor([2, 8, 8, 4]), constant([2, 8, 8, 4])), "first axis"),
         (op("CONCATENATION", tensor(), constant(IMAGE)), None),
         (op("CONCATENATION", MATRICES, constant([1, 4, 4])), "rank 4"),
         (op("PACK", MATRICES, constant([1, 4, 4])), "constant inputs"),
@@ -111,15 +112,14 @@ MATRICES = tensor([1, 4, 4])
         (conv(tensor(), constant([4, 1, 1, 2]), constant([4])), None),
         (conv(tensor(), tensor([4, 1, 1, 2]), constant([4])), "groups"),
         (conv(tensor(), constant([4, 1, 1, 4]), tensor([4])), "input 2"),
-        (depthwise(2, constant([8])), None),
-        (depthwise(2), None),
+        (depthwise(2, constant([8])), "over several channels"),
         (depthwise(0, constant([8])), "depth_multiplier"),
         (depthwise(2, None), "bias"),
         (op("PRELU", tensor(), constant([1, 1, 4])), None),
         (op("PRELU", tensor(), constant([1])), "slope"),
-        (op("PADV2", tensor(), ints(*[[0, 0]] * 4), tensor([1])), "input 2"),
+        (op("PADV2", tensor(), ints(*[[0, 0]] * 4), tensor([1])), "computed inputs"),
         (op("TRANSPOSE", tensor([4]), ints(0)), "rank 2"),
-        (op("SOFTMAX", tensor([4]), beta=1.0), "rank 2"),
+        (op("SOFTMAX", tensor([4]), beta=1.0), "for a batch"),
         (op("CUMSUM", tensor(), ints(3), exclusive=False, reverse=False), None),
         (op("CUMSUM", tensor(), ints(3), exclusive=True), "exclusive"),
         (op("CUMSUM", tensor(), ints(3), reverse=True), "reverse"),

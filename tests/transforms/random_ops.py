@@ -505,7 +505,74 @@ def stray_update(draw, g):
     g.op("DYNAMIC_UPDATE_SLICE", x, update, at)
 
 
+def unequal_ranks(draw, g):
+    shape = draw(shapes(2))
+    other = (*broadcastable(draw, shape[1:-1]), draw(st.integers(2, 4)))
+    shape, dtype = (*shape[:-1], other[-1]), draw(st.sampled_from(["float32", "int8"]))
+    pair = [g.input(shape, dtype), draw(st.sampled_from([g.input, g.weights]))(other, dtype)]
+    g.op(draw(st.sampled_from(["ADD", "MUL", "SUB"])), *draw(st.permutations(pair)), shape=shape)
+
+
+def batched_operands(draw, g):
+    shape = (draw(st.integers(2, 3)), *draw(shapes(most=3)))
+    other = [draw(st.sampled_from([size, 1])) for size in shape[:2]] + [*shape[2:]]
+    pair = [g.input(shape), draw(st.sampled_from([g.input, g.weights]))(other)]
+    g.op(
+        draw(st.sampled_from(["ADD", "DIV", "MAXIMUM"])), *draw(st.permutations(pair)), shape=shape
+    )
+
+
+def unequal_summands(draw, g):
+    shape, dtype = (*draw(shapes(most=3)), 3), draw(st.sampled_from(["float32", "int8", "uint8"]))
+    pair = g.input((*broadcastable(draw, shape[:-1]), 1), dtype), g.input(shape, dtype)
+    g.op("ADD", *pair, shape=shape, fused_activation_function=draw(ACTIVATIONS))
+
+
+def dropping_mean(draw, g):
+    x = g.input(draw(shapes(1)), draw(st.sampled_from(["float32", "int8"])))
+    rank = len(x.shape)
+    over = draw(st.lists(axes(rank), min_size=1, unique_by=lambda axis: axis % rank))
+    g.op("MEAN", x, g.ints(*over), shape=np.empty(x.shape).sum(tuple(over)).shape, keep_dims=False)
+
+
+def merging_layer(draw, g):
+    x, channels = g.input(draw(shapes(3)), draw(st.sampled_from(["float32", "int8"]))), 3
+    inputs = x, g.weights([channels, x.shape[-1]], x.dtype), None
+    shape = (x.elements // x.shape[-1], channels)
+    g.op("FULLY_CONNECTED", *inputs, shape=shape, fused_activation_function=draw(ACTIVATIONS))
+
+
+def product(left_batches, right_batches, makers=("input", "input"), transposes=False):
+    """Of operands with one of those batches each, made by the graph's methods of those names."""
+
+    def build(draw, g):
+        batches = [draw(st.sampled_from(each)) for each in (left_batches, right_batches)]
+        (rows, depth, columns), dtype = (
+            draw(shapes(3, 3)),
+            draw(st.sampled_from(["float32", "int8"])),
+        )
+        adj_x, adj_y = draw(st.sampled_from([(0, 1), (1, 0), (1, 1), *[(0, 0)] * (not transposes)]))
+        sizes = (rows, depth)[:: 1 - 2 * adj_x], (depth, columns)[:: 1 - 2 * adj_y]
+        sides = zip(makers or draw(SIDES), batches, sizes, strict=True)
+        operands = [getattr(g, maker)((*batch, *size), dtype) for maker, batch, size in sides]
+        shape = (*np.broadcast_shapes(*batches), rows, columns)
+        g.op("BATCH_MATMUL", *operands, shape=shape, adj_x=bool(adj_x), adj_y=bool(adj_y))
+
+    return build
+
+
+SIDES = st.sampled_from([("input", "weights"), ("weights", "input")])
+BATCHES = [(), (3,), (2, 3)]
 CASES = {
+    "EqualRanks": unequal_ranks,
+    "UnitBatch": batched_operands,
+    "SwapSummands": unequal_summands,
+    "KeepMeanAxes": dropping_mean,
+    "KeepInputAxes": merging_layer,
+    "PadMatmul": product(BATCHES, [()]),
+    "TransposeMatmulOperands": product(BATCHES, BATCHES, None, transposes=True),
+    "DropConstantBatch": product(BATCHES, [(1,), (1, 1)], ("input", "weights")),
+    "ComputeConstant": product(BATCHES, BATCHES[1:], None),
     "AddToSub": added_constant,
     "ClampStarts": stray_update,
     "CastThroughInt32": cast(["uint8"], "float32"),

@@ -24,6 +24,7 @@ from tests.transforms.random_graphs import ARITHMETIC, MOVES, random_chain, rand
 @dataclass
 class Device:
     limit: int = 4
+    rewrites = ()
 
     def refuses(self, op):
         return op.type.startswith("GATHER") or any(t.dtype == "int64" for t in op.tensors)

@@ -9,9 +9,12 @@ from tac_opt.backends.claims import takes
 from tac_opt.backends.gpu.claims import (
     ACCELERATOR,
     CLASSIC,
+    OPENGL,
     AlsoClassicGpu,
     LanguageModelGpu,
     classic_gpu,
+    is_classic,
+    with_classic_rewrites,
     with_rule_set,
 )
 from tac_opt.backends.gpu.separators import separated
@@ -65,7 +68,7 @@ class Gpu(Backend):
     runtimes = (COMPILED_MODEL, INTERPRETER, MEDIAPIPE, LITERT_LM, WEB)
     precisions = ("float16", "float32")
     sums_in_float16 = True
-    rule_sets = (ACCELERATOR, CLASSIC)
+    rule_sets = (ACCELERATOR, CLASSIC, OPENGL)
     mark_kinds = {
         "fence": MarkKind("fence"),
         "lift": MarkKind("lifted op"),
@@ -84,8 +87,8 @@ class Gpu(Backend):
                 return gpu.with_spec(assume_supported=[*{op.type for _, op in model.all_ops()}])
             return gpu
         if any(runtime.classic_gpu for runtime in loaders.planned):
-            return AlsoClassicGpu(device.name, device.spec, device.host)
-        return device
+            device = AlsoClassicGpu(device.name, device.spec, device.host)
+        return with_classic_rewrites(device) if is_classic(device) else device
 
     def as_run(self, device: Hardware, runtime: Runtime) -> Hardware:
         if type(device) not in (Hardware, AlsoClassicGpu):
@@ -99,7 +102,9 @@ class Gpu(Backend):
         if any(unsized) or any(tensor.dynamic for tensor in flow.activations):
             return "it fails on a file with a dynamic tensor"
         operands = (tensor for op in flow.ops for tensor in op.operands)
-        if device.rule_set != CLASSIC and any(tensor.is_variable for tensor in operands):
+        if device.rule_set not in (CLASSIC, OPENGL) and any(
+            tensor.is_variable for tensor in operands
+        ):
             return "LiteRT's CompiledModel loads no file with a variable tensor"
         return None
 
@@ -129,7 +134,7 @@ class Gpu(Backend):
 
     def separators(self, device: Hardware) -> Separators | None:
         avoids_faults = any(rule.is_fault for rule in device.spec.rules)
-        return separated if device.rule_set == ACCELERATOR and avoids_faults else None
+        return separated if device.rule_set in self.rule_sets and avoids_faults else None
 
     def mark(self, file: Marking, device: Hardware) -> bool:
         from tac_opt.backends.gpu.marker import GpuMarker  # only a deploy waits for it
@@ -141,7 +146,8 @@ class Gpu(Backend):
         return True
 
     def not_run(self, device: Hardware) -> str | None:
-        return "no build of the classic delegate runs here" if device.rule_set == CLASSIC else None
+        is_delegate = device.rule_set in (CLASSIC, OPENGL)
+        return "no build of the classic delegate runs here" if is_delegate else None
 
 
 def _takes_whole(gpu: Hardware, model: Model) -> bool:

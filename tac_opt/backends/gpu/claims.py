@@ -12,8 +12,10 @@ from tac_opt.hardwares.conditions import Refusal, activations
 from tac_opt.hardwares.conditions.operands import input_shape
 from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import COMPOSITE, Op
+from tac_opt.transforms.passes.layouts import LAYOUT_REWRITES
 
-ACCELERATOR, CLASSIC = "gpu-accelerator", "gpu-delegate"  # their rule sets
+ACCELERATOR, CLASSIC, OPENGL = "gpu-accelerator", "gpu-delegate", "gpu-delegate-opengl"  # rule sets
+CLASSIC_REWRITES = [*LAYOUT_REWRITES, "ComputeConstant"]  # which the accelerator does not need
 _ELEMENTWISE = frozenset(
     "ABS ADD ATAN2 BITWISE_XOR CAST CEIL COS DIV ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU "
     "GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT "
@@ -131,7 +133,8 @@ class AlsoClassicGpu(Hardware):
     """A GPU that takes only what the classic delegate takes too."""
 
     def refusal(self, op: Op) -> Refusal | None:
-        return super().refusal(op) or classic_gpu().refusal(op)
+        own = super().refusal(op)
+        return own if self.rule_set in (CLASSIC, OPENGL) else own or classic_gpu().refusal(op)
 
 
 @cache
@@ -147,6 +150,17 @@ def with_rule_set(gpu: Hardware, name: str) -> Hardware:
     replaced = stock_device(ACCELERATOR).spec.rules
     own = [rule for rule in gpu.spec.rules if rule not in replaced]
     return gpu.with_spec(rule_set=name, rules=[*stock_device(name).spec.rules, *own])
+
+
+def is_classic(gpu: Hardware) -> bool:
+    """Whether its rules are, or include, those of the classic delegate."""
+    return isinstance(gpu, AlsoClassicGpu) or gpu.rule_set in (CLASSIC, OPENGL)
+
+
+def with_classic_rewrites(gpu: Hardware) -> Hardware:
+    """A profile that lists no rewrite at all gets none."""
+    own = gpu.spec.rewrites
+    return gpu.with_spec(rewrites=[*dict.fromkeys(own + CLASSIC_REWRITES)]) if own else gpu
 
 
 class LanguageModelGpu(Hardware):

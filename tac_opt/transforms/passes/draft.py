@@ -21,6 +21,9 @@ Parts = Sequence[Op] | None  # the ops that write an op's outputs in its place, 
 class Accelerator(Protocol):
     """What the passes ask of the device that they fit a graph to."""
 
+    @property
+    def rewrites(self) -> Collection[str]: ...
+
     def refuses(self, op: Op) -> bool: ...
 
     def rank_limit(self, op: Op) -> int | None: ...

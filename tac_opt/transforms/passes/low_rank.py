@@ -27,7 +27,7 @@ from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import WINDOW_OPS, cut, window_of, window_op
 
 _UNROLLING = {"SPLIT": UnrollSplit(), "SPLIT_V": UnrollSplitV(), "UNPACK": UnrollUnpack()}
-_ELEMENTWISE = frozenset(BROADCASTING_OPS).union(
+ELEMENTWISE = frozenset(BROADCASTING_OPS).union(
     "ABS ADD_N CAST CEIL COS DEQUANTIZE ELU EXP FAKE_QUANT FLOOR GELU HARD_SWISH LEAKY_RELU LOG "
     "LOGICAL_NOT LOGISTIC NEG PRELU QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT "
     "SELECT SIGN SIN SQRT SQUARE TANH ZEROS_LIKE".split()
@@ -365,7 +365,7 @@ def _transpose(op: Op, limit: int) -> list[Op] | None:
 
 
 _BUILDERS: dict[str, Callable[[Op, int], list[Op] | None]] = {
-    **dict.fromkeys([*_ELEMENTWISE, "BROADCAST_TO"], _broadcasting),
+    **dict.fromkeys([*ELEMENTWISE, "BROADCAST_TO"], _broadcasting),
     **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "TOPK_V2"], _along_last_axis),
     **dict.fromkeys(["CUMSUM", "ARG_MAX", "ARG_MIN"], _along_given_axis),
     **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _window),

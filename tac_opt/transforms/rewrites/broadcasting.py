@@ -132,7 +132,7 @@ def SelectToSelectV2(op: Op) -> Built:
     return [*ops, make("SELECT_V2", (condition, *op.inputs[1:]), op.outputs[0])]
 
 
-def _unusable_matrices(op: Op) -> str | None:
+def unusable_matrices(op: Op) -> str | None:
     if len(op.operands) != 2 or any(len(tensor.shape) < 2 for tensor in op.tensors):
         return "it does not multiply two matrices"
     if any(OPEN in tensor.sizes[-2:] for tensor in op.tensors):
@@ -141,7 +141,7 @@ def _unusable_matrices(op: Op) -> str | None:
     return unreshapable(*op.tensors) or _unbroadcastable(batches, op.outputs[0].sizes[:-2])
 
 
-@rewrite("BATCH_MATMUL", unless=_unusable_matrices)
+@rewrite("BATCH_MATMUL", unless=unusable_matrices)
 def TileMatmulBatches(op: Op) -> Built:
     """A BATCH_MATMUL that broadcasts -> the same on operands that have the result's batches."""
     if len({tensor.sizes[:-2] for tensor in op.tensors}) == 1:
@@ -151,7 +151,7 @@ def TileMatmulBatches(op: Op) -> Built:
     return [*ops, remake(op, whole, op.outputs)]
 
 
-@rewrite("BATCH_MATMUL", unless=_unusable_matrices)
+@rewrite("BATCH_MATMUL", unless=unusable_matrices)
 def SwapMatmul(op: Op) -> Built:
     """BATCH_MATMUL(c, x) for a constant c -> the transpose of x's transpose times c's."""
     (left, right), output, ops = op.operands, op.outputs[0], list[Op]()
@@ -162,20 +162,20 @@ def SwapMatmul(op: Op) -> Built:
     data = Buffer.lazy(left.nbytes, lambda: values)
     weights = replace(like(left, "transposed"), shape=shape, data=data)
     if not op.options.get("adj_y"):
-        right = emit(ops, _transposed(right))
-    result = like(output, "swapped", _flipped)
+        right = emit(ops, transpose_matrices(right))
+    result = like(output, "swapped", flipped)
     if len(shape) == 2:
         result.shape = (*right.shape[:-1], shape[-1])
         result.shape_signature = right.shape_signature and (*right.sizes[:-1], shape[-1])
     ops.append(remake(op, (right, weights), [result], adj_x=False, adj_y=False))
-    return ending_in([*ops, _transposed(result)], output)
+    return ending_in([*ops, transpose_matrices(result)], output)
 
 
-def _flipped(shape: Shape) -> Shape:
+def flipped(shape: Shape) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def _transposed(matrices: Tensor) -> Op:
-    result = like(matrices, "transposed", _flipped)
-    order = integers(result, "order", _flipped((*range(len(matrices.shape)),)))
+def transpose_matrices(matrices: Tensor) -> Op:
+    result = like(matrices, "transposed", flipped)
+    order = integers(result, "order", flipped((*range(len(matrices.shape)),)))
     return make("TRANSPOSE", (matrices, order), result)

@@ -14,9 +14,10 @@ from tac_opt.transforms.precision.widen import bias_quantization
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
 from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.rewrites.broadcasting import MAX_BROADCAST_BYTES
-from tac_opt.transforms.versions import make, remake
+from tac_opt.transforms.versions import make, needed_version, remake
 from tac_opt.transforms.windows import sliced, window_op
 
+_KEEPING_AXES, _HYBRID_BY_CHANNEL = 5, 12  # versions of FULLY_CONNECTED
 FEW_CHANNELS = 4  # up to which Qualcomm's NPU has float convolutions of another kind
 
 
@@ -211,8 +212,16 @@ def FullyConnectedToMatmul(op: Op) -> Built:
 def _on_rows(op: Op, leading: Shape) -> list[Op]:
     ops: list[Op] = []
     rows, result = _as_rows(op, leading, "rows", ops)
-    product = remake(op, (rows, op.input(1), op.input(2)), [result], keep_num_dims=bool(leading))
-    return ending_in([*ops, product], op.outputs[0])
+    return ending_in([*ops, with_rows(op, rows, result, bool(leading))], op.outputs[0])
+
+
+def with_rows(op: Op, rows: Tensor, result: Tensor, keeps_axes: bool) -> Op:
+    """The same FULLY_CONNECTED between other tensors."""
+    layer = remake(op, (rows, op.input(1), op.input(2)), [result], keep_num_dims=keeps_axes)
+    # A quantizer may leave the float op's version. The classic GPU delegate takes only that.
+    if op.version < needed_version(op) == _HYBRID_BY_CHANNEL:
+        layer.version = max(op.version, _KEEPING_AXES if keeps_axes else 1)
+    return layer
 
 
 @rewrite("FULLY_CONNECTED", unless=_unflattenable)

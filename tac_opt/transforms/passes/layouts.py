@@ -1,0 +1,108 @@
+"""Gives ops the shapes that the classic GPU delegate needs, early enough for RESHAPEs to cancel."""
+
+from collections.abc import Iterator
+
+from tac_opt.model import Op, Tensor
+from tac_opt.transforms.axes import plain_axis
+from tac_opt.transforms.passes.draft import Draft, Parts, fusion
+from tac_opt.transforms.passes.low_rank import ELEMENTWISE
+from tac_opt.transforms.passes.movement import RESHAPES, only_moves
+from tac_opt.transforms.patterns import Match, Node
+from tac_opt.transforms.permutations import Permutation
+from tac_opt.transforms.reshapes import unreshapable
+from tac_opt.transforms.rewrite import integers, like, reshape_op
+from tac_opt.transforms.rewrites import layout, matmuls, ranks
+from tac_opt.transforms.versions import remake
+
+FIT_LAYOUT = "FitLayout"
+# They add only RESHAPEs and TRANSPOSEs. The first that serves is taken.
+_REWRITES = (
+    ranks.SwapSummands,
+    ranks.EqualRanks,
+    ranks.UnitBatch,
+    ranks.KeepMeanAxes,
+    ranks.KeepInputAxes,
+    ranks.PadMatmul,
+    matmuls.DropConstantBatch,
+    matmuls.TransposeMatmulOperands,
+    layout.PadConcat,
+)
+LAYOUT_REWRITES = [rewrite.__name__ for rewrite in _REWRITES]
+_MAX_DEPTH = 3
+
+
+def has_layout_rewrites(draft: Draft) -> bool:
+    accelerator = draft.context.accelerator
+    return accelerator is not None and set(LAYOUT_REWRITES) <= set(accelerator.rewrites)
+
+
+def fit_layouts(draft: Draft) -> None:
+    """Rewrites the refused ops that need only other shapes."""
+
+    def fitted(op: Op) -> Parts:
+        is_plain = bool(op.outputs) and len(op.inputs) > 1 and None not in op.inputs[:2]
+        if not (is_plain and draft.unsure.isdisjoint(op.tensors) and draft.is_refused(op)):
+            return None
+        forms = (form for depth in range(1, _MAX_DEPTH + 1) for form in _forms(op, depth))
+        return next((form for form in forms if not any(map(draft.is_refused, form))), None)
+
+    _average_first(draft)
+    draft.replace_each({kind for rewrite in _REWRITES for kind in rewrite.op_types}, fitted)
+    draft.replace_each(ELEMENTWISE, lambda op: _before_reshape(op, draft))
+
+
+def _forms(op: Op, depth: int) -> Iterator[list[Op]]:
+    """After that many rewrites. Each builds one op of the same type, which the next takes up."""
+    if not depth:
+        yield [op]
+        return
+    for rewrite in (kind() for kind in _REWRITES if op.type in kind.op_types):
+        if not rewrite.mismatch(op):
+            parts = rewrite.build(op)
+            at = [part.type for part in parts].index(op.type)
+            yield from ([*parts[:at], *f, *parts[at + 1 :]] for f in _forms(parts[at], depth - 1))
+
+
+@fusion(Node("MEAN", Node("TRANSPOSE", "x")))
+def _average_first(draft: Draft, match: Match) -> Parts:
+    """MEAN(TRANSPOSE(x)) -> MEAN(x), if it drops all the axes that change places."""
+    (op, transpose), x = match.ops, match.tensors["x"]
+    moved = only_moves(transpose, draft) and Permutation.of(transpose)
+    if not moved or op.options.get("keep_dims") or not draft.is_refused(op):
+        return None
+    given = [plain_axis(axis, len(x.shape)) for axis in op.integers(1)]
+    kept = [source for axis, source in enumerate(moved.order) if axis not in given]
+    if not given or None in given or kept != sorted(kept):
+        return None
+    axes = integers(op.outputs[0], "axes", sorted(set(moved.order).difference(kept)))
+    return [remake(op, (x, axes), op.outputs)]
+
+
+def _before_reshape(op: Op, draft: Draft) -> Parts:
+    """f(RESHAPE(x)) -> RESHAPE(f(x)) for an added RESHAPE, which may then meet its inverse."""
+    if len(op.outputs) != 1 or unreshapable(output := op.outputs[0]):
+        return None
+    sources: dict[Tensor, Tensor] = {}
+    for tensor in op.operands:
+        if tensor.is_constant and tensor.shape in ((), (1,)):
+            continue
+        if tensor.sizes != output.sizes or not (source := _reshaped_from(tensor, draft)):
+            return None
+        sources[tensor] = source
+    if len({source.sizes for source in sources.values()}) != 1:
+        return None
+    result = like(next(iter(sources.values())), "")
+    result.name, result.dtype = f"{output.name}/unshaped", output.dtype
+    result.quantization, result.annotations = output.quantization, output.annotations
+    moved = remake(op, op.with_tensors(sources).inputs, [result])
+    parts = [moved, reshape_op(result, output)]
+    return None if not result.shape or any(map(draft.is_refused, parts)) else parts
+
+
+def _reshaped_from(tensor: Tensor, draft: Draft) -> Tensor | None:
+    """The input of the added RESHAPE that makes it, if all its readers could do without."""
+    reshape = draft.uses.producer(tensor)
+    if not (reshape and reshape.type == "RESHAPE" and reshape.index < 0):
+        return None
+    is_spare = all(op.type in ELEMENTWISE | RESHAPES for op in draft.uses.readers(tensor))
+    return reshape.operands[0] if is_spare and only_moves(reshape, draft) else None
