@@ -13,6 +13,7 @@ class Runtime:
     splits: bool = True  # if not, its accelerator takes every op or fails
     classic_gpu: bool = False  # its GPU is the classic delegate
     sets_precision: bool = True  # the app can ask its GPU for float32
+    sets_threads: bool = True  # and its CPU for a number of threads
     not_run: str = ""  # why the check of a deployed file cannot ask it
 
 
@@ -30,6 +31,7 @@ MEDIAPIPE = Runtime(
     splits=False,
     classic_gpu=True,
     sets_precision=False,
+    sets_threads=False,
     not_run="tac-opt never starts it, since it sends telemetry",
 )
 LITERT_LM = Runtime("litert-lm", "LiteRT-LM", takes_marks=False, splits=False)

@@ -1,48 +1,54 @@
 """What the terminal and the page say of a deployed file."""
 
+import math
 from collections import Counter
 
 from rich.console import Console
 
 from tac_opt.backends.registry import mark_kinds
-from tac_opt.backends.runtimes import MICRO, RUNTIMES
+from tac_opt.backends.runtimes import INTERPRETER, MICRO, RUNTIMES
 from tac_opt.base import amount, plural
 from tac_opt.base.text import percent, size
+from tac_opt.report.fleet import print_fleet
 from tac_opt.report.style import plain, unit_name
 from tac_opt.schemas.plan import Deployment, Plan
+
+_APP_LANGUAGES = {"android": "Kotlin", "ios": "Swift", "linux": "Python"}
 
 
 def describe_deployment(plan: Plan) -> list[str]:
     """Sentences, the first of which is the headline."""
     if (deployed := plan.deploy) is None:
         return []
-    *accelerators, _ = deployed.accelerators
-    asked = " + ".join(deployed.accelerators)
-    asked += ", with the GPU in float32" * (deployed.gpu_precision == "float32")
-    advice = f"Ask for {asked}." if accelerators else "CPU only: ask for no accelerator."
+    asked = [deployed.accelerators, *(member.accelerators for member in plan.fleet)]
     lines = [
-        f"Deployed {deployed.file} ({size(deployed.size)}). {advice}",
+        f"Deployed {deployed.file} ({size(deployed.size)}). {_advice(plan, deployed)}",
         _runtimes(deployed),
-        *[_marks(plan, deployed)] * bool(accelerators),
+        *[_marks(plan, deployed)] * any(len(kinds) > 1 for kinds in asked),
         _extra_cost(plan, deployed),
+        _growth(plan, deployed),
         _runtime(deployed),
         _compilation(deployed),
-        _npu_libraries(deployed),
+        _npu_libraries(plan, deployed),
     ]
     return [line for line in lines if line]
 
 
 def print_deployment(plan: Plan, console: Console) -> None:
+    print_fleet(plan, console)
     if plan.deploy is None:
         return
     headline, *lines = describe_deployment(plan)
     console.print("", plain(headline, "bold"), plain(" ".join(lines)), sep="\n")
     for line in describe_checks(plan):
         console.print(plain(line))
-    for language, code in plan.deploy.snippets.items():
+    shown = _shown_languages(plan, plan.deploy)
+    for language in shown:
         console.print(plain(f"{language}:", "dim"))
-        for line in code.split("\n"):
+        for line in plan.deploy.snippets[language].split("\n"):
             console.print(plain(f"  {line}"), soft_wrap=True)  # to be copied whole
+    if others := [language for language in plan.deploy.snippets if language not in shown]:
+        console.print(plain(f"--json and --html also have: {', '.join(others)}.", "dim"))
 
 
 def describe_checks(plan: Plan) -> list[str]:
@@ -59,12 +65,54 @@ def describe_checks(plan: Plan) -> list[str]:
     return lines if deployed.checks else [*lines, "Not checked, as --no-check asks."]
 
 
+def _shown_languages(plan: Plan, deployed: Deployment) -> list[str]:
+    """Code for every runtime in every language would fill several screens."""
+    if not plan.fleet and len(deployed.runtimes) < 2:
+        return list(deployed.snippets)
+    wanted = {_APP_LANGUAGES.get(member.platform) for member in plan.fleet}
+    # A plan for one phone does not name its platform, but has Kotlin only for Android.
+    if not wanted:
+        has_kotlin = any(name.startswith("Kotlin") for name in deployed.snippets)
+        wanted = {"Kotlin"} if has_kotlin else {*_APP_LANGUAGES.values()}
+    wanted |= {"JavaScript", *["Swift"] * (deployed.runtimes == [INTERPRETER.name])}
+    shown = [name for name in deployed.snippets if name.partition(" ")[0] in wanted]
+    return shown or list(deployed.snippets)
+
+
+def _advice(plan: Plan, deployed: Deployment) -> str:
+    precision = ", with the GPU in float32" * (deployed.gpu_precision == "float32")
+    if plan.fleet:
+        return f"On each phone, ask for what its row says{precision}."
+    if len(deployed.accelerators) == 1:
+        return "CPU only: ask for no accelerator."
+    return f"Ask for {' + '.join(deployed.accelerators)}{precision}."
+
+
+def _growth(plan: Plan, deployed: Deployment) -> str | None:
+    if (growth := deployed.growth) is None:
+        return None
+    limit = f"Its size is limited to {size(growth.most)} (the input: {size(growth.input_size)})."
+    if growth.unlimited_size is None or growth.unlimited_saving is None:
+        return limit
+    factor = math.ceil(100 * growth.unlimited_size / growth.input_size) / 100
+    return (
+        f"{limit} A file of {size(growth.unlimited_size)} would save "
+        f"{percent(growth.unlimited_saving)} of the {'mean' if plan.fleet else 'total'}; "
+        f"--max-growth {factor:g} allows it."
+    )
+
+
 def _runtimes(deployed: Deployment) -> str | None:
     titles = " and ".join(RUNTIMES[name].title for name in deployed.runtimes)
     return f"It is made for {titles}; --runtime names another." if titles else None
 
 
-def _npu_libraries(deployed: Deployment) -> str | None:
+def _npu_libraries(plan: Plan, deployed: Deployment) -> str | None:
+    if any("NPU" in member.accelerators for member in plan.fleet) and not deployed.compilation:
+        return (
+            "An NPU's libraries, such as Qualcomm's QNN with LiteRT's plug-in for it, are "
+            "optional: only the rows that ask for the NPU need them to reach their times."
+        )
     if "NPU" not in deployed.accelerators or MICRO.name in deployed.runtimes:
         return None
     without = "does not load" if deployed.compilation else "runs on the CPU"
@@ -84,9 +132,10 @@ def _marks(plan: Plan, deployed: Deployment) -> str:
     return f"Marks: {kinds}{priced}."
 
 
-def _extra_cost(plan: Plan, deployed: Deployment) -> str:
+def _extra_cost(plan: Plan, deployed: Deployment) -> str | None:
     if (extra := deployed.cost_of_one_file) is None:
-        return "The search stopped before it could compare one file with separate ones."
+        stopped = "The search stopped before it could compare one file with separate ones."
+        return None if plan.fleet else stopped
     if not extra:
         return "One file costs no more than separate ones."
     total, separate = plan.cost.total, plan.cost.total - extra

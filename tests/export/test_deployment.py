@@ -66,9 +66,9 @@ def test_the_terminal_the_json_and_the_page_tell_the_app_what_to_ask_for(command
     assert (deployed["file"], deployed["accelerators"]) == (str(file), ["GPU", "CPU"])
     assert tac_opt.Plan.load(tmp_path / "out/plan.json").deploy.marks
     for text in (shown, (tmp_path / "p.html").read_text()):
-        assert "Options(Accelerator.GPU, Accelerator.CPU)" in text
-        assert "HwAccelerators::kGpu | HwAccelerators::kCpu" in text
-        assert "HardwareAccelerator.GPU | HardwareAccelerator.CPU" in text
+        assert ", Accelerator.GPU) }.getOrNull()" in text
+        assert ", Hw::kGpu)) return made;" in text
+        assert "Hw.GPU | Hw.CPU" in text
     assert command("verify", DETECTOR, file).exit_code == 0
     assert command("verify", DETECTOR, tmp_path / "out").exit_code == 0
 

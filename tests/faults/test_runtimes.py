@@ -76,7 +76,8 @@ def test_a_gpu_with_no_cpu_to_fall_back_on_gets_every_op_or_none(tmp_path, runti
     model, settings = convolutions(tmp_path, 3), {"deploy": tmp_path / "a.tflite", **EAGER}
     assert devices_of(tac_opt.solve(model, runtime=runtime, **settings)) == {"GPU"}
     held = tac_opt.solve(model, runtime=runtime, pins=["index:2=CPU"], **settings)
-    assert (devices_of(held), held.deploy.marks, held.deploy.snippets) == ({"CPU"}, [], {})
+    assert (devices_of(held), held.deploy.marks) == ({"CPU"}, [])
+    assert not any("gpu" in code.lower() for code in held.deploy.snippets.values())
     with pytest.raises(tac_opt.InfeasibleError, match="all ops on the GPU, or none"):
         tac_opt.solve(model, runtime=runtime, pins=["index:2=CPU", "index:0=GPU"], **settings)
 

@@ -47,7 +47,9 @@ def test_without_evidence_the_app_asks_for_float32_and_learns_what_samples_may_g
     assert (plan.deploy.gpu_precision, plan.float16.evidence) == ("float32", None)
     assert plan.cost.ops == pytest.approx(1.37 * stock.cost.ops, rel=1e-3)
     assert plan.float16.total_in_float16 == pytest.approx(stock.cost.total, rel=1e-3)
-    for code, word in zip(plan.deploy.snippets.values(), ["FP32", "kFp32", "f32"], strict=True):
+    for code, word in zip(
+        plan.deploy.snippets.values(), ["FP32", "kFp32", "f32 = True"], strict=True
+    ):
         assert word in code
     unproved, fair = plan.baselines["delegate:GPU"], plan.baselines["delegate:GPU:f32"]
     assert (unproved.total, unproved.feasible, unproved.wrong) == (stock.cost.total, False, [])
@@ -56,7 +58,9 @@ def test_without_evidence_the_app_asks_for_float32_and_learns_what_samples_may_g
     sampled = deploy(model, images(tmp_path), pins=["type:CONV_2D=GPU"], **settings)
     assert (sampled.deploy.gpu_precision, sampled.cost.total) == ("float16", stock.cost.total)
     assert sampled.baselines["delegate:GPU"].feasible
-    assert not any("32" in code for code in sampled.deploy.snippets.values())
+    words = ["FP16", "kFp16", "f32 = False"]
+    for code, word in zip(sampled.deploy.snippets.values(), words, strict=True):
+        assert word in code
 
 
 @pytest.mark.slow

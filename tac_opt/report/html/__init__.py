@@ -12,6 +12,7 @@ from tac_opt.base.text import percent, rate, size
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report import comparison
 from tac_opt.report.deployment import describe_checks, describe_deployment
+from tac_opt.report.fleet import fleet_view
 from tac_opt.report.float16 import describe_float16, risk_rows
 from tac_opt.report.html.data import page_data
 from tac_opt.report.style import device_colours, prover_name, unit_name
@@ -63,6 +64,7 @@ def render_html(outcome: Outcome) -> str:
         sources=comparison.describe_sources(plan),
         notes=[*filter(None, remarks), *plan.notes],
         deployment=describe_deployment(plan),
+        fleet=fleet_view(plan),
         float16=describe_float16(plan),
         risks=risk_rows(plan),
         checks=describe_checks(plan),
