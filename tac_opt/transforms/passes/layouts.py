@@ -1,9 +1,11 @@
 """Gives ops the shapes that the classic GPU delegate needs, early enough for RESHAPEs to cancel."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
-from tac_opt.model import Op, Tensor
-from tac_opt.transforms.axes import plain_axis
+from tac_opt.model import OPEN, Op, Tensor
+from tac_opt.transforms.axes import plain_axis, resized
 from tac_opt.transforms.passes.draft import Draft, Parts, fusion
 from tac_opt.transforms.passes.low_rank import ELEMENTWISE
 from tac_opt.transforms.passes.movement import RESHAPES, only_moves
@@ -13,6 +15,7 @@ from tac_opt.transforms.reshapes import unreshapable
 from tac_opt.transforms.rewrite import integers, like, reshape_op
 from tac_opt.transforms.rewrites import layout, matmuls, ranks
 from tac_opt.transforms.versions import remake
+from tac_opt.transforms.windows import window_of, window_op
 
 FIT_LAYOUT = "FitLayout"
 # They add only RESHAPEs and TRANSPOSEs. The first that serves is taken.
@@ -47,6 +50,7 @@ def fit_layouts(draft: Draft) -> None:
         return next((form for form in forms if not any(map(draft.is_refused, form))), None)
 
     _average_first(draft)
+    _slice_last(draft)
     draft.replace_each({kind for rewrite in _REWRITES for kind in rewrite.op_types}, fitted)
     draft.replace_each(ELEMENTWISE, lambda op: _before_reshape(op, draft))
 
@@ -76,6 +80,31 @@ def _average_first(draft: Draft, match: Match) -> Parts:
         return None
     axes = integers(op.outputs[0], "axes", sorted(set(moved.order).difference(kept)))
     return [remake(op, (x, axes), op.outputs)]
+
+
+@fusion(Node("RESHAPE", Node("SLICE", Node("RESHAPE", "x", shared=True))))
+def _slice_last(draft: Draft, match: Match) -> Parts:
+    """RESHAPE(SLICE(RESHAPE(x))) -> SLICE(RESHAPE(x)), for an added SLICE along one axis.
+
+    Qualcomm's compiler stops on the RESHAPE of q, k and v that ReduceRank leaves in a Swin.
+    """
+    slicing, output = match.ops[1], match.ops[0].outputs[0]
+    if slicing.index >= 0 or not all(only_moves(op, draft) for op in match.ops):
+        return None
+    shape, window = slicing.operands[0].sizes, window_of(slicing) or {}
+    if len(window) != 1 or OPEN in shape + output.sizes:
+        return None
+    ((axis, run),) = window.items()
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    for at, size in enumerate(output.shape):
+        step = math.prod(output.shape[at + 1 :])
+        (start, early), (total, late) = (divmod(n * inner, step) for n in (run.start, shape[axis]))
+        if math.prod(output.shape[:at]) == outer and not (early or late):
+            whole = like(output, "whole", partial(resized, sizes={at: total}))
+            parts = [reshape_op(match.tensors["x"], whole)]
+            parts.append(window_op(whole, {at: range(start, start + size)}, output))
+            return None if draft.is_refused(parts[-1]) else parts
+    return None
 
 
 def _before_reshape(op: Op, draft: Draft) -> Parts:
