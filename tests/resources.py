@@ -3,6 +3,7 @@
 import csv
 import lzma
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -77,6 +78,13 @@ def require_qualcomm():
 def require_mediapipe():
     require(find_spec("mediapipe"), "MediaPipe, from the extra dev")
     require(can_cut_network(), "`unshare`, to keep MediaPipe's telemetry from the network")
+
+
+def require_litert_js():
+    from testkit.litert_js import PACKAGES
+
+    require(shutil.which("chromium"), "chromium on PATH")
+    require((PACKAGES / "@litertjs/core").is_dir(), "LiteRT.js, installed from npm as in .ci/run")
 
 
 def network(name, folder):

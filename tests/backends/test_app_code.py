@@ -115,7 +115,7 @@ def test_one_thread_of_the_cpu_needs_code_only_on_the_web():
         ("Python", "enforce_f32 = False", "enforce_f32 = True"),
         ("Kotlin (Interpreter)", "LossAllowed(true)", "LossAllowed(false)"),
         ("Swift", "LossAllowed = true", "LossAllowed = false"),
-        ("JavaScript", '"fp16"', '"fp32"'),
+        ("JavaScript", 'half ? "fp16"', 'precision: "fp32"'),
     ],
 )
 def test_the_precision_is_never_left_to_a_default(language, half, full):

@@ -5,6 +5,11 @@ from urllib.parse import quote
 from tac_opt.backends.app_code.choices import App
 from tac_opt.backends.app_code.writing import code
 
+_FLOAT32 = '  const gpuOptions = { precision: "fp32" };'
+_FLOAT16 = """\
+  // On a device without this feature, "fp16" may give wrong outputs and no error.
+  const half = litert.getWebGpuDevice().features.has("shader-f16");
+  const gpuOptions = { precision: half ? "fp16" : "fp32" };"""
 _TRIAL = """\
   // Without JSPI, a step on the CPU after the GPU throws, but only in a run.
   const arrays = { float32: Float32Array, int32: Int32Array, uint8: Uint8Array };
@@ -29,7 +34,7 @@ def web(app: App) -> str:
             "await litert.loadLiteRt(wasm, { jspi });",
             f"const load = (options) => litert.loadAndCompile({url}, options);",
             "async function onGpu() {  // throws if the browser has no WebGPU device",
-            f'  const gpuOptions = {{ precision: "{"fp32" if app.in_float32 else "fp16"}" }};',
+            _FLOAT32 if app.in_float32 else _FLOAT16,
             '  const made = await load({ accelerator: "webgpu", gpuOptions });',
             _TRIAL,
             "  return made;",

@@ -1,0 +1,61 @@
+"""What LiteRT.js cannot do with a file, whichever accelerator the page asks for. Each case was
+run on @litertjs/core 2.5.3."""
+
+from collections.abc import Iterator
+
+from tac_opt.base import first_few, printable, shorten
+from tac_opt.model import Model, Tensor
+
+_PORT_DTYPES = ("float32", "int32", "uint8")
+
+
+def web_warnings(model: Model, uses_gpu: bool) -> list[str]:
+    """For a deployed file."""
+    warnings = [f"LiteRT.js {failure}" for failure in load_failures(model)]
+    if warnings:
+        return warnings
+    inputs, outputs = _ports(model)
+    if any(tensor.sizes != tensor.shape for tensor in inputs):
+        warnings.append("LiteRT.js resizes no input, so it runs this file only at its stored sizes")
+    if uses_gpu and any(tensor.is_quantized for tensor in outputs):
+        warnings.append(
+            "without JSPI, LiteRT.js cannot read a quantized output from the GPU, so the printed "
+            "code takes the CPU in such a browser"
+        )
+    return warnings
+
+
+def load_failures(model: Model) -> Iterator[str]:
+    """Why no page can run the file, each as what is said of LiteRT.js."""
+    inputs, outputs = _ports(model)
+    ops = [op for _, op in model.all_ops()]
+    if odd := [t for t in (*inputs, *outputs) if t.dtype not in _PORT_DTYPES]:
+        yield (
+            "loads no model with inputs or outputs other than float32, int32 and uint8; convert "
+            f"it again with such types for {_names([f'{t.name} ({t.dtype})' for t in odd])}"
+        )
+    if any(tensor.is_variable for op in ops for tensor in op.operands):
+        yield "loads no model with a variable tensor; convert it with its state as inputs"
+    if not model.signatures and (shared := _repeated(inputs) + _repeated(outputs)):
+        yield f"loads no model in which two inputs or outputs share a name: {_names(shared)}"
+    custom = {tensor for op in ops if op.type == "CUSTOM" for tensor in op.outputs}
+    if bare := [t.name for t in outputs if t in custom and not (t.shape or t.has_rank)]:
+        yield f"throws on a custom op's outputs unless the file has their shapes: {_names(bare)}"
+    if passed := [tensor.name for tensor in outputs if tensor in inputs]:
+        yield f"is wrong, with no error, if an input is also an output: {_names(passed)}"
+    if unsized := [tensor.name for tensor in outputs if tensor.dynamic]:
+        yield f"may be wrong, with no error, at outputs that are sized in a run: {_names(unsized)}"
+
+
+def _ports(model: Model) -> tuple[list[Tensor], list[Tensor]]:
+    graphs = [model.subgraphs[n] for n in sorted({entry.subgraph for entry in model.entries()})]
+    return [t for g in graphs for t in g.inputs], [t for g in graphs for t in g.outputs]
+
+
+def _repeated(tensors: list[Tensor]) -> list[str]:
+    first: dict[str, Tensor] = {}
+    return [t.name for t in tensors if first.setdefault(t.name, t) is not t]
+
+
+def _names(names: list[str]) -> str:
+    return first_few([printable(shorten(name)) for name in dict.fromkeys(names)])
