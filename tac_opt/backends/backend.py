@@ -101,6 +101,11 @@ class Backend:
         """One under which it would run the input, and not the file, whatever the plan says."""
         return None
 
+    def fallback_obstacle(self, runtime: Runtime, model: Model) -> str | None:
+        """Why a phone that leaves the runtime only an older API, such as a GPU without OpenCL,
+        must run the file on its CPU."""
+        return None
+
     # Its passes and marks
 
     def separators(self, device: Hardware) -> Separators | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ EXPOSED = "exposed"  # a padding that is also an output
 POOLED = "pooled"  # a padding that only MAX_POOL_2D reads, and never picks
 REPADDED = "repadded"  # a padding of zeros, to which a MAX_POOL_2D adds its SAME padding
 MASKED = "masked"  # on its way to a SOFTMAX, and may hold minus infinity
+DEEP = "deep"  # like MASKED, but the least float, or a mask such as -1e9, counts too
 RESCALED = "rescaled"  # made by an op that `ignores_scales`
 SUNKEN = "sunken"  # a pool that may see nothing but a mask or a padding far below zero
 FLOODED = "flooded"  # a product of values among which a constant has put infinities
@@ -37,6 +39,7 @@ LEAST_FLOAT = float(np.finfo(np.float32).min)
 
 _PADDINGS = {"PAD": ZERO_PADDED, "PADV2": VALUE_PADDED}
 _LEAST_MAXIMUM = -10_000
+_DEPTH = 1e8  # up to here, a float32 can be split into a power of 2 and the rest
 _SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
 _COPIES = ("EXPAND_DIMS", "QUANTIZE", "RESHAPE", "SQUEEZE")  # which an NPU merges across
 # On the CPU, these never look at scales.
@@ -95,7 +98,8 @@ def annotate(model: Model) -> None:
             _add(POSITIVE, filter(positivity(uses), (log.operands[0] for log in logs)))
             _add(GUARDED, (log.outputs[0] for log in logs if _is_guarded(log, uses)))
         if "SOFTMAX" in types:
-            _add(MASKED, _masks(graph))
+            _add(MASKED, _masks(graph, -LEAST_FLOAT))
+            _add(DEEP, _masks(graph, _DEPTH))
         if not types.isdisjoint(PRODUCTS):
             _add(FLOODED, _flooded_products(graph))
 
@@ -166,6 +170,8 @@ def _is_folded_back(product: Op, uses: UseDef) -> bool:
 
 def _is_read_alone(op: Op, uses: UseDef) -> bool:
     source, result = op.operands[0], op.outputs[0]
+    if result in uses.outputs:  # it may get a copy, or outlive its reader
+        return False
     if op.type == "CAST" and source.dtype == "bool" and uses.producer(source):
         return len(uses.readers(source)) == len(uses.readers(result)) == 1
     if op.type not in COMPARISONS or len(readers := uses.readers(result)) != 1:
@@ -255,21 +261,25 @@ def _has_infinity(tensor: Tensor) -> bool:
     return tensor.is_readable and bool(np.isinf(tensor.values()).any())
 
 
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.is_readable and bool((abs(tensor.values()) > -_LEAST_MAXIMUM).any())
+def _exceeds(limit: float, tensor: Tensor) -> bool:
+    return tensor.is_readable and bool((abs(tensor.values()) > np.float32(limit)).any())
 
 
-def _is_floor(op: Op) -> bool:
-    bounds = map(single_float, op.inputs if op.type == "MAXIMUM" else ())
-    return any(bound is not None and math.isfinite(bound) for bound in bounds)
+def _masks(graph: Subgraph, depth: float) -> set[Tensor]:
+    """A mask starts at an input, a call, a LOG, or a constant that holds a value beyond `depth`.
+    It ends at a MAXIMUM that keeps it within that."""
 
+    def is_mask(tensor: Tensor) -> bool:
+        return tensor in starts or _exceeds(depth, tensor)
 
-def _masks(graph: Subgraph) -> set[Tensor]:
-    """A mask starts at an input, a call, a LOG, or a constant that holds an infinity."""
+    def is_floor(op: Op) -> bool:
+        bounds = map(single_float, op.inputs if op.type == "MAXIMUM" else ())
+        return any(bound is not None and bound >= -depth for bound in bounds)
+
     starts = {t for op in graph.ops if op.type == "LOG" or op.called_subgraphs for t in op.outputs}
     starts.update(graph.inputs)
-    graph = replace(graph, ops=[op for op in graph.ops if not _is_floor(op)])
-    return _masked(graph, ["SOFTMAX"], _KEEP_MASKS, lambda t: t in starts or _has_infinity(t))
+    unfloored = replace(graph, ops=[op for op in graph.ops if not is_floor(op)])
+    return _masked(unfloored, ["SOFTMAX"], _KEEP_MASKS, is_mask)
 
 
 def _flooded_products(graph: Subgraph) -> Iterator[Tensor]:
@@ -281,7 +291,7 @@ def _flooded_products(graph: Subgraph) -> Iterator[Tensor]:
 
 def _sunken_pools(graph: Subgraph, uses: UseDef) -> Iterator[Tensor]:
     """A mask starts at a large constant, which may be subtracted as well as added."""
-    masked = _masked(graph, ["MAX_POOL_2D"], _KEEP_MASKS, _is_large)
+    masked = _masked(graph, ["MAX_POOL_2D"], _KEEP_MASKS, partial(_exceeds, -_LEAST_MAXIMUM))
     for pool in (op for op in uses.ops if masked and op.type == "MAX_POOL_2D"):
         source = pool.operands[0]
         if (padding := uses.producer(source)) and padding.type == "PADV2":

@@ -9,12 +9,13 @@ from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.model import Model, Op, Shape, Subgraph, Tensor
 from tac_opt.transforms.op_map import OpMap
 from tac_opt.transforms.passes import movement, static_shapes
+from tac_opt.transforms.passes.booleans import booleans_to_floats
 from tac_opt.transforms.passes.composites import inline_composites
 from tac_opt.transforms.passes.constants import FOLD_CONSTANTS, ConstantFolder, Evaluate
 from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
 from tac_opt.transforms.passes.integers import narrow_integers
-from tac_opt.transforms.passes.layouts import FIT_LAYOUT, fit_layouts, has_layout_rewrites
+from tac_opt.transforms.passes.layouts import fit_layouts, has_layout_rewrites
 from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
 from tac_opt.transforms.passes.norms import SAFE_NORM, make_norms_safe
 from tac_opt.transforms.versions import lowest_version
@@ -44,6 +45,10 @@ def _exceeds_ranks(draft: Draft) -> bool:
 
 def _has_new_reshapes(draft: Draft) -> bool:
     return not draft.changed_by.isdisjoint(["JoinCoordinates", "ReduceRank"])
+
+
+def _has_new_layouts(draft: Draft) -> bool:
+    return not draft.changed_by.isdisjoint(["BooleansToFloats", "FitLayout"])
 
 
 def _lower_versions(draft: Draft) -> None:
@@ -90,8 +95,9 @@ PASSES = [
     Pass("ReduceRank", reduce_ranks, _exceeds_ranks),
     *(step._replace(applies=_has_new_reshapes) for step in (_FOLDING, *_MERGING)),
     Pass(LOWEST_VERSION, _lower_versions, in_callees=True),
-    Pass(FIT_LAYOUT, fit_layouts, has_layout_rewrites),
-    *(step._replace(applies=lambda draft: FIT_LAYOUT in draft.changed_by) for step in _MERGING),
+    Pass("BooleansToFloats", booleans_to_floats, has_layout_rewrites),
+    Pass("FitLayout", fit_layouts, has_layout_rewrites),
+    *(step._replace(applies=_has_new_layouts) for step in _MERGING),
 ]
 
 

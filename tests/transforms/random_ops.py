@@ -561,9 +561,42 @@ def product(left_batches, right_batches, makers=("input", "input"), transposes=F
     return build
 
 
+def hybrid_layer(draw, g):
+    x, channels = g.input(draw(shapes(2))), draw(st.integers(2, 5))
+    weights = g.weights([channels, x.shape[-1]], "int8")
+    weights.quantization = Quantization.of(g.random.uniform(0.005, 0.02, channels), [0] * channels)
+    inputs = x, weights, draw(st.sampled_from([g.weights([channels]), None]))
+    options = {"asymmetric_quantize_inputs": True, "fused_activation_function": draw(ACTIVATIONS)}
+    g.op("FULLY_CONNECTED", *inputs, shape=(*x.shape[:-1], channels), keep_num_dims=True, **options)
+
+
+def low_window(draw, g):
+    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
+    begin = [draw(st.integers(0, size - 1)) for size in x.shape]
+    steps = [draw(st.integers(1, 2)) for _ in x.shape]
+    shape = np.empty(x.shape)[tuple(map(slice, begin, x.shape, steps))].shape
+    g.op("STRIDED_SLICE", x, g.ints(*begin), g.ints(*x.shape), g.ints(*steps), shape=shape)
+
+
+def reversal(draw, g):
+    x = g.input(draw(shapes(1)), draw(st.sampled_from(["float32", "int32"])))
+    g.op("REVERSE_V2", x, g.ints(draw(axes(len(x.shape)))))
+
+
+def arg_max(draw, g):
+    x = g.input(draw(shapes(1)))
+    axis = draw(axes(len(x.shape)))
+    shape = np.empty(x.shape).argmax(axis).shape
+    g.op("ARG_MAX", x, g.ints(axis), shape=shape, dtype="int32", output_type=2)
+
+
 SIDES = st.sampled_from([("input", "weights"), ("weights", "input")])
 BATCHES = [(), (3,), (2, 3)]
 CASES = {
+    "HybridToConv": hybrid_layer,
+    "PadWindow": low_window,
+    "ReverseToGather": reversal,
+    "ArgMaxToReductions": arg_max,
     "EqualRanks": unequal_ranks,
     "UnitBatch": batched_operands,
     "SwapSummands": unequal_summands,

@@ -328,6 +328,22 @@ def open_sized(g, shape):
             lambda g: g.op("BATCH_MATMUL", g.input([2] * 3), g.weights([2, 2])),
             "one matrix on the right",
         ),
+        (
+            "PadWindow",
+            lambda g: g.op("SLICE", g.input([2]), *[g.input([1], "int32")] * 2),
+            "window",
+        ),
+        ("ReverseToGather", lambda g: g.op("REVERSE_V2", g.input([2, 2]), g.ints(0, 1)), "one"),
+        (
+            "ArgMaxToReductions",
+            lambda g: g.op("ARG_MAX", g.input([1, 2049]), g.ints(1), shape=[1], dtype="int32"),
+            "too long",
+        ),
+        (
+            "HybridToConv",
+            lambda g: g.op("FULLY_CONNECTED", g.input([1, 2]), g.weights([2, 2], "int8")),
+            "by channel",
+        ),
         ("WeightsToFloat", lambda g: g.conv(g.input([1, 2, 2, 2]), 2), "quantized weights"),
         ("WeightsToFloat16", lambda g: g.conv(g.input([1, 2, 2, 2], "int8"), 2), "float op"),
     ],

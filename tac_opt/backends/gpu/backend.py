@@ -9,15 +9,16 @@ from tac_opt.backends.claims import takes
 from tac_opt.backends.gpu.claims import (
     ACCELERATOR,
     CLASSIC,
-    OPENGL,
+    DELEGATES,
     AlsoClassicGpu,
     LanguageModelGpu,
     classic_gpu,
     is_classic,
+    opengl_obstacle,
     with_classic_rewrites,
     with_rule_set,
 )
-from tac_opt.backends.gpu.separators import separated
+from tac_opt.backends.gpu.separators import separated, separated_without_casts
 from tac_opt.backends.marked_file import Marking, Stage
 from tac_opt.backends.runtimes import (
     COMPILED_MODEL,
@@ -68,7 +69,7 @@ class Gpu(Backend):
     runtimes = (COMPILED_MODEL, INTERPRETER, MEDIAPIPE, LITERT_LM, WEB)
     precisions = ("float16", "float32")
     sums_in_float16 = True
-    rule_sets = (ACCELERATOR, CLASSIC, OPENGL)
+    rule_sets = (ACCELERATOR, *DELEGATES)
     mark_kinds = {
         "fence": MarkKind("fence"),
         "lift": MarkKind("lifted op"),
@@ -102,9 +103,7 @@ class Gpu(Backend):
         if any(unsized) or any(tensor.dynamic for tensor in flow.activations):
             return "it fails on a file with a dynamic tensor"
         operands = (tensor for op in flow.ops for tensor in op.operands)
-        if device.rule_set not in (CLASSIC, OPENGL) and any(
-            tensor.is_variable for tensor in operands
-        ):
+        if device.rule_set not in DELEGATES and any(tensor.is_variable for tensor in operands):
             return "LiteRT's CompiledModel loads no file with a variable tensor"
         return None
 
@@ -134,7 +133,12 @@ class Gpu(Backend):
 
     def separators(self, device: Hardware) -> Separators | None:
         avoids_faults = any(rule.is_fault for rule in device.spec.rules)
-        return separated if device.rule_set in self.rule_sets and avoids_faults else None
+        if device.rule_set not in self.rule_sets or not avoids_faults:
+            return None
+        return separated_without_casts if is_classic(device) else separated
+
+    def fallback_obstacle(self, runtime: Runtime, model: Model) -> str | None:
+        return opengl_obstacle(model) if runtime.classic_gpu else None
 
     def mark(self, file: Marking, device: Hardware) -> bool:
         from tac_opt.backends.gpu.marker import GpuMarker  # only a deploy waits for it
@@ -146,7 +150,7 @@ class Gpu(Backend):
         return True
 
     def not_run(self, device: Hardware) -> str | None:
-        is_delegate = device.rule_set in (CLASSIC, OPENGL)
+        is_delegate = device.rule_set in DELEGATES
         return "no build of the classic delegate runs here" if is_delegate else None
 
 

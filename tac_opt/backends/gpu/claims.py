@@ -1,4 +1,5 @@
-"""Which ops the GPU accelerator may claim: as it comes, and with its option `use_ir_model`.
+"""Which ops a GPU may claim: the classic delegate, and the accelerator as it comes and with its
+option `use_ir_model`.
 
 That option is to become the default. It takes rank 5, and elementwise ops of any rank.
 """
@@ -8,14 +9,21 @@ from functools import cache, cached_property, lru_cache, partial
 
 from tac_opt.backends.claims import Claims, ignoring, stock_device, takes, unwary
 from tac_opt.backends.language_models import is_decomposed, is_native
+from tac_opt.backends.partitioner import Delegate, delegate_in_turn
+from tac_opt.graph.marks import UNDELEGATED
+from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.conditions import Refusal, activations
 from tac_opt.hardwares.conditions.operands import input_shape
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.model import COMPOSITE, Op
+from tac_opt.model import COMPOSITE, Model, Op
 from tac_opt.transforms.passes.layouts import LAYOUT_REWRITES
 
 ACCELERATOR, CLASSIC, OPENGL = "gpu-accelerator", "gpu-delegate", "gpu-delegate-opengl"  # rule sets
-CLASSIC_REWRITES = [*LAYOUT_REWRITES, "ComputeConstant"]  # which the accelerator does not need
+DELEGATES = (CLASSIC, OPENGL)
+CLASSIC_REWRITES = [  # which profiles need not list
+    *LAYOUT_REWRITES,
+    *"ArgMaxToReductions ComputeConstant HybridToConv ReverseToGather".split(),
+]
 _ELEMENTWISE = frozenset(
     "ABS ADD ATAN2 BITWISE_XOR CAST CEIL COS DIV ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU "
     "GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT "
@@ -60,6 +68,8 @@ _DOUBTFUL_CHECKS = (
     "dense_weights gpu_dequantized_weights gpu_quantized_rows gpu_whole_window input_fits_weights "
     "last_axis_option no_empty_tensors some_computed_input"
 ).split()
+# Marks change an op's readers, and the delegate takes a ONE_HOT on some other axes by mistake.
+_CLASSIC_DOUBTS = ("classic_lone_reader", "last_axis_option", "some_computed_input")
 _DOUBTFUL_KINDS = frozenset(
     "BITCAST BITWISE_XOR LSTM STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CBRT STABLEHLO_CLAMP "
     "STABLEHLO_REMAINDER STABLEHLO_SHIFT_LEFT MaxPoolingWithArgmax2D MaxUnpooling2D "
@@ -73,7 +83,8 @@ _GPU_MAX_RANK = 4
 @lru_cache(maxsize=8)  # a new device compiles its rules again
 def views_of(gpu: Hardware) -> list[Claims]:
     """What the accelerator may claim. A file must follow its plan under each view: the least and
-    the most as it comes, the profile's, and the most and the least with the option."""
+    the most as it comes, the profile's, and the most and the least with the option. Where the
+    classic delegate may load the file, the least and the most that it claims are views too."""
     stock, lenient = _stock_gpu()
 
     def at_most(op: Op) -> bool:
@@ -93,8 +104,13 @@ def views_of(gpu: Hardware) -> list[Claims]:
     def with_option(op: Op) -> bool:
         return takes(stock, op) or _is_added(op)
 
-    as_it_comes: list[Claims] = [partial(takes, stock), at_most, partial(takes, unwary(gpu))]
-    return [*as_it_comes, with_option, lambda op: with_option(op) and not _may_be_refused(op)]
+    own = Hardware(gpu.name, gpu.spec, gpu.host) if type(gpu) is AlsoClassicGpu else gpu
+    views: list[Claims] = [partial(takes, stock), at_most, partial(takes, unwary(own))]
+    views += [with_option, lambda op: with_option(op) and not _may_be_refused(op)]
+    if is_classic(gpu):
+        classic = unwary(with_rule_set(own, CLASSIC))
+        views += [partial(takes, classic), partial(takes, ignoring(classic, _CLASSIC_DOUBTS))]
+    return views
 
 
 @cache
@@ -134,7 +150,7 @@ class AlsoClassicGpu(Hardware):
 
     def refusal(self, op: Op) -> Refusal | None:
         own = super().refusal(op)
-        return own if self.rule_set in (CLASSIC, OPENGL) else own or classic_gpu().refusal(op)
+        return own if self.rule_set in DELEGATES else own or classic_gpu().refusal(op)
 
 
 @cache
@@ -154,13 +170,38 @@ def with_rule_set(gpu: Hardware, name: str) -> Hardware:
 
 def is_classic(gpu: Hardware) -> bool:
     """Whether its rules are, or include, those of the classic delegate."""
-    return isinstance(gpu, AlsoClassicGpu) or gpu.rule_set in (CLASSIC, OPENGL)
+    return isinstance(gpu, AlsoClassicGpu) or gpu.rule_set in DELEGATES
 
 
 def with_classic_rewrites(gpu: Hardware) -> Hardware:
     """A profile that lists no rewrite at all gets none."""
     own = gpu.spec.rewrites
     return gpu.with_spec(rewrites=[*dict.fromkeys(own + CLASSIC_REWRITES)]) if own else gpu
+
+
+def opengl_obstacle(model: Model) -> str | None:
+    """The first op that the classic delegate would take on OpenGL, and fail on or get wrong."""
+    wary, stock = _opengl_gpu()
+    for graph in (graph for graph in model.subgraphs if not graph.name.startswith(UNDELEGATED)):
+        ops = [op for op in graph.ops if not op.is_weight_op]
+        signatures = [*map(op_signature, ops)]
+        alike = dict(zip(signatures, ops, strict=True))
+        is_claimed = {key: takes(stock, op) for key, op in alike.items()}
+        producers = {tensor: number for number, op in enumerate(ops) for tensor in op.outputs}
+        needs = {
+            n: [producers[t] for t in op.operands if t in producers] for n, op in enumerate(ops)
+        }
+        claimed = {number for number, key in enumerate(signatures) if is_claimed[key]}
+        (taken,) = delegate_in_turn(needs, [Delegate(claimed, 1)])
+        for op in map(alike.__getitem__, dict.fromkeys(signatures[number] for number in taken)):
+            if refusal := wary.refusal(wary.as_computed(op)):
+                return f"{op.kind}: {refusal.reason}"
+    return None
+
+
+@cache
+def _opengl_gpu() -> tuple[Hardware, Hardware]:
+    return stock_device(OPENGL), unwary(stock_device(OPENGL))
 
 
 class LanguageModelGpu(Hardware):

@@ -41,6 +41,17 @@ def separated(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
     return _with_outputs_apart(uses) + _unread_as_floats(uses)
 
 
+def separated_without_casts(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
+    """For the classic delegate, which shares those merges, and has no CAST on OpenGL."""
+
+    def copying(op: Op) -> Op:
+        is_copy = op.type == "CAST" and {tensor.dtype for tensor in op.tensors} == {"float32"}
+        is_added = is_copy and op.index < 0
+        return make("LEAKY_RELU", op.inputs, op.outputs[0], alpha=1.0) if is_added else op
+
+    return [*map(copying, separated(ops, outputs))]
+
+
 def _finite(padding: Op) -> Op:
     """Apart from its pool, it needs a value that a shader can hold. No pool picks that either."""
     if POOLED not in padding.outputs[0].annotations:

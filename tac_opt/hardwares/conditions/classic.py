@@ -176,6 +176,11 @@ def classic_batched_branch(op: Op) -> bool:
     return all(len(t.shape) != 3 or t.shape[0] == 1 for t in op.operands[1:] if t.is_constant)
 
 
+@fault("on Adreno GPUs, it would make NaN of a mask below -1e8", "mask with a value such as -10000")
+def classic_deep_mask(op: Op) -> bool:
+    return not any(annotations.DEEP in tensor.annotations for tensor in op.operands)
+
+
 # Its OpenGL backend
 
 

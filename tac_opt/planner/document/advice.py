@@ -63,6 +63,7 @@ def one_file_obstacles(fitted: Mapping[int, Instance], placed: Score) -> dict[st
         if not obstacle and runtime and (left := np.flatnonzero(~there.any(axis=1)).tolist()):
             named = first_few([*dict.fromkeys(instance.flow.ops[op].kind for op in left)], 3)
             obstacle = f"{runtime.title} needs every op there, and it may not run {named}"
+            obstacle += "; use the CPU"
         if obstacle:
             is_loss = most_gain(problem, problem.host_sites, there) > launch_costs(problem)[number]
             found[f"One file cannot use the {device.name}: {obstacle}."] = bool(is_loss)

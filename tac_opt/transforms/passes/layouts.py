@@ -17,8 +17,7 @@ from tac_opt.transforms.rewrites import layout, matmuls, ranks
 from tac_opt.transforms.versions import remake
 from tac_opt.transforms.windows import window_of, window_op
 
-FIT_LAYOUT = "FitLayout"
-# They add only RESHAPEs and TRANSPOSEs. The first that serves is taken.
+# The first that serves is taken.
 _REWRITES = (
     ranks.SwapSummands,
     ranks.EqualRanks,
@@ -29,8 +28,10 @@ _REWRITES = (
     matmuls.DropConstantBatch,
     matmuls.TransposeMatmulOperands,
     layout.PadConcat,
+    ranks.PadWindow,
 )
 LAYOUT_REWRITES = [rewrite.__name__ for rewrite in _REWRITES]
+_ADDED = ("RESHAPE", "TRANSPOSE")
 _MAX_DEPTH = 3
 
 
@@ -56,14 +57,14 @@ def fit_layouts(draft: Draft) -> None:
 
 
 def _forms(op: Op, depth: int) -> Iterator[list[Op]]:
-    """After that many rewrites. Each builds one op of the same type, which the next takes up."""
+    """After that many rewrites. Each takes up the one op of the last that does the work."""
     if not depth:
         yield [op]
         return
     for rewrite in (kind() for kind in _REWRITES if op.type in kind.op_types):
         if not rewrite.mismatch(op):
             parts = rewrite.build(op)
-            at = [part.type for part in parts].index(op.type)
+            at = next(n for n, part in enumerate(parts) if part.type not in _ADDED)
             yield from ([*parts[:at], *f, *parts[at + 1 :]] for f in _forms(parts[at], depth - 1))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tac_opt.graph.annotations import GUARDED, LEAST_FLOAT, MASKED, POSITIVE
+from tac_opt.graph.annotations import DEEP, GUARDED, LEAST_FLOAT, MASKED, POSITIVE
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
@@ -192,7 +192,7 @@ def ClampSoftmax(op: Op) -> Built:
     """SOFTMAX(x), where a mask may put minus infinity -> SOFTMAX(MAXIMUM(x, the least float))."""
     if MASKED not in op.operands[0].annotations:
         return "no mask leads to it"
-    finite = like(op.operands[0], f"for_{op.name}")
+    finite = replace(like(op.operands[0], f"for_{op.name}"), annotations=frozenset({DEEP}))
     clamp = make("MAXIMUM", (op.operands[0], _number(finite, "least", LEAST_FLOAT)), finite)
     return [clamp, replace(op, inputs=(finite,), index=-1)]
 
@@ -203,7 +203,7 @@ def ScaleSoftmax(op: Op) -> Built:
     data, beta = op.operands[0], op.options.get("beta", 1)
     if not 0 < beta < 1:
         return "its beta is not between 0 and 1"
-    scaled = replace(like(data, f"for_{op.name}"), annotations=data.annotations & {MASKED})
+    scaled = replace(like(data, f"for_{op.name}"), annotations=data.annotations & {MASKED, DEEP})
     product = make("MUL", (data, _number(scaled, "beta", beta)), scaled)
     return [product, make("SOFTMAX", [scaled], op.outputs[0], beta=1.0)]
 

@@ -69,18 +69,19 @@ def ComputeConstant(op: Op) -> Built:
     if OPEN in other.sizes or constant.dtype == "int16":
         return "its sizes are not fixed, or it has 16 bits"
     ops: list[Op] = []
-    block = reshaped(constant, lambda shape: (1, math.prod(shape[:-2]), *shape[-2:]), ops)
-    zero = computed_zero(other, f"for_{op.name}", ops)
-    copy = emit(ops, make("SUB", (block, zero), like(block, f"for_{op.name}")))
-    copy = reshaped(copy, lambda _: padded(constant.shape, len(other.shape)), ops)
+    raised = reshaped(constant, lambda shape: padded(shape, len(other.shape)), ops)
+    copy = computed_copy(raised, other, f"for_{op.name}", ops)
     return [*ops, remake(op, op.with_tensors({constant: copy}).inputs, op.outputs)]
 
 
-def computed_zero(source: Tensor, role: str, ops: list[Op]) -> Tensor:
-    """One of rank 4, for ops that a GPU takes on no constant: the padding of any one value."""
+def computed_copy(constant: Tensor, source: Tensor, role: str, ops: list[Op]) -> Tensor:
+    """The constant less a zero, which is the padding of any one value of a computed `source`."""
     image = reshaped(source, to_full_rank, ops)
     value = emit(ops, sliced(image, dict.fromkeys(range(FULL_RANK), range(1)), role))
     pair = like(value, "padded", lambda _: (1, 1, 2, 1))
     amounts = np.array([[0, 0], [0, 0], [0, 1], [0, 0]], np.int32)
     ops.append(make("PAD", (value, Tensor.constant(f"{pair.name}/amounts", amounts)), pair))
-    return emit(ops, sliced(pair, {2: range(1, 2)}, "zero"))
+    zero = emit(ops, sliced(pair, {2: range(1, 2)}, "zero"))
+    block = reshaped(constant, lambda s: (1, math.prod(s[:-2]), *padded(s, 2)[-2:]), ops)
+    copy = emit(ops, make("SUB", (block, zero), like(block, role)))
+    return reshaped(copy, lambda _: constant.shape, ops)

@@ -7,7 +7,7 @@ The classic GPU delegate takes every first axis for a batch, and changes no rank
 from dataclasses import replace
 
 from tac_opt.model import OPEN, Op, Shape, Tensor
-from tac_opt.transforms.axes import FULL_RANK, padded, plain_axis, product, resized
+from tac_opt.transforms.axes import FULL_RANK, padded, plain_axis, product, resized, to_full_rank
 from tac_opt.transforms.reshapes import (
     UNIT,
     group_axes,
@@ -20,6 +20,7 @@ from tac_opt.transforms.rewrite import Built, ending_in, like, rewrite
 from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
 from tac_opt.transforms.rewrites.weighted import with_rows
 from tac_opt.transforms.versions import remake
+from tac_opt.transforms.windows import sliced, window_of
 
 
 def _unusable_operands(op: Op) -> str | None:
@@ -116,3 +117,15 @@ def PadMatmul(op: Op) -> Built:
     raised = {t: reshaped(t, lambda s: padded(s, rank), ops) for t in dict.fromkeys(op.operands)}
     result = like(output, "batched", lambda shape: padded(shape, rank))
     return ending_in([*ops, remake(op, op.with_tensors(raised).inputs, [result])], output)
+
+
+@rewrite("SLICE", "STRIDED_SLICE", unless=unreshapable_ends)
+def PadWindow(op: Op) -> Built:
+    """A slice below rank 4, with any strides and masks -> one at rank 4, between RESHAPEs."""
+    added, window, ops = FULL_RANK - len(op.operands[0].shape), window_of(op), list[Op]()
+    if added < 1 or window is None:
+        return "its rank is not below 4, or its window is not constant"
+    image = reshaped(op.operands[0], to_full_rank, ops)
+    ops.append(sliced(image, {axis + added: run for axis, run in window.items()}, f"for_{op.name}"))
+    ops[-1].outputs[0].quantization = op.outputs[0].quantization
+    return ending_in(ops, op.outputs[0])

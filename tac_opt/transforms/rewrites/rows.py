@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tac_opt.graph.annotations import READ_ALONE
 from tac_opt.model import OPEN, Op, Tensor
 from tac_opt.transforms.axes import given_axis, product, resized
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
@@ -14,6 +15,7 @@ from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import window_op
 
 _AXIS = 2  # in [1, before, size, after]
+_EXACT_IN_FLOAT16 = 2048  # whole numbers up to this
 
 
 def _around_axis(op: Op, ops: list[Op]) -> Tensor:
@@ -89,3 +91,44 @@ def PadSoftmax(op: Op) -> Built:
     result, ops = like(op.outputs[0], "row", lambda shape: (1, *shape)), list[Op]()
     row = reshaped(op.operands[0], lambda shape: (1, *shape), ops)
     return ending_in([*ops, remake(op, [row], [result])], op.outputs[0])
+
+
+@rewrite("REVERSE_V2")
+def ReverseToGather(op: Op) -> Built:
+    """REVERSE_V2 along one axis -> a GATHER of its positions, last to first."""
+    data, output, axis = op.operands[0], op.outputs[0], given_axis(op)
+    if axis is None or data.dynamic or data.sizes[axis] < 1:
+        return "it does not reverse one constant axis of fixed size"
+    picks = integers(output, "picks", range(data.shape[axis])[::-1])
+    return [make("GATHER", (data, picks), output, axis=axis)]
+
+
+@rewrite("ARG_MAX", unless=unreshapable_ends)
+def ArgMaxToReductions(op: Op) -> Built:
+    """ARG_MAX(x) over n values -> n - REDUCE_MAX((x == REDUCE_MAX(x)) * [n, ..., 1])."""
+    data, output, ops = op.operands[0], op.outputs[0], list[Op]()
+    if (data.dtype, output.dtype) != ("float32", "int32") or (at := given_axis(op)) is None:
+        return "it is not from float32 to int32, along a constant axis"
+    if not 0 < (count := data.sizes[at]) <= _EXACT_IN_FLOAT16:
+        return "its axis is open, or too long for float16 to count"
+    if at == len(data.shape) - 1:
+        image, axis = reshaped(data, lambda s: (1, 1, product(s[:-1]), s[-1]), ops), _AXIS + 1
+    else:
+        image, axis = _around_axis(op, ops), _AXIS
+
+    def step(kind: str, *inputs: Tensor, dtype: str = "float32", **options: bool) -> Tensor:
+        computed = next(tensor for tensor in inputs if not tensor.is_constant)
+        sizes = {axis: 1} if kind == "REDUCE_MAX" else {}
+        result = like(computed, "", lambda shape: resized(shape, sizes))
+        result.name, result.dtype = f"{op.name}/step{len(ops)}", dtype
+        result.annotations = frozenset({READ_ALONE})
+        return emit(ops, make(kind, inputs, result, **options))
+
+    axes = integers(output, "axes", [axis])
+    lead = np.arange(count, 0, -1, dtype=np.float32).reshape(resized((1, 1, 1, 1), {axis: count}))
+    hits = step("EQUAL", image, step("REDUCE_MAX", image, axes, keep_dims=True), dtype="bool")
+    leads = step("MUL", step("CAST", hits), Tensor.constant(f"{op.name}/leads", lead))
+    first = step("REDUCE_MAX", leads, axes, keep_dims=True)
+    step("SUB", Tensor.constant(f"{op.name}/count", np.array(count, np.float32)), first)
+    ops = ending_in(ops, replace(like(output, "as_float"), dtype="float32"))
+    return [*ops, make("CAST", ops[-1].outputs, output)]

@@ -194,6 +194,28 @@ def FullyConnectedToConv(op: Op) -> Built:
 
 
 @rewrite("FULLY_CONNECTED", unless=_unflattenable)
+def HybridToConv(op: Op) -> Built:
+    """A FULLY_CONNECTED of floats by int8 weights with a scale for each channel -> a 1x1 CONV_2D.
+
+    Each row is an image of its own, since a CPU rounds the one as it does the other.
+    """
+    (data, weights), bias, output, ops = op.operands[:2], op.input(2), op.outputs[0], list[Op]()
+    if needed_version(op) != _HYBRID_BY_CHANNEL or not weights.is_readable:
+        return "it is not a float op with stored int8 weights, scaled by channel"
+    if not op.options.get("asymmetric_quantize_inputs") or op.options.get("weights_format"):
+        return "it rounds its input symmetrically, or its weights are shuffled"
+    if bias is not None and bias.shape != weights.shape[:1]:
+        return "its bias is not a vector"
+    channels, depth = weights.shape
+    images = reshaped(data, lambda shape: (row_count(shape, depth), 1, 1, depth), ops)
+    result = like(output, "as_images", lambda shape: (row_count(shape, channels), 1, 1, channels))
+    window = reshaped(weights, lambda _: (channels, 1, 1, depth), ops)
+    inputs = (images, window, bias or _zero_bias(data, weights))
+    options = {"stride_h": 1, "stride_w": 1, "fused_activation_function": op.activation}
+    return ending_in([*ops, make("CONV_2D", inputs, result, **options)], output)
+
+
+@rewrite("FULLY_CONNECTED", unless=_unflattenable)
 def FullyConnectedToMatmul(op: Op) -> Built:
     """A float FULLY_CONNECTED(x, w, b) -> ADD(BATCH_MATMUL(x, w), b), between RESHAPEs."""
     bias, ops = op.input(2), list[Op]()
