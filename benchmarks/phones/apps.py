@@ -1,9 +1,9 @@
 """Times of 18 models that apps ship, on one thread and four, and on the GPU in both precisions.
 
 They are Hugo Cornellier's, from test/benchmark/ in hugocornellier/flutter_litert (Apache-2.0): each
-is a median of 15 calls. `times/` has those that the shared tables lack. Four threads are the
-`Interpreter`'s `invoke`. The rest are `CompiledModel`'s, and include the app's copies of inputs and
-outputs.
+is a median of 15 calls. `times/` has those that the shared tables lack. Four threads, and the
+iPhone's Metal delegate, are the `Interpreter`'s `invoke`. The rest are `CompiledModel`'s, and
+include the app's copies of inputs and outputs.
 
 The folder of models holds each as NAME.tflite, by its name in the tables:
 
@@ -12,6 +12,9 @@ The folder of models holds each as NAME.tflite, by its name in the tables:
   pose_landmark_lite                          hugocornellier/pose_detection at fcf97cf
   hand_landmark_full                          Google's wheel mediapipe 0.10.14; the same bytes
   pose_landmark_full, pose_landmark_heavy     Google's npm package @mediapipe/pose 0.5.1675469404
+  yolov8n_float32, efficientdet_*             rebuilt by `rebuild_apps.py`
+
+The last two lines are not the very files that were timed. `selfie_multiclass` is missing.
 """
 
 from pathlib import Path

@@ -23,7 +23,12 @@ class Phone:
 
 
 S25 = "Samsung Galaxy S25"
-APP_PHONES = {"galaxy_a56": "Galaxy A56", "galaxy_s23": "Galaxy S23", "pixel_9_pro": "Pixel 9 Pro"}
+APP_PHONES = {
+    "iphone_15_pro": "an iPhone 15 Pro",
+    "galaxy_a56": "a Galaxy A56",
+    "galaxy_s23": "a Galaxy S23",
+    "pixel_9_pro": "a Pixel 9 Pro",
+}
 # The nearest Adreno with times in both precisions.
 _ADRENO_FLOAT32 = "float32_slowdown = 1.7  # times on a Galaxy S26, in john-rocky/edge-compat\n"
 
@@ -71,5 +76,13 @@ PHONES = [
         chip="SM7750",
         threads=4,
         like="galaxy-a56",
+    ),
+    Phone(
+        "iphone-15-pro",
+        "An iPhone 15 Pro",
+        app="iphone_15_pro",
+        platform="ios",
+        threads=4,
+        older_gpu="iphonexs",
     ),
 ]

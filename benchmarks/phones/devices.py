@@ -105,7 +105,7 @@ def fit_threading(phone: Phone, tables: Path, cpu: Device, data: list[Timing]) -
 
     informed = {*own_priors} if many else {"serial_share"}
     networks = len({timing.network for timing in many} or runs)
-    source = APP.format(f"a {APP_PHONES[table]}")
+    source = APP.format(APP_PHONES[table])
     return Fit(own_priors, most_probable(own_priors, ratios), informed, networks, source)
 
 

@@ -29,7 +29,6 @@ narrows = ["int8"]
 conversion_per_element = 0.0002  # assumed
 """,
     "GPU": """\
-rule_set = "gpu-accelerator"  # or "gpu-delegate", for the classic delegate
 rewrites = [
   "LowerPackIntoConcatReshape", "SquaredDifference", "UnrollSplit", "UnrollSplitV", "SubToAdd",
   "EnsureBiasForConv2d", "PadSlice", "PadConcat", "FullyConnectedToConv",
@@ -75,9 +74,13 @@ conversion_per_element = 0.00005  # assumed
 GOOGLE = "Google's LiteRT 2.2.0 times, in google-ai-edge/litert-samples"
 QUALCOMM = "Qualcomm's times, in qai-hub-models 0.65.0"
 APP = "an app's times on {}, in hugocornellier/flutter_litert"
+_GPU_RULES = {
+    "android": 'rule_set = "gpu-accelerator"  # or "gpu-delegate", for the classic delegate\n',
+    "ios": 'rule_set = "gpu-delegate"  # the Metal delegate, with which the times were taken\n',
+}
 _THREADS = {
-    1: "LiteRT's default",
-    4: "as the app that was timed has; the rates are still one thread's",
+    1: "threads = 1  # LiteRT's default\n",
+    4: "threads = 4  # as in the app that was timed\npriced_threads = 1  # that of `rates`\n",
 }
 
 
@@ -134,7 +137,9 @@ def _table(device: Device, phone: Phone) -> str:
         text += f"# The prices of {device.borrowed} stand in. Their error here is unknown.\n"
     text += device.heading(device.name)
     if device.name == "CPU":
-        text += f"threads = {phone.threads}  # {_THREADS[phone.threads]}\n"
+        text += _THREADS[phone.threads]
+    if device.name == "GPU":
+        text += _GPU_RULES[phone.platform]
     text += _SETTINGS[device.name].format(chip=phone.chip) + device.published
     if "float32_slowdown" in device.prices:
         text += line("float32_slowdown")
@@ -155,7 +160,6 @@ def _table(device: Device, phone: Phone) -> str:
         text += "\n" + threading.heading("CPU.threading")
         text += "".join(map(threading.line, threading.prices))
         text += "cores = 4  # assumed: no times with more threads were found\n"
-        text += "priced_at = 1  # the threads of `rates`\n" * (phone.threads != 1)
         text += threading.error_line()
     return text
 

@@ -168,9 +168,10 @@ def estimate(op: Op, device: Hardware) -> float:
     cost = device.op_cost(op)
     if not 0 <= cost < math.inf:
         raise InputError(f"{device.name} prices {op.describe()} at {cost}; fix the device's prices")
-    threading, threads = device.spec.threading, device.spec.threads
-    if threading and threads and threading.priced_at and threading.priced_at != threads:
-        return threaded(cost, threading, threading.priced_at, threads)
+    spec = device.spec
+    priced, threads = spec.priced_threads, spec.threads
+    if spec.threading and priced and threads and priced != threads:
+        return threaded(cost, spec.threading, priced, threads)
     return cost
 
 
@@ -186,16 +187,18 @@ def with_threads(devices: Sequence[Hardware], threads: int) -> list[Hardware]:
     spec = devices[0].spec
     if threads == spec.threads:
         return list(devices)
-    if spec.threading is None:
+    if spec.threading is None or spec.threads is None:
         known = f"only {plural(spec.threads, 'thread')}" if spec.threads else "no threads"
         raise InputError(
             f"--threads {threads}: the profile prices {known}; leave the flag out, or give its "
-            "CPU a `threading` table"
+            "CPU the keys `threads` and `threading`"
         )
-    threading = replace(spec.threading, priced_at=spec.threading.priced_at or spec.threads)
-    error = None if spec.median_error is None else threading.median_error
-    threading.median_error = None  # it was that of the counts other than the profile's own
-    changes = {"threads": threads, "threading": threading, "median_error": error}
+    changes: dict[str, object] = {
+        "threads": threads,
+        "priced_threads": spec.priced_threads or spec.threads,
+        "threading": replace(spec.threading, median_error=None),
+        "median_error": None if spec.median_error is None else spec.threading.median_error,
+    }
     made = [
         device.with_spec(**changes) if device.is_cpu else device.with_spec() for device in devices
     ]

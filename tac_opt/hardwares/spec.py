@@ -170,7 +170,6 @@ class Threading(Table):
     serial_share: Annotated[float, Meta(ge=0, le=1)]  # of an op's time, which threads do not divide
     sync_cost: Price = 0  # of waking the threads for one op, and waiting for them
     cores: Count = 4  # more threads than this gain nothing
-    priced_at: Count | None = None  # the threads of the CPU's other prices; None: its `threads`
     median_error: Price | None = None  # with another number of threads than `threads`
 
 
@@ -213,7 +212,8 @@ class DeviceSpec(Table):
     weight_cache: Count | None = None
     stream_per_byte: Price = 0
     threads: Count | None = None  # of the CPU, which a plan assumes
-    threading: Threading | None = None  # None: its prices hold for `threads` alone
+    priced_threads: Count | None = None  # with which its prices hold; None: `threads`
+    threading: Threading | None = None  # None: it has prices for no other number
     median_error: Price | None = None  # of these prices, on networks that they were not fitted to
     # Limits
     max_partitions: Count | None = None
@@ -228,15 +228,15 @@ class DeviceSpec(Table):
 
     def __post_init__(self) -> None:
         check_names("check", self.model_checks or (), CHECKS)
-        if self.threading and self.threads is None:
-            raise ValueError("`threading` needs `threads`, the number that a plan assumes")
+        if self.priced_threads not in (None, self.threads) and self.threading is None:
+            raise ValueError("`priced_threads` differs from `threads`, which needs `threading`")
 
 
 # Changing any of these leaves a device's `median_error` unknown.
 PRICE_KEYS = frozenset(
     "prices rates type_speedup speedup op_cost_scale launch_cost conversion_per_element "
     "upload_per_byte download_per_byte transfer_fixed cut_cost transfer_scale "
-    "family_scale weight_cache stream_per_byte threading".split()
+    "family_scale weight_cache stream_per_byte priced_threads threading".split()
 )
 
 

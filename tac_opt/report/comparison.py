@@ -9,6 +9,7 @@ from tac_opt.base.text import amount, first_few, percent, plural, shorten, size
 from tac_opt.placement.problem import Part
 from tac_opt.planner.baselines import RIGHT_RESULTS
 from tac_opt.planner.baselines.float16 import IN_FLOAT32, SAFE_FLOAT16
+from tac_opt.planner.baselines.threads import threads_of
 from tac_opt.schemas.plan import Baseline, Cost, Plan
 
 COST_PARTS = get_args(Part)
@@ -59,10 +60,17 @@ def plan_name(plan: Plan) -> str:
 
 
 def describe_loss(plan: Plan) -> str | None:
-    """Says so if replicas beat the plan. They are no placement, so they alone can."""
+    """Says so if replicas beat the plan. They can, since they are no placement."""
     if plan.best_baseline != "replicas" or (gain := plan.gain or 0) > -1e-9:
         return None
     return f"Replicas win: their period is {percent(1 - 1 / (1 - gain))} shorter"
+
+
+def describe_threads(plan: Plan) -> str | None:
+    """Says so if the input beats the plan on a CPU with more threads than the plan assumes."""
+    if (threads := threads_of(plan.best_baseline)) is None or (gain := plan.gain or 0) >= 0:
+        return None
+    return f"The input on {threads} CPU threads beats this plan by {percent(1 - 1 / (1 - gain))}"
 
 
 def describe_stock(plan: Plan) -> str | None:
@@ -186,5 +194,7 @@ def strategies(plan: Plan) -> list[Strategy]:
             f"the stock runtime with the {name.removesuffix(IN_FLOAT32).partition(':')[2]} alone"
         )
         rule = _RULES.get(name) or alone + ", in float32" * name.endswith(IN_FLOAT32)
+        if threads := threads_of(name):
+            rule = f"{_RULES['cpu']}, with {plural(threads, 'thread')}"
         rows.append(row(name, rule, baseline, saving))
     return rows

@@ -55,7 +55,7 @@ def _gain(plan: Plan) -> Text:
     share = plain(f"; {percent(plan.accelerated or 0)} of arithmetic accelerated")
     if plan.gain is None:
         return Text.assemble(("No baseline meets the constraints", "bold"), share)
-    if loss := comparison.describe_loss(plan):
+    if loss := comparison.describe_loss(plan) or comparison.describe_threads(plan):
         return Text.assemble(plain(loss, "bold yellow"), share)
     saving = f"{percent(plan.gain).capitalize()} below" if plan.gain > 0 else "No gain over"
     return Text.assemble(plain(f"{saving} the best baseline, {plan.best_baseline}", "bold"), share)

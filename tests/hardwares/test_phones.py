@@ -10,22 +10,30 @@ import pytest
 
 import tac_opt
 from tac_opt.formulation.cost_file import file_sha256
+from tac_opt.graph.dataflow import trace
 from tac_opt.hardwares.pricing import work_of
 from tac_opt.hardwares.profile import load_profile, profile_text
+from tac_opt.tflite.reader import read_model
 from testkit.graphs import Graph, chain
-from tests.resources import DETECTOR, ROOT, network, real_model, shared
+from testkit.real_tools import ask_qualcomm
+from tests.resources import DETECTOR, ROOT, network, real_model, require_qualcomm, shared
 
 DEVICES = {
     "galaxy-s25": ["NPU", "GPU", "CPU"],
     "pixel-9": ["GPU", "CPU"],
     **{f"galaxy-s{number}": ["NPU", "CPU"] for number in (22, 24, 26)},
+    "galaxy-a56": ["GPU", "CPU"],
+    "snapdragon-7-gen-4": ["NPU", "GPU", "CPU"],
+    "iphone-15-pro": ["GPU", "CPU"],
 }
+WITH_FOUR_THREADS = {"galaxy-a56", "snapdragon-7-gen-4", "iphone-15-pro"}
 
 
 @pytest.mark.parametrize(("name", "devices"), DEVICES.items())
 def test_no_op_or_transfer_is_free_and_every_number_has_a_source(name, devices):
     profile = load_profile(name)
-    assert (profile.default_devices, profile.devices["CPU"].spec.threads) == (devices, 1)
+    threads = 4 if name in WITH_FOUR_THREADS else 1
+    assert (profile.default_devices, profile.devices["CPU"].spec.threads) == (devices, threads)
     for spec in (profile.devices[device].spec for device in devices[:-1]):
         assert min(spec.launch_cost, spec.upload_per_byte, spec.download_per_byte) > 0
         assert spec.rates.op_overhead > 0
@@ -47,7 +55,58 @@ def test_the_choice_is_the_one_that_was_measured(tmp_path, profile, name, faster
     model = real_model(name) if "uint8" in name else network(name, tmp_path)
     plan = tac_opt.solve(model, profile=profile, devices="GPU", rewrites=False)
     assert {op.device for op in plan.ops} == {faster}
+    totals = {"CPU": plan.baselines["cpu"].total, "GPU": plan.baselines["delegate:GPU"].total}
+    assert min(totals, key=totals.get) == faster
+
+
+@pytest.mark.parametrize(
+    ("profile", "name", "faster"),
+    [
+        ("galaxy-a56", "face_detect_short_f16", "CPU"),
+        ("galaxy-a56", "selfie_segmentation", "CPU"),
+        ("galaxy-a56", "pose_landmark_lite_f16", "CPU"),
+        ("iphone-15-pro", "pose_landmark_lite_f16", "GPU"),
+    ],
+)
+def test_so_is_that_between_the_gpu_and_four_threads(profile, name, faster):
+    plan = tac_opt.solve(real_model(name), profile=profile, rewrites=False)
     assert plan.best_baseline == {"CPU": "cpu", "GPU": "delegate:GPU"}[faster]
+    assert plan.accelerated == 0 if faster == "CPU" else plan.accelerated > 0.5
+
+
+@pytest.mark.parametrize("name", ["resnet8_f32", "kws_dscnn_hybrid", "movenet_int8"])
+def test_an_npu_without_floats_gets_none_from_the_plan_or_the_stock_runtime(name):
+    settings = {"devices": "NPU", "overrides": {"CPU.op_cost_scale": 1e6}, "rewrites": False}
+    plan = tac_opt.solve(real_model(name), profile="snapdragon-7-gen-4", **settings)
+    ops = trace(read_model(real_model(name))).ops
+    for devices in ([op.device for op in plan.ops], plan.baselines["delegate:NPU"].devices):
+        taken = [op for op, device in zip(ops, devices, strict=True) if device == "NPU"]
+        computing = [op for op in taken if op.type not in ("QUANTIZE", "DEQUANTIZE", "CAST")]
+        assert [op for op in computing if any(t.dtype == "float32" for t in op.tensors)] == []
+        assert len(taken) > len(ops) / 2 or name != "movenet_int8"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet8_f32", "vww_int8"])
+def test_the_compiler_for_that_npu_takes_integers_and_refuses_floats(name):
+    require_qualcomm()
+    chip = load_profile("snapdragon-7-gen-4").devices["NPU"].spec.chip
+    taken = ask_qualcomm(read_model(real_model(name)), chip)
+    verdicts = {is_taken for op, is_taken in taken.items() if op.type != "RESHAPE"}
+    assert verdicts == {name == "vww_int8"}
+
+
+def test_a_profile_says_where_it_runs_and_passes_that_on(tmp_path):
+    def place(text):
+        (tmp_path / "p.toml").write_text(text)
+        profile = load_profile(tmp_path / "p.toml")
+        return profile.platform, profile.socs
+
+    assert place('extends = "galaxy-a56"') == ("android", ["s5e8855"])
+    assert place('extends = "iphone-15-pro"') == ("ios", [])
+    assert place('extends = "galaxy-s25"\nplatform = "linux"\nsocs = []') == ("linux", [])
+    with pytest.raises(tac_opt.InputError, match="platform"):
+        place('extends = "galaxy-s25"\nplatform = "windows"')
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tac_opt.placement import CPU, Boundaries, Score, launch_costs
 from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.baselines import RIGHT_RESULTS, stock_baselines
 from tac_opt.planner.baselines.float16 import Float16Doubts
+from tac_opt.planner.baselines.threads import threads_baseline, threads_of
 from tac_opt.planner.document.advice import accelerated_share
 from tac_opt.planner.document.changes import fate, rewrite_names, rewriting_notes, summarize
 from tac_opt.planner.document.notes import plan_notes
@@ -76,8 +77,17 @@ def write_plan(found: Found, raised: Raised, reasons: list[str], ids: ValueIds) 
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
-    plan.notes[:0] = stream_notes(plan) if found.streams else ()
+    plan.notes[:0] = stream_notes(plan) if found.streams else _threads_notes(plan)
     return plan
+
+
+def _threads_notes(plan: schema.Plan) -> list[str]:
+    if (threads := threads_of(plan.best_baseline)) is None or (plan.gain or 0) >= 0:
+        return []
+    return [
+        f"Pass --threads {threads} to plan for {threads} CPU threads, and set as many in the app. "
+        "If the app cannot spare them, pass the number that it has."
+    ]
 
 
 def tidy(value: float) -> float:
@@ -107,6 +117,9 @@ def _baselines(found: Found) -> Iterator[tuple[str, schema.Baseline]]:
         marked = doubts.marked(stock)
         is_doubted |= marked is not stock
         yield name, _baseline(found.stored, marked.score, marked.wrong, marked.devices)
+        if name == "cpu":
+            for other, faster in threads_baseline(found.stored, placed).items():
+                yield other, _baseline(found.stored, faster)
     for name, stock in doubts.in_float32() if is_doubted else ():
         yield name, _baseline(stock.instance, stock.score, stock.wrong, stock.devices)
 
