@@ -28,6 +28,8 @@ def plain_sum(combine, levels):
 
 
 effdet.efficientdet.FpnCombine.forward = plain_sum
+# A window of one gives the same shapes, without the PADV2 that the converter adds for a wider one.
+effdet.efficientdet.create_pool2d = lambda *_, stride, **__: torch.nn.MaxPool2d(1, stride)
 
 
 class EfficientDet(torch.nn.Module):
