@@ -72,9 +72,10 @@ def observe(phone: Phone, devices: list[Device], timing: Timing) -> Observation:
             demand["op_overhead", ""] += 1
     if placed.partitions:
         demand["launch_cost", ""] = sum(placed.partitions.values())
-        unit_prices = {"upload_per_byte": 1, "download_per_byte": 1, "transfer_fixed": 0}
-        unit_run = as_run(phone, devices, timing, cut_cost=0, **unit_prices)[1]
-        demand["transfer", ""] = unit_run.parts["transfers"]
+        for key, upload in (("transfer", 1), (devices[0].download_key, 0)):
+            unit = {"upload_per_byte": upload, "download_per_byte": 1 - upload, "transfer_fixed": 0}
+            unit_run = as_run(phone, devices, timing, cut_cost=0, **unit)[1]
+            demand[key, ""] += unit_run.parts["transfers"]
     explained = predict(devices[0].prices, Observation(timing.us, demand, 0))
     return Observation(timing.us, demand, max(0, placed.total - explained))
 
@@ -147,10 +148,13 @@ def fit_phone(phone: Phone, tables: Path, data: list[Timing], like: list[Device]
     if phone.like:
         devices = stand_ins(phone, tables, like)
     else:
-        source = APP.format("this phone") if phone.app else GOOGLE
+        source = APP.format(APP_PHONES[phone.app]) if phone.app else GOOGLE
         cpu = device("CPU", priors.cpu_priors(tables), source)
         cpu.threading = fit_threading(phone, tables, cpu, data)
-        gpu = device("GPU", priors.gpu_priors(tables, phone.older_gpu), source, cpu)
+        gpu_priors = priors.gpu_priors(tables, phone.older_gpu)
+        gpu = device(
+            "GPU", gpu_priors | (priors.download_priors() if phone.app else {}), source, cpu
+        )
         if in_float32 := [timing for timing in data if timing.is_float32]:
             gpu = with_slowdown(phone, gpu, cpu, in_float32)
         devices = [replace(gpu, published=phone.gpu_keys), cpu]

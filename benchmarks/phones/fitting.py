@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from benchmarks.phones.priors import Prior
 
 Prices = dict[str, float]
-_COSTS = ("op_overhead", "launch_cost", "transfer")  # every other key is a rate or a speed-up
+_COSTS = ("op_overhead", "launch_cost", "transfer", "download")  # the others are rates or speed-ups
 _NOISE = 0.12  # of a time's logarithm
 _DEGREES = 3  # of Student's t: some published networks differ from their rebuilds
 _SPEED_SPREAD = 2.0

@@ -70,6 +70,11 @@ def thread_priors(tables: Path) -> dict[str, Prior]:
     }
 
 
+def download_priors() -> dict[str, Prior]:
+    """Only where some networks have large outputs can times tell that from the upload."""
+    return {"download": Prior(1e-3, "assumed, as for a Pixel 3", 1.0, follows_speed=False)}
+
+
 def slowdown_priors() -> dict[str, Prior]:
     source = "between no loss and half the rate"
     return {"float32_slowdown": Prior(2**0.5, source, 0.35, follows_speed=False)}

@@ -118,6 +118,10 @@ class Device(Fit):
     published: str = ""  # further lines of its table, each with its source
     threading: Fit | None = None
 
+    @property
+    def download_key(self) -> str:
+        return "download" if "download" in self.prices else "transfer"
+
 
 def profile_text(phone: Phone, devices: list[Device]) -> str:
     """The accelerators come first, in order of preference."""
@@ -145,7 +149,7 @@ def _table(device: Device, phone: Phone) -> str:
         text += line("float32_slowdown")
     if "launch_cost" in device.prices:
         text += line("launch_cost")
-        text += line("transfer", "upload_per_byte") + line("transfer", "download_per_byte")
+        text += line("transfer", "upload_per_byte") + line(device.download_key, "download_per_byte")
     if "int8" in device.prices:
         text += line("int8", "type_speedup.int8") + line("int8", "type_speedup.uint8")
         int16 = device.prices["int8"] / 2 if device.name == "NPU" else 0.2
