@@ -8,6 +8,7 @@ from statistics import median
 
 import tac_opt
 from benchmarks.common import print_table, real_models
+from tac_opt.planner.baselines.threads import threads_of
 
 PROFILES = ("galaxy-s25", "pixel-9", "phone", "coral", "ethos-u55", "tac")
 SETUPS = {name: {"profile": name} for name in PROFILES} | {
@@ -16,8 +17,10 @@ SETUPS = {name: {"profile": name} for name in PROFILES} | {
 
 
 def savings(plan: tac_opt.Plan) -> dict[str, float | None]:
-    """With one accelerator, `delegate` repeats that one's baseline."""
+    """With one accelerator, `delegate` repeats that one's baseline. Only some models have one
+    with more threads, so it has no column."""
     names = [name for name in plan.baselines if name != "delegate" or len(plan.devices) > 2]
+    names = [name for name in names if not threads_of(name)]
     own = {n: plan.saving_over(n) if plan.baselines[n].feasible else None for n in names}
     return {"best": plan.gain, **own}
 
@@ -47,7 +50,7 @@ def main() -> None:
             figures = [
                 f"{median(known):.1%}",
                 f"{max(known):.1%}",
-                f"{known.count(0)} of {len(known)}",
+                f"{sum(saving <= 0 for saving in known)} of {len(known)}",
             ]
             summary.append([f"`{label}`", "**best**" if name == "best" else f"`{name}`", *figures])
     print_table(["Profile", "Baseline", "Median saving", "Largest", "No gain"], summary)

@@ -60,7 +60,9 @@ def test_the_command_takes_files_and_folders(command, tmp_path):
     assert max(map(len, result.stdout.splitlines())) <= 80
     assert command("diff", a, a).stdout == "The plans do not differ.\n"
     document = json.loads(command("diff", a, b, "--json", "-").stdout)
-    assert (document["after"]["accelerated"], document["after"]["gain"]) == (0, 0)
+    after = document["after"]
+    assert (after["accelerated"], after["best_baseline"]) == (0, "cpu:4 threads")
+    assert after["gain"] < 0
     assert {change["after"]["device"] for change in document["ops"]} == {"CPU"}
 
 

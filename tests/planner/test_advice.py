@@ -62,7 +62,7 @@ def test_it_says_what_would_change_that(two_convolutions, settings, words):
 
 def test_it_names_the_ops_that_cut_the_model(tmp_path):
     model = network("shufflenet_v2_x0_5", tmp_path)
-    _, note = tac_opt.solve(model, devices="GPU", rewrites=False).notes
+    note = tac_opt.solve(model, devices="GPU", rewrites=False).notes[1]
     assert "The GPU refuses 48 ops (RESHAPE, TRANSPOSE)" in note
     assert "rank 5, above 4. To change that, merge or drop axes" in note
 

@@ -51,7 +51,8 @@ def test_the_plan_lists_the_inputs_ops_and_what_became_of_each(tmp_path):
     assert [bool(op.rewrite) for op in plan.ops] == [False, True, True, True, False]
     assert "ReduceRank" in plan.ops[2].rewrite
     assert json.loads(plan.to_json())["rewriting"]["ops"]["ReduceRank"] == 1
-    assert plan.cost.total < min(baseline.total for baseline in plan.baselines.values())
+    on_one_thread = (own for name, own in plan.baselines.items() if "threads" not in name)
+    assert plan.cost.total < min(baseline.total for baseline in on_one_thread)
     assert tac_opt.verify(model, tmp_path / "out").ok
 
 

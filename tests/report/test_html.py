@@ -210,7 +210,7 @@ def test_any_op_of_the_largest_model_can_be_reached(visit):
 def test_edges_carry_exactly_what_each_placement_pays(model, settings):
     outcome = solve_outcome(real_model(model), settings)
     data, plan = page_data(outcome), outcome.plan
-    costs = [plan.cost, *plan.baselines.values()]
+    costs = [plan.cost, *(plan.baselines[name] for name in data["baselines"])]
     for drawn, cost in zip([data["plan"], *data["baselines"].values()], costs, strict=True):
         assert sum(drawn["transfers"].values()) == pytest.approx(cost.transfers)
         assert sum(drawn["conversions"].values()) == pytest.approx(cost.conversions)

@@ -77,7 +77,8 @@ def write_plan(found: Found, raised: Raised, reasons: list[str], ids: ValueIds) 
         warnings=[*request.warnings, *plan_warnings(found)],
         accuracy=found.accuracy,
     )
-    plan.notes[:0] = stream_notes(plan) if found.streams else _threads_notes(plan)
+    plan.notes[:0] = stream_notes(plan) if found.streams else ()
+    plan.notes += _threads_notes(plan)
     return plan
 
 
