@@ -34,6 +34,7 @@ SHIFTED = "shifted"  # a float sum with a constant of several values, which a MU
 SCALED = "scaled"  # an 8-bit product with a constant for each channel, which an ADD reads
 IN_RANGE = "in range"  # computed starts of an update, clamped so that it fits
 READ_ALONE = "read alone"  # a comparison that one op makes floats of; or that CAST, with one reader
+TIED = "tied"  # a lookup's table whose bytes are a product's weights too
 WIDENED = "widened"  # stored in 8 bits, and made float by the device
 LEAST_FLOAT = float(np.finfo(np.float32).min)
 
@@ -65,6 +66,7 @@ _KEEP_MASKS = _KEEP_INFINITIES.union(
 def annotate(model: Model) -> None:
     """Fills in `Tensor.annotations` throughout a model."""
     types = {op.type for _, op in model.all_ops()}
+    _add(TIED, _tied_tables(model))
     for graph in model.subgraphs:
         uses = UseDef([op for op in graph.ops if any(op.inputs)], graph.outputs)
         for op in (op for op in uses.ops if op.outputs):
@@ -140,6 +142,14 @@ def _read_by(op_type: str, source: Tensor, uses: UseDef) -> Iterator[Tensor]:
 def _add(annotation: str, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         tensor.annotations |= {annotation}
+
+
+def _tied_tables(model: Model) -> Iterator[Tensor]:
+    ops = [op for _, op in model.all_ops()]
+    layers = (op.input(1) for op in ops if op.type == "FULLY_CONNECTED")
+    weights = {(tensor.data, tensor.shape) for tensor in layers if tensor and tensor.data}
+    for op in (op for op in ops if op.type in ("EMBEDDING_LOOKUP", "GATHER")):
+        yield from (tensor for tensor in op.operands if (tensor.data, tensor.shape) in weights)
 
 
 def _is_pooled(padding: Op, uses: UseDef) -> bool:

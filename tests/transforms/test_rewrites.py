@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tac_opt
+from tac_opt.graph.annotations import annotate
 from tac_opt.graph.extraction import with_weight_ops
 from tac_opt.model import Model, Quantization, Subgraph
 from tac_opt.runtime.engines import GpuModel
@@ -352,3 +353,21 @@ def test_cases_that_must_not_match(name, build, reason):
     graph = Graph()
     build(graph)
     assert reason in BUILT_IN[name]().mismatch(graph.subgraph.ops[0])
+
+
+@pytest.mark.parametrize("kind", ["EMBEDDING_LOOKUP", "GATHER"])
+def test_tied_weights_are_split_into_the_same_pieces(kind):
+    g = Graph()
+    table, indices = g.weights([19, 8]), g.input([19], "int32")
+    operands = (table, indices) if kind == "GATHER" else (indices, table)
+    rows = g.op(kind, *operands, shape=[19, 8], dtype="float32")
+    g.op("FULLY_CONNECTED", rows, replace(table, name="head"), shape=[19, 19])
+    annotate(Model([main := g.finish(rows, g.subgraph.ops[-1].outputs[0])]))
+    rewrite = BUILT_IN["SplitWeights"]()
+    ops = [part for op in main.ops for part in rewrite.build(op)]
+    pieces = {t.data for op in ops for t in op.operands if t.data and t.dtype == "float32"}
+    assert (len(pieces), sum(piece.size for piece in pieces)) == (3, table.nbytes)
+    inputs = [np.arange(19, dtype=np.int32)[::-1].copy()]
+    (actual, logits), (expected, wanted) = run(ops, main, inputs), run(main.ops, main, inputs)
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_allclose(logits, wanted, atol=1e-5)

@@ -1,5 +1,4 @@
 """Rewrites of how an op's weights are stored: as floats, or in pieces that fit a GPU's buffers."""
-# ruff: noqa: N802
 
 import math
 from collections.abc import Hashable
@@ -9,11 +8,13 @@ from functools import partial
 import numpy as np
 
 from tac_opt.base import MIB
+from tac_opt.graph.annotations import TIED
 from tac_opt.graph.op_types import PRODUCTS
-from tac_opt.model import Buffer, Op, Quantization, Tensor
+from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import resized
 from tac_opt.transforms.precision.widen import FloatCopies, can_be_float
-from tac_opt.transforms.rewrite import Built, Rewrite, like, rewrite
+from tac_opt.transforms.reshapes import unreshapable
+from tac_opt.transforms.rewrite import Formula, Rewrite, ending_in, like
 from tac_opt.transforms.versions import make, remake
 
 # Vulkan and WebGPU promise 128 MiB, and a kernel pads its weights to whole blocks of channels.
@@ -79,29 +80,86 @@ class WeightsToFloat16(WeightsToFloat):
         return unpacked
 
 
-@rewrite("EMBEDDING_LOOKUP", "FULLY_CONNECTED", "GATHER")
-def SplitWeights(op: Op) -> Built:
-    """A lookup or product with huge weights -> a CONCATENATION of several, by runs of channels."""
-    weights, bias = op.input(0 if op.type == "GATHER" else 1) or op.operands[0], op.input(2)
-    output, axis = op.outputs[0], int(op.type != "FULLY_CONNECTED")  # that of the channels
-    if len(weights.shape) != 2 or (width := _width(weights, axis)) >= weights.shape[axis]:
-        return "its weights are no matrix, or fit one buffer"
-    if not all(t.is_readable and t.dtype != "int4" for t in (weights, bias) if t is not None):
-        return "its weights are not plain constants"
-    picks_rows = op.type != "GATHER" or not (op.options.get("axis") or op.options.get("batch_dims"))
-    is_plain = picks_rows and len(op.outputs) == 1 and not op.options.get("weights_format")
-    if not is_plain or output.sizes[-1:] != (size := weights.shape[axis],):
-        return "its result's last axis is not along the weights"
-    if not width:
-        return "even four channels are too large"
-    last, ops = len(output.shape) - 1, []
-    for start in range(0, size, width):
-        run = range(start, min(start + width, size))
-        cuts = {weights: _cut(weights, axis, run)}
-        cuts |= {bias: _cut(bias, len(bias.shape) - 1, run)} if bias else {}
-        part = like(output, f"from{start}", partial(resized, sizes={last: len(run)}))
-        ops.append(remake(op, op.with_tensors(cuts).inputs, [part]))
-    return [*ops, make("CONCATENATION", [part.outputs[0] for part in ops], output, axis=last)]
+class SplitWeights(Rewrite):
+    """A lookup or product with huge weights -> a CONCATENATION of several, by runs of channels.
+
+    A table that is also a product's weights is cut by rows as those are, and so stored once.
+    """
+
+    op_types = ("EMBEDDING_LOOKUP", "FULLY_CONNECTED", "GATHER")
+
+    def __init__(self) -> None:
+        self._pieces: dict[Hashable, Buffer] = {}
+
+    def mismatch(self, op: Op) -> str | None:
+        (weights, axis), bias = _weights_of(op), op.input(2)
+        if len(weights.shape) != 2 or (width := _width(weights, axis)) >= weights.shape[axis]:
+            return "its weights are no matrix, or fit one buffer"
+        if not all(t.is_readable and t.dtype != "int4" for t in (weights, bias) if t is not None):
+            return "its weights are not plain constants"
+        is_odd = op.type == "GATHER" and (op.options.get("axis") or op.options.get("batch_dims"))
+        is_plain = not is_odd and len(op.outputs) == 1 and not op.options.get("weights_format")
+        if not is_plain or op.outputs[0].sizes[-1:] != (weights.shape[axis],):
+            return "its result's last axis is not along the weights"
+        return None if width else "even four channels are too large"
+
+    def build(self, op: Op) -> list[Op]:
+        (weights, axis), bias, output = _weights_of(op), op.input(2), op.outputs[0]
+        if axis and _is_tied(op, weights):
+            return self._by_rows(op, weights)
+        last, ops = len(output.shape) - 1, []
+        for run in _runs(weights, axis):
+            cuts = {weights: self._cut(weights, axis, run)}
+            cuts |= {bias: self._cut(bias, len(bias.shape) - 1, run)} if bias else {}
+            part = like(output, f"from{run.start}", partial(resized, sizes={last: len(run)}))
+            ops.append(remake(op, op.with_tensors(cuts).inputs, [part]))
+        return [*ops, make("CONCATENATION", [part.outputs[0] for part in ops], output, axis=last)]
+
+    def _by_rows(self, op: Op, table: Tensor) -> list[Op]:
+        """Each piece is read at the nearest row that it has, and a select picks the right one."""
+        (indices,) = (tensor for tensor in op.operands if tensor is not table)
+        f, picked = Formula(output := op.outputs[0]), None
+        column = f.reshape(indices, (1, 1, indices.elements, 1))
+
+        def filled(value: int) -> Tensor:
+            """Not a single value, which a GPU passes to its kernel as a float."""
+            return f.constant(np.full(column.shape, value), "int32")
+
+        for run in _runs(table, 0):
+            shifted = f("SUB", column, filled(run.start))
+            nearest = f("MINIMUM", f("MAXIMUM", shifted, filled(0)), filled(len(run) - 1))
+            new = {table: self._cut(table, 0, run), indices: f.reshape(nearest, indices.shape)}
+            lookup = remake(op, op.with_tensors(new).inputs, [f.tensor("float32", output.shape)])
+            rows = f.reshape(f.add(lookup), (*column.shape[:-1], output.shape[-1]))
+            if picked is not None:
+                rows = f("SELECT_V2", f("GREATER_EQUAL", shifted, filled(0)), rows, picked)
+            picked = rows
+        assert picked is not None
+        return ending_in(f.ops, output)
+
+    def _cut(self, tensor: Tensor, axis: int, run: range) -> Tensor:
+        part, key = _cut(tensor, axis, run), (tensor.data, tensor.dtype, tensor.shape, axis, run)
+        assert part.data is not None
+        return replace(part, data=self._pieces.setdefault(key, part.data))
+
+
+def _weights_of(op: Op) -> tuple[Tensor, int]:
+    """With the axis of their channels."""
+    weights = op.input(0 if op.type == "GATHER" else 1) or op.operands[0]
+    return weights, int(op.type != "FULLY_CONNECTED")
+
+
+def _is_tied(lookup: Op, table: Tensor) -> bool:
+    """Whether it is tied, and plain enough to be read by rows."""
+    indices, output = lookup.operands[lookup.type == "GATHER"], lookup.outputs[0]
+    is_plain = (indices.dtype, output.dtype) == ("int32", "float32") and indices.elements > 1
+    is_fixed = not (indices.is_constant or OPEN in indices.sizes or unreshapable(indices, output))
+    return TIED in table.annotations and is_plain and is_fixed and _width(table, 0) > 0
+
+
+def _runs(weights: Tensor, axis: int) -> list[range]:
+    size, width = weights.shape[axis], _width(weights, axis)
+    return [range(start, min(start + width, size)) for start in range(0, size, width)]
 
 
 def _width(weights: Tensor, axis: int) -> int:
