@@ -7,8 +7,8 @@ IMAGE = (1, 64, 64, 32)
 
 
 def refused(graph, x):
-    """An op that neither the GPU delegate nor the Edge TPU runs."""
-    return graph.op("REVERSE_V2", x, graph.ints(1), name=f"refused{len(graph.subgraph.ops)}")
+    """An op that neither the GPU delegate nor the Edge TPU runs, in any form."""
+    return graph.op("ROUND", x, name=f"refused{len(graph.subgraph.ops)}")
 
 
 def convs(graph, x, count, channels=32):

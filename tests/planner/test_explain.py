@@ -131,7 +131,7 @@ def test_the_report_prices_a_pin(command, tmp_path):
 
 
 def test_an_op_that_cannot_move_says_why():
-    moves = tac_opt.explain(DETECTOR, profile="phone", ops=[10]).explanation.moves
+    moves = tac_opt.explain(DETECTOR, profile="phone", rewrites=False, ops=[10]).explanation.moves
     assert "GPU refuses it: no ARG_MAX kernel" in moves[0].obstacle
 
 
