@@ -50,12 +50,18 @@ _RUN = """async (calls) => {
   const { accelerator, cpuOptions, gpuOptions } = model.options;
   return [results, accelerator, cpuOptions.numThreads, gpuOptions.precision];
 }"""
+_DONE = "The run has ended."
+# `evaluate` has no time limit, and some files send LiteRT.js into an endless loop.
+_START = f"""(calls) => void setTimeout(async () => {{
+  window.found = await ({_RUN})(calls).catch((error) => String(error));
+  console.log("{_DONE}");
+}})"""
 
 Arrays = Mapping[str, np.ndarray]
 
 
 class PageError(Exception):
-    """The app's code threw, or its model did."""
+    """The app's code or its model threw, or did not finish."""
 
 
 @dataclass
@@ -116,6 +122,7 @@ def visit(
     calls: list[tuple[str | None, Arrays]],
     lacks: tuple[str, ...] = (),
     is_isolated: bool = False,
+    seconds: float = 300,
 ) -> Visit:
     """Runs `code` as a module, and calls the `model` that it makes, by signature or with None."""
     files = {"/": _PAGE, "/app.js": f"{code}\nexport {{ model }};", f"/{file.name}": file}
@@ -128,13 +135,18 @@ def visit(
         page.add_init_script("".join(_REMOVALS[feature] for feature in lacks))
         page.goto(f"http://127.0.0.1:{server.server_port}/")
         sent = [(key, {name: _packed(a) for name, a in inputs.items()}) for key, inputs in calls]
-        results, *options = page.evaluate(_RUN, sent)
+        with page.expect_console_message(lambda m: m.text == _DONE, timeout=1000 * seconds):
+            page.evaluate(_START, sent)
+        found = page.evaluate("window.found")
     except Error as error:
         raise PageError("\n".join([error.message, *log])) from None
     finally:
         page.close()
         server.shutdown()
         server.server_close()
+    if isinstance(found, str):
+        raise PageError("\n".join([found, *log]))
+    results, *options = found
     outputs = [{name: _unpacked(*array) for name, array in each.items()} for each in results]
     build = re.search(r"litert_wasm_(\w*?)_?internal", " ".join(requests))[1]
     return Visit(outputs, *options, build, "\n".join(log))
