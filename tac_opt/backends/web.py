@@ -4,7 +4,7 @@ run on @litertjs/core 2.5.3."""
 from collections.abc import Iterator
 
 from tac_opt.base import first_few, printable, shorten
-from tac_opt.model import Model, Tensor
+from tac_opt.model import OPEN, Model, Tensor
 
 _PORT_DTYPES = ("float32", "int32", "uint8")
 
@@ -15,7 +15,7 @@ def web_warnings(model: Model, uses_gpu: bool) -> list[str]:
     if warnings:
         return warnings
     inputs, outputs = _ports(model)
-    if any(tensor.sizes != tensor.shape for tensor in inputs):
+    if any(OPEN in tensor.recorded_signature for tensor in inputs):  # in a file without `has_rank`
         warnings.append("LiteRT.js resizes no input, so it runs this file only at its stored sizes")
     if uses_gpu and any(tensor.is_quantized for tensor in outputs):
         warnings.append(
@@ -36,6 +36,8 @@ def load_failures(model: Model) -> Iterator[str]:
         )
     if any(tensor.is_variable for op in ops for tensor in op.operands):
         yield "loads no model with a variable tensor; convert it with its state as inputs"
+    if unfixed := [t.name for t in inputs if t.has_rank and OPEN in t.recorded_signature]:
+        yield f"takes no input with an open size; give --input-shape for {_names(unfixed)}"
     if not model.signatures and (shared := _repeated(inputs) + _repeated(outputs)):
         yield f"loads no model in which two inputs or outputs share a name: {_names(shared)}"
     custom = {tensor for op in ops if op.type == "CUSTOM" for tensor in op.outputs}

@@ -192,7 +192,20 @@ def test_a_detector_needs_the_shapes_of_its_outputs(browser, tmp_path):
     assert visit(browser, *printed(save(model, tmp_path)), calls).outputs[0][outputs[3].name] == 10
 
 
-def test_an_open_size_stays_as_stored(browser, tmp_path):
+def test_an_open_size_of_a_current_converter_needs_an_input_shape(browser, tmp_path):
+    graph = Graph()
+    y = graph.op("ABS", x := graph.input(X.shape))
+    x.shape_signature, x.has_rank = y.shape_signature, y.has_rank = (-1, 4), True
+    model = graph.save(tmp_path)
+    assert ["--input-shape" in each for each in load_failures(read_sized_model(model))] == [True]
+    with pytest.raises(PageError, match="does not match"):
+        visit(browser, *printed(model), [(None, {"input0": X})])
+    app = deployed(model, input_shapes={"input0": X.shape})
+    assert not web_warnings(read_sized_model(app[1]), True)
+    assert right_visit(browser, app, model, X).is_whole
+
+
+def test_an_open_size_of_an_older_one_stays_as_stored(browser, tmp_path):
     graph = Graph()
     y = graph.op("ABS", x := graph.input(X.shape))
     x.shape_signature = y.shape_signature = (-1, 4)
