@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -26,9 +27,11 @@ from tac_opt.schemas.settings import (
     Settings,
     TuneSettings,
     asked_precision,
+    asked_threads,
     checked_error,
     device_names,
     input_files,
+    profile_name,
     tuning_files,
 )
 
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
     from tac_opt.checking.tally import Verification
     from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.target import Patience
+
+_OWN_FILE = "The explanation is of the best file for {} alone, and not of the fleet's."
 
 
 def solve(model: PathLike, *, output: PathLike | None = None, **settings: Unpack[Settings]) -> Plan:
@@ -78,7 +83,10 @@ def solve_outcome(
     if explained_ops is not None:
         from tac_opt.planner.whatif import gather
 
-        outcome.plan.explanation = gather(outcome.found, asked_about, clock)
+        shared = outcome.found.shared
+        own = make_plan(shared.own.instance.request, clock).found if shared else outcome.found
+        outcome.plan.explanation = gather(own, asked_about, clock)
+        outcome.plan.notes += [_OWN_FILE.format(outcome.plan.profile)] * bool(shared)
     _export(outcome, output, [model, *input_files(settings)], clock)
     return outcome
 
@@ -137,7 +145,13 @@ def tune_outcome(
     seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
     tuning_keys = TuneSettings.__optional_keys__ - Settings.__optional_keys__
     solving = cast(Settings, {k: v for k, v in settings.items() if k not in tuning_keys})
+    for key in (key for key in ("fleet", "max_growth") if settings.get(key) is not None):
+        flag = f"--{key.replace('_', '-')}"
+        raise InputError(f"tune times files on one device, and has no {flag}; use `tac-opt solve`")
+    solving |= Settings(profile=profile_name(solving))  # and not the built-in fleet
+    solving.pop("threads", None)  # they are the target's, whose times correct any profile
     request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
+    request = replace(request, threads_are_fixed=True)
     check_deployable(request, file, output)
     check_outputs([file, output, costs_file, *chain(*fault_files)], sources)
     check_writable(file)
@@ -214,8 +228,7 @@ def _checker(
     from tac_opt.runtime.targets.hosted import LocalTarget
     from tac_opt.runtime.targets.opening import open_target
 
-    if not 1 <= (threads := settings.get("threads", 1)) <= 256:
-        raise InputError(f"--threads: {threads} is not a number from 1 to 256")
+    threads = asked_threads(settings) or 1
     if (tolerance := settings.get("tolerance")) is not None and not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance: {tolerance} is not a relative error above 0, such as 0.1")
     address, python = settings.get("target", "local"), settings.get("remote_python")

@@ -110,24 +110,28 @@ class Inspector:
         return Inspection(checks, [], self._file)
 
     def _tests(self, outcome: Outcome) -> Generator[Tested, None, None]:
-        loaders, used, clock = self._request.loaders, outcome.file.accelerators, self._clock
+        loaders, clock, has_samples = self._request.loaders, self._clock, bool(self._inputs)
         yield from map(Tested, self._against_input(outcome))
 
         def feeds() -> list[Feed]:
             return self._feeds if self._gives_values else []
 
-        gpu = next((outcome.instance.devices[n] for n in used if used[n] == "GPU"), None)
-        if compiled := compiled_device(outcome):
-            yield from on_compiler(outcome, *compiled, feeds, bool(self._inputs), clock)
+        has_gpu = False
+        for view in outcome.views():
+            used = view.file.accelerators
+            gpu = next((view.instance.devices[n] for n in used if used[n] == "GPU"), None)
+            has_gpu |= gpu is not None
+            if compiled := compiled_device(view):
+                yield from on_compiler(view, *compiled, feeds, has_samples, clock)
+            if gpu and LITERT_LM not in loaders.planned:
+                yield from accelerators.on_gpu(view, gpu, feeds, has_samples, clock)
         if LITERT_LM in loaders.planned:
             yield from map(Tested, self._on_litert_lm(outcome))
-        elif gpu:
-            yield from accelerators.on_gpu(outcome, gpu, feeds, bool(self._inputs), clock)
-        elif MICRO in loaders.planned and not used:
+        elif MICRO in loaders.planned and not outcome.file.accelerators:
             yield accelerators.on_micro(outcome, feeds, clock)
         for runtime in (runtime for runtime in loaders.planned if runtime.not_run):
-            if runtime is not INTERPRETER or gpu:
-                device = "GPU" if gpu else "CPU"
+            if runtime is not INTERPRETER or has_gpu:
+                device = "GPU" if has_gpu else "CPU"
                 yield Tested(FileCheck(runtime.name, device, None, detail=runtime.not_run))
 
     def _against_input(self, outcome: Outcome) -> Iterator[FileCheck]:

@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from tac_opt.base import InputError
-from tac_opt.schemas.settings import DEFAULT_MAX_ERROR, DEFAULT_PROFILE, GPU_PRECISIONS
+from tac_opt.schemas.settings import DEFAULT_MAX_ERROR, DEFAULT_PROFILE, GPU_PRECISIONS, MAX_THREADS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 Texts = tuple[str, ...]
@@ -76,7 +76,7 @@ input_shapes = _repeated(
     "--input-shape NAME=1,224,224,3", "Size a dynamic input.", "input_shapes", _shapes
 )
 filters = option("--filters FILE", "TacFilters, as text or binary protobuf.")
-threads = option("--threads N", "CPU threads.", type=click.IntRange(1, 256), default=1)
+threads = option("--threads N", "CPU threads.", type=click.IntRange(1, MAX_THREADS), default=1)
 json_output = option("--json FILE", "Write the result as JSON; - is standard output.", "json_path")
 inputs = option("--inputs FILE.npz", "Real samples, by input name; else random ones.")
 seed = option("--seed N", "For random inputs.", type=click.IntRange(0), default=0)
@@ -173,4 +173,21 @@ outputs = _together(
         type=float,
     ),
 )
-no_check = opt_out("--no-check", "Deploy without running the file.", "check")
+without_a_target = _together(
+    option(
+        "--fleet NAME[:WEIGHT],...",
+        "Profiles that one file must serve. --deploy has a built-in mix, unless other flags "
+        "describe one phone.",
+    ),
+    option(
+        "--max-growth FACTOR",
+        "The most that the file may grow, such as 1.5; for a fleet, 1.25 and 1 MB by default.",
+        type=float,
+    ),
+    option(
+        "--threads N",
+        "The app's CPU threads; else the profile's, or in a fleet the better of 1 and 4.",
+        type=click.IntRange(1, MAX_THREADS),
+    ),
+    opt_out("--no-check", "Deploy without running the file.", "check"),
+)

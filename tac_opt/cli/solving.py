@@ -53,7 +53,7 @@ class _Outputs(NamedTuple):
 @click.argument("model")
 @flags.solving
 @flags.outputs
-@flags.no_check
+@flags.without_a_target
 def solve(model: str, **options: Any) -> None:
     """Place the ops, and compare with the baselines."""
     _solve_and_report(model, options, None)
@@ -64,7 +64,7 @@ def solve(model: str, **options: Any) -> None:
 @option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True)
 @flags.solving
 @flags.outputs
-@flags.no_check
+@flags.without_a_target
 def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
     """Say why ops are where they are, and what would help most."""
     _solve_and_report(model, options, ops)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from tac_opt.backends.app_code import app_lines
 from tac_opt.backends.compiler import CompileError, Compiler, Toolchain
 from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
 from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, Runtime, micro_lines
-from tac_opt.base import InputError, PathLike, reporting
+from tac_opt.base import InfeasibleError, InputError, PathLike, reporting
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.files import atomic_file, real_path, spooled
 from tac_opt.base.isolation import NativeError
@@ -26,6 +26,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.model import Buffer, Model
+from tac_opt.planner.growth import is_unchanged
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.fleet import Ask
 from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
@@ -108,12 +109,18 @@ def deploy(
     with reporting(path, "write"), tempfile.TemporaryDirectory() as folder:
         bare = Path(folder, "deployed.tflite")
         compilation = compile_file(outcome, deployed_model(outcome), bare) if compiled else None
-        write_deployed(outcome, path, bare if compilation else checked)
+        written = bare if compilation else checked
+        if request.most_bytes is not None:
+            written = _within_limit(
+                outcome, written, Path(folder, "limited.tflite"), bool(compilation)
+            )
+        write_deployed(outcome, path, written)
     plan.deploy = Deployment(
         file=encodable(os.fspath(path)),
         accelerators=file.asked_for,
         gpu_precision=outcome.gpu_precision,
-        runtimes=list(request.runtimes),
+        runtimes=[*dict.fromkeys([*(member.runtime for member in plan.fleet), *request.runtimes])],
+        growth=outcome.found.growth,
         cost_of_one_file=extra_cost,
         marks=file.marks,
         size=Path(path).stat().st_size,
@@ -127,6 +134,25 @@ def deploy(
         plan.notes.append("The plan uses no NPU, so there was nothing to compile.")
     plan.warnings += _warnings(outcome, compiled)
     return plan.deploy
+
+
+def _within_limit(outcome: Outcome, written: Path | None, spare: Path, is_compiled: bool) -> Path:
+    """The bare model. The search knows neither a compiled file's size, nor that the input's own
+    graph may take a few more bytes when it is written again."""
+    request = outcome.instance.request
+    assert request.source is not None
+    assert request.most_bytes is not None
+    if written is None:
+        write_deployed(outcome, written := spare)
+    if (size := written.stat().st_size) <= request.most_bytes:
+        return written
+    if is_compiled or not is_unchanged(outcome.found):
+        raise InfeasibleError(
+            f"--max-growth: nothing was written: the file has {size:,} bytes, and the limit is "
+            f"{request.most_bytes:,}"
+        )
+    spare.write_bytes(request.source.data)
+    return spare
 
 
 def write_deployed(outcome: Outcome, path: PathLike, bare: Path | None = None) -> None:
@@ -185,10 +211,12 @@ def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None)
     if MICRO in request.loaders.planned:
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
-    asks = [
+    asks: Sequence[Ask] = outcome.plan.fleet or [
         Ask(
             profile=outcome.plan.profile,
             runtime=runtime.name,
+            platform=request.profile.platform,
+            socs=request.profile.socs,
             accelerators=[
                 kind
                 for kind in file.asked_for

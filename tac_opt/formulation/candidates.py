@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from tac_opt.formulation.boundaries import STORED, WIDENED, Site
 from tac_opt.formulation.cost_sources import CostSource, cost_sources
 from tac_opt.formulation.recipes import Recipe, best_recipe
 from tac_opt.formulation.request import Faults, Request
+from tac_opt.formulation.sharing import SharedDevice
 from tac_opt.graph.dataflow import host_only_reason
-from tac_opt.graph.op_signature import op_signature
 from tac_opt.hardwares.compiled import compiled_for
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware, estimate
@@ -22,7 +22,6 @@ from tac_opt.placement import CPU, round_price
 from tac_opt.schemas.costs import OpCost
 from tac_opt.transforms.precision.narrow import NARROW_DTYPES, Narrower
 from tac_opt.transforms.precision.widen import can_widen, widen
-from tac_opt.transforms.rewrite import Rewrite
 
 _MOST_SITES = 62  # sets of them are bit masks
 _INFERENCE_TYPES = {"float32": FLOAT, "int8": INT8, "int16": INT16}
@@ -66,6 +65,7 @@ class OpCandidates:
     inference_type: str  # as stored
     is_fixed: bool  # no change to a profile's op support could move it
     no_kernel: Refusal | None = None  # TFLite Micro's, if the op is there for want of a place
+    is_typical: bool = False  # it holds for every op like it, in any form of the graph
 
     def cheapest_on(self, device: int) -> Candidate | None:
         there = (candidate for site, candidate in self.by_site.items() if site.device == device)
@@ -111,19 +111,26 @@ def list_candidates(
     """Every op's candidates. The devices are not asked again about the `known` ops."""
     rows: dict[Hashable, int] = {}
     distinct: list[OpCandidates] = []
-    op_rows, sources = [], cost_sources(request)
+    op_rows, sources, typical = [], cost_sources(request), request.memo.typical
+    alike = {typical(op): offered for op, offered in known.items() if offered.is_typical}
     for number, op in enumerate(ops):
         is_unique = number in measured or number in faults or narrower is not None
-        op_rows.append(rows.setdefault(number if is_unique else op_signature(op), len(rows)))
+        op_rows.append(rows.setdefault(number if is_unique else typical(op), len(rows)))
         if op_rows[-1] == len(distinct):
             entries, its = measured.get(number, {}), sources
             if number in faults:
                 its = [replace(s, faults=faults[number].get(n, {})) for n, s in enumerate(sources)]
-            distinct.append(known.get(op) or _ask_devices(op, request, its, narrower, entries))
+            offered = known.get(op) or (None if is_unique else alike.get(typical(op)))
+            if offered is None:
+                offered = _ask_devices(
+                    op if is_unique else typical(op), request, its, narrower, entries
+                )
+                offered = replace(offered, is_typical=not is_unique)
+            distinct.append(offered)
 
     stored = [Site(device) for device in range(len(request.devices))]
-    offered = {site for candidates in distinct for site in candidates.by_site}
-    sites = stored + sorted(offered.difference(stored))
+    all_sites = {site for candidates in distinct for site in candidates.by_site}
+    sites = stored + sorted(all_sites.difference(stored))
     if len(sites) > _MOST_SITES:
         raise InputError(
             f"ops can run in {len(sites)} ways, by device and type, and the limit is "
@@ -161,13 +168,12 @@ def _ask_devices(
         if number in request.failures:
             refusals[number] = request.failures[number]
             continue
-        rewrites = (request.rewrites or {}).get(number, [])
         for dtype, ops in retyped.items():
             site = Site(number, dtype)
             takes_dtype = device.widens(op) if dtype == WIDENED else device.narrows(op, dtype)
             if dtype == STORED or takes_dtype or site in measured:
                 form = [op] if dtype == WIDENED and device.dequantizes else ops
-                answer = _ask(source, site, stored_type, form, rewrites, measured.get(site))
+                answer = _ask(source, site, stored_type, form, request, measured.get(site))
                 if isinstance(answer, Candidate):
                     by_site |= {way.site: way for way in _forms(answer, device, request)}
                 elif dtype != "int16" or number not in refusals:
@@ -190,6 +196,8 @@ def _forms(cheapest: Candidate, device: Hardware, request: Request) -> list[Cand
     if cheapest.recipe is None or cheapest.plain_cost == math.inf:
         return [cheapest]
     is_limited = device.counts_weights or device.caps_sizes
+    if request.most_weight_bytes is not None:  # what other phones need stays, unless it is large
+        is_limited |= cheapest.recipe.retypes or not request.sharers
     if not (is_limited or (cheapest.recipe.changes_numbers and request.precision)):
         return [cheapest]
     return [
@@ -246,28 +254,43 @@ def _ask(
     site: Site,
     stored_type: str,
     ops: list[Op],
-    rewrites: list[Rewrite],
+    request: Request,
     measured: OpCost | None,
 ) -> Candidate | Refusal:
     """What was measured, support included, overrides the profile."""
     device, (written, *requantizing) = source.device, ops
     dequantized = site.dtype == WIDENED and device.dequantizes
-    as_run = device.as_computed if dequantized else lambda op: op
+    as_run = source.answers.verdicts.as_computed if dequantized else lambda op: op
     running = _INFERENCE_TYPES.get(site.dtype, stored_type)
     candidate = partial(Candidate, site, running, dequantized=dequantized)
     extras = [source.answer(extra) for extra in requantizing]
     if refusal := next((extra.refusal for extra in extras if extra.refusal), None):
         return refusal
 
+    must_run = device.is_cpu and not device.is_micro and site.dtype == STORED
+    answer = source.answer(as_run(written), measured, must_run)
+    rewrites, expansions = (request.rewrites or {}).get(site.device, []), request.memo.expansions
+    if request.sharers:
+        shared = SharedDevice(request.sharers, site.device, expansions)
+        added = sum(map(shared.price, requantizing))
+        plain = math.inf if answer.refusal else round_price(shared.price(written) + added)
+
+        def is_taken(part: Op) -> bool:
+            return not source.answer(as_run(part), must_run=must_run).refusal
+
+        if recipe := shared.best_recipe(written, is_taken, rewrites):
+            cost = round_price(shared.price(written, recipe) + added)
+            return _retyping(candidate(cost, plain, recipe))
+        return answer.refusal or candidate(plain, plain)
+
     scale = device.op_scale(written) * source.slowdown
 
     def price(cost: float) -> float:
         return round_price((cost + sum(e.cost for e in extras)) * scale)
 
-    must_run = device.is_cpu and not device.is_micro and site.dtype == STORED
-    answer = source.answer(as_run(written), measured, must_run)
     plain = math.inf if answer.refusal else price(answer.cost)
 
+    @cache
     def part_cost(part: Op) -> float:
         """The rules do not speak for a real tool that has refused the op."""
         part_answer = source.answer(as_run(part))
@@ -276,11 +299,15 @@ def _ask(
     # An estimate for a rewritten form cannot fairly compete with what a real tool has taken.
     # A CPU's rewrites only stand in for kernels that it lacks.
     if rewrites and (answer.refusal or not (answer.is_real or device.is_cpu)):
-        recipe = best_recipe(written, part_cost, [r for r in rewrites if not r.retypes])
+        recipe = best_recipe(written, part_cost, [r for r in rewrites if not r.retypes], expansions)
         if recipe is None and answer.refusal:  # a last resort, since the file grows
-            recipe = best_recipe(written, part_cost, rewrites)
+            recipe = best_recipe(written, part_cost, rewrites, expansions)
         if recipe is not None and price(recipe.cost) < plain:
             is_timed = answer.is_real and source.times_forms
-            rewritten = candidate(price(recipe.cost), plain, recipe, measured=is_timed)
-            return replace(rewritten, inference_type=FLOAT) if recipe.retypes else rewritten
+            return _retyping(candidate(price(recipe.cost), plain, recipe, measured=is_timed))
     return answer.refusal or candidate(plain, plain, measured=answer.is_timed)
+
+
+def _retyping(rewritten: Candidate) -> Candidate:
+    assert rewritten.recipe is not None
+    return replace(rewritten, inference_type=FLOAT) if rewritten.recipe.retypes else rewritten

@@ -18,7 +18,15 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.micro_arena import lasting_bytes, least_micro_bytes
 from tac_opt.hardwares.scratch import lasting_scratch, passing_scratch
 from tac_opt.model import Op, Tensor
-from tac_opt.placement import PartitionSize, Streaming, Term, WeightMemory, Weights, round_price
+from tac_opt.placement import (
+    Budget,
+    PartitionSize,
+    Streaming,
+    Term,
+    WeightMemory,
+    Weights,
+    round_price,
+)
 from tac_opt.placement.weights import Item
 from tac_opt.transforms.cleanup import Form
 from tac_opt.transforms.precision.narrow import Narrower
@@ -56,7 +64,7 @@ class Capacity:
         """That on bytes holds only lower bounds, until `lowering` gives it a `measure`."""
         if not self.device.caps_sizes:
             return
-        spec, written = self.device.spec, dict(self._written())
+        spec, written = self.device.spec, dict(self.written())
         if (cost := spec.max_partition_cost) is not None:
             factor = 10.0 ** (_COST_DIGITS - math.ceil(math.log10(max(cost, 1))))
             steps = {use: round(self.table.at(*use).cost * factor) for use in written}
@@ -98,7 +106,7 @@ class Capacity:
             rest[use] = shared + max(map(least, ops))
         return unshared, rest
 
-    def _written(self) -> Iterator[tuple[Use, list[Op]]]:
+    def written(self) -> Iterator[tuple[Use, list[Op]]]:
         """Builds every candidate's ops as the export does, so that the same buffers are shared."""
         floats, table = FloatCopies(), self.table
         for number, op in enumerate(self.form.flow.ops):
@@ -110,7 +118,7 @@ class Capacity:
     def _constants(self) -> Iterable[Item]:
         """A buffer counts once for each subgraph that reads it."""
         places, items = self.form.flow.places(), dict[Hashable, Item]()
-        for use, ops in self._written():
+        for use, ops in self.written():
             subgraph, _ = places[use[0]]
             for key, size in _buffers(ops).items():
                 items.setdefault((subgraph, key), Item(size, [])).uses.append(use)
@@ -125,6 +133,22 @@ class Capacity:
             if nbytes and ops and sites[site].device == self.number:
                 use = (int(flow.producers[activation]), site)
                 yield Item(nbytes, [use], tuple(product(ops, twins(sites, site))))
+
+
+def weight_budget(capacities: Sequence[Capacity], most: int) -> Budget:
+    """On the weights of a file, which holds each buffer once, whichever devices read it."""
+    sizes, uses = dict[Hashable, int](), dict[Hashable, list[Use]]()
+    for use, ops in (each for capacity in capacities for each in capacity.written()):
+        for key, size in _buffers(ops).items():
+            sizes[key] = size
+            uses.setdefault(key, []).append(use)
+    ways, items = np.isfinite(capacities[0].table.costs).sum(axis=1), []
+    for key, size in sizes.items():
+        if any(count == ways[op] for op, count in Counter(op for op, _ in uses[key]).items()):
+            most -= size  # that op needs it at every site
+        else:
+            items.append((size, uses[key]))
+    return Budget("the limit on the file's growth", None, most, items)
 
 
 def memory_name(device: Hardware) -> str:

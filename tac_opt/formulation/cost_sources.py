@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from tac_opt.formulation.answers import Answers
 from tac_opt.formulation.cost_file import MEASURE_AGAIN
 from tac_opt.formulation.float16 import IN_FLOAT16
 from tac_opt.formulation.request import Request
 from tac_opt.graph.op_signature import form_key
 from tac_opt.hardwares.conditions import Refusal
-from tac_opt.hardwares.hardware import Hardware, estimate
+from tac_opt.hardwares.hardware import Hardware
 from tac_opt.model import Op
 from tac_opt.schemas.costs import FormCost, OpCost
 
@@ -27,10 +28,14 @@ class Answer(NamedTuple):
 class CostSource:
     """Speaks for one device."""
 
-    device: Hardware
+    answers: Answers
     forms: Mapping[str, FormCost]
     faults: Mapping[str | None, Refusal] = field(default_factory=dict)  # of the op at hand
     slowdown: float = 1.0  # for its precision
+
+    @property
+    def device(self) -> Hardware:
+        return self.answers.device
 
     @cached_property
     def times_forms(self) -> bool:
@@ -38,34 +43,35 @@ class CostSource:
 
     def answer(self, op: Op, measured: OpCost | None = None, must_run: bool = False) -> Answer:
         """`measured` is the cost file's entry for this very op."""
+        verdicts = self.answers.verdicts
         if self.faults and not must_run:
-            computed = self.device.as_computed(op)
+            computed = verdicts.as_computed(op)
             is_float = any(tensor.dtype == "float32" for tensor in computed.tensors)
             keys = [None, form_key(computed), *[IN_FLOAT16] * is_float]
             if seen := next(filter(None, map(self.faults.get, keys)), None):
                 return Answer(math.inf, seen)
         # What was measured elsewhere adds no kernel to TFLite Micro.
-        if self.device.is_micro and not must_run and (lack := self.device.refusal(op)):
+        if self.device.is_micro and not must_run and (lack := verdicts.refusal(op)):
             return Answer(math.inf, lack)
         real = measured or (self.forms.get(form_key(op)) if self.forms else None)
         if not must_run:
             if real and real.refusal is not None:
                 return Answer(math.inf, Refusal(real.refusal, MEASURE_AGAIN), is_real=True)
             # Measuring tells whether an op compiles, not whether its result is right.
-            if (refusal := self.device.refusal(op)) and (real is None or refusal.is_fault):
+            if (refusal := verdicts.refusal(op)) and (real is None or refusal.is_fault):
                 return Answer(math.inf, refusal)
         if real is not None and real.us is not None:
             return Answer(real.us, is_real=True, is_timed=True)
-        return Answer(estimate(op, self.device), is_real=real is not None)
+        return Answer(self.answers.estimate(op), is_real=real is not None)
 
 
 def cost_sources(request: Request) -> list[CostSource]:
     """One for each of the request's devices."""
-    costs, float16, sources = request.device_costs, request.float16, []
-    slowed = float16.switchable if float16 and request.gpu_precision == "float32" else ()
+    sources = []
     for number, device in enumerate(request.devices):
-        listed = costs.get(device.kind)
-        is_slowed = number in slowed and not (listed and listed.source.endswith("float32"))
-        slowdown = device.spec.float32_slowdown if is_slowed else 1
-        sources.append(CostSource(device, listed.forms if listed else {}, slowdown=slowdown))
+        listed = request.device_costs.get(device.kind)
+        is_timed_so = listed is not None and listed.source.endswith("float32")
+        slowdown = 1 if is_timed_so else request.slowdown(number, device)
+        forms = listed.forms if listed else {}
+        sources.append(CostSource(request.memo.answers(device), forms, slowdown=slowdown))
     return sources

@@ -16,7 +16,7 @@ from tac_opt.hardwares.conditions import Refusal
 from tac_opt.runtime.samples import load_samples
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.precision import GpuPrecision, RiskKind
-from tac_opt.schemas.settings import Settings, asked_precision
+from tac_opt.schemas.settings import Settings, asked_precision, is_one_file
 from tac_opt.transforms.cleanup import Form
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def find_float16(
     samples = [*_samples(settings, forms)]
     offered = {n: backend.precisions for n, backend in steered_devices(devices).items()}
     halving = frozenset(n for n, precisions in offered.items() if "float16" in precisions)
-    is_wanted = asked or settings.get("deploy") is not None or settings.get("inputs") is not None
+    is_wanted = asked or is_one_file(settings) or settings.get("inputs") is not None
     if not (is_wanted and halving) or LITERT_LM in loaders.planned:  # which picks its own
         return None
     rigid = next((runtime for runtime in loaders.planned if not runtime.sets_precision), None)

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from tac_opt.backends.claims import takes
 from tac_opt.backends.registry import backend_of
 from tac_opt.base import Array, Clock, TacOptError
 from tac_opt.base.isolation import run_isolated
+from tac_opt.formulation.answers import Memo, Verdicts
 from tac_opt.formulation.resizes import Resizes, Sizing, find_resizes
 from tac_opt.formulation.run_limits import memory_to_run, too_costly_to_run
 from tac_opt.graph.dataflow import Dataflow
@@ -28,23 +30,24 @@ _LEAST_FOLDING_SECONDS = 2  # so that `--time-limit 0` still folds everyday cons
 
 @dataclass(frozen=True)
 class _Limits:
-    device: Hardware
+    """Those of several devices together."""
 
-    @property
-    def rewrites(self) -> list[str]:
-        return self.device.spec.rewrites
+    rules: frozenset[Verdicts]
+    rewrites: frozenset[str]
 
     def refuses(self, op: Op) -> bool:
-        return self.device.refusal(self.device.as_computed(op)) is not None
+        return not all(takes(verdicts.device, op) for verdicts in self.rules)
 
     def rank_limit(self, op: Op) -> int | None:
-        return self.device.rank_limit(op)
+        limits = (verdicts.device.rank_limit(op) for verdicts in self.rules)
+        return min((limit for limit in limits if limit is not None), default=None)
 
 
 class Findings:
-    """What LiteRT said about one model, so that no question is asked twice."""
+    """What LiteRT and the devices said about one model, so that no question is asked twice."""
 
     def __init__(self, clock: Clock | None = None) -> None:
+        self.memo = Memo()
         self._clock = clock or Clock()
         self._values: dict[bytes, list[Array] | None] = {}
         self._wasted = 0.0
@@ -81,6 +84,7 @@ class Forms:
     findings: Findings = field(default_factory=Findings)
     survey: "Survey | None" = None  # which repairs the forms for the `halving` devices
     halving: frozenset[int] = frozenset()
+    riders: Sequence[Hardware] = ()  # other phones' accelerators, which each fitted form suits too
     _made: dict[Hashable, Form] = field(default_factory=dict)
 
     @property
@@ -90,14 +94,18 @@ class Forms:
     def get(self, fitted_to: int | None, protected: Collection[int] = ()) -> Form:
         """The cleaned-up graph, for the device that it is `fitted_to`, if any."""
         overflowing, kept = self.overflowing.get(fitted_to, frozenset()), self.kept.union(protected)
-        repair = None
-        if self.survey and fitted_to is not None and fitted_to in self.halving:
-            is_staged = backend_of(self.devices[fitted_to]).sums_in_float16
+        is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
+        is_fitted = fitted_to is not None or is_micro
+        fitted = [self.devices[fitted_to or 0], *self.riders] if is_fitted else []
+        halving = {backend_of(self.devices[number]) for number in self.halving}
+        repair, backends = None, halving.intersection(map(backend_of, fitted))
+        if self.survey and backends and (fitted_to in self.halving or self.riders):
+            is_staged = any(backend.sums_in_float16 for backend in backends)
             repair = self.survey.repair_and_stage if is_staged else self.survey.repair
-        if (key := (fitted_to, kept, overflowing, self.sizing, repair)) not in self._made:
-            is_micro = any(cpu.is_micro for cpu in self.devices[:1])  # that CPU refuses ops too
-            is_fitted = fitted_to is not None or is_micro
-            limits = _Limits(self.devices[fitted_to or 0]) if is_fitted else None
+        rules = frozenset(self.findings.memo.answers(device).verdicts for device in fitted)
+        rewrites = frozenset(name for device in fitted for name in device.spec.rewrites)
+        limits = _Limits(rules, rewrites) if rules else None
+        if (key := (limits, kept, overflowing, self.sizing, repair)) not in self._made:
             flow = self.sizing.flow if self.sizing else self.flow
             frozen = self.sizing.frozen if self.sizing else {}
             evaluate = self.findings.constants

@@ -11,7 +11,7 @@ from tac_opt.backends.registry import steered_devices
 from tac_opt.base import Array, shorten
 from tac_opt.formulation.boundaries import Site, price_boundaries, repeated
 from tac_opt.formulation.candidates import CandidateTable, OpCandidates, list_candidates
-from tac_opt.formulation.capacities import Capacity
+from tac_opt.formulation.capacities import Capacity, weight_budget
 from tac_opt.formulation.clamps import list_clamps
 from tac_opt.formulation.constraints.rules import CustomOptions, Rule, allowed_devices
 from tac_opt.formulation.float16 import IN_FLOAT16, float16_refusals
@@ -98,18 +98,18 @@ def formulate(
     if request.rewrites is None:
         return formulate_as_stored(request, known)
     form = request.forms.get(fitted_to, custom_options(request.rules))
-    return _price(request, form, known, fitted_to)
+    return price_form(request, form, known, fitted_to)
 
 
 def formulate_as_stored(request: Request, known: Known = NOTHING_KNOWN) -> Instance:
     """The instance that other tools see."""
-    return _price(request, Form(request.flow, OpMap.identity(request.flow)), known, None)
+    return price_form(request, Form(request.flow, OpMap.identity(request.flow)), known, None)
 
 
 def with_devices(instance: Instance, devices: list[Hardware]) -> Instance:
     """The same graph, at other prices."""
     request, form = replace(instance.request, devices=devices), Form(instance.flow, instance.op_map)
-    return _price(request, form, NOTHING_KNOWN, instance.fitted_to)
+    return price_form(request, form, NOTHING_KNOWN, instance.fitted_to)
 
 
 def for_separate_files(instance: Instance) -> Instance:
@@ -135,14 +135,15 @@ def form_that_allows(whole: Instance, allowed: Array, known: Known) -> Instance:
             break
         protected.update(last.values())
         form = request.forms.get(whole.fitted_to, protected)
-    return whole if op_map is whole.op_map else _price(request, form, known, whole.fitted_to)
+    return whole if op_map is whole.op_map else price_form(request, form, known, whole.fitted_to)
 
 
-def _price(request: Request, form: Form, known: Known, fitted_to: int | None) -> Instance:
+def price_form(request: Request, form: Form, known: Known, fitted_to: int | None) -> Instance:
+    """Any form of the request's graph."""
     flow, op_map = form
-    rules = [_renumbered(rule, op_map) for rule in request.rules]
+    rules = [renumbered(rule, op_map) for rule in request.rules]
     narrower = _narrower(request, form)
-    measured, faults = _measured(request, form), _faults(request, form)
+    measured, faults = _measured(request, form), faults_in(request, form)
     table = list_candidates(flow.ops, request, narrower, measured, faults, known)
     runs = runs_in(request, form)
     costs, plain_costs = (repeated(c, flow.by_op(runs)) for c in (table.costs, table.plain_costs))
@@ -184,6 +185,8 @@ def _terms(
     capacities = [Capacity(form, table, narrower, d, n) for n, d in enumerate(devices)]
     yield from (term for capacity in capacities for term in capacity.weight_terms(clamps))
     yield from (cap for capacity in capacities for cap in capacity.size_caps(devices[CPU].is_micro))
+    if request.most_weight_bytes is not None:
+        yield weight_budget(capacities, request.most_weight_bytes)
     if request.throughput is not None:
         yield from _shared_state(flow, table)
 
@@ -228,7 +231,8 @@ def custom_options(rules: list[Rule]) -> dict[int, CustomOptions]:
     return {op: rule.custom_options for rule in rules if rule.custom_options for op in rule.held}
 
 
-def _renumbered(rule: Rule, op_map: OpMap) -> Rule:
+def renumbered(rule: Rule, op_map: OpMap) -> Rule:
+    """For the ops of a form."""
     parts = (part for op in rule.held for part in op_map.parts(op) or [op_map.carriers[op]])
     return replace(rule, selected=list(dict.fromkeys(parts)), overruled=[], joined=[])
 
@@ -247,7 +251,7 @@ def _measured(request: Request, form: Form) -> dict[int, dict[Site, OpCost]]:
     return kept
 
 
-def _faults(request: Request, form: Form) -> dict[int, Faults]:
+def faults_in(request: Request, form: Form) -> dict[int, Faults]:
     """An op's faults hold for each of its parts."""
     by_part, op_map = dict[int, Faults](), form.op_map
     for op, faults in request.faults.items():

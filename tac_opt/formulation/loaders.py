@@ -6,6 +6,7 @@ from dataclasses import replace
 from tac_opt.backends.registry import mark_kinds, steered_devices
 from tac_opt.backends.runtimes import (
     COMPILED_MODEL,
+    INTERPRETER,
     LITERT_LM,
     MEDIAPIPE,
     MICRO,
@@ -68,6 +69,12 @@ def _implied(
         return Loaders((MEDIAPIPE,))
     is_possible = is_task or _MEDIAPIPE_RECORD in records
     return Loaders((COMPILED_MODEL,), (MEDIAPIPE,) * is_possible)
+
+
+def on_ios(loaders: Loaders) -> Loaders:
+    """Its apps load a bare model with the Interpreter."""
+    planned = (INTERPRETER if each is COMPILED_MODEL else each for each in loaders.planned)
+    return replace(loaders, planned=(*dict.fromkeys(planned),))
 
 
 def _named(given: str | Iterable[str]) -> tuple[Runtime, ...]:

@@ -1,11 +1,13 @@
 """The cheapest form in which a device can run an op, over all chains of its rewrites."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tac_opt.backends.language_models import is_kept
 from tac_opt.base import InputError
+from tac_opt.graph.op_signature import op_signature
 from tac_opt.model import Op
 from tac_opt.tflite.schema import OP_CODES
 from tac_opt.transforms.rewrite import Rewrite
@@ -49,24 +51,62 @@ class Recipe:
         return [new for built, part in pairs for new in (part.apply(built) if part else [built])]
 
 
+class Expansions:
+    """What rewrites make of ops. Alike ops are expanded once, whichever devices ask."""
+
+    def __init__(self) -> None:
+        self._by_signature: dict[Hashable, Op] = {}
+        self._parts: dict[tuple[Op, type[Rewrite]], list[Op] | None] = {}
+        self.typical = cache(self._typical)
+
+    def of(self, op: Op, rewrites: Sequence[Rewrite]) -> Iterator[tuple[Rewrite, list[Op]]]:
+        """Each rewrite that applies, with the `typical` ops for those that it builds."""
+        op, kind = self.typical(op), op.kind
+        for rewrite in [rewrite for rewrite in rewrites if kind in rewrite.op_types]:
+            if (key := (op, type(rewrite))) not in self._parts:
+                fits = applies(rewrite, op)
+                self._parts[key] = [*map(self.typical, rewrite.build(op))] if fits else None
+            if (parts := self._parts[key]) is not None:
+                yield rewrite, parts
+
+    def parts(self, op: Op, recipe: Recipe | None) -> list[Op]:
+        """The `typical` ops for those that a recipe leaves of the op."""
+        if recipe is None:
+            return [self.typical(op)]
+        ((_, built),) = self.of(op, [recipe.rewrite])
+        pairs = zip(built, recipe.parts, strict=True)
+        return [leaf for part, inner in pairs for leaf in self.parts(part, inner)]
+
+    def _typical(self, op: Op) -> Op:
+        """The first op like it. Some devices trust the input's ops more than added ones."""
+        return self._by_signature.setdefault((op_signature(op), op.index < 0), op)
+
+
 def best_recipe(
-    op: Op, price: Callable[[Op], float], rewrites: Sequence[Rewrite], depth: int = MAX_DEPTH
+    op: Op,
+    price: Callable[[Op], float],
+    rewrites: Sequence[Rewrite],
+    expansions: Expansions | None = None,
 ) -> Recipe | None:
     """The cheapest form with at least one rewrite. A refused op has an infinite `price`."""
-    best = None
-    for rewrite in rewrites if depth else ():
-        if not applies(rewrite, op):
-            continue
-        parts, costs = [], []
-        for part in rewrite.build(op):
-            plain, inner = price(part), best_recipe(part, price, rewrites, depth - 1)
-            parts.append(inner if inner and inner.cost < plain else None)
-            costs.append(min(plain, inner.cost) if inner else plain)
-            if costs[-1] == math.inf:
-                break
-        if (cost := math.fsum(costs)) < (best.cost if best else math.inf):
-            best = Recipe(rewrite, tuple(parts), cost)
-    return best
+    expanded = expansions or Expansions()
+
+    @cache
+    def best_of(op: Op, depth: int) -> Recipe | None:
+        best = None
+        for rewrite, built in expanded.of(op, rewrites) if depth else ():
+            parts, costs = [], []
+            for part in built:
+                plain, inner = price(part), best_of(part, depth - 1)
+                parts.append(inner if inner and inner.cost < plain else None)
+                costs.append(min(plain, inner.cost) if inner else plain)
+                if costs[-1] == math.inf:
+                    break
+            if (cost := math.fsum(costs)) < (best.cost if best else math.inf):
+                best = Recipe(rewrite, tuple(parts), cost)
+        return best
+
+    return best_of(op, MAX_DEPTH)
 
 
 def applies(rewrite: Rewrite, op: Op) -> bool:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from tac_opt.backends.language_models import keep_ops
 from tac_opt.backends.registry import backend_of
-from tac_opt.backends.runtimes import LITERT_LM, MEDIAPIPE, Loaders
+from tac_opt.backends.runtimes import LITERT_LM, MEDIAPIPE, MICRO, Loaders
 from tac_opt.base import Clock, InputError, PathLike, suggest
 from tac_opt.base.text import encodable
+from tac_opt.formulation.answers import Memo
 from tac_opt.formulation.constraints.loading import read_rules, rule_warnings
 from tac_opt.formulation.constraints.rules import Rule
 from tac_opt.formulation.cost_file import (
@@ -20,21 +21,29 @@ from tac_opt.formulation.cost_file import (
     check_profile,
     listed_faults,
     load_costs,
-    model_failures,
     numbered,
     other_chips,
     tied_to_ops,
 )
+from tac_opt.formulation.devices import at_threads, capped, offered_rewrites, ruled_out
+from tac_opt.formulation.fleet import (
+    Fleet,
+    Phone,
+    common_profile,
+    fleet_runtimes,
+    list_members,
+    read_phones,
+    roles,
+)
 from tac_opt.formulation.float16 import Float16, find_float16
 from tac_opt.formulation.forms import Findings, Forms
-from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, unused_accelerators
+from tac_opt.formulation.loaders import allowed_marks, as_loaded, find_loaders, on_ios
 from tac_opt.formulation.narrowing import Precision, calibrate
-from tac_opt.formulation.resizes import placeholder_obstacles
+from tac_opt.formulation.sharing import Sharer
 from tac_opt.graph.dataflow import Dataflow, trace
 from tac_opt.graph.entry_points import only_signature
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.hardware import Hardware
-from tac_opt.hardwares.plugins import find_rewrite
 from tac_opt.hardwares.profile import Profile, find_devices, load_profile
 from tac_opt.hardwares.spec import HOST
 from tac_opt.model import Model
@@ -51,6 +60,7 @@ from tac_opt.schemas.settings import (
     Settings,
     checked_error,
     device_names,
+    is_one_file,
     profile_name,
 )
 from tac_opt.tflite.containers.opening import Located, locate_model
@@ -59,6 +69,8 @@ from tac_opt.transforms.rewrite import Rewrite
 if TYPE_CHECKING:
     from tac_opt.float16.verdict import Verdict
     from tac_opt.runtime.calibration import Calibration
+
+_FLEET_GROWTH, _FLEET_ALLOWANCE = 1.25, 1_000_000  # bytes
 
 Faults = dict[int, dict[str | None, Refusal]]  # of one op: by device, and by `OpFault.form`
 
@@ -89,12 +101,28 @@ class Request:
     warnings: list[str]
     float16: Float16 | None = None
     gpu_precision: GpuPrecision = "float16"  # at which it is priced
+    threads_are_fixed: bool = False  # by the user
+    most_bytes: int | None = None  # of the file's model
+    most_weight_bytes: int | None = None  # what the search allows, to keep within that
+    fleet: Fleet | None = None  # then the devices only name those that its phones have
+    sharers: tuple[Sharer, ...] = ()  # whose prices replace the devices' own
+
+    @property
+    def memo(self) -> Memo:
+        return self.forms.findings.memo
 
     @property
     def halving(self) -> frozenset[int]:
         """The devices that compute floats in float16, if the plan must mind that."""
         devices = self.float16.devices(self.gpu_precision) if self.float16 else frozenset()
         return devices - self.failures.keys()
+
+    def slowdown(self, number: int, device: Hardware) -> float:
+        """What the request's precision does to the op prices of a device in that place."""
+        is_switched = self.float16 is not None and number in self.float16.switchable
+        return (
+            device.spec.float32_slowdown if is_switched and self.gpu_precision == "float32" else 1
+        )
 
     def float16_verdict(self, device: int) -> Verdict:
         """The first one runs the model."""
@@ -103,7 +131,7 @@ class Request:
         return self.float16.survey.verdict(self.rewrites is not None, sums)
 
     def float16_matters(self) -> bool:
-        """Whether it changes anything for the `halving` devices."""
+        """Whether it changes anything for the `halving` devices, if there are any."""
         # A verdict with sums in float16 mostly holds for other devices too.
         order = sorted(self.halving, key=lambda n: not backend_of(self.devices[n]).sums_in_float16)
         return any([self.float16_verdict(device).matters for device in order])  # noqa: C419
@@ -161,11 +189,46 @@ def load_request(path: PathLike, settings: Settings, clock: Clock | None = None)
                 f"({costs.input_shapes or 'the stored ones'}); measure again with --input-shape"
             )
         shapes = costs.input_shapes
-    profile = _profile(settings, costs)
+    phones = read_phones(settings)
+    profile = common_profile(phones) if phones else _profile(settings, costs)
     model = read_sized_model(path, shapes, clock, profile.conventions.trusts_stored_shapes)
-    is_for_app = settings.get("deploy") is not None or settings.get("runtime")
-    source = locate_model(path) if is_for_app else None
-    return make_request(model, Path(path).name, settings, costs, clock, source, profile)
+    source = locate_model(path) if is_one_file(settings) or settings.get("runtime") else None
+    request = make_request(model, Path(path).name, settings, costs, clock, source, profile)
+    request = _with_fleet(request, phones, settings) if phones else request
+    return replace(request, most_bytes=_most_bytes(request, settings.get("max_growth")))
+
+
+def _with_fleet(request: Request, phones: list[Phone], settings: Settings) -> Request:
+    """The built-in mix yields to a call that needs an NPU or a microcontroller."""
+    npu = roles(request.devices).get("NPU", -1)
+    needs_npu = request.io_device == npu or any(rule.devices == {npu} for rule in request.rules)
+    is_micro = MICRO in request.loaders.planned
+    if settings.get("fleet") is None and (needs_npu or is_micro or request.throughput):
+        return request
+    if is_micro or request.throughput:
+        flag = "--runtime micro" if is_micro else "--objective throughput"
+        raise InputError(f"{flag} is for one device, and --fleet for several; use --profile")
+    loaders = fleet_runtimes(request.loaders, settings, needs_npu)
+    ops = [*map(request.memo.typical, request.flow.ops)]
+    members = list_members(phones, loaders, settings, request.flow.model, ops)
+    fleet = Fleet(members, settings | Settings(keep_types=request.keep_types))
+    return replace(request, loaders=loaders, failures={}, fleet=fleet)
+
+
+def _most_bytes(request: Request, factor: float | None) -> int | None:
+    """What `--max-growth` allows the deployed model, or else a fleet's default."""
+    if factor is not None and not factor >= 1:
+        raise InputError(
+            f"--max-growth: {factor} is not a factor from 1 up; 1.25 allows a quarter more"
+        )
+    if factor is not None and not request.one_file:
+        raise InputError("--max-growth needs --deploy FILE.tflite or --fleet, the file to limit")
+    if request.source is None or not request.one_file:
+        return None
+    size = len(request.source.data)
+    if factor is None:
+        return int(size * _FLEET_GROWTH + _FLEET_ALLOWANCE) if request.fleet else None
+    return int(size * factor) if size * factor < math.inf else None
 
 
 def make_request(
@@ -187,19 +250,20 @@ def make_request(
     calibration, model = _calibrated(model, settings, clock)
     flow = trace(model)
     throughput, devices = _throughput(settings), profile.select(device_names(settings))
-    devices = _capped(devices, settings.get("max_partitions"), throughput is not None)
+    devices = capped(devices, settings.get("max_partitions"), throughput is not None)
+    devices = at_threads(devices, settings, costs)
     rules = read_rules(flow, devices, settings, clock)
     loaders = find_loaders(settings, model, source, devices, rules)
+    if profile.platform == "ios" and not settings.get("runtime"):
+        loaders = on_ios(loaders)
     devices, kept = as_loaded(loaders, devices, model), frozenset[int]()
-    failures = model_failures(model, devices, costs) | unused_accelerators(loaders, devices)
+    failures = ruled_out(model, devices, loaders, costs)
     if calibration and model is not calibration.model:
         _check_new_ports(loaders)
     if LITERT_LM in loaders.planned:
         # It unpacks quantized weights itself, and keeps its cache where the graph runs.
         settings = settings | Settings(keep_types=True, io_device="free")
         kept = keep_ops(flow)
-    else:
-        failures = placeholder_obstacles(model, devices) | failures
     if devices[CPU].is_micro:
         fix_sizes(model, clock)  # it infers no shape
     warnings = rule_warnings(rules, flow)
@@ -218,17 +282,18 @@ def make_request(
         rules=rules,
         io_device=_io_device(settings.get("io_device", HOST), devices),
         keep_types=bool(settings.get("keep_types")),
-        rewrites=_rewrites(devices, settings) if settings.get("rewrites", True) else None,
+        rewrites=offered_rewrites(devices, settings) if settings.get("rewrites", True) else None,
         measured=tied_to_ops(costs, flow, devices, settings.get("costs")) if costs else None,
         failures=failures,
         faults={},
         precision=None,
-        one_file=settings.get("deploy") is not None,
+        one_file=is_one_file(settings),
         loaders=loaders,
         mark_kinds=allowed_marks(loaders),
         presolve=solver == "auto",
         warnings=warnings,
         float16=find_float16(settings, forms, loaders, clock),
+        threads_are_fixed=settings.get("threads") is not None,
     )
     request = with_faults(request, listed_faults(costs), settings.get("costs"))
     if calibration is None:
@@ -259,39 +324,8 @@ def _profile(settings: Settings, costs: Costs | None) -> Profile:
     return profile
 
 
-def _capped(
-    devices: list[Hardware], asked: int | Mapping[str, int] | None, is_stream: bool
-) -> list[Hardware]:
-    """The devices, with `--max-partitions` in place of their own caps. Without either, a further
-    CPU has one partition, and so has every accelerator in a stream."""
-    others = range(CPU + 1, len(devices))
-    uncapped = (n for n in others if devices[n].spec.max_partitions is None)
-    caps = {n: 1 for n in uncapped if is_stream or devices[n].is_cpu}
-    kinds = {device.kind for device in devices}
-    by_name = {} if asked is None else dict(asked) if isinstance(asked, Mapping) else {"*": asked}
-    for name in sorted(by_name, key=lambda name: (name != "*", name.strip().upper() not in kinds)):
-        cap = by_name[name]
-        if not isinstance(cap, int) or cap < 0:
-            raise InputError(f"--max-partitions: {cap!r} is not a whole number from 0 up")
-        chosen = others if name == "*" else find_devices(name, devices, "--max-partitions")
-        if CPU in chosen:
-            raise InputError("--max-partitions: the CPU has no cap; name an accelerator")
-        caps.update(dict.fromkeys(chosen, cap))
-    return [d.with_spec(max_partitions=caps[n]) if n in caps else d for n, d in enumerate(devices)]
-
-
 def _io_device(name: str, devices: list[Hardware]) -> int | None:
     return None if name.lower() == "free" else find_devices(name, devices, "--io-device")[0]
-
-
-def _rewrites(devices: list[Hardware], settings: Settings) -> dict[int, list[Rewrite]]:
-    def is_allowed(rewrite: type[Rewrite]) -> bool:
-        if rewrite.retypes and settings.get("keep_types"):
-            return False
-        return bool(settings.get("lossy_rewrites")) or not rewrite.lossy
-
-    listed = (map(find_rewrite, device.spec.rewrites) for device in devices)
-    return {n: [kind() for kind in kinds if is_allowed(kind)] for n, kinds in enumerate(listed)}
 
 
 def with_faults(

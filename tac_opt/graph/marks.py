@@ -9,6 +9,7 @@ from tac_opt.model import COMPOSITE, Model, Op, Subgraph
 CPU_CALL = "odml.cpu_call"
 UNDELEGATED = "VALIDATION:"  # LiteRT gives no delegate a subgraph whose name starts so
 SHIELD_NAME = f"{UNDELEGATED}tac-opt"
+SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
 MARK_NAME = "mark/"  # how the names of the tensors that marks add begin
 
 

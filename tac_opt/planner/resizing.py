@@ -31,8 +31,8 @@ class OtherSize(NamedTuple):
 
 def search_resizable(request: Request, clock: Clock) -> Found:
     """Like `search`. For one file, it freezes as few sizes as it can without a real loss."""
-    request = _sized(request, None)
-    if not _may_be_resized(request):
+    request = sized(request, None)
+    if not may_be_resized(request):
         return search(request, clock)
     most = request.precision.max_error if request.precision else math.inf
     if most < math.inf and request.forms.resizes.sizings:
@@ -65,7 +65,7 @@ def _least_frozen(recorded: Found, sizings: list[Sizing], clock: Clock) -> Found
     for sizing in sizings:
         share = clock if sizing is sizings[-1] else clock.share(0.5)
         try:
-            found = search(_sized(request, sizing), share)
+            found = search(sized(request, sizing), share)
         except (InfeasibleError, TimeLimitError) as error:
             failures.append(error)
             continue
@@ -85,7 +85,7 @@ def _is_as_good(found: Found, other: Found, leeway: float) -> bool:
     return found.best.total <= other.best.total * (leeway if keeps_gain else 1)
 
 
-def _sized(request: Request, sizing: Sizing | None) -> Request:
+def sized(request: Request, sizing: Sizing | None) -> Request:
     """Only a form that checks its inputs counts on frozen sizes, so `flow` keeps all open."""
     forms = request.forms
     if sizing is forms.sizing:
@@ -94,7 +94,7 @@ def _sized(request: Request, sizing: Sizing | None) -> Request:
     return replace(request, flow=flow, forms=replace(forms, sizing=sizing))
 
 
-def _may_be_resized(request: Request) -> bool:
+def may_be_resized(request: Request) -> bool:
     """TFLite Micro resizes nothing, and LiteRT-LM only in a way of its own."""
     is_exempt = request.devices[CPU].is_micro or LITERT_LM in request.loaders.all
     return request.one_file and not is_exempt
@@ -146,7 +146,7 @@ def frozen_sizes(instance: Instance) -> str | None:
 
 def other_sizes(instance: Instance) -> list[OtherSize]:
     """For each entry point, a second batch size and one other size, where it takes them."""
-    if not _may_be_resized(instance.request):
+    if not may_be_resized(instance.request):
         return []
     chosen: dict[tuple[str, bool], Resize] = {}
     for resize in instance.request.forms.resizes.accepted:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,19 +27,31 @@ from tac_opt.planner.conflicts import infeasibility
 from tac_opt.planner.lowering.footprints import with_footprints
 from tac_opt.planner.marking import (
     Marked,
-    baselines_with_marks,
     cheapest_marked,
     easier_to_mark,
     marked_solution,
     with_marks,
 )
 from tac_opt.planner.variants import GraphVariants
+from tac_opt.schemas.fleet import FleetScore, Growth, Member
 from tac_opt.schemas.plan import Accuracy
 from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
 
 _SHARE = 0.9  # of the time left, so that the forms after this one get a bound too
 _SEPARATE_SHARE = 0.5  # of a form's time, for its optimum without the limits of one file
+_KNAPSACK_EFFORT = 1  # in CP-SAT's deterministic seconds, under a limit on growth
+
+
+class Shared(NamedTuple):
+    """What a plan's first phone shares its file with."""
+
+    members: list[Member]
+    score: FleetScore
+    own: Found  # that phone's best plan for a file of its own
+    views: Callable[[], Iterable[Found]]  # the file on each kind of accelerator, for the check
+    notes: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,8 @@ class Found:
     separate: Found | None = None  # then also the optimum for separate files, if it was proved
     stock: Instance | None = None  # the input at the stock precision, if the plan has another
     rivals: tuple[Instance, ...] = ()  # the other forms, which may win under an error budget
+    shared: Shared | None = None  # for a fleet
+    growth: Growth | None = None
 
     @property
     def stored(self) -> Instance:
@@ -104,8 +118,17 @@ def search(request: Request, clock: Clock, known: Known = NOTHING_KNOWN) -> Foun
             if first := with_marks(found.instance, found.best):
                 break
         marked, solution = marked_solution(first, found.solution.lower_bound, found.solution)
-    baselines = baselines_with_marks(found.stored, found.baselines)
-    return replace(found, solution=solution, baselines=baselines, marked=marked)
+    return replace(found, solution=solution, marked=marked)
+
+
+def with_stock_baselines(found: Found) -> Found:
+    """Other tools know nothing of float16, so their baselines are priced without it. That takes a
+    pass of its own, and so waits until a plan is chosen."""
+    own = found.variants.stored.request
+    if found.stock is not None or (request := own.at_stock_precision()) is own:
+        return found
+    stock = with_footprints(formulate_as_stored(request))
+    return replace(found, stock=stock, baselines=score_baselines(stock))
 
 
 def cost_of_one_file(found: Found, clock: Clock) -> float | None:
@@ -168,18 +191,9 @@ class _Contest:
         may_tie = bool(self._streams) and min(open_bounds, default=math.inf) <= bound * (1 + 1e-14)
         if bound < solution.best.objective or may_tie:
             solution = replace(solution, lower_bound=bound, proved_by=None)
-        stock, baselines = self._stock
-        found = Found(instance, solution, bound, self._variants, baselines, streams=self._streams)
         rivals = tuple(form.instance for form in forms if form.instance is not instance)
-        return replace(found, stock=stock, rivals=rivals)
-
-    @cached_property
-    def _stock(self) -> tuple[Instance | None, dict[str, Score]]:
-        """Other tools know nothing of float16, so their baselines are priced without it."""
-        if (request := self._request.at_stock_precision()) is self._request:
-            return None, self._baselines
-        stock = with_footprints(formulate_as_stored(request))
-        return stock, score_baselines(stock)
+        found = Found(instance, solution, bound, self._variants, self._baselines)
+        return replace(found, streams=self._streams, rivals=rivals)
 
     def separate_result(self, forms: list[_Tried]) -> Found | None:
         """The `result` without the limits of one file. None unless it is proved."""
@@ -197,10 +211,12 @@ class _Contest:
 
     def _solve(self, instance: Instance, earlier: list[_Tried], clock: Clock) -> _Tried:
         problem, presolve = instance.problem, self._request.presolve
+        is_knapsack = self._request.most_weight_bytes is not None and clock.remaining == math.inf
+        effort = _KNAPSACK_EFFORT if is_knapsack else math.inf
         if not instance.request.one_file:
             bests = (form.solution.best for form in earlier)
             cutoff = min((best.objective for best in bests if best), default=math.inf)
-            solution = optimize(problem, self.starts(instance), clock, presolve, cutoff)
+            solution = optimize(problem, self.starts(instance), clock, presolve, cutoff, effort)
             return _Tried(instance, solution)
         # Marks may cost one form its lead, so a deployed file needs the optimum of each. That for
         # separate files comes first, since it mostly meets the limits of one file too.
@@ -210,7 +226,7 @@ class _Contest:
         is_alike = separate.instance.problem.groups == problem.groups
         if not (is_alike and solution.proved_by and all(placed.feasible for placed in carried)):
             starts = self.starts(instance) + carried * is_alike
-            solution = optimize(problem, starts, clock, presolve)
+            solution = optimize(problem, starts, clock, presolve, effort=effort)
         return _Tried(instance, solution, separate)
 
     def _refined(self, forms: list[_Tried], posed: Callable[[Instance], Instance]) -> list[_Tried]:
@@ -245,6 +261,7 @@ def _within_error_budget(found: Found, clock: Clock) -> Found:
         return found
     from tac_opt.planner.accuracy import held_to_budget, within_budget
 
+    found = with_stock_baselines(found)
     held, stored = partial(held_to_budget, clock=clock), found.stored
     baselines = {name: held(stored, placed) for name, placed in found.baselines.items()}
     streams = found.streams and found.streams.changed_by(held)

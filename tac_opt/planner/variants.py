@@ -47,22 +47,27 @@ class GraphVariants:
         if request.rewrites is None:
             return cls(stored, stored, dict.fromkeys(accelerators, stored))
         clean = form(None)
-        fitted = {n: form(n) if _refuses(clean, n) else clean for n in accelerators}
+        fitted = {n: form(n) if _needs_fitting(clean, n) else clean for n in accelerators}
         return cls(stored, clean, fitted)
 
     def contenders(self, known: Known) -> list[Instance]:
         """Every form that might place most cheaply, with the most changed first."""
         request = self.stored.request
-        whole = _distinct([*self.fitted.values(), self.clean])
+        steered = [form for n, form in self.fitted.items() if n not in request.failures]
+        # The prices do not tell what another form would cost the riders.
+        is_settled = bool(steered and request.forms.riders) and request.most_weight_bytes is None
+        whole = _distinct(steered if is_settled else [*self.fitted.values(), self.clean])
         allowed = allowed_devices(request.rules, len(request.flow.ops), len(request.devices))
         spared = [with_footprints(form_that_allows(form, allowed, known)) for form in whole]
-        stored = [self.stored] * self._may_hurt_to_clean()
+        stored = [self.stored] * (not is_settled and self._may_hurt_to_clean())
         return loadable_forms(_distinct([*whole, *spared, *stored]))
 
     def _may_hurt_to_clean(self) -> bool:
         clean, stored = self.clean, self.stored
         if clean is stored:
             return False
+        if clean.request.most_weight_bytes is not None:
+            return True
         if any(device.counts_weights or device.caps_sizes for device in clean.devices):
             return True
         if clean.candidates.sites != stored.candidates.sites or clean.candidates.without_kernel:
@@ -76,9 +81,11 @@ def _distinct(forms: list[Instance]) -> list[Instance]:
     return list({id(form): form for form in forms}.values())
 
 
-def _refuses(instance: Instance, device: int) -> bool:
+def _needs_fitting(instance: Instance, device: int) -> bool:
     if device in instance.request.failures:
         return False  # no form would help
+    if instance.request.forms.riders:
+        return True
     return not all(offered.runs_plainly_on(device) for offered in instance.candidates.by_op)
 
 

@@ -36,7 +36,8 @@ def fleet_view(plan: Plan) -> FleetView | None:
         return None
     # Four columns of microseconds would not fit a terminal.
     unit, scale = ("ms", 1000) if plan.unit == "us" else (unit_name(plan.unit), 1)
-    in_float32 = plan.deploy is not None and plan.deploy.gpu_precision == "float32"
+    precise = plan.deploy or plan.float16  # a fleet's file need not be written
+    in_float32 = precise is not None and precise.gpu_precision == "float32"
     weight = sum(member.weight for member in plan.fleet) or 1
 
     def row(member: Member) -> Row:
@@ -47,7 +48,7 @@ def fleet_view(plan: Plan) -> FleetView | None:
             share=percent(member.weight / weight),
             ask=_ask(member.accelerators, member.threads, in_float32),
             brief_ask="+".join(asked) + (f"×{member.threads}" if member.threads else ""),
-            input_ask=_ask(member.input_accelerators, member.input_threads, False),
+            input_ask=_ask(member.input_accelerators, member.threads, False),
             before=amount(member.input_total / scale),
             after=amount(member.total / scale),
             factor=f"{_factor(member.input_total / member.total if member.total else 1)}×",

@@ -77,6 +77,7 @@ class TunedPrices(Struct, forbid_unknown_fields=True):
     download_per_byte: Price
     conversion_per_element: Price
     threads: Count | None = None
+    priced_threads: Count | None = None
 
 
 class DeviceCosts(Struct, omit_defaults=True, forbid_unknown_fields=True):

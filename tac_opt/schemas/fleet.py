@@ -13,6 +13,7 @@ class Ask(Struct, kw_only=True):
     weight: float = 1.0  # its share of the fleet
     platform: str = "android"  # or ios, or linux
     socs: list[str] = []  # the names under which the system reports that phone's chip
+    without_npu: list[str] = []  # where the NPU fails, or the app lacks its libraries
 
 
 class Member(Ask, kw_only=True):
@@ -22,7 +23,7 @@ class Member(Ask, kw_only=True):
     input_total: float  # the best that it reaches with the input
     best_total: float  # and with a file of its own
     input_accelerators: list[str]  # what to ask for to reach `input_total`
-    input_threads: int | None = None
+    total_without_npu: float | None = None
     partitions: dict[str, int] = {}
     accelerated: float | None = None  # the share of the arithmetic
 

@@ -1,6 +1,7 @@
 """Everything that a user can ask of a solve, from Python or the command line."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict, cast
@@ -17,6 +18,7 @@ DEFAULT_MAX_ERROR = 0.05  # of narrowing, on the calibration data
 VERIFIED_ERROR = 0.25  # what `verify` allows narrowing, in the worst call and on any inputs
 DEFAULT_TRIALS = 12
 DEFAULT_RUN_SECONDS = 120
+MAX_THREADS = 256
 _MOST_FAULT_FILES = 9
 
 
@@ -26,7 +28,9 @@ class Settings(TypedDict, total=False):
     filters: PathLike | None
     descriptor_set: PathLike | None
     profile: PathLike | None
+    fleet: Sequence[PathLike] | Mapping[str, float] | str | None  # each NAME or NAME:WEIGHT
     devices: Sequence[str] | str | None
+    threads: int | None
     overrides: Mapping[str, object]  # --set, as in {"GPU.launch_cost": 500}
     costs: PathLike | None
     input_shapes: Mapping[str, Sequence[int]]
@@ -44,6 +48,7 @@ class Settings(TypedDict, total=False):
     io_type: str | None  # one of IO_TYPES
     deploy: PathLike | None
     runtime: Sequence[str] | str | None  # what will load the deployed file
+    max_growth: float | None
     check: bool
     inputs: PathLike | None
     gpu_precision: str  # auto, or one of GPU_PRECISIONS
@@ -59,7 +64,6 @@ class TuneSettings(Settings, total=False):
     target: str
     remote_python: str | None
     tolerance: float | None
-    threads: int
     seed: int
     max_trials: int
     timing: bool
@@ -82,7 +86,40 @@ def tuning_files(settings: TuneSettings) -> tuple[Path, list[tuple[Path, Path]]]
 def input_files(settings: Settings) -> list[PathLike | None]:
     """The files that these settings read, which no output may replace."""
     keys = ("filters", "descriptor_set", "profile", "costs", "calibration", "inputs")
-    return [cast(PathLike | None, settings.get(key)) for key in keys]
+    profiles = [name for name, _ in fleet_weights(settings) or ()]
+    return [*(cast(PathLike | None, settings.get(key)) for key in keys), *profiles]
+
+
+def is_one_file(settings: Settings) -> bool:
+    """Whether the plan is for a file that an app loads, be it written or not."""
+    return settings.get("deploy") is not None or settings.get("fleet") is not None
+
+
+def fleet_weights(settings: Settings) -> list[tuple[str, float]] | None:
+    """`fleet` as profiles and their weights, however it was given."""
+    if (named := settings.get("fleet")) is None:
+        return None
+    if isinstance(named, Mapping):
+        weights = [*named.items()]
+    else:
+        entries = named.split(",") if isinstance(named, str) else [str(n) for n in named]
+        weights = [_weighted(entry.strip()) for entry in entries if entry.strip()]
+    for name, weight in weights:
+        if not (isinstance(weight, int | float) and 0 < weight < math.inf):
+            raise InputError(f"--fleet: the weight of {name} is {weight}; give a number above 0")
+    return weights
+
+
+def _weighted(entry: str) -> tuple[str, float]:
+    name, colon, weight = entry.rpartition(":")
+    if not colon or os.path.exists(entry):  # noqa: PTH110 (never raises)
+        return entry, 1.0
+    try:
+        return name.strip(), float(weight)
+    except ValueError:
+        raise InputError(
+            f"--fleet: {entry!r} is neither a file nor NAME:WEIGHT, such as pixel-9:2"
+        ) from None
 
 
 def checked_error(error: float) -> float:
@@ -97,6 +134,13 @@ def asked_precision(settings: Settings) -> GpuPrecision | None:
     if (name := settings.get("gpu_precision", "auto").lower()) not in names:
         raise InputError(f"--gpu-precision: no {name!r}; {suggest(name, names)}")
     return None if name == "auto" else cast(GpuPrecision, name)
+
+
+def asked_threads(settings: Settings) -> int | None:
+    threads = settings.get("threads")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise InputError(f"--threads: {threads} is not a number from 1 to {MAX_THREADS}")
+    return threads
 
 
 def profile_name(settings: Settings) -> PathLike:

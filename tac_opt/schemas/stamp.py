@@ -24,9 +24,9 @@ class Stamp(NamedTuple):
 
 
 def stamped(description: str, stamp: Stamp) -> str:
-    """A file for the CPU alone needs no stamp."""
+    """A file for the CPU alone needs no stamp, unless other phones need its precision."""
     plain = _ANY_FORMAT.sub("", description)
-    if len(stamp.accelerators) == 1:
+    if len(stamp.accelerators) == 1 and stamp.gpu_precision == "float16":
         return plain
     totals, unit = ",".join(f"{t:.6g}" for t in stamp.totals), re.sub(r"[][]", "", stamp.unit)
     unit += _IN_FLOAT32 * (stamp.gpu_precision == "float32")

@@ -59,7 +59,7 @@ def test_every_runnable_model_deploys_and_verifies(name, file):
 
 
 def test_the_terminal_the_json_and_the_page_tell_the_app_what_to_ask_for(command, tmp_path, file):
-    flags = [word for pin in ON_GPU for word in ("--pin", pin)]
+    flags = ["--profile", "galaxy-s25", *(word for pin in ON_GPU for word in ("--pin", pin))]
     views = ["--json", tmp_path / "p.json", "--html", tmp_path / "p.html", "-o", tmp_path / "out"]
     shown = command("solve", DETECTOR, *flags, "--deploy", file, *views).stdout
     deployed = json.loads((tmp_path / "p.json").read_text())["deploy"]

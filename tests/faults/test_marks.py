@@ -184,7 +184,8 @@ def with_open_batch(graph):
 
 def test_a_call_may_return_a_size(file):
     model = shared("cases/shape_output.tflite")
-    assert "cpu_call" in {mark.kind for mark in deployed(model, file).plan.deploy.marks}
+    marks = deployed(model, file, profile="galaxy-s25").plan.deploy.marks
+    assert "cpu_call" in {mark.kind for mark in marks}
     for batch in (1, 2):
         assert_same_on_the_cpu(model, file, [np.ones((batch, 64, 64, 3), np.float32)])
 

@@ -42,13 +42,15 @@ def devices_of(plan):
 @pytest.mark.parametrize(
     ("name", "settings", "runtimes"),
     [
-        ("bare.tflite", {}, ["compiled-model"]),
+        ("bare.tflite", {}, ["compiled-model", "interpreter"]),
+        ("bare.tflite", {"profile": "pixel-9"}, ["compiled-model"]),
+        ("bare.tflite", {"profile": "iphone-15-pro"}, ["interpreter"]),
         ("bare.tflite", {"profile": "ethos-u55"}, ["micro"]),
         ("bare.tflite", {"runtime": ["Web", "interpreter"]}, ["web", "interpreter"]),
-        ("noted.tflite", {}, ["compiled-model", "mediapipe"]),
+        ("noted.tflite", {}, ["compiled-model", "interpreter", "mediapipe"]),
         ("noted.tflite", {"runtime": "compiled-model"}, ["compiled-model"]),
         ("vision.task", {}, ["mediapipe"]),
-        ("vision.task", {"pins": ["index:0=CPU"]}, ["compiled-model", "mediapipe"]),
+        ("vision.task", {"pins": ["index:0=CPU"]}, ["compiled-model", "interpreter", "mediapipe"]),
         ("vision.task", {"pins": ["index:0=NPU"]}, ["compiled-model"]),
         ("language.task", {}, ["litert-lm"]),
         ("a.litertlm", {}, ["litert-lm"]),

@@ -45,7 +45,7 @@ def test_a_deploy_searches_and_marks_once(tmp_path, monkeypatch):
         counted(monkeypatch, marking, "marked_file"),
     )
     model = convolutions(tmp_path, 3, shape=(1, 64, 64, 64))
-    plan = tac_opt.solve(model, deploy=tmp_path / "fast.tflite")
+    plan = tac_opt.solve(model, profile="galaxy-s25", deploy=tmp_path / "fast.tflite")
     assert (plan.deploy.accelerators, plan.deploy.cost_of_one_file) == (["NPU", "CPU"], 0)
     assert len(solved) == 1
     # The other call prices the marks of the baseline on the GPU.

@@ -24,7 +24,7 @@ def member(phone, runtime, wanted, before, after, alone, **fields):
         input_total=before,
         best_total=alone,
         input_accelerators=["CPU"],
-        **{"threads": 4, "input_threads": 4, "socs": [phone.upper()], **fields},
+        **{"threads": 4, "socs": [phone.upper()], **fields},
     )
 
 

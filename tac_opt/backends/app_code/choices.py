@@ -78,6 +78,9 @@ def _route(ask: Ask, asks: Sequence[Ask]) -> Route:
     cpu = Choice((), max(_choice(each).threads for each in asks))
     if not _has_npu(ask):
         return first, cpu
+    if ask.without_npu:
+        spare = structs.replace(ask, accelerators=ask.without_npu)
+        return first, *([cpu] if _has_npu(spare) else _route(spare, asks))
     if others := [each for each in asks if each.profile == ask.profile and not _has_npu(each)]:
         return first, *_route(max(others, key=lambda each: each.weight), asks)
     # Only such an ask shows that the file is right on the GPU, when no NPU has taken its share.

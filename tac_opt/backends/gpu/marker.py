@@ -20,6 +20,7 @@ from tac_opt.backends.gpu.epochs import (
 )
 from tac_opt.backends.gpu.lifting import lifted
 from tac_opt.backends.marked_file import Marking, Stage
+from tac_opt.graph.marks import SHIELD_SLOWDOWN
 from tac_opt.graph.op_signature import op_signature
 from tac_opt.graph.state import KEPT_IN_ORDER
 from tac_opt.hardwares.hardware import Hardware, estimate
@@ -28,8 +29,6 @@ from tac_opt.model import Op, Subgraph, Tensor
 from tac_opt.placement import round_price
 from tac_opt.schemas.plan import Mark
 from tac_opt.transforms.passes.low_rank import rank_of
-
-_SHIELD_SLOWDOWN = 1.0  # assumed: without XNNPACK, an op takes twice as long
 
 
 class _Hiding(NamedTuple):
@@ -169,7 +168,7 @@ class GpuMarker:
             return None
         if op.type == "CUSTOM" or any(tensor.is_variable for tensor in op.operands):
             return None  # only XNNPACK may have its kernel, or its state would be left behind
-        return _Hiding("shield", Cost(1, 0, 1, _SHIELD_SLOWDOWN * self._price(op)))
+        return _Hiding("shield", Cost(1, 0, 1, SHIELD_SLOWDOWN * self._price(op)))
 
     def _priced(self, graph: Graph, tensors: list[Tensor], hidings: dict[int, _Hiding]) -> Graph:
         nodes = [

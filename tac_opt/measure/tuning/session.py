@@ -20,6 +20,7 @@ from tac_opt.formulation.cost_file import file_sha256
 from tac_opt.formulation.instance import NOTHING_KNOWN, with_devices
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.conditions import Refusal
+from tac_opt.hardwares.hardware import thread_counts, with_threads
 from tac_opt.measure.tuning.prices import OVERHEADS, Factors, corrected
 from tac_opt.measure.tuning.tuner import CALLS, Attempt, Order, Tuner
 from tac_opt.placement import score
@@ -104,7 +105,9 @@ def _on_target(request: Request, target: Target, settings: Settings) -> Request:
 
 
 def _to_be_corrected(request: Request, threads: int) -> Request:
-    cpu, *accelerators = request.devices
+    """A profile that cannot price those threads leaves their gain to the corrections."""
+    can_price = len(thread_counts(request.devices[0])) > 1
+    cpu, *accelerators = with_threads(request.devices, threads) if can_price else request.devices
     devices = corrected([cpu.with_spec(threads=threads), *accelerators], {})
     return replace(request, devices=devices, profile=request.profile.after_tuning())
 

@@ -17,7 +17,8 @@ def threads_baseline(stored: Instance, on_cpu: Score) -> dict[str, Score]:
     """`on_cpu` at the best other number of threads, by name, if that is faster."""
     request, cpu = stored.request, stored.devices[CPU]
     listed = request.device_costs.get(cpu.kind)
-    is_settled = request.throughput is not None or (listed is not None and listed.has_times)
+    is_timed = listed is not None and bool(listed.has_times or listed.tuned)
+    is_settled = request.threads_are_fixed or request.throughput is not None or is_timed
     if is_settled or not (on_cpu.feasible and _RUNTIMES.issuperset(request.loaders.planned)):
         return {}
     others = (threads for threads in thread_counts(cpu) if threads != cpu.spec.threads)

@@ -25,6 +25,7 @@ class _Obstacle(NamedTuple):
 
 _UNKNOWN = _Obstacle(None, "the search stopped before it could tell why not")
 _BALANCE = _Obstacle(None, "moving it would not shorten the period")
+_SHARED = _Obstacle(None, "the phone runs the fleet's file soonest with it here")
 _SIZES = "the caps on the size of a partition"
 _LAUNCH = "that is not worth the launch that it would add"
 
@@ -35,7 +36,9 @@ def op_reasons(found: Found, clock: Clock) -> list[str]:
     holding = rules_by_op([r for r in instance.rules if len(r.devices) < len(instance.devices)])
     devices = instance.problem.site_devices[placed.sites].tolist()
     obstacles = None
-    if found.solution.proved_by and placed.loads is not None:
+    if found.shared:
+        obstacles = dict.fromkeys(range(len(devices)), _SHARED)
+    elif found.solution.proved_by and placed.loads is not None:
         obstacles = dict.fromkeys(range(len(devices)), _BALANCE)
     elif found.solution.proved_by:
         with suppress(TimeLimitError):

@@ -40,6 +40,7 @@ class Lowering:
 
     def __init__(self, instance: Instance, sites: Array) -> None:
         self.origins: dict[Tensor, Tensor] = {}  # by retyped copy of an activation
+        self.sources: dict[Op, int] = {}  # by op that it has made, the placed one
         self._instance = instance
         self.chosen = instance.candidates.chosen(sites)
         self._conversions = partial(conversions, instance.devices)
@@ -63,6 +64,7 @@ class Lowering:
         if candidate.recipe is not None:
             body[:1] = candidate.recipe.apply(body[0])
         lowered.ops += body
+        self.sources |= dict.fromkeys(lowered.all_ops, number)
         return lowered
 
     def lower_all(self, numbers: Iterable[int]) -> list[Op]:

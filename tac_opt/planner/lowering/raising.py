@@ -69,8 +69,9 @@ def ops_by_subgraph(model: Model, functions: Iterable[Function]) -> list[list[Op
     return [[op for f in group for op in f.ops] for group in by_subgraph(model, functions)]
 
 
-def raise_functions(instance: Instance, placed: Score) -> Raised:
-    """Lowers each placed op, and gathers the results into functions."""
+def raise_functions(instance: Instance, placed: Score, separates: bool = True) -> Raised:
+    """Lowers each placed op, and gathers the results into functions. It `separates` the ops that a
+    device would merge wrongly, which a graph needs only once."""
     options, lowering = custom_options(instance.rules), Lowering(instance, placed.sites)
     # Upstream clusters by type. Each cluster would hold another copy of shared weights.
     clusters = instance.request.profile.conventions.clusters_by_type
@@ -103,7 +104,7 @@ def raise_functions(instance: Instance, placed: Score) -> Raised:
         _protect_views(instance, graph, members)
         _find_interfaces(graph, members)
         for function in members:
-            if separated := separators[function.device]:
+            if separates and (separated := separators[function.device]):
                 function.ops = separated(function.ops, function.outputs)
         name_uniquely(graph, (op for function in members for op in function.ops))
     return Raised(functions, lowering)

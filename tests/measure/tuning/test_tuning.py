@@ -60,6 +60,15 @@ def test_a_later_solve_has_the_saved_prices(tune, tmp_path):
         tac_opt.solve(DETECTOR, profile=other, costs=plan.tuning.costs_file)
 
 
+def test_tuning_starts_from_the_prices_of_its_threads_and_a_later_solve_keeps_them(tune):
+    one, four = (tune(threads=threads) for threads in (1, 4))
+    first = [{t.name: t.predicted for t in plan.tuning.trials}["cpu"] for plan in (one, four)]
+    assert first[1] < 0.6 * first[0]
+    later = tac_opt.solve(DETECTOR, costs=four.tuning.costs_file)
+    assert later.assumed.cpu_threads == 4
+    assert later.baselines["cpu"].total == pytest.approx(four.baselines["cpu"].total)
+
+
 @pytest.mark.slow
 def test_tuning_can_start_from_its_own_prices_but_not_replace_them(tune, tmp_path):
     costs = tune().tuning.costs_file

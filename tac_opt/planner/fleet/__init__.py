@@ -1,0 +1,136 @@
+"""One file for many phones and runtimes.
+
+The objective is the weighted mean of each member's time over its best with a file of its own, and
+no member may be slower than with the input. Those own plans also bound the mean.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tac_opt.backends.runtimes import INTERPRETER
+from tac_opt.base import Clock, InfeasibleError, first_few
+from tac_opt.formulation.members import member_request
+from tac_opt.formulation.request import Request
+from tac_opt.graph.extraction import weight_bytes
+from tac_opt.planner.fleet.appraisal import (
+    ROUNDING,
+    Appraisal,
+    Standing,
+    standing_of,
+    weighted_mean,
+)
+from tac_opt.planner.fleet.proof import exhaust
+from tac_opt.planner.fleet.proposals import Proposals
+from tac_opt.planner.fleet.views import describe, view_of, views_to_check
+from tac_opt.planner.growth import growth_of
+from tac_opt.planner.search import Found, Shared
+from tac_opt.schemas.fleet import FleetScore
+
+_NOTED_RATIO = 1.1
+
+
+def search_fleet(common: Request, clock: Clock) -> Found:
+    """The best file, as the first member runs it. Raises like `search`."""
+    standings, warnings = _standings(common, clock.share(0.5))
+    proposals = Proposals(common, standings, clock)
+    proposals.search()
+    best, is_exhausted = proposals.best, False
+    if best is None or best.rank > (False, 1 + ROUNDING):
+        best, is_exhausted = exhaust(common, standings, best, clock)
+    if best is None or best.mean == math.inf:
+        raise _no_shared_file(best)
+    least, best = best.mean, proposals.preferred_to(best)
+
+    # An own plan that is not proved leaves its member's ratio open too.
+    shares = (s.member.weight * min(s.own.lower_bound / (s.best or 1), 1) for s in standings)
+    are_proved = all(standing.own.is_optimal for standing in standings)
+    bound = least if is_exhausted else 1.0 if are_proved else round(math.fsum(shares), 12)
+    if is_proved := best.rank <= (False, bound + ROUNDING):
+        bound = best.mean
+    before = weighted_mean([(standing, standing.before.total) for standing in standings])
+
+    first = best.served[0]
+    found = view_of(best, first, first.uses[0])
+    if is_proved:
+        prover = first.standing.own.solution.proved_by or "presolve"
+        solution = replace(found.solution, lower_bound=found.best.total, proved_by=prover)
+        found = replace(found, solution=solution, lower_bound=found.best.total)
+    shared = Shared(
+        [*map(describe, best.served)],
+        FleetScore(best.mean, bound, before),
+        first.standing.own,
+        partial(views_to_check, best),
+        [*_worst_served(best)],
+        [*warnings, *_slowed(best)],
+    )
+    larger = min(proposals.too_large, key=lambda appraisal: appraisal.rank, default=None)
+    saving = 1 - larger.mean / best.mean if larger and not larger.rank[0] else 0
+    return replace(
+        found, shared=shared, growth=growth_of(common, larger.found if larger else None, saving)
+    )
+
+
+def _standings(common: Request, clock: Clock) -> tuple[list[Standing], list[str]]:
+    """Also warnings. A repair only narrows the choice of files, so they hold for its search too,
+    unless it changes the precision."""
+    assert common.fleet is not None
+    fleet, key = common.fleet, common.float16 and common.float16.fixed
+    if key not in fleet.known:
+        standings, warnings = list[Standing](), list[str]()
+        for number, member in enumerate(fleet.members):
+            clock.report(f"Planning for {member.title} alone")
+            try:
+                share = clock.share(1 / (len(fleet.members) - number))
+                standings.append(standing_of(common, member, share))
+            except InfeasibleError as error:
+                is_implied = member.runtime is INTERPRETER and not fleet.settings.get("runtime")
+                if not (is_implied and standings and fleet.is_built_in):
+                    raise
+                warnings = [
+                    f"the file is not for {INTERPRETER.title}: {error.lines[0].rstrip(':')}"
+                ]
+        if warnings:
+            kept = [s for s in standings if s.member.runtime is not INTERPRETER]
+            total = sum(standing.member.weight for standing in kept)
+            standings = [
+                replace(s, member=replace(s.member, weight=s.member.weight / total)) for s in kept
+            ]
+        fleet.known[key] = standings, warnings
+        return standings, warnings
+    standings, warnings = fleet.known[key]
+    return [replace(s, request=member_request(common, s.member)) for s in standings], warnings
+
+
+def _no_shared_file(nearest: Appraisal | None) -> InfeasibleError:
+    lacking = [s.standing.member.title for s in nearest.served if not s.uses] if nearest else []
+    where = f" on {first_few(lacking, 2)} too" if lacking else " on every phone"
+    return InfeasibleError(
+        f"no one file was found that keeps the constraints{where}; loosen the pins and filters, "
+        "name one --runtime, or deploy for each phone with --profile"
+    )
+
+
+def _worst_served(best: Appraisal) -> Iterator[str]:
+    worst = max(best.served, key=lambda each: each.standing.ratio(each.total))
+    standing, ratio = worst.standing, worst.standing.ratio(worst.total)
+    if _NOTED_RATIO < ratio < math.inf and standing.own.marked:
+        models = standing.own.marked.file.model, standing.request.flow.model
+        own, stored = (weight_bytes(op for _, op in model.all_ops()) for model in models)
+        grown = (
+            f", which has {own / stored:.1f} times the input's weights"
+            if own > _NOTED_RATIO * stored > 0
+            else ""
+        )
+        yield (
+            f"On {standing.member.title}, this file takes an estimated {ratio:.2f} times as long "
+            f"as a file of its own{grown}: pass --profile {standing.member.profile.name} "
+            f"--runtime {standing.member.runtime.name} for that."
+        )
+
+
+def _slowed(best: Appraisal) -> list[str]:
+    if not (titles := [each.standing.member.title for each in best.served if each.is_slower]):
+        return []
+    return [f"the constraints left no file as fast as the input on {first_few(titles, 3)}"]
