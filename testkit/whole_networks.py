@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tac_opt.backends.claims import takes
+from tac_opt.backends.gpu.claims import classic_gpu
 from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
 from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base import Array
 from tac_opt.base.isolation import NativeError, run_isolated
+from tac_opt.graph.dataflow import trace
 from tac_opt.graph.extraction import extract
+from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.planner.document.advice import arithmetic_shares
 from tac_opt.runtime.engines import GpuModel, native_log
 from tac_opt.runtime.litert import CpuModel
@@ -102,3 +106,17 @@ def npu_takes(path: Path, step: str = "partition") -> tuple[Taken, float]:
     ops = piece.subgraphs[0].ops
     taken = np.array([f"t{number}" not in left for number in range(len(ops))])
     return Taken(int(taken.sum()), len(ops), partitions), float(arithmetic_shares(ops)[taken].sum())
+
+
+def classic_takes(path: Path) -> bool:
+    """Whether the classic delegate's rules take every op, but for those that only prepare integer
+    inputs: before any product, and apart from any float input."""
+    flow, gpu = trace(read_model(path)), classic_gpu()
+    left = {number for number, op in enumerate(flow.ops) if not takes(gpu, op)}
+    fed_floats = set[int]()  # the ops that depend on a float input or on a product
+    for number, op in enumerate(flow.ops):
+        inputs = (t for t in op.operands if any(t in g.inputs for g in flow.model.subgraphs))
+        is_work = op.type in PRODUCTS or any(t.dtype == "float32" for t in inputs)
+        if is_work or fed_floats.intersection(flow.predecessors[number]):
+            fed_floats.add(number)
+    return left.isdisjoint(fed_floats)
