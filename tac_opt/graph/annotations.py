@@ -155,9 +155,9 @@ def _tied_tables(model: Model) -> Iterator[Tensor]:
 def _is_pooled(padding: Op, uses: UseDef) -> bool:
     """Converters pad a pool with minus infinity, or with zeros after a RELU."""
     result, amounts = padding.outputs[0], padding.integers(1)
-    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]) or result in uses.outputs:
+    if result in uses.outputs or not uses.readers(result):
         return False
-    if any(op.type != "MAX_POOL_2D" or _reach(op) <= max(amounts) for op in uses.readers(result)):
+    if not all(op.type == "MAX_POOL_2D" and _reaches(op, amounts) for op in uses.readers(result)):
         return False
     if padding.type == "PADV2":
         return (single_float(padding.input(2)) or 0) <= LEAST_FLOAT
@@ -244,10 +244,13 @@ def _is_near(a: Quantization, b: Quantization) -> bool:
     return not is_shifted and math.isclose(a.scales[0], b.scales[0], rel_tol=1 / 256)
 
 
-def _reach(pool: Op) -> int:
-    """The fewest rows or columns of its input that a window holds. SAME padding takes some."""
-    size = int(min(pool.options.get("filter_height", 0), pool.options.get("filter_width", 0)))
-    return size if pool.options.get("padding") else size - size // 2
+def _reaches(pool: Op, amounts: list[int]) -> bool:
+    """Whether each window reaches past a padding of height and width. SAME padding takes some of
+    a window's rows and columns."""
+    sizes = [size if pool.options.get("padding") else size - size // 2 for size in pool.pool_window]
+    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
+        return False
+    return max(amounts[2:4]) < sizes[0] and max(amounts[4:6]) < sizes[1]
 
 
 def _masked(
@@ -305,9 +308,7 @@ def _sunken_pools(graph: Subgraph, uses: UseDef) -> Iterator[Tensor]:
     for pool in (op for op in uses.ops if masked and op.type == "MAX_POOL_2D"):
         source = pool.operands[0]
         if (padding := uses.producer(source)) and padding.type == "PADV2":
-            # Each window reaches past a padding that is narrower than itself.
-            is_narrow = max(padding.integers(1), default=_reach(pool)) < _reach(pool)
-            source = padding.operands[0] if is_narrow else source
+            source = padding.operands[0] if _reaches(pool, padding.integers(1)) else source
         if source in masked:
             yield from pool.outputs
 

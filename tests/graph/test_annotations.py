@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tac_opt.graph.annotations import POOLED, VALUE_PADDED, annotate
+from tac_opt.graph.annotations import POOLED, SUNKEN, VALUE_PADDED, annotate
 from tac_opt.model import Model, Op, Tensor
 from testkit.graphs import Graph
 
@@ -18,3 +18,17 @@ def test_a_padding_is_pooled_unless_an_op_without_outputs_reads_it_too(is_assign
         main.ops += [Op("VAR_HANDLE", (), (handle,)), Op("ASSIGN_VARIABLE", (handle, padded), ())]
     annotate(Model([main]))
     assert padded.annotations == {annotation}
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(0, {POOLED}), (1, {VALUE_PADDED, SUNKEN})])
+def test_a_pool_must_reach_past_the_padding_along_each_axis(rows, expected):
+    graph = Graph()
+    amounts = Tensor.constant("amounts", np.int32([[0, 0], [rows, 0], [1, 1], [0, 0]]))
+    value = Tensor.constant("value", np.float32(-np.inf))
+    padded = graph.op(
+        "PADV2", graph.input([1, 1, 8, 4]), amounts, value, shape=[1, 1 + rows, 10, 4]
+    )
+    window = {"filter_height": 1, "filter_width": 3, "padding": 1}
+    pooled = graph.op("MAX_POOL_2D", padded, shape=[1, 1 + rows, 8, 4], **window)
+    annotate(Model([graph.finish()]))
+    assert padded.annotations | pooled.annotations == expected
