@@ -1,6 +1,6 @@
 """Deploys random small graphs, and compares each file with its input on the real runtimes.
 
-python -m benchmarks.differential [--first SEED] [--count N] [--device gpu|npu] [--check]
+python -m benchmarks.differential [--first SEED] [--count N] [--device gpu|npu|web] [--check]
 """
 
 import argparse
@@ -18,6 +18,10 @@ from testkit.differential.trial import FAULTS, Bench
 def bench_for(device: str, folder: Path, check: bool) -> Bench:
     if device == "gpu":
         return Bench(folder, check=check)
+    if device == "web":
+        from testkit.differential.web import web_bench
+
+        return web_bench(folder, check=check)
     from testkit.differential.npu import on_the_npu
 
     return Bench(folder, "NPU", on_the_npu, check=check)
@@ -27,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000, help="of graphs that the CPU runs")
-    parser.add_argument("--device", choices=["gpu", "npu"], default="gpu")
+    parser.add_argument("--device", choices=["gpu", "npu", "web"], default="gpu")
     parser.add_argument("--check", action="store_true", help="deploy with the default check on")
     parser.add_argument("--no-shrink", action="store_true", help="print failing graphs whole")
     asked = parser.parse_args()

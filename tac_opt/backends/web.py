@@ -1,12 +1,42 @@
-"""What LiteRT.js cannot do with a file, whichever accelerator the page asks for. Each case was
-run on @litertjs/core 2.5.3."""
+"""Where LiteRT.js falls short of LiteRT's own wheel. Each case was run on @litertjs/core 2.5.3."""
 
 from collections.abc import Iterator
 
 from tac_opt.base import first_few, printable, shorten
+from tac_opt.hardwares.hardware import Hardware
+from tac_opt.hardwares.spec import Operand, Range, SupportRule
 from tac_opt.model import OPEN, Model, Tensor
 
 _PORT_DTYPES = ("float32", "int32", "uint8")
+_GPU_RULES = [
+    SupportRule(ops=["ARG_MAX"], inputs={"0": Operand(dtypes=["float32", "float16"])}),
+    SupportRule(
+        ops=["GATHER"],
+        is_fault=True,
+        inputs={"1": Operand(constant=False)},
+        hint="use slices, since LiteRT.js fails on stored indices",
+    ),
+    SupportRule(ops=["BATCH_MATMUL"], is_fault=True, checks=["gpu_plain_constant_matrix"]),
+    SupportRule(ops=["DEPTH_TO_SPACE", "SPACE_TO_DEPTH"], is_fault=True, max_batch=1),
+    SupportRule(ops=["CONV_2D"], is_fault=True, checks=["gpu_aligned_groups"]),
+    SupportRule(
+        ops=["SPLIT"],
+        is_fault=True,
+        options={"num_splits": Range(min=2)},
+        hint="remove it, since LiteRT.js hangs on a split into one piece",
+    ),
+]
+_GPU_REWRITES = ["GatherToSlices", "TransposeMatmulOperands"]
+
+
+def with_web_rules(gpu: Hardware, is_web: bool) -> Hardware:
+    """The GPU with what LiteRT.js adds to its rules, or without. A profile that lists no rewrite
+    at all gets none."""
+    rules, own = [rule for rule in gpu.spec.rules if rule not in _GPU_RULES], gpu.spec.rewrites
+    if not is_web:
+        return gpu if len(rules) == len(gpu.spec.rules) else gpu.with_spec(rules=rules)
+    rewrites = own and [*dict.fromkeys(own + _GPU_REWRITES)]
+    return gpu.with_spec(rules=rules + _GPU_RULES, rewrites=rewrites)
 
 
 def web_warnings(model: Model, uses_gpu: bool) -> list[str]:
@@ -26,7 +56,7 @@ def web_warnings(model: Model, uses_gpu: bool) -> list[str]:
 
 
 def load_failures(model: Model) -> Iterator[str]:
-    """Why no page can run the file, each as what is said of LiteRT.js."""
+    """Why no page gets the file's outputs, each as what is said of LiteRT.js."""
     inputs, outputs = _ports(model)
     ops = [op for _, op in model.all_ops()]
     if odd := [t for t in (*inputs, *outputs) if t.dtype not in _PORT_DTYPES]:
@@ -45,6 +75,8 @@ def load_failures(model: Model) -> Iterator[str]:
         yield f"throws on a custom op's outputs unless the file has their shapes: {_names(bare)}"
     if passed := [tensor.name for tensor in outputs if tensor in inputs]:
         yield f"is wrong, with no error, if an input is also an output: {_names(passed)}"
+    if lost := [name for entry in model.signatures for name in _superseded(entry.outputs)]:
+        yield f"gives an output of several names only its last, and so omits {_names(lost)}"
     if unsized := [tensor.name for tensor in outputs if tensor.dynamic]:
         yield f"may be wrong, with no error, at outputs that are sized in a run: {_names(unsized)}"
 
@@ -57,6 +89,11 @@ def _ports(model: Model) -> tuple[list[Tensor], list[Tensor]]:
 def _repeated(tensors: list[Tensor]) -> list[str]:
     first: dict[str, Tensor] = {}
     return [t.name for t in tensors if first.setdefault(t.name, t) is not t]
+
+
+def _superseded(ports: dict[str, Tensor]) -> list[str]:
+    last = {tensor: name for name, tensor in ports.items()}
+    return [name for name, tensor in ports.items() if last[tensor] != name]
 
 
 def _names(names: list[str]) -> str:

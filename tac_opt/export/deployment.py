@@ -12,7 +12,8 @@ from typing import BinaryIO
 from tac_opt.backends.app_code import app_lines
 from tac_opt.backends.compiler import CompileError, Compiler, Toolchain
 from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
-from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, Runtime, micro_lines
+from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, WEB, Runtime, micro_lines
+from tac_opt.backends.web import web_warnings
 from tac_opt.base import InfeasibleError, InputError, PathLike, reporting
 from tac_opt.base.errors import MismatchError
 from tac_opt.base.files import atomic_file, real_path, spooled
@@ -248,6 +249,8 @@ def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
     instance = outcome.instance
     if custom_options(instance.rules):
         yield "one file cannot carry the filters' custom options; only -o exports them"
+    if WEB in instance.request.loaders.planned:
+        yield from web_warnings(outcome.file.model, "GPU" in outcome.file.asked_for)
     if lost := lost_runtime(outcome):
         runtime, accelerator = lost
         whose = f"{runtime.title}'s {accelerator}"

@@ -178,6 +178,15 @@ def test_what_gets_a_warning_really_fails(browser, tmp_path, build, warning, err
         assert not any(map(np.array_equal, found, wanted))
 
 
+def test_an_output_of_two_names_loses_the_first(browser, tmp_path):
+    graph = Graph()
+    y = graph.op("ABS", x := graph.input(X.shape))
+    model = Model([graph.finish(y, y)], [Signature("key", 0, {"x": x}, {"a": y, "b": y})])
+    assert [failure.endswith("omits a") for failure in load_failures(model)] == [True]
+    seen = visit(browser, *printed(save(model, tmp_path)), [("key", {"x": X})])
+    assert list(seen.outputs[0]) == ["b"]
+
+
 def test_a_detector_needs_the_shapes_of_its_outputs(browser, tmp_path):
     path = real_model("ssd_mobilenet_v1_uint8")
     model = read_sized_model(path)
@@ -215,3 +224,56 @@ def test_an_open_size_of_an_older_one_stays_as_stored(browser, tmp_path):
     ]
     with pytest.raises(PageError, match="does not match"):
         visit(browser, *printed(model), [(None, {"input0": X.repeat(3, 0)})])
+
+
+def at_stored_indices(graph, x):
+    graph.op("GATHER", x, graph.ints(3, 0, 1, 1), shape=(1, 4), axis=1)
+
+
+def by_a_transposed_constant(graph, x):
+    graph.op("BATCH_MATMUL", x, graph.weights((4, 4)), adj_x=False, adj_y=True)
+
+
+@pytest.mark.parametrize("build", [at_stored_indices, by_a_transposed_constant])
+def test_what_only_its_gpu_gets_wrong_is_rewritten(browser, tmp_path, build):
+    graph = Graph()
+    build(graph, graph.input(X.shape))
+    model = graph.save(tmp_path)
+    stock = visit(browser, *printed(model, "GPU"), [(None, {"input0": X})])
+    (found,), (wanted,) = stock.outputs[0].values(), invoke(load(model), [X])
+    assert not (stock.is_whole and np.allclose(found, wanted, atol=1e-4))
+    assert right_visit(browser, deployed(model), model, X, lacks=("jspi",)).is_whole
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_only_groups_of_four_channels_reach_its_gpu(browser, tmp_path, width):
+    graph, shape = Graph(), (1, 4, 4, 2 * width)
+    weights = graph.weights((2 * width, 3, 3, width)), graph.weights([2 * width])
+    graph.op("CONV_2D", graph.input(shape), *weights, stride_h=1, stride_w=1)
+    model, x = graph.save(tmp_path), graph.random.normal(size=shape).astype("f4")
+    assert right_visit(browser, deployed(model), model, x).is_whole == (width == 4)
+
+
+@pytest.mark.parametrize(("kind", "step"), [("DEPTH_TO_SPACE", 1), ("SPACE_TO_DEPTH", -1)])
+def test_the_blocks_of_a_batch_move_on_the_cpu(browser, tmp_path, kind, step):
+    graph, (before, after) = Graph(), [(2, 2, 3, 8), (2, 4, 6, 2)][::step]
+    graph.op(kind, graph.input(before), shape=after, block_size=2)
+    model, x = graph.save(tmp_path), graph.random.normal(size=before).astype("f4")
+    assert right_visit(browser, deployed(model), model, x).accelerator == "wasm"
+
+
+def test_a_split_into_one_piece_does_not_hang_the_page(browser, tmp_path):
+    graph = Graph()
+    x = graph.op("TANH", graph.input((2, 3, 1, 1)))
+    y = graph.op("SPLIT", graph.ints(1), x, shape=x.shape, dtype="float32", num_splits=1)
+    graph.op("ABS", y)
+    model, x = graph.save(tmp_path), graph.random.normal(size=x.shape).astype("f4")
+    assert right_visit(browser, deployed(model), model, x, seconds=60).is_whole
+
+
+def test_only_a_plan_for_the_web_has_its_warnings(tmp_path):
+    graph = Graph()
+    model = graph.save(tmp_path, *with_int64(graph, graph.input(X.shape)))
+    for runtime, count in [("web", 1), ("compiled-model", 0)]:
+        plan = tac_opt.solve(model, deploy=tmp_path / "a.tflite", **WEB | {"runtime": runtime})
+        assert sum("LiteRT.js" in warning for warning in plan.warnings) == count

@@ -204,6 +204,13 @@ def gather(draw, g):
     g.op("GATHER", x, at, shape=(*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]), axis=axis)
 
 
+def stored_gather(draw, g):
+    x = g.input(draw(shapes(1, 3)), draw(DTYPES))
+    axis = draw(axes(len(x.shape))) % len(x.shape)
+    at = g.ints(*draw(st.lists(st.integers(0, x.shape[axis] - 1), min_size=1, max_size=6)))
+    g.op("GATHER", x, at, shape=(*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]), axis=axis)
+
+
 def gather_nd(draw, g):
     x = g.input(draw(shapes(1, 3)), draw(DTYPES))
     depth, picks = draw(st.integers(1, len(x.shape))), draw(shapes(1, 2))
@@ -655,6 +662,7 @@ CASES = {
     "SquareToMul": unary("SQUARE", 0),
     "FlattenFullyConnected": lambda draw, g: fully_connected(draw, g, keep=True),
     "FlattenGather": gather,
+    "GatherToSlices": stored_gather,
     "GatherNdToGather": gather_nd,
     "BoolsAsFloats": moved_bools,
     "BroadcastToTile": broadcast_to,

@@ -29,6 +29,7 @@ from tac_opt.backends.runtimes import (
     Loaders,
     Runtime,
 )
+from tac_opt.backends.web import with_web_rules
 from tac_opt.graph.dataflow import Dataflow
 from tac_opt.graph.marks import UNDELEGATED
 from tac_opt.graph.op_signature import op_signature
@@ -87,6 +88,7 @@ class Gpu(Backend):
             if loaders.rules_out_cpu:  # then its maker knows better than the rules
                 return gpu.with_spec(assume_supported=[*{op.type for _, op in model.all_ops()}])
             return gpu
+        device = with_web_rules(device, WEB in loaders.planned)
         if any(runtime.classic_gpu for runtime in loaders.planned):
             device = AlsoClassicGpu(device.name, device.spec, device.host)
         return with_classic_rewrites(device) if is_classic(device) else device
@@ -94,7 +96,7 @@ class Gpu(Backend):
     def as_run(self, device: Hardware, runtime: Runtime) -> Hardware:
         if type(device) not in (Hardware, AlsoClassicGpu):
             return device  # a plug-in answers for it, or LiteRT-LM
-        own = Hardware(device.name, device.spec, device.host)
+        own = with_web_rules(Hardware(device.name, device.spec, device.host), runtime is WEB)
         return with_rule_set(own, CLASSIC) if runtime.classic_gpu else own
 
     def obstacle(self, flow: Dataflow, device: Hardware) -> str | None:

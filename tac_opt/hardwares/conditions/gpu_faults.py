@@ -318,3 +318,21 @@ def gpu_empty_constant(op: Op) -> bool:
 )
 def gpu_log_of_zero(op: Op) -> bool:
     return _has(op.operands, annotations.POSITIVE) or _has(op.outputs, annotations.GUARDED)
+
+
+@miscomputation("ignore adj_x and adj_y beside a constant matrix", "transpose the operands instead")
+def gpu_plain_constant_matrix(op: Op) -> bool:
+    """Only LiteRT.js does."""
+    right, is_turned = op.input(1), op.options.get("adj_x") or op.options.get("adj_y")
+    return not (is_turned and right and right.is_constant and len(right.shape) == 2)
+
+
+@miscomputation("misread groups whose channels are no multiples of 4", "use wider groups")
+def gpu_aligned_groups(op: Op) -> bool:
+    """Only LiteRT.js does."""
+    data, weights = input_shape(op), op.input(1)
+    if len(data) != 4 or weights is None or len(weights.shape) != 4:
+        return True
+    outputs, inputs = weights.shape[0], weights.shape[3]
+    groups = data[3] // max(inputs, 1)
+    return groups < 2 or not (inputs % LANES or outputs % (groups * LANES))

@@ -11,9 +11,11 @@ from tac_opt.graph.annotations import IN_RANGE, last_starts
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import plain_axis, product, resized
 from tac_opt.transforms.reshapes import reshaped, unreshapable, unreshapable_ends
-from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, rewrite
+from tac_opt.transforms.rewrite import Built, emit, ending_in, integers, like, reshape_op, rewrite
 from tac_opt.transforms.versions import make, remake
 from tac_opt.transforms.windows import sliced, window_of, window_op
+
+_MOST_RUNS = 32  # each becomes an op
 
 
 def _unusable_indices(op: Op) -> str | None:
@@ -67,6 +69,32 @@ def GatherBlocks(op: Op) -> Built:
     blocks = reshaped(data, lambda shape: (product(shape[:-2]), shape[-2], 1, shape[-1]), ops)
     flat = reshaped(_in_int32(indices, ops), lambda shape: (product(shape),), ops)
     return _gather(blocks, flat, 1, op.outputs[0], ops)
+
+
+@rewrite("GATHER", unless=_unusable_indices)
+def GatherToSlices(op: Op) -> Built:
+    """A GATHER at stored indices -> the CONCATENATION of a slice for each run of them."""
+    (data, indices), output, ops = op.operands[:2], op.outputs[0], list[Op]()
+    axis = plain_axis(op.options.get("axis", 0), len(data.shape))
+    if axis is None or op.options.get("batch_dims") or data.is_constant or not indices.is_readable:
+        return "it does not gather computed data at stored indices along one axis"
+    picks, size = indices.values().ravel().astype(np.int64), data.sizes[axis]
+    if output.sizes != data.sizes[:axis] + indices.sizes + data.sizes[axis + 1 :]:
+        return "its shapes are not recorded"
+    if not picks.size or picks.min() < 0 or picks.max() >= size:
+        return "its indices are out of range, or that size is open"
+    runs = np.split(picks, np.flatnonzero(np.diff(picks) != 1) + 1)
+    if len(runs) > _MOST_RUNS or data.encoding[2] != output.encoding[2]:
+        return "its indices are too scattered, or its tensors are quantized differently"
+    windows = [{axis: range(int(run[0]), int(run[-1]) + 1)} for run in runs]
+    pieces = [
+        data if len(window[axis]) == size else emit(ops, sliced(data, window, f"run{number}"))
+        for number, window in enumerate(windows)
+    ]
+    if len(pieces) > 1:
+        joined = like(data, "joined", lambda shape: resized(shape, {axis: len(picks)}))
+        ops.append(make("CONCATENATION", pieces, joined, axis=axis))
+    return ending_in(ops, output) if ops else [reshape_op(data, output)]
 
 
 @rewrite("SLICE", "STRIDED_SLICE", unless=unreshapable_ends)
