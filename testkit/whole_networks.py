@@ -18,6 +18,7 @@ from tac_opt.graph.op_types import PRODUCTS
 from tac_opt.planner.document.advice import arithmetic_shares
 from tac_opt.runtime.engines import GpuModel, native_log
 from tac_opt.runtime.litert import CpuModel
+from tac_opt.runtime.true_shapes import read_sized_model
 from tac_opt.tflite.reader import read_model
 
 _SECONDS = 900
@@ -111,7 +112,7 @@ def npu_takes(path: Path, step: str = "partition") -> tuple[Taken, float]:
 def classic_takes(path: Path) -> bool:
     """Whether the classic delegate's rules take every op, but for those that only prepare integer
     inputs: before any product, and apart from any float input."""
-    flow, gpu = trace(read_model(path)), classic_gpu()
+    flow, gpu = trace(read_sized_model(path, {})), classic_gpu()
     left = {number for number, op in enumerate(flow.ops) if not takes(gpu, op)}
     fed_floats = set[int]()  # the ops that depend on a float input or on a product
     for number, op in enumerate(flow.ops):

@@ -46,7 +46,7 @@ class StockTool:
         """The ops that it removes, once it has taken any."""
         return set()
 
-    def takes_composite(self, op: Op) -> bool:
+    def takes_composite(self, op: Op, device: Hardware) -> bool:
         """Whether it takes a composite whole, if it claims all ops of the body."""
         return False
 
@@ -81,6 +81,10 @@ class Backend:
     def as_run(self, device: Hardware, runtime: Runtime) -> Hardware:
         """The device at its own prices, with the rules of that runtime alone. `claims.unwary`
         makes of it what the runtime claims of any file."""
+        return device
+
+    def beside(self, device: Hardware, runtime: Runtime) -> Hardware:
+        """The device with its own rules, and with marks and passes that suit that runtime too."""
         return device
 
     def obstacle(self, flow: Dataflow, device: Hardware) -> str | None:

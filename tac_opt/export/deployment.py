@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
 from tac_opt.backends.app_code import app_lines
 from tac_opt.backends.compiler import CompileError, Compiler, Toolchain
 from tac_opt.backends.registry import BACKENDS, backend_of, steered_devices
-from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, WEB, Runtime, micro_lines
+from tac_opt.backends.runtimes import MEDIAPIPE, MICRO, RUNTIMES, WEB, Runtime, micro_lines
 from tac_opt.backends.web import web_warnings
 from tac_opt.base import InfeasibleError, InputError, PathLike, reporting
 from tac_opt.base.errors import MismatchError
@@ -116,6 +117,7 @@ def deploy(
                 outcome, written, Path(folder, "limited.tflite"), bool(compilation)
             )
         write_deployed(outcome, path, written)
+    on_opengl = _without_opencl(outcome)
     plan.deploy = Deployment(
         file=encodable(os.fspath(path)),
         accelerators=file.asked_for,
@@ -128,9 +130,13 @@ def deploy(
         oldest_runtime=release_name(oldest_runtime(file.model)),
         input_oldest_runtime=release_name(oldest_runtime(request.flow.model)),
         compilation=compilation,
-        snippets={} if _container(request, path) else _snippets(outcome, path, compilation),
+        snippets=_snippets(outcome, path, compilation, bool(on_opengl)),
     )
     plan.notes += _notes(outcome)
+    if on_opengl:
+        plan.notes.append(
+            f"A phone without OpenCL must not give this file to the classic GPU delegate ({on_opengl})."
+        )
     if compiled and compilation is None:
         plan.notes.append("The plan uses no NPU, so there was nothing to compile.")
     plan.warnings += _warnings(outcome, compiled)
@@ -204,31 +210,54 @@ def _with_release(model: Model, stored: Model) -> Model:
     return replace(model, metadata=[(name, renewed(name, data)) for name, data in model.metadata])
 
 
-def _snippets(outcome: Outcome, path: PathLike, compilation: Compilation | None) -> dict[str, str]:
+def _snippets(
+    outcome: Outcome, path: PathLike, compilation: Compilation | None, needs_opencl: bool
+) -> dict[str, str]:
     file, request = outcome.file, outcome.instance.request
-    for number in file.accelerators:
+    is_bare = _container(request, path) is None
+    for number in file.accelerators if is_bare else ():
         if snippets := backend_of(request.devices[number]).snippets(compilation):
             return snippets
-    if MICRO in request.loaders.planned:
+    if MICRO in request.loaders.planned and is_bare:
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
-    asks: Sequence[Ask] = outcome.plan.fleet or [
+    asks, name = _asks(outcome), encodable(Path(path).name)
+    if not is_bare:  # only MediaPipe opens a container for the app
+        asks = [ask for ask in asks if ask.runtime == MEDIAPIPE.name]
+    return app_lines(name, asks, outcome.gpu_precision == "float32", needs_opencl)
+
+
+def _asks(outcome: Outcome) -> Sequence[Ask]:
+    request, plan = outcome.instance.request, outcome.plan
+
+    def has(runtime: Runtime, kind: str) -> bool:
+        backends = (backend for backend in BACKENDS.values() if backend.accelerator == kind)
+        return kind == "CPU" or any(runtime in backend.runtimes for backend in backends)
+
+    return plan.fleet or [
         Ask(
-            profile=outcome.plan.profile,
+            profile=plan.profile,
             runtime=runtime.name,
             platform=request.profile.platform,
             socs=request.profile.socs,
-            accelerators=[
-                kind
-                for kind in file.asked_for
-                if kind == "CPU"
-                or any(b.accelerator == kind and runtime in b.runtimes for b in BACKENDS.values())
-            ],
-            threads=outcome.plan.assumed.cpu_threads if outcome.plan.assumed else None,
+            accelerators=[kind for kind in outcome.file.asked_for if has(runtime, kind)],
+            threads=plan.assumed.cpu_threads if plan.assumed else None,
         )
         for runtime in request.loaders.planned
     ]
-    return app_lines(encodable(Path(path).name), asks, outcome.gpu_precision == "float32")
+
+
+def _gpu_runtimes(outcome: Outcome) -> list[Runtime]:
+    """Those under which some phone asks for its GPU."""
+    asks = (ask for ask in _asks(outcome) if "GPU" in (*ask.accelerators, *ask.without_npu))
+    return [*dict.fromkeys(RUNTIMES[ask.runtime] for ask in asks)]
+
+
+def _without_opencl(outcome: Outcome) -> str | None:
+    """The op that keeps a phone without it from its GPU."""
+    pairs = product(BACKENDS.values(), _gpu_runtimes(outcome))
+    found = (backend.fallback_obstacle(runtime, outcome.file.model) for backend, runtime in pairs)
+    return next(filter(None, found), None)
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
@@ -249,8 +278,8 @@ def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
     instance = outcome.instance
     if custom_options(instance.rules):
         yield "one file cannot carry the filters' custom options; only -o exports them"
-    if WEB in instance.request.loaders.planned:
-        yield from web_warnings(outcome.file.model, "GPU" in outcome.file.asked_for)
+    if any(ask.runtime == WEB.name for ask in _asks(outcome)):
+        yield from web_warnings(outcome.file.model, WEB in _gpu_runtimes(outcome))
     if lost := lost_runtime(outcome):
         runtime, accelerator = lost
         whose = f"{runtime.title}'s {accelerator}"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from tac_opt.backends.registry import backend_of
 from tac_opt.base import InfeasibleError
 from tac_opt.formulation.answers import Answers
 from tac_opt.formulation.devices import offered_rewrites, ruled_out
@@ -83,6 +84,7 @@ class Wish(NamedTuple):
     request: Request
     accelerators: tuple[str, ...]
     weight: float
+    is_mended: bool = True  # whether the file is to be made safe for its float16
 
     def device(self, role: str) -> Hardware:
         return self.member.as_run[roles(self.member.devices)[role]]
@@ -94,7 +96,7 @@ def shared_request(
     """For a phone that stands for all: its costs are the weighted sum of theirs, if each gets its
     wish. Its plan is for the `steered` accelerators, in forms that suit the others too.
     `for_classic`, it gives the GPU only ops that the classic delegate takes as well."""
-    wanted = {role for wish in wishes for role in wish.accelerators}
+    wanted = {role for wish in wishes if wish.is_mended for role in wish.accelerators}
     following = [wish for wish in wishes if {*steered} & {*wish.accelerators}]
     # A runtime with wider rules leads, so that it need not leave ops to the CPU for another's sake.
     leaders = sorted(following, key=lambda w: w.member.runtime.classic_gpu != for_classic)
@@ -137,7 +139,7 @@ def _leads(wish: Wish, leaders: Sequence[Wish]) -> bool:
 
 def _minds_float16(wish: Wish) -> bool:
     used = {roles(wish.member.devices)[role] for role in wish.accelerators}
-    return bool(used & wish.request.halving) and wish.request.float16_matters()
+    return wish.is_mended and bool(used & wish.request.halving) and wish.request.float16_matters()
 
 
 def _sharer(common: Request, wish: Wish, steered: Collection[str]) -> Sharer:
@@ -171,6 +173,8 @@ def _summed_devices(
         users = [wish for wish in leaders if role in steered and role in wish.accelerators]
         if users:
             first = users[0].member.devices[roles(users[0].member.devices)[role]]
+            for wish in users:
+                first = backend_of(first).beside(first, wish.member.runtime)
             devices[number] = _summed(first, [(w.weight, w.device(role)) for w in users], host)
     return [devices.get(number, device) for number, device in enumerate(common.devices)]
 

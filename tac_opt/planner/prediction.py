@@ -221,7 +221,10 @@ def _with_whole_composites(instance: Instance) -> Instance:
         price, once = iter(prices[:, device].tolist()), dict[int, float]()
         for (number, op), body in zip(calls, bodies, strict=True):
             total = math.fsum(once.get(inner, next(price)) for inner in body)
-            if backend.stock.takes_composite(op) and allowed[body, device].all():
+            if (
+                backend.stock.takes_composite(op, instance.devices[device])
+                and allowed[body, device].all()
+            ):
                 once[number], costs[number, device] = total, runs[number] * total
     return replace(instance, candidates=replace(instance.candidates, plain_costs=costs))
 

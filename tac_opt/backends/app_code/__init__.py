@@ -1,6 +1,7 @@
 """The lines with which an app loads a deployed file. docs/app.md shows them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tac_opt.backends.app_code import cpp, javascript, kotlin, python, swift
@@ -29,7 +30,9 @@ _LANGUAGES = {
 }
 
 
-def app_lines(file: str, asks: Sequence[Ask], in_float32: bool) -> dict[str, str]:
+def app_lines(
+    file: str, asks: Sequence[Ask], in_float32: bool, needs_opencl: bool = False
+) -> dict[str, str]:
     """By language. `file` is the name under which the app ships it. A runtime whose defaults
     already do what every ask wants gets none."""
     lines = {}
@@ -37,7 +40,7 @@ def app_lines(file: str, asks: Sequence[Ask], in_float32: bool) -> dict[str, str
         every = [ask for ask in asks if ask.runtime == runtime.name]
         own = [ask for ask in every if platform in (None, ask.platform)]
         if followed := own or every * is_for_others:
-            app = app_for(file, runtime, followed, in_float32)
+            app = replace(app_for(file, runtime, followed, in_float32), needs_opencl=needs_opencl)
             # Left to itself, LiteRT.js takes the GPU. The others take one thread of the CPU.
             if runtime is WEB or not app.is_plain:
                 lines[name] = write(app)

@@ -31,6 +31,7 @@ class App:
     in_float32: bool
     default: Route
     branches: Sequence[Branch]  # for the chips on which another route is better
+    needs_opencl: bool = False  # the classic delegate fails on the file with OpenGL, or is wrong
 
     @property
     def on_any_chip(self) -> "App":

@@ -48,6 +48,8 @@ def interpreter(app: App) -> str:
             "  if (gpu) {",
             "    check(CompatibilityList().use { it.isDelegateSupportedOnThisDevice })",
             f"    val wanted = GpuDelegateFactory.Options().setPrecisionLossAllowed({allowed})",
+            app.needs_opencl
+            and "      .setForceBackend(GpuDelegateFactory.Options.GpuBackend.OPENCL)",
             "    options.addDelegateFactory(GpuDelegateFactory(wanted))",
             "  }",
         ),

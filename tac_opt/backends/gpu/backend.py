@@ -11,6 +11,7 @@ from tac_opt.backends.gpu.claims import (
     CLASSIC,
     DELEGATES,
     AlsoClassicGpu,
+    BesideClassicGpu,
     LanguageModelGpu,
     classic_gpu,
     is_classic,
@@ -48,8 +49,8 @@ _WARY = frozenset(
 
 
 class _StockGpu(StockTool):
-    def takes_composite(self, op: Op) -> bool:
-        return op.kind in _COMPOSITES
+    def takes_composite(self, op: Op, device: Hardware) -> bool:
+        return op.kind in _COMPOSITES and device.rule_set not in DELEGATES
 
     def fails_on_composite(self, callers: int) -> bool:
         return True  # its kernels for them crash
@@ -98,6 +99,11 @@ class Gpu(Backend):
             return device  # a plug-in answers for it, or LiteRT-LM
         own = with_web_rules(Hardware(device.name, device.spec, device.host), runtime is WEB)
         return with_rule_set(own, CLASSIC) if runtime.classic_gpu else own
+
+    def beside(self, device: Hardware, runtime: Runtime) -> Hardware:
+        if runtime.classic_gpu and type(device) is Hardware:
+            return BesideClassicGpu(device.name, device.spec, device.host)
+        return device
 
     def obstacle(self, flow: Dataflow, device: Hardware) -> str | None:
         # LiteRT also counts text, lists and the handles that a call returns as dynamic.

@@ -153,6 +153,10 @@ class AlsoClassicGpu(Hardware):
         return own if self.rule_set in DELEGATES else own or classic_gpu().refusal(op)
 
 
+class BesideClassicGpu(Hardware):
+    """A GPU with its own rules, whose file the classic delegate divides too, as best it can."""
+
+
 @cache
 def classic_gpu() -> Hardware:
     """The classic GPU delegate, as its source describes it."""
@@ -169,8 +173,8 @@ def with_rule_set(gpu: Hardware, name: str) -> Hardware:
 
 
 def is_classic(gpu: Hardware) -> bool:
-    """Whether its rules are, or include, those of the classic delegate."""
-    return isinstance(gpu, AlsoClassicGpu) or gpu.rule_set in DELEGATES
+    """Whether the classic delegate is to load its file."""
+    return isinstance(gpu, AlsoClassicGpu | BesideClassicGpu) or gpu.rule_set in DELEGATES
 
 
 def with_classic_rewrites(gpu: Hardware) -> Hardware:

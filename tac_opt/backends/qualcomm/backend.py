@@ -16,7 +16,7 @@ _CALL = "cpu_call"
 
 
 class _StockPlugin(StockTool):
-    def takes_composite(self, op: Op) -> bool:
+    def takes_composite(self, op: Op, device: Hardware) -> bool:
         return True  # whole, or inlined
 
 

@@ -11,6 +11,7 @@ from functools import partial
 
 from tac_opt.backends.runtimes import INTERPRETER
 from tac_opt.base import Clock, InfeasibleError, first_few
+from tac_opt.base.text import percent
 from tac_opt.formulation.members import member_request
 from tac_opt.formulation.request import Request
 from tac_opt.graph.extraction import weight_bytes
@@ -62,7 +63,7 @@ def search_fleet(common: Request, clock: Clock) -> Found:
         FleetScore(best.mean, bound, before),
         first.standing.own,
         partial(views_to_check, best),
-        [*_worst_served(best)],
+        [*_worst_served(best), *_barred(best, proposals.appraisals)],
         [*warnings, *_slowed(best)],
     )
     larger = min(proposals.too_large, key=lambda appraisal: appraisal.rank, default=None)
@@ -127,6 +128,22 @@ def _worst_served(best: Appraisal) -> Iterator[str]:
             f"On {standing.member.title}, this file takes an estimated {ratio:.2f} times as long "
             f"as a file of its own{grown}: pass --profile {standing.member.profile.name} "
             f"--runtime {standing.member.runtime.name} for that."
+        )
+
+
+def _barred(best: Appraisal, others: list[Appraisal]) -> Iterator[str]:
+    """What it costs that no member may be slower."""
+    quickest = min(others, key=lambda appraisal: appraisal.mean, default=best)
+    if quickest.rank[0] and quickest.mean * _NOTED_RATIO < best.mean:
+        slowed = [each for each in quickest.served if each.is_slower]
+        phones = first_few(
+            [*dict.fromkeys(each.standing.member.profile.name for each in slowed)], 3
+        )
+        most = max(each.total / each.standing.most for each in slowed)
+        yield (
+            f"Another file would lower the mean from {best.mean:.2f} to {quickest.mean:.2f}, but "
+            f"is estimated up to {percent(most - 1)} slower than the input on {phones}. A --fleet "
+            "without those allows it."
         )
 
 

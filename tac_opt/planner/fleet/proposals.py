@@ -1,7 +1,7 @@
 """Finds good files for a fleet, by solving for one phone that stands for all.
 
 That needs a guess at what each member will ask for. The first is what it asks of its own file, and
-each appraisal corrects it.
+each appraisal corrects it. A further guess is tried only while it promises a real gain.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError
@@ -16,17 +17,15 @@ from tac_opt.formulation.fleet import roles
 from tac_opt.formulation.members import Wish, eager_for, shared_request
 from tac_opt.formulation.request import Request
 from tac_opt.hardwares.spec import HOST
-from tac_opt.placement import CPU
 from tac_opt.planner.fleet.appraisal import ROUNDING, Appraisal, Standing, weighted_mean
 from tac_opt.planner.growth import within_growth
 from tac_opt.planner.precision import allowed_precisions
-from tac_opt.planner.resizing import frozen_sizes, search_resizable
+from tac_opt.planner.resizing import frozen_sizes, search_resizable, sized
+from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import GpuPrecision
 
-_MOST_GUESSES = 6
-_NEAR = 1.02  # a member this near its best is no reason for another guess
-_EMPHASIS = 30  # on a member that the file has slowed
-_TOKEN_WEIGHT = 1e-3  # of a GPU that a member is not expected to ask for
+_NEAR = 1.02  # a mean this near another is no reason for a further search
+_TOKEN_WEIGHT = 1e-3  # of an accelerator that a member is not expected to ask for
 
 Asks = tuple[tuple[str, ...], ...]  # by member
 
@@ -35,8 +34,11 @@ class _Guess(NamedTuple):
     asks: Asks
     precision: GpuPrecision
     is_eager: bool = False  # the GPU gets all that it can, which seldom takes a mark
-    for_classic: bool = False
-    emphasized: frozenset[int] = frozenset()
+    for_classic: bool = False  # the GPU gets only what the classic delegate takes too
+    # What the file does without, since that would add ops which slow a member:
+    lacks_npu: bool = False  # the repair for an NPU's float16, so that no phone may ask for it
+    lacks_classic: bool = False  # the forms for the classic delegate
+    is_input: bool = False  # every change
 
 
 class Proposals:
@@ -44,111 +46,160 @@ class Proposals:
         assert common.fleet is not None
         self._common, self._standings, self._clock = common, standings, clock
         self._is_built_in = common.fleet.is_built_in
-        self._fitting: list[Appraisal] = []
-        self._eager: list[Appraisal] = []  # some of those
+        self._own_asks = tuple(map(_own_ask, standings))
+        self._tried: dict[_Guess, Appraisal | None] = {}
         self.too_large: list[Appraisal] = []
 
     @property
+    def appraisals(self) -> list[Appraisal]:
+        return [*filter(None, self._tried.values())]
+
+    @property
     def best(self) -> Appraisal | None:
-        return min(self._fitting, key=lambda appraisal: appraisal.rank, default=None)
+        return min(self.appraisals, key=lambda appraisal: appraisal.rank, default=None)
 
     def preferred_to(self, best: Appraisal) -> Appraisal:
         """The built-in mix also stands for phones whose GPUs are better than its own. So it pays
-        a little for a file that any GPU takes."""
-        eager = min(self._eager, key=lambda appraisal: appraisal.rank, default=best)
-        return eager if self._is_built_in and eager.rank <= (False, best.mean * _NEAR) else best
+        a little for a file that every GPU takes."""
+        eager = (each for guess, each in self._tried.items() if each and guess.is_eager)
+        near = (each for each in eager if each.rank <= (False, best.mean * _NEAR))
+        return next(near, best) if self._is_built_in else best
 
     def search(self) -> None:
         """Ends with the input itself, if every other file slows a member."""
-        own = (standing.own for standing in self._standings)
-        asks = tuple(_accelerators(found.marked.file.asked_for) for found in own if found.marked)
-        wanted = {role for asked in asks for role in asked}
-        is_eager = self._is_built_in or (("GPU",) in asks and "NPU" in wanted)  # marks divide NPUs
-        precisions = allowed_precisions(self._common)
-        waiting, tried = [_Guess(asks, each, is_eager) for each in precisions], set[_Guess]()
-        while waiting and len(tried) < _MOST_GUESSES and not (tried and self._clock.expired):
-            tried.add(guess := waiting.pop(0))
-            appraisal = self._try(self._request(guess), self._clock.share(0.6))
-            self._eager += [appraisal] if appraisal and guess.is_eager else []
-            if self.best and self.best.rank <= (False, 1 + ROUNDING):
-                break
-            waiting = [*dict.fromkeys([*waiting, *self._next(guess, appraisal)])]
-            waiting = [guess for guess in waiting if guess not in tried]
-        as_it_is = weighted_mean([(standing, standing.most) for standing in self._standings])
+        asks, precisions = self._own_asks, allowed_precisions(self._common)
+        has_npu = any("NPU" in asked for asked in asks)
+        is_eager = self._is_built_in or (has_npu and ("GPU",) in asks)  # marks would divide NPUs
         for precision in precisions:
-            if self.best is None or self.best.rank > (False, as_it_is):
-                bare = self._request(_Guess(((),) * len(asks), precision))
-                self._try(replace(bare, rewrites=None, keep_types=True), self._clock)
+            if not self._tried or self._may_beat(1):
+                self._concede(_Guess(asks, precision, is_eager))
+        first = min(self._tried, key=self._rank)
+        for guess, hoped in self._others(first):
+            if self._may_beat(hoped):
+                self._try(guess)
+        as_it_is = weighted_mean([(standing, standing.most) for standing in self._standings])
+        for is_input, precision in product([False, True], precisions):
+            if self.best is None or self.best.rank > (False, as_it_is + ROUNDING):
+                self._try(_Guess(((),) * len(asks), precision, is_input=is_input))
+
+    def _rank(self, guess: _Guess) -> tuple[bool, float]:
+        appraisal = self._tried[guess]
+        return appraisal.rank if appraisal else (True, math.inf)
+
+    def _may_beat(self, mean: float) -> bool:
+        """Whether a file with that mean would be worth another search."""
+        if self._clock.expired:
+            return False
+        return self.best is None or self.best.rank > (False, mean * _NEAR)
+
+    def _concede(self, guess: _Guess) -> None:
+        """Gives up more and more, while the file slows a member."""
+        full = self._try(guess)
+        if full is None or not full.rank[0] or full.mean == math.inf:
+            return
+        is_mended = full.found.instance.request.forms.survey is not None
+        has_classic = any(standing.member.runtime.classic_gpu for standing in self._standings)
+        choices = product([False, *[True] * has_classic], [False, *[True] * is_mended])
+        for lacks_classic, lacks_npu in choices:
+            conceded = guess._replace(lacks_npu=lacks_npu, lacks_classic=lacks_classic)
+            if self._may_beat(_hoped(full, self._asks(conceded))):
+                self._try(conceded)
+
+    def _asks(self, guess: _Guess) -> Asks:
+        """Without what the file lacks."""
+        asks = []
+        for standing, asked in zip(self._standings, guess.asks, strict=True):
+            if guess.lacks_npu and "NPU" in asked:
+                asked = ("GPU",) * _may_have_gpu(standing, guess)
+            asks.append(asked if "GPU" not in asked or _may_have_gpu(standing, guess) else ())
+        return tuple(asks)
+
+    def _others(self, guess: _Guess) -> Iterator[tuple[_Guess, float]]:
+        """Those that might mend what the file of that guess does badly, and the mean to hope for."""
+        appraisal = self._tried[guess]
+        if appraisal is None or appraisal.mean == math.inf:  # pins may need the GPU everywhere
+            asks = tuple(("GPU",) * ("GPU" in asked) for asked in guess.asks)
+            yield _Guess(asks, guess.precision, for_classic=True), 1
+            return
+        asks = tuple(each.uses[0].accelerators for each in appraisal.served)
+        yield (free := guess._replace(asks=asks, is_eager=False)), _hoped(appraisal, asks)
+        on_gpu = (s for s, asked in zip(self._standings, guess.asks, strict=True) if "GPU" in asked)
+        if (
+            len({s.member.runtime.classic_gpu for s in on_gpu}) > 1
+            and self._tried.get(free) is self.best
+        ):
+            yield free._replace(asks=guess.asks, for_classic=True), 1
+        # A file for the NPUs alone leaves the others the CPU, which may be worth it.
+        asks = tuple(asked * ("NPU" in asked) for asked in self._own_asks)
+        if any(asks):
+            yield _Guess(asks, guess.precision), _hoped(appraisal, asks)
 
     def _request(self, guess: _Guess) -> Request:
         common, wishes = replace(self._common, gpu_precision=guess.precision), []
         unit = self._standings[0].best or 1  # so that prices stay near the phones' own
-        for number, (standing, asked) in enumerate(zip(self._standings, guess.asks, strict=True)):
-            member = standing.member
+        for standing, wished, asked in zip(
+            self._standings, guess.asks, self._asks(guess), strict=True
+        ):
             request = replace(standing.request, gpu_precision=guess.precision)
-            weight = member.weight * unit / (standing.best or 1)
-            weight *= _EMPHASIS if number in guess.emphasized else 1
-            wishes.append(Wish(member, request, asked, weight))
-            has_gpu = roles(member.devices).get("GPU", CPU) not in {CPU, *request.failures}
-            if guess.is_eager and has_gpu and asked != ("GPU",):
-                wishes.append(Wish(member, request, ("GPU",), weight * _TOKEN_WEIGHT))
-        asks = {wish.accelerators for wish in wishes}
+            weight = standing.member.weight * unit / (standing.best or 1)
+            wishes.append(Wish(standing.member, request, asked, weight))
+            # A file that is whole there serves the phones that have no profile.
+            token = partial(Wish, standing.member, request, weight=weight * _TOKEN_WEIGHT)
+            if guess.is_eager and asked != ("GPU",) and _may_have_gpu(standing, guess):
+                wishes.append(token(("GPU",)))
+            if guess.is_eager and "NPU" in wished and "NPU" not in asked:
+                wishes.append(token(("NPU",), is_mended=False))
+        asks = {wish.accelerators for wish in wishes if wish.is_mended}
         # Marks for an NPU would hide ops from a GPU that has no NPU beside it.
         steered = {"GPU"} if ("GPU",) in asks else {role for asked in asks for role in asked}
         request = shared_request(common, wishes, guess.for_classic, steered)
+        if guess.is_input:
+            return replace(request, rewrites=None, keep_types=True)
         return eager_for("GPU", request) if guess.is_eager and steered == {"GPU"} else request
 
-    def _try(self, request: Request, clock: Clock) -> Appraisal | None:
-        clock.report("Looking for one file that suits every phone")
+    def _try(self, guess: _Guess) -> Appraisal | None:
+        if guess in self._tried:
+            return self._tried[guess]
+        self._tried[guess] = None
+        self._clock.report("Looking for one file that suits every phone")
         with suppress(InfeasibleError, TimeLimitError):
-            found, unlimited = within_growth(request, partial(search_resizable, clock=clock))
+            found, unlimited = within_growth(self._request(guess), partial(self._search, guess))
             if unlimited:
                 self.too_large.append(Appraisal.of(unlimited, self._standings))
             appraisal = Appraisal.of(found, self._standings)
-            is_accelerated = any(use.accelerators for s in appraisal.served for use in s.uses[:1])
-            if is_accelerated or not (
-                request.accelerators_among(found.best.partitions) and frozen_sizes(found.instance)
-            ):
-                self._fitting.append(appraisal)  # a size is given up only for some phone's gain
-                return appraisal
-        return None
+            is_wasted = not any(use.accelerators for s in appraisal.served for use in s.uses[:1])
+            # An input's size is given up only for some phone's gain.
+            if not (is_wasted and found.best.partitions and frozen_sizes(found.instance)):
+                self._tried[guess] = appraisal
+        return self._tried[guess]
 
-    def _next(self, guess: _Guess, appraisal: Appraisal | None) -> Iterator[_Guess]:
-        """Those that might mend what the file does badly."""
-        if appraisal is None or appraisal.mean == math.inf:  # pins may need the GPU everywhere
-            asks = tuple(("GPU",) * ("GPU" in asked) for asked in guess.asks)
-            yield guess._replace(asks=asks, is_eager=False, for_classic=True)
-            return
-        served = appraisal.served
-        slowed = frozenset(n for n, each in enumerate(served) if each.is_slower)
-        poor = slowed | {n for n, s in enumerate(served) if s.standing.ratio(s.total) > _NEAR}
-        # A member that no file has helped yet is given up, so that others need not pay for it.
-        asks = tuple(each.uses[0].accelerators for each in served)
-        if not poor:
-            return
-        yield guess._replace(asks=asks, is_eager=False)
-        if guess.is_eager:
-            yield guess._replace(is_eager=False)
-            return
-        on_gpu = [n for n, asked in enumerate(guess.asks) if "GPU" in asked]
-        classic = [n for n in on_gpu if served[n].standing.member.runtime.classic_gpu]
-        if len(classic) < len(on_gpu) and poor.intersection(classic):
-            yield guess._replace(for_classic=True)
-        if slowed:
-            yield guess._replace(emphasized=guess.emphasized | slowed)
-        if any("NPU" in guess.asks[n] for n in poor) and ("GPU",) in guess.asks:
-            yield from _for_npus(guess, appraisal)
+    def _search(self, guess: _Guess, request: Request) -> Found:
+        """The prices do not tell which sizes an accelerator needs fixed, but its own plan does."""
+        clock, pairs = self._clock.share(0.6), zip(self._standings, self._asks(guess), strict=True)
+        sizings = (s.own.instance.request.forms.sizing for s, asked in pairs if asked)
+        frozen = max(filter(None, sizings), key=lambda sizing: len(sizing.axes), default=None)
+        if frozen and frozen.axes and request.rewrites is not None:
+            return search(sized(request, frozen), clock)
+        return search_resizable(request, clock)
 
 
-def _for_npus(guess: _Guess, appraisal: Appraisal) -> Iterator[_Guess]:
-    """A file with marks for NPUs leaves the others the CPU, which may be worth it."""
-    asks, totals = tuple(asked * ("NPU" in asked) for asked in guess.asks), []
-    for asked, (standing, uses) in zip(asks, appraisal.served, strict=True):
-        on_cpu = next((use.total for use in uses if not use.accelerators), math.inf)
-        totals.append((standing, standing.best if asked else on_cpu))
-    if weighted_mean(totals) < appraisal.mean:
-        yield guess._replace(asks=asks)
+def _hoped(appraisal: Appraisal, asks: Asks) -> float:
+    """The mean if each member that gets the accelerator of its own plan reaches its best, and the
+    others do as they could with the appraised file, or with the input."""
+    totals = []
+    for (standing, uses), asked in zip(appraisal.served, asks, strict=True):
+        spare = next((use.total for use in uses if {*use.accelerators} <= {*asked}), math.inf)
+        is_granted = {*_own_ask(standing)} <= {*asked}
+        totals.append((standing, standing.best if is_granted else min(spare, standing.most)))
+    return weighted_mean(totals)
 
 
-def _accelerators(asked_for: Sequence[str]) -> tuple[str, ...]:
-    return tuple(role for role in asked_for if role != HOST)
+def _may_have_gpu(standing: Standing, guess: _Guess) -> bool:
+    gpu = roles(standing.member.devices).get("GPU")
+    is_given_up = guess.lacks_classic and standing.member.runtime.classic_gpu
+    return gpu is not None and gpu not in standing.request.failures and not is_given_up
+
+
+def _own_ask(standing: Standing) -> tuple[str, ...]:
+    assert standing.own.marked is not None
+    return tuple(role for role in standing.own.marked.file.asked_for if role != HOST)
