@@ -135,7 +135,7 @@ def deploy(
     plan.notes += _notes(outcome)
     if on_opengl:
         plan.notes.append(
-            f"A phone without OpenCL must not give this file to the classic GPU delegate ({on_opengl})."
+            f"Without OpenCL, the classic GPU delegate must not get this file ({on_opengl})."
         )
     if compiled and compilation is None:
         plan.notes.append("The plan uses no NPU, so there was nothing to compile.")

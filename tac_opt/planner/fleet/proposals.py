@@ -115,7 +115,7 @@ class Proposals:
         return tuple(asks)
 
     def _others(self, guess: _Guess) -> Iterator[tuple[_Guess, float]]:
-        """Those that might mend what the file of that guess does badly, and the mean to hope for."""
+        """Those that might mend what that guess's file does badly, each with its hoped-for mean."""
         appraisal = self._tried[guess]
         if appraisal is None or appraisal.mean == math.inf:  # pins may need the GPU everywhere
             asks = tuple(("GPU",) * ("GPU" in asked) for asked in guess.asks)

@@ -76,7 +76,7 @@ def SwapSummands(op: Op) -> Built:
     return [replace(op, inputs=op.inputs[::-1], index=-1)]
 
 
-@rewrite("MEAN", unless=unreshapable_ends)
+@rewrite("MEAN", unless=lambda op: unreshapable(op.outputs[0]))
 def KeepMeanAxes(op: Op) -> Built:
     """A MEAN that drops axes -> one with keep_dims, and a RESHAPE."""
     data, output = op.operands[0], op.outputs[0]
