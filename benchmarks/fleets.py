@@ -1,7 +1,8 @@
 """Deploys networks for the built-in fleet, and gives each file to the real tools.
 
 python -m benchmarks.fleets FOLDER [NAME ...] prints a row for each, and then the totals.
-With --estimates it asks no real tool. With --speed it times a fleet of six against one phone.
+With --estimates it asks no real tool, and with --lenient it passes --max-slowdown 1.01.
+With --speed it times a fleet of six against one phone.
 """
 
 import os
@@ -34,9 +35,9 @@ class Result(NamedTuple):
         return self.worst.total / self.worst.best_total
 
 
-def deployed(path: Path, file: Path, asks_tools: bool) -> Result:
-    plan = tac_opt.solve(path, deploy=file, check=False)
-    assert all(member.total <= member.input_total * (1 + 1e-6) for member in plan.fleet)
+def deployed(path: Path, file: Path, asks_tools: bool, slowdown: float) -> Result:
+    plan = tac_opt.solve(path, deploy=file, check=False, max_slowdown=slowdown)
+    assert all(member.total <= member.input_total * (slowdown + 1e-6) for member in plan.fleet)
     whole = {"Classic": classic_takes(file)}
     if asks_tools:
         whole |= {"GPU": gpu_takes(file).is_whole, "NPU": npu_takes(file)[0].partitions == 1}
@@ -62,10 +63,11 @@ def seconds(path: Path, file: Path, *flags: str) -> float:
 
 
 def main() -> None:
-    flags = {flag for flag in ("--estimates", "--speed") if flag in sys.argv}
+    flags = {flag for flag in ("--estimates", "--lenient", "--speed") if flag in sys.argv}
     sys.argv = [argument for argument in sys.argv if argument not in flags]
     paths = [path for path in real_models() if path.stem in (sys.argv[2:] or [path.stem])]
     results: dict[str, Result] = {}
+    slowdown = 1.01 if "--lenient" in flags else 1
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "fast.tflite")
         for path in paths:
@@ -75,7 +77,7 @@ def main() -> None:
                 print(f"{path.stem} | {one:.1f} s | {six:.1f} s | {six / one:.1f}", flush=True)
                 continue
             try:
-                results[path.stem] = deployed(path, file, "--estimates" not in flags)
+                results[path.stem] = deployed(path, file, "--estimates" not in flags, slowdown)
                 print(*row(path.stem, results[path.stem]), sep=" | ", file=sys.stderr, flush=True)
             except TacOptError as error:
                 print(f"{path.stem} failed: {error}", flush=True)

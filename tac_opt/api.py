@@ -145,7 +145,9 @@ def tune_outcome(
     seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
     tuning_keys = TuneSettings.__optional_keys__ - Settings.__optional_keys__
     solving = cast(Settings, {k: v for k, v in settings.items() if k not in tuning_keys})
-    for key in (key for key in ("fleet", "max_growth") if settings.get(key) is not None):
+    for key in (
+        key for key in ("fleet", "max_growth", "max_slowdown") if settings.get(key) is not None
+    ):
         flag = f"--{key.replace('_', '-')}"
         raise InputError(f"tune times files on one device, and has no {flag}; use `tac-opt solve`")
     solving |= Settings(profile=profile_name(solving))  # and not the built-in fleet

@@ -8,6 +8,7 @@ import numpy as np
 
 from tac_opt.backends.claims import takes
 from tac_opt.backends.gpu.claims import classic_gpu
+from tac_opt.backends.partitioner import Delegate, delegate_in_turn
 from tac_opt.backends.qualcomm.compiler import DEFAULT_CHIP, Qualcomm
 from tac_opt.backends.qualcomm.installation import installed_toolchain
 from tac_opt.base import Array
@@ -110,14 +111,18 @@ def npu_takes(path: Path, step: str = "partition") -> tuple[Taken, float]:
 
 
 def classic_takes(path: Path) -> bool:
-    """Whether the classic delegate's rules take every op, but for those that only prepare integer
-    inputs: before any product, and apart from any float input."""
+    """Whether the classic delegate's rules put every op in one partition, but for those that only
+    prepare integer inputs: before any product, and apart from any float input."""
     flow, gpu = trace(read_sized_model(path, {})), classic_gpu()
-    left = {number for number, op in enumerate(flow.ops) if not takes(gpu, op)}
-    fed_floats = set[int]()  # the ops that depend on a float input or on a product
-    for number, op in enumerate(flow.ops):
-        inputs = (t for t in op.operands if any(t in g.inputs for g in flow.model.subgraphs))
-        is_work = op.type in PRODUCTS or any(t.dtype == "float32" for t in inputs)
-        if is_work or fed_floats.intersection(flow.predecessors[number]):
-            fed_floats.add(number)
-    return left.isdisjoint(fed_floats)
+    inputs = {t for graph in flow.model.subgraphs for t in graph.inputs if t.dtype == "float32"}
+    for ops in flow.subgraphs:
+        needs = {number: flow.predecessors[number] for number in ops}
+        claimed = {number for number in ops if takes(gpu, flow.ops[number])}
+        (taken,), work = delegate_in_turn(needs, [Delegate(claimed, 1)]), set()
+        for number in ops:
+            is_work = flow.ops[number].type in PRODUCTS or inputs & {*flow.ops[number].operands}
+            if is_work or work.intersection(needs[number]):
+                work.add(number)
+        if not work.issubset(taken):
+            return False
+    return True

@@ -185,6 +185,11 @@ without_a_target = _together(
         type=float,
     ),
     option(
+        "--max-slowdown FACTOR",
+        "How much slower than with the input a phone of the fleet may be, such as 1.01.",
+        type=float,
+    ),
+    option(
         "--threads N",
         "The app's CPU threads; else the profile's, or in a fleet the better of 1 and 4.",
         type=click.IntRange(1, MAX_THREADS),

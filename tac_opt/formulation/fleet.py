@@ -64,7 +64,9 @@ class Fleet:
 def read_phones(settings: Settings) -> list[Phone]:
     """Those of `--fleet`, or of the built-in mix. None if the call is about one phone."""
     if (weights := fleet_weights(settings)) is None:
-        is_described = any(settings.get(key) for key in (*_ONE_PHONE, "devices", "overrides"))
+        # What narrowing is worth depends on the phone, and its error takes long to measure.
+        keys = (*_ONE_PHONE, "devices", "overrides", "calibration")
+        is_described = any(settings.get(key) for key in keys)
         if settings.get("deploy") is None or is_described:
             return []
     for flag in (flag for key, flag in _ONE_PHONE.items() if settings.get(key)):

@@ -195,6 +195,10 @@ def load_request(path: PathLike, settings: Settings, clock: Clock | None = None)
     source = locate_model(path) if is_one_file(settings) or settings.get("runtime") else None
     request = make_request(model, Path(path).name, settings, costs, clock, source, profile)
     request = _with_fleet(request, phones, settings) if phones else request
+    if (slowdown := settings.get("max_slowdown")) is not None and not 1 <= slowdown < math.inf:
+        raise InputError(f"--max-slowdown: {slowdown} is not a factor from 1 up, such as 1.01")
+    if slowdown is not None and request.fleet is None:
+        raise InputError("--max-slowdown is for a fleet, and this call is for one phone")
     return replace(request, most_bytes=_most_bytes(request, settings.get("max_growth")))
 
 

@@ -49,6 +49,7 @@ class Settings(TypedDict, total=False):
     deploy: PathLike | None
     runtime: Sequence[str] | str | None  # what will load the deployed file
     max_growth: float | None
+    max_slowdown: float | None
     check: bool
     inputs: PathLike | None
     gpu_precision: str  # auto, or one of GPU_PRECISIONS

@@ -14,6 +14,7 @@ from tac_opt.transforms.passes.composites import inline_composites
 from tac_opt.transforms.passes.constants import FOLD_CONSTANTS, ConstantFolder, Evaluate
 from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
+from tac_opt.transforms.passes.idle_masks import drop_idle_masks
 from tac_opt.transforms.passes.integers import narrow_integers
 from tac_opt.transforms.passes.layouts import fit_layouts, has_layout_rewrites
 from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
@@ -84,6 +85,7 @@ PASSES = [
     Pass(FOLD_CONSTANTS, lambda d: d.context.folder.densify(d), _refuses(lambda t: t.weight_op)),
     Pass(static_shapes.FOLD_STATIC_SHAPES, static_shapes.fold_static_shapes, _reads_shapes),
     _FOLDING,
+    Pass("DropIdleMask", drop_idle_masks),
     _REPAIR,
     Pass(SAFE_NORM, _mend_overflowing_norms, lambda d: d.context.overflowing, in_callees=True),
     Pass("StaticResult", static_shapes.make_results_static, _is_fitted),

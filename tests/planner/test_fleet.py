@@ -160,6 +160,24 @@ def test_filters_hold_and_the_export_verifies(command, tmp_path):
     assert tac_opt.verify(DETECTOR, folder).ok
 
 
+def test_no_phone_pays_for_anothers_gain_unless_the_call_allows_it(tmp_path):
+    """The classic delegate needs one more op after the MEAN, which a phone on its CPU runs too."""
+    graph = Graph()
+    x = graph.conv(graph.conv(graph.input((1, 48, 48, 64)), 64), 64)
+    graph.op("MEAN", x, graph.ints(3), shape=(1, 48, 48), keep_dims=False)
+    model, settings = graph.save(tmp_path), {"fleet": TWO, "runtime": "interpreter", "threads": 4}
+    strict = tac_opt.solve(model, **settings)
+    assert all(member.total <= member.input_total for member in strict.fleet)
+    (note,) = (note for note in strict.notes if "--max-slowdown 1.001 allows it" in note)
+    assert "slower than the input on pixel-9" in note
+
+    lenient = tac_opt.solve(model, max_slowdown=1.001, **settings)
+    flagship, other = lenient.fleet
+    assert flagship.total < 0.8 * flagship.input_total
+    assert other.input_total < other.total < 1.001 * other.input_total
+    assert any("slower than the input on pixel-9" in warning for warning in lenient.warnings)
+
+
 def test_a_pin_that_a_phone_cannot_keep_names_it(tmp_path):
     with pytest.raises(InfeasibleError, match="pixel-9 has none"):
         tac_opt.solve(convolutions(tmp_path, 2), fleet=TWO, pins=["index:0=NPU"])
@@ -254,6 +272,8 @@ def test_a_pin_that_needs_a_larger_file_says_how_large(tmp_path):
         ({"fleet": TWO, "max_growth": 0.25}, "not a factor from 1 up"),
         ({"fleet": TWO, "max_growth": float("nan")}, "not a factor from 1 up"),
         ({"max_growth": 2}, "needs --deploy"),
+        ({"fleet": TWO, "max_slowdown": 0.01}, "not a factor from 1 up"),
+        ({"max_slowdown": 1.01}, "is for a fleet"),
     ],
 )
 def test_a_bad_call_gets_one_clear_error(settings, words, tmp_path):

@@ -168,3 +168,51 @@ def test_a_mask_from_integers_stays():
     mask = g.op("NOT_EQUAL", g.input([1, 6], "int32"), g.ints(0), dtype="bool")
     g.op("SELECT_V2", reshape(g, mask, 1, 1, 6), g.input([1, 1, 6]), g.weights([]), dtype="float32")
     assert fitted(g)[2] == set()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_mask_from_integers_is_gathered_in_float(seed):
+    r, g = Random(seed), Graph(seed=seed)
+    length = r.randint(2, 7)
+    mask = g.op("NOT_EQUAL", g.input([length], "int32"), g.ints(0), dtype="bool")
+    picks = [r.randrange(length) for _ in range(length + 1)]
+    mask = reshape(g, g.op("GATHER", mask, g.ints(*picks), shape=[length + 1]), 1, 1, 1, length + 1)
+    x = g.input([1, 1, 1, length + 1])
+    g.op("SELECT_V2", mask, x, Tensor.constant("fill", np.float32(-9)), dtype="float32")
+    model, clean, _ = fitted(g)
+    assert [op.type for _, op in clean.all_ops() if Classic().refuses(op)] == ["NOT_EQUAL"]
+    assert_same(model, clean)
+
+
+def masked_softmax(g, scores_shape, mask_shape, visible):
+    """The mask is computed from constants, as in an export that has no input for it."""
+    flags = Tensor.constant("visible", np.broadcast_to(visible, mask_shape).copy())
+    zero, least = (Tensor.constant("fill", np.float32(value)) for value in (0, -3e38))
+    mask = g.op("SELECT_V2", flags, zero, least, dtype="float32")
+    operands = [g.op("TANH", g.input(scores_shape)), mask][:: g.random.choice([1, -1])]
+    total = g.op("ADD", *operands, shape=np.broadcast_shapes(scores_shape, mask_shape))
+    g.op("SOFTMAX", total, beta=1.0)
+    return total
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mask_that_hides_nothing_is_dropped(seed):
+    r, g = Random(seed), Graph(seed=seed)
+    heads, length = r.randint(1, 4), r.randint(2, 6)
+    scores = (*[1] * r.randint(0, 1), heads, length, length)
+    masked_softmax(g, scores, (1, 1, r.choice([1, length]), length), True)
+    model, clean, _ = fitted(g)
+    assert {op.type for _, op in clean.all_ops()} <= {"TANH", "RESHAPE", "SOFTMAX"}
+    assert is_whole(clean)
+    assert_same(model, clean)
+
+
+@pytest.mark.parametrize("case", ["hides", "broadcasts", "is an output"])
+def test_any_other_mask_is_still_added(case):
+    g, visible = Graph(), [True, True, case != "hides"]
+    total = masked_softmax(g, (1, 2, 1 if case == "broadcasts" else 3, 3), (1, 1, 3, 3), visible)
+    outputs = [total, *g.subgraph.ops[-1].outputs] * (case == "is an output")
+    annotate(Model([g.finish(*outputs)]))
+    model, clean, _ = cleaned(g, outputs=outputs)
+    assert "ADD" in {op.type for _, op in clean.all_ops()}
+    assert_same(model, clean)

@@ -99,7 +99,8 @@ def total_in_float16(found: Found, clock: Clock) -> float | None:
     homes, sources = instance.problem.site_devices[placed.sites], cost_sources(request)
     total -= sum(paid[homes == gpu].sum() * (1 - 1 / sources[gpu].slowdown) for gpu in gpus)
     launches = launch_costs(instance.problem)
-    if not placed.partitions and any(launches[gpu] < total for gpu in gpus) and not clock.expired:
+    is_open = not (placed.partitions or found.shared or clock.expired)
+    if is_open and any(launches[gpu] < total for gpu in gpus):
         clock.report("Pricing float16")
         with suppress(TacOptError), clock.stoppable():
             total = search(replace(request, gpu_precision="float16"), clock).best.total

@@ -29,7 +29,7 @@ from tac_opt.planner.growth import growth_of
 from tac_opt.planner.search import Found, Shared
 from tac_opt.schemas.fleet import FleetScore
 
-_NOTED_RATIO = 1.1
+_NOTED_RATIO, _NOTED_GAIN = 1.1, 1.02
 
 
 def search_fleet(common: Request, clock: Clock) -> Found:
@@ -66,8 +66,9 @@ def search_fleet(common: Request, clock: Clock) -> Found:
         [*_worst_served(best), *_barred(best, proposals.appraisals)],
         [*warnings, *_slowed(best)],
     )
-    larger = min(proposals.too_large, key=lambda appraisal: appraisal.rank, default=None)
-    saving = 1 - larger.mean / best.mean if larger and not larger.rank[0] else 0
+    allowed = (each for each in proposals.too_large if not each.rank[0])
+    larger = max(allowed, key=best.saving_by, default=None)
+    saving = best.saving_by(larger) if larger else 0
     return replace(
         found, shared=shared, growth=growth_of(common, larger.found if larger else None, saving)
     )
@@ -134,20 +135,22 @@ def _worst_served(best: Appraisal) -> Iterator[str]:
 def _barred(best: Appraisal, others: list[Appraisal]) -> Iterator[str]:
     """What it costs that no member may be slower."""
     quickest = min(others, key=lambda appraisal: appraisal.mean, default=best)
-    if quickest.rank[0] and quickest.mean * _NOTED_RATIO < best.mean:
+    if quickest.rank[0] and quickest.mean * _NOTED_GAIN < best.mean:
         slowed = [each for each in quickest.served if each.is_slower]
         phones = first_few(
             [*dict.fromkeys(each.standing.member.profile.name for each in slowed)], 3
         )
-        most = max(each.total / each.standing.most for each in slowed)
+        most = max(each.total / each.standing.as_it_is for each in slowed)
         yield (
             f"Another file would lower the mean from {best.mean:.2f} to {quickest.mean:.2f}, but "
-            f"is estimated up to {percent(most - 1)} slower than the input on {phones}. A --fleet "
-            "without those allows it."
+            f"is estimated up to {percent(most - 1)} slower than the input on {phones}. "
+            f"--max-slowdown {math.ceil(most * 1000) / 1000:g} allows it."
         )
 
 
 def _slowed(best: Appraisal) -> list[str]:
-    if not (titles := [each.standing.member.title for each in best.served if each.is_slower]):
+    slowed = (s.standing for s in best.served if s.total > s.standing.before.total * (1 + ROUNDING))
+    if not (phones := [*dict.fromkeys(standing.member.profile.name for standing in slowed)]):
         return []
-    return [f"the constraints left no file as fast as the input on {first_few(titles, 3)}"]
+    cause = "the filters and pins" if best.found.instance.rules else "these settings"
+    return [f"under {cause}, the file is slower than the input on {first_few(phones, 4)}"]

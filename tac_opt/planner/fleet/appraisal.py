@@ -27,15 +27,21 @@ class Standing:
     request: Request
     own: Found  # its best plan for a file of its own
     before: Use  # its best with the input
+    max_slowdown: float = 1
 
     @property
     def best(self) -> float:
         """The input is a file too."""
-        return min(self.own.best.total, self.most)
+        return min(self.own.best.total, self.as_it_is)
 
     @property
     def most(self) -> float:
-        """What the shared file may cost it. Pins that the input breaks may cost any time."""
+        """What the shared file may cost it."""
+        return self.as_it_is * self.max_slowdown
+
+    @property
+    def as_it_is(self) -> float:
+        """With the input; infinite if that breaks a pin."""
         is_held = self.request.rules and not self.before.is_planned
         return math.inf if is_held else self.before.total
 
@@ -59,9 +65,8 @@ def standing_of(common: Request, member: Member, clock: Clock) -> Standing:
     uses = [use for file in inputs for use in uses_of(file, member, request)]
     # A container may rule out the CPU, even where only that runs the input.
     before = min(uses, key=lambda use: use.score.rank, default=None)
-    return Standing(
-        member, request, own, before or Use((), own.stored, own.baselines["cpu"], False)
-    )
+    before = before or Use((), own.stored, own.baselines["cpu"], False)
+    return Standing(member, request, own, before, common.fleet.settings.get("max_slowdown") or 1)
 
 
 class Served(NamedTuple):
@@ -97,6 +102,14 @@ class Appraisal:
     def mean(self) -> float:
         """Infinite if a member cannot keep the pins."""
         return weighted_mean([(each.standing, each.total) for each in self.served])
+
+    def saving_by(self, other: "Appraisal") -> float:
+        """As a share of the mean. A file beyond a limit may beat the members' own best too."""
+        mine, theirs = (
+            sum(s.standing.member.weight * s.total / (s.standing.best or 1) for s in each.served)
+            for each in (self, other)
+        )
+        return 1 - theirs / mine if mine else 0
 
     @property
     def rank(self) -> tuple[bool, float]:

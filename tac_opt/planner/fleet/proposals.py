@@ -25,6 +25,7 @@ from tac_opt.planner.search import Found, search
 from tac_opt.schemas.precision import GpuPrecision
 
 _NEAR = 1.02  # a mean this near another is no reason for a further search
+_WORTH_OF_WHOLE = 1.05
 _TOKEN_WEIGHT = 1e-3  # of an accelerator that a member is not expected to ask for
 
 Asks = tuple[tuple[str, ...], ...]  # by member
@@ -62,7 +63,7 @@ class Proposals:
         """The built-in mix also stands for phones whose GPUs are better than its own. So it pays
         a little for a file that every GPU takes."""
         eager = (each for guess, each in self._tried.items() if each and guess.is_eager)
-        near = (each for each in eager if each.rank <= (False, best.mean * _NEAR))
+        near = (each for each in eager if each.rank <= (False, best.mean * _WORTH_OF_WHOLE))
         return next(near, best) if self._is_built_in else best
 
     def search(self) -> None:
@@ -77,7 +78,7 @@ class Proposals:
         for guess, hoped in self._others(first):
             if self._may_beat(hoped):
                 self._try(guess)
-        as_it_is = weighted_mean([(standing, standing.most) for standing in self._standings])
+        as_it_is = weighted_mean([(standing, standing.as_it_is) for standing in self._standings])
         for is_input, precision in product([False, True], precisions):
             if self.best is None or self.best.rank > (False, as_it_is + ROUNDING):
                 self._try(_Guess(((),) * len(asks), precision, is_input=is_input))
@@ -131,7 +132,9 @@ class Proposals:
             yield free._replace(asks=guess.asks, for_classic=True), 1
         # A file for the NPUs alone leaves the others the CPU, which may be worth it.
         asks = tuple(asked * ("NPU" in asked) for asked in self._own_asks)
-        if any(asks):
+        if self._common.precision:  # a GPU runs what is narrowed for those too
+            yield _Guess(asks, guess.precision), 1
+        elif any(asks):
             yield _Guess(asks, guess.precision), _hoped(appraisal, asks)
 
     def _request(self, guess: _Guess) -> Request:
@@ -190,7 +193,7 @@ def _hoped(appraisal: Appraisal, asks: Asks) -> float:
     for (standing, uses), asked in zip(appraisal.served, asks, strict=True):
         spare = next((use.total for use in uses if {*use.accelerators} <= {*asked}), math.inf)
         is_granted = {*_own_ask(standing)} <= {*asked}
-        totals.append((standing, standing.best if is_granted else min(spare, standing.most)))
+        totals.append((standing, standing.best if is_granted else min(spare, standing.as_it_is)))
     return weighted_mean(totals)
 
 

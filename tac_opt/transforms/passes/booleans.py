@@ -21,8 +21,8 @@ from tac_opt.transforms.rewrites.matmuls import computed_copy
 from tac_opt.transforms.versions import make, remake
 
 _MOVING = (
-    "BROADCAST_TO CONCATENATION EXPAND_DIMS GATHER PACK RESHAPE SLICE SQUEEZE STRIDED_SLICE TILE "
-    "TRANSPOSE"
+    "BROADCAST_TO CONCATENATION EXPAND_DIMS GATHER GATHER_ND PACK RESHAPE SLICE SQUEEZE "
+    "STRIDED_SLICE TILE TRANSPOSE"
 )
 # By an op on booleans, the one that does the same to zeros and ones.
 _IN_FLOAT = {
@@ -33,13 +33,14 @@ _IN_FLOAT = {
     "REDUCE_ALL": "REDUCE_MIN",
     "REDUCE_ANY": "REDUCE_MAX",
 }
+_GATHERS = ("GATHER", "GATHER_ND")
 _RESHAPINGS = (SelectToSelectV2, PadOperands, BroadcastOperands)  # each on top of the last
 _LONGEST_CHAIN = 100  # of ops on booleans, which are followed by recursion
 
 
 def booleans_to_floats(draft: Draft) -> None:
     """From each comparison of floats, or a constant, to the selects and CASTs that it leads to.
-    Masks that come from integers alone stay: the CPU computes those before the GPU starts."""
+    A mask from integers stays until it is gathered, which other devices do only in float too."""
     masks = _Masks(draft)
     draft.replace_each(("CAST", "SELECT", "SELECT_V2"), masks.reader)
 
@@ -55,6 +56,7 @@ class _Masks:
                 continue
             depths = [self._depths[t] for t in op.operands if t in self._depths]
             is_step = op.type in _IN_FLOAT and 0 < max(depths, default=0) < _LONGEST_CHAIN
+            is_step |= op.type in _GATHERS and not (depths or op.operands[0].is_constant)
             is_start = op.type in (*COMPARISONS, "CAST") and _reads_floats(op)
             if (is_step or is_start) and self._is_plain(op):
                 self._depths[result] = 1 + max(depths, default=0)
@@ -116,8 +118,11 @@ class _Masks:
                 mask = emit(ops, _comparison("NOT_EQUAL", (*op.operands, _number(mask, 0)), mask))
             elif op is not None:
                 mask = emit(ops, _comparison(op.type, (*op.operands,), mask))
-            # Unlike a CAST, a select may have any number of readers.
-            ops.append(make("SELECT_V2", (mask, _number(mask, 1), _number(mask, 0)), result))
+            if op is None and len(self._draft.uses.readers(mask)) == 1:
+                result.annotations |= {READ_ALONE}
+                ops.append(make("CAST", [mask], result))
+            else:  # unlike a CAST, a select may have any number of readers
+                ops.append(make("SELECT_V2", (mask, _number(mask, 1), _number(mask, 0)), result))
         else:
             inputs = [
                 self._as_floats(t, floats, ops) if t.dtype == "bool" else t for t in op.operands
