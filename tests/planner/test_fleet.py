@@ -1,6 +1,7 @@
 """One file for many phones: the call, the limits, and what the plan says."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -168,13 +169,12 @@ def test_no_phone_pays_for_anothers_gain_unless_the_call_allows_it(tmp_path):
     model, settings = graph.save(tmp_path), {"fleet": TWO, "runtime": "interpreter", "threads": 4}
     strict = tac_opt.solve(model, **settings)
     assert all(member.total <= member.input_total for member in strict.fleet)
-    (note,) = (note for note in strict.notes if "--max-slowdown 1.001 allows it" in note)
-    assert "slower than the input on pixel-9" in note
+    offer = re.search(r"input on pixel-9. --max-slowdown (\S+) allows it", " ".join(strict.notes))
 
-    lenient = tac_opt.solve(model, max_slowdown=1.001, **settings)
+    lenient = tac_opt.solve(model, max_slowdown=float(offer[1]), **settings)
     flagship, other = lenient.fleet
-    assert flagship.total < 0.8 * flagship.input_total
-    assert other.input_total < other.total < 1.001 * other.input_total
+    assert flagship.total == flagship.best_total < 0.8 * flagship.input_total
+    assert other.input_total < other.total < float(offer[1]) * other.input_total
     assert any("slower than the input on pixel-9" in warning for warning in lenient.warnings)
 
 

@@ -21,7 +21,7 @@ _NAMED = 3
 def plan_notes(found: Found) -> list[str]:
     instance, placed, fitted = found.instance, found.best, found.variants.fitted
     obstacles = one_file_obstacles(fitted, placed)
-    is_blocked = any(obstacles.values())  # then launches are not to blame
+    is_blocked = any(obstacles.values()) or found.shared  # then launches may not be to blame
     on_the_cpu = None if is_blocked else _all_on_the_cpu(instance, placed, found.is_optimal)
     accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))

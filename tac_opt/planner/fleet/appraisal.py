@@ -26,6 +26,7 @@ class Standing:
     member: Member
     request: Request
     own: Found  # its best plan for a file of its own
+    unlimited: Found  # the same, with no limit on its growth
     before: Use  # its best with the input
     max_slowdown: float = 1
 
@@ -58,7 +59,7 @@ def standing_of(common: Request, member: Member, clock: Clock) -> Standing:
     if common.fleet.settings.get("max_growth") is None:
         alone = replace(alone, most_bytes=None)
     try:
-        own, _ = within_growth(alone, partial(search_precisions, clock=clock))
+        own, unlimited = within_growth(alone, partial(search_precisions, clock=clock))
     except InfeasibleError as error:
         raise InfeasibleError(f"for {member.title}, {error}", error.conflict) from None
     inputs = (SharedFile.of_input(request, precision) for precision in allowed_precisions(request))
@@ -66,7 +67,14 @@ def standing_of(common: Request, member: Member, clock: Clock) -> Standing:
     # A container may rule out the CPU, even where only that runs the input.
     before = min(uses, key=lambda use: use.score.rank, default=None)
     before = before or Use((), own.stored, own.baselines["cpu"], False)
-    return Standing(member, request, own, before, common.fleet.settings.get("max_slowdown") or 1)
+    return Standing(
+        member,
+        request,
+        own,
+        unlimited or own,
+        before,
+        common.fleet.settings.get("max_slowdown") or 1,
+    )
 
 
 class Served(NamedTuple):

@@ -47,7 +47,7 @@ class Proposals:
         assert common.fleet is not None
         self._common, self._standings, self._clock = common, standings, clock
         self._is_built_in = common.fleet.is_built_in
-        self._own_asks = tuple(map(_own_ask, standings))
+        self._own_asks = tuple(_asked(standing.own) for standing in standings)
         self._tried: dict[_Guess, Appraisal | None] = {}
         self.too_large: list[Appraisal] = []
 
@@ -78,6 +78,8 @@ class Proposals:
         for guess, hoped in self._others(first):
             if self._may_beat(hoped):
                 self._try(guess)
+        if (wished := tuple(_asked(s.unlimited) for s in self._standings)) != asks:
+            self._try(first._replace(asks=wished))  # which tells what a larger file would gain
         as_it_is = weighted_mean([(standing, standing.as_it_is) for standing in self._standings])
         for is_input, precision in product([False, True], precisions):
             if self.best is None or self.best.rank > (False, as_it_is + ROUNDING):
@@ -192,7 +194,7 @@ def _hoped(appraisal: Appraisal, asks: Asks) -> float:
     totals = []
     for (standing, uses), asked in zip(appraisal.served, asks, strict=True):
         spare = next((use.total for use in uses if {*use.accelerators} <= {*asked}), math.inf)
-        is_granted = {*_own_ask(standing)} <= {*asked}
+        is_granted = {*_asked(standing.own)} <= {*asked}
         totals.append((standing, standing.best if is_granted else min(spare, standing.as_it_is)))
     return weighted_mean(totals)
 
@@ -203,6 +205,6 @@ def _may_have_gpu(standing: Standing, guess: _Guess) -> bool:
     return gpu is not None and gpu not in standing.request.failures and not is_given_up
 
 
-def _own_ask(standing: Standing) -> tuple[str, ...]:
-    assert standing.own.marked is not None
-    return tuple(role for role in standing.own.marked.file.asked_for if role != HOST)
+def _asked(found: Found) -> tuple[str, ...]:
+    assert found.marked is not None
+    return tuple(role for role in found.marked.file.asked_for if role != HOST)
