@@ -28,7 +28,7 @@ from tac_opt.hardwares.hardware import Hardware
 from tac_opt.hardwares.micro_arena import micro_arena_bytes
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.model import Buffer, Model
-from tac_opt.planner.growth import is_unchanged
+from tac_opt.planner.growth import has_ample_room, is_unchanged
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.schemas.fleet import Ask
 from tac_opt.schemas.plan import Compilation, Deployment, is_export_name
@@ -112,7 +112,7 @@ def deploy(
         bare = Path(folder, "deployed.tflite")
         compilation = compile_file(outcome, deployed_model(outcome), bare) if compiled else None
         written = bare if compilation else checked
-        if request.most_bytes is not None:
+        if request.most_bytes is not None and (written or not has_ample_room(outcome.found)):
             written = _within_limit(
                 outcome, written, Path(folder, "limited.tflite"), bool(compilation)
             )

@@ -65,7 +65,7 @@ def growth_of(request: Request, unlimited: Found | None, saving: float) -> Growt
 
 
 def fits(found: Found) -> bool:
-    return found.instance.request.most_bytes is None or _excess(found) <= 0
+    return _excess(found) <= 0
 
 
 def _least_factor(request: Request, size: int) -> float:
@@ -86,19 +86,28 @@ def file_size(found: Found) -> int:
     return counter.count + _STAMP_BYTES + 16 * len(model.signatures) + 8 * added  # names' numbers
 
 
-def _excess(found: Found) -> int:
-    """By how much the file is too large. Writing it is slow, so bounds come first."""
+def has_ample_room(found: Found) -> bool:
+    """Whether the file surely fits, going by a bound on its size that takes no writing."""
     request, model = found.instance.request, _model(found)
-    assert request.most_bytes is not None
-    if (least := _weights(model)) > request.most_bytes:
-        rest = _input_size(request) - _weights(request.flow.model)
-        return least + max(rest, 0) - request.most_bytes
+    if request.most_bytes is None:
+        return True
     ops = [op for _, op in model.all_ops()]
     tensors = {tensor for op in ops for tensor in op.tensors}
     tables = sum(4 * len(t.name) + 12 * t.scale_count + _TABLE_BYTES for t in tensors)
-    grown = max(least - _weights(request.flow.model), 0) + tables + _TABLE_BYTES * len(ops)
-    if _input_size(request) + grown + _STAMP_BYTES <= request.most_bytes or is_unchanged(found):
+    tables += _TABLE_BYTES * len(ops) + _STAMP_BYTES
+    grown = max(_weights(model) - _weights(request.flow.model), 0)
+    return _input_size(request) + grown + tables <= request.most_bytes
+
+
+def _excess(found: Found) -> int:
+    """By how much the file is too large. Writing it is slow, so bounds come first."""
+    if has_ample_room(found) or is_unchanged(found):
         return 0
+    request = found.instance.request
+    assert request.most_bytes is not None
+    if (least := _weights(_model(found))) > request.most_bytes:
+        rest = _input_size(request) - _weights(request.flow.model)
+        return least + max(rest, 0) - request.most_bytes
     return file_size(found) - request.most_bytes
 
 

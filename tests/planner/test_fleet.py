@@ -178,6 +178,17 @@ def test_no_phone_pays_for_anothers_gain_unless_the_call_allows_it(tmp_path):
     assert any("slower than the input on pixel-9" in warning for warning in lenient.warnings)
 
 
+def test_with_no_time_there_is_still_a_file_that_slows_no_phone(tmp_path):
+    plan = tac_opt.solve(heavy(tmp_path), deploy=tmp_path / "a.tflite", time_limit=0)
+    assert all(member.total <= member.input_total for member in plan.fleet)
+
+
+def test_explain_says_that_it_is_about_the_first_phones_own_file(tmp_path):
+    plan = tac_opt.explain(heavy(tmp_path), fleet=TWO, ops=[0])
+    assert plan.explanation.prices
+    assert any("galaxy-s25 alone, and not of the fleet's" in note for note in plan.notes)
+
+
 def test_a_pin_that_a_phone_cannot_keep_names_it(tmp_path):
     with pytest.raises(InfeasibleError, match="pixel-9 has none"):
         tac_opt.solve(convolutions(tmp_path, 2), fleet=TWO, pins=["index:0=NPU"])

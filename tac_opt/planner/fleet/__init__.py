@@ -22,14 +22,13 @@ from tac_opt.planner.fleet.appraisal import (
     standing_of,
     weighted_mean,
 )
+from tac_opt.planner.fleet.notes import barred, slowed_phones, worst_served
 from tac_opt.planner.fleet.proof import exhaust
 from tac_opt.planner.fleet.proposals import Proposals
 from tac_opt.planner.fleet.views import describe, view_of, views_to_check
 from tac_opt.planner.growth import growth_of
 from tac_opt.planner.search import Found, Shared
 from tac_opt.schemas.fleet import FleetScore
-
-_NOTED_RATIO, _NOTED_GAIN = 1.1, 1.02
 
 
 def search_fleet(common: Request, clock: Clock) -> Found:
@@ -41,6 +40,7 @@ def search_fleet(common: Request, clock: Clock) -> Found:
     if best is None or best.rank > (False, 1 + ROUNDING):
         best, is_exhausted = exhaust(common, standings, best, clock)
     if best is None or best.mean == math.inf:
+        clock.check()
         raise _no_shared_file(best)
     least, best = best.mean, proposals.preferred_to(best)
 
@@ -63,8 +63,8 @@ def search_fleet(common: Request, clock: Clock) -> Found:
         FleetScore(best.mean, bound, before),
         first.standing.own,
         partial(views_to_check, best),
-        [*_worst_served(best), *_barred(best, proposals.appraisals)],
-        [*warnings, *_slowed(best)],
+        [*worst_served(best), *barred(best, proposals.appraisals)],
+        [*warnings, *slowed_phones(best)],
     )
     allowed = (each for each in proposals.too_large if not each.rank[0])
     larger = max(allowed, key=best.saving_by, default=None)
@@ -112,45 +112,3 @@ def _no_shared_file(nearest: Appraisal | None) -> InfeasibleError:
         f"no one file was found that keeps the constraints{where}; loosen the pins and filters, "
         "name one --runtime, or deploy for each phone with --profile"
     )
-
-
-def _worst_served(best: Appraisal) -> Iterator[str]:
-    worst = max(best.served, key=lambda each: each.standing.ratio(each.total))
-    standing, ratio = worst.standing, worst.standing.ratio(worst.total)
-    if _NOTED_RATIO < ratio < math.inf and standing.own.marked:
-        models = standing.own.marked.file.model, standing.request.flow.model
-        own, stored = (weight_bytes(op for _, op in model.all_ops()) for model in models)
-        grown = (
-            f", which has {own / stored:.1f} times the input's weights"
-            if own > _NOTED_RATIO * stored > 0
-            else ""
-        )
-        yield (
-            f"On {standing.member.title}, this file takes an estimated {ratio:.2f} times as long "
-            f"as a file of its own{grown}: pass --profile {standing.member.profile.name} "
-            f"--runtime {standing.member.runtime.name} for that."
-        )
-
-
-def _barred(best: Appraisal, others: list[Appraisal]) -> Iterator[str]:
-    """What it costs that no member may be slower."""
-    quickest = min(others, key=lambda appraisal: appraisal.mean, default=best)
-    if quickest.rank[0] and quickest.mean * _NOTED_GAIN < best.mean:
-        slowed = [each for each in quickest.served if each.is_slower]
-        phones = first_few(
-            [*dict.fromkeys(each.standing.member.profile.name for each in slowed)], 3
-        )
-        most = max(each.total / each.standing.as_it_is for each in slowed)
-        yield (
-            f"Another file would lower the mean from {best.mean:.2f} to {quickest.mean:.2f}, but "
-            f"is estimated up to {percent(most - 1)} slower than the input on {phones}. "
-            f"--max-slowdown {math.ceil(most * 1000) / 1000:g} allows it."
-        )
-
-
-def _slowed(best: Appraisal) -> list[str]:
-    slowed = (s.standing for s in best.served if s.total > s.standing.before.total * (1 + ROUNDING))
-    if not (phones := [*dict.fromkeys(standing.member.profile.name for standing in slowed)]):
-        return []
-    cause = "the filters and pins" if best.found.instance.rules else "these settings"
-    return [f"under {cause}, the file is slower than the input on {first_few(phones, 4)}"]
