@@ -24,7 +24,7 @@ from tac_opt.checking.npu import on_compiler
 from tac_opt.checking.tally import Verification
 from tac_opt.export.deployment import compiled_device, write_deployed
 from tac_opt.formulation.request import Request
-from tac_opt.formulation.run_limits import memory_to_run, too_costly_to_run
+from tac_opt.formulation.run_limits import memory_to_inspect, too_costly_to_run
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.planner.pipeline import Outcome
@@ -34,7 +34,6 @@ from tac_opt.runtime.engines import RuntimeFailure
 from tac_opt.runtime.execution import weight_bytes
 from tac_opt.runtime.runner import find_signature
 from tac_opt.runtime.samples import load_samples
-from tac_opt.runtime.shapes import CHILD_BYTES
 from tac_opt.runtime.targets.job import Feed
 from tac_opt.schemas.plan import FileCheck, PlannedSignature
 from tac_opt.schemas.settings import VERIFIED_ERROR
@@ -42,7 +41,6 @@ from tac_opt.tflite.source import model_source
 from tac_opt.tflite.writer import write_model
 
 _CPU_SECONDS, _BYTES_A_SECOND = 15, 4 * MIB  # for one sample, and more for large weights
-_BYTES_PER_FED_BYTE = 64
 _LONGEST_CAUSE = 200
 
 _on_cpu = partial(FileCheck, INTERPRETER.name, "CPU")
@@ -87,9 +85,7 @@ class Inspector:
         samples = load_samples(inputs, self._ports)[1] if inputs else []
         self._samples = len(samples) or 1
         fed = sum(array.nbytes for sample in samples for array in sample.values())
-        # Comparing ops one at a time holds their tensors several times, and resizing doubles them.
-        self._memory = CHILD_BYTES + 4 * (memory_to_run(stored) - CHILD_BYTES)
-        self._memory += _BYTES_PER_FED_BYTE * fed
+        self._memory = memory_to_inspect(stored, fed)
         self._calls = 2 if stateful_subgraphs(stored) else 1  # the second shows state
         self._seconds = round(_CPU_SECONDS + weight_bytes(stored) / _BYTES_A_SECOND)
 

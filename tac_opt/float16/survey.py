@@ -52,8 +52,11 @@ class Survey:
         price: Callable[[Op], float],
         clock: Clock,
         obstacle: str | None,
+        memory: int | None = None,
     ) -> None:
-        """`kept` ops stay as they are. `obstacle` says why the model must not be run."""
+        """`kept` ops stay as they are. `obstacle` says why the model must not be run, and its
+        first run is stopped beyond that `memory`."""
+        self._memory = memory
         self._flow, self.samples, self._clock = flow, samples, clock
         self._prepare = partial(prepare, flow, kept, evaluate)
         self.obstacle = obstacle
@@ -182,9 +185,10 @@ class Survey:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Reference.of(self._exact, Recording(Path(folder), self._emulated))
 
-    def _worker(self, count: int) -> Worker:
+    def _worker(self, count: int, memory: int | None = None) -> Worker:
         weights = weight_bytes(op for _, op in self._flow.model.all_ops())
-        return Worker((_SECONDS + weights / _BYTES_A_SECOND) * count, "the model", "it may loop")
+        seconds = (_SECONDS + weights / _BYTES_A_SECOND) * count
+        return Worker(seconds, "the model", "it may loop", memory)
 
     @cached_property
     def _ranges(self) -> dict[_Key, Range]:
@@ -194,7 +198,7 @@ class Survey:
         self._clock.report("Measuring the tensors' ranges")
         form = self._plain
         try:
-            with self._worker(len(self._feeds)) as worker:
+            with self._worker(len(self._feeds), self._memory) as worker:
                 feeds, quiet = self._feeds, generated.silence(self._feeds[0])
                 recording, places = self._reference
                 ranges = measure_ranges(

@@ -10,7 +10,7 @@ from tac_opt.backends.registry import steered_devices
 from tac_opt.backends.runtimes import LITERT_LM, Loaders
 from tac_opt.base import Clock, InputError
 from tac_opt.formulation.forms import Forms
-from tac_opt.formulation.run_limits import too_costly_to_run
+from tac_opt.formulation.run_limits import memory_to_inspect, too_costly_to_run
 from tac_opt.graph.entry_points import signature_ports
 from tac_opt.hardwares.conditions import Refusal
 from tac_opt.runtime.samples import load_samples
@@ -70,7 +70,9 @@ def find_float16(
 
     price, evaluate = devices[min(halving)].op_cost, forms.findings.constants
     obstacle = too_costly_to_run(flow.model)
-    survey = Survey(flow, samples, forms.kept, evaluate, price, clock, obstacle)
+    fed = sum(array.nbytes for feed in samples for array in feed.inputs.values())
+    memory = memory_to_inspect(flow.model, fed)
+    survey = Survey(flow, samples, forms.kept, evaluate, price, clock, obstacle, memory)
     return Float16(survey, halving - switchable, switchable, asked)
 
 

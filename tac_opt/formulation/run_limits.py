@@ -10,6 +10,7 @@ from tac_opt.runtime.shapes import CHILD_BYTES
 # Any model may take these, and a larger one so many times the bytes of its weights and inputs.
 _BYTES, _BYTES_PER_BYTE = 64 * MIB, 256
 _OPERATIONS, _OPERATIONS_PER_BYTE = 10**10, 10**6
+_BYTES_PER_FED_BYTE = 64
 
 
 def operations(model: Model) -> float:
@@ -22,6 +23,11 @@ def memory_to_run(model: Model) -> int:
     results = sum(tensor.nbytes for _, op in model.all_ops() for tensor in op.outputs)
     given = _given_bytes(model)
     return CHILD_BYTES + 8 * given + min(4 * results, _BYTES + 4 * _BYTES_PER_BYTE * given)
+
+
+def memory_to_inspect(model: Model, fed_bytes: int) -> int:
+    """The same for one that keeps its tensors and works on them, with samples of that size."""
+    return CHILD_BYTES + 4 * (memory_to_run(model) - CHILD_BYTES) + _BYTES_PER_FED_BYTE * fed_bytes
 
 
 def too_costly_to_run(model: Model) -> str | None:

@@ -88,9 +88,9 @@ def file_size(found: Found) -> int:
 
 def has_ample_room(found: Found) -> bool:
     """Whether the file surely fits, going by a bound on its size that takes no writing."""
-    request, model = found.instance.request, _model(found)
-    if request.most_bytes is None:
+    if (request := found.instance.request).most_bytes is None:
         return True
+    model = _model(found)
     ops = [op for _, op in model.all_ops()]
     tensors = {tensor for op in ops for tensor in op.tensors}
     tables = sum(4 * len(t.name) + 12 * t.scale_count + _TABLE_BYTES for t in tensors)

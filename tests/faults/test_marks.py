@@ -243,7 +243,7 @@ def test_nor_does_an_op_that_nothing_reads(tmp_path, file):
 @pytest.mark.parametrize("name", ["yolox_nano_post_f16", "ocr_captcha_hybrid"])
 def test_the_compiler_follows_the_plans_of_real_apps(name, file):
     require_qualcomm()
-    outcome = deployed(model := shared(f"cases/apps/{name}.tflite"), file)
+    outcome = deployed(model := shared(f"cases/apps/{name}.tflite"), file, profile="galaxy-s25")
     assert outcome.plan.partitions["NPU"]
     assert compiler_fault(outcome, file) is None
     assert tac_opt.verify(model, file, calls=1).ok

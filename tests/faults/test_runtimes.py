@@ -148,7 +148,7 @@ def test_real_mediapipe_loads_a_deployed_task(tmp_path):
     files = [tmp_path / f"{number}.task" for number in range(3)]
     files[0].write_bytes(task_of([(name, model_bytes(own)) for name, own in members.items()]))
     for old, new, member in zip(files, files[1:], members, strict=False):
-        plan = tac_opt.solve(old / member, deploy=new)
+        plan = tac_opt.solve(old / member, profile="galaxy-s25", deploy=new)
     assert (plan.deploy.runtimes, devices_of(plan)) == (["mediapipe"], {"GPU"})
     expected, *answers = ask_mediapipe("PoseLandmarker", *files)
     assert len(expected) == 66

@@ -36,7 +36,7 @@ def test_an_absent_shape_is_not_folded_as_a_scalars(tmp_path, settings):
 @pytest.mark.slow
 def test_a_style_transfer_without_shapes_runs_once_deployed(tmp_path):
     model, file = shared("cases/apps/style_transfer_dynamic.tflite"), tmp_path / "deployed.tflite"
-    assert "NPU" in solve(model, deploy=file, check=False).deploy.accelerators
+    assert "NPU" in solve(model, profile="galaxy-s25", deploy=file, check=False).deploy.accelerators
     # The input quantizes each convolution's operand as it runs, and the file computes in float.
     assert_same(model, file, (1, 384, 384, 3), (1, 1, 1, 100), atol=0.1)
 

@@ -93,7 +93,7 @@ def test_float_weights_are_also_compared_with_the_input_as_it_runs(tmp_path, com
 @pytest.mark.slow
 def test_yolo_for_the_npu_shows_its_true_error(tmp_path):
     model = shared("networks/yolo26n_int8.tflite")
-    tac_opt.solve(model, deploy=(file := tmp_path / "a.tflite"))
+    tac_opt.solve(model, profile="galaxy-s25", deploy=(file := tmp_path / "a.tflite"))
     result = tac_opt.verify(model, file, calls=1)
     assert result.ok
     assert result.end_to_end[0].error > 1e-3

@@ -185,7 +185,7 @@ def test_with_no_time_there_is_still_a_file_that_slows_no_phone(tmp_path):
 
 def test_explain_says_that_it_is_about_the_first_phones_own_file(tmp_path):
     plan = tac_opt.explain(heavy(tmp_path), fleet=TWO, ops=[0])
-    assert plan.explanation.prices
+    assert plan.explanation.moves
     assert any("galaxy-s25 alone, and not of the fleet's" in note for note in plan.notes)
 
 

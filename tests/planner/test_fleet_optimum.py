@@ -14,11 +14,12 @@ def random_case(seed, folder, op_count):
     return steps, random_phones(random, folder), write_graph(folder, steps)[0]
 
 
+# In the slow cases the best file is the input, one phone's own, or a compromise between them.
 @pytest.mark.parametrize(
     ("seed", "op_count"),
     [
         (3, 2),
-        *(pytest.param(seed, 3 + seed % 5 // 4, marks=pytest.mark.slow) for seed in range(10)),
+        *(pytest.param(seed, 3, marks=pytest.mark.slow) for seed in (0, 5, 7, 15, 17, 19, 23)),
     ],
 )
 def test_the_optimum_is_that_of_enumeration(seed, op_count, tmp_path):

@@ -235,7 +235,7 @@ def test_folded_ops_point_at_what_they_fed(tmp_path):
 
 @pytest.mark.slow
 def test_the_page_shows_the_lines_for_a_deployed_file_as_text(visit, tmp_path):
-    settings = {"pins": ["index:0-3=GPU"], "deploy": tmp_path / "<b>$x.tflite"}
+    settings = {"devices": "GPU", "pins": ["index:0-3=GPU"], "deploy": tmp_path / "<b>$x.tflite"}
     outcome = solve_outcome(DETECTOR, settings)
     page = visit(outcome)
     snippets = outcome.plan.deploy.snippets

@@ -5,16 +5,13 @@ no member may be slower than with the input. Those own plans also bound the mean
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from tac_opt.backends.runtimes import INTERPRETER
 from tac_opt.base import Clock, InfeasibleError, first_few
-from tac_opt.base.text import percent
 from tac_opt.formulation.members import member_request
 from tac_opt.formulation.request import Request
-from tac_opt.graph.extraction import weight_bytes
 from tac_opt.planner.fleet.appraisal import (
     ROUNDING,
     Appraisal,
