@@ -216,3 +216,15 @@ def test_any_other_mask_is_still_added(case):
     model, clean, _ = cleaned(g, outputs=outputs)
     assert "ADD" in {op.type for _, op in clean.all_ops()}
     assert_same(model, clean)
+
+
+def test_a_mean_goes_before_its_transpose_at_any_size():
+    g = Graph()
+    x = g.input([1, 3, 5, 4])
+    moved = g.op("TRANSPOSE", x, g.ints(0, 3, 1, 2), shape=[1, 4, 3, 5])
+    mean = g.op("MEAN", moved, g.ints(2, 3), shape=[1, 4])
+    for tensor, sizes in ((x, (-1, -1, -1, 4)), (moved, (-1, 4, -1, -1)), (mean, (-1, 4))):
+        tensor.shape_signature = sizes
+    model, clean, _ = fitted(g)
+    assert [op.type for _, op in clean.all_ops()] == ["MEAN"]
+    assert_same(model, clean)

@@ -8,9 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
-from tac_opt.backends.gpu.epochs import INPUT, Choice, Cost, Epochs, Graph, needs_of
+from tac_opt.backends.gpu.epochs import INPUT, Choice, Cost, Epochs, Graph, Node, Value, needs_of
 
 _NEVER = 1 << 40 | 1
 _EARLY_EPOCHS = (1, 3, 5, 7)
@@ -20,6 +20,14 @@ _TRYING_EFFORT = 12_000  # in node visits; beyond it, the tries so far must do i
 
 def choose_marks(graph: Graph, start: int, hidden: set[int]) -> Epochs | None:
     """`start` is the file's own, and `hidden` are nodes that must be. None if no marks will do."""
+    return _chosen(tuple(graph.nodes), tuple(graph.values), start, frozenset(hidden))
+
+
+@lru_cache(maxsize=32)  # a fleet marks the same placement for several phones
+def _chosen(
+    nodes: tuple[Node, ...], values: tuple[Value, ...], start: int, must_hide: frozenset[int]
+) -> Epochs | None:
+    graph, hidden = Graph([*nodes], [*values]), set(must_hide)
     starts = (start, 1 - start)
     for first in starts:
         if (plain := Epochs.of(graph, Choice(first, set(hidden)))).follows_plan:

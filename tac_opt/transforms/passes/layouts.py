@@ -72,7 +72,10 @@ def _forms(op: Op, depth: int) -> Iterator[list[Op]]:
 def _average_first(draft: Draft, match: Match) -> Parts:
     """MEAN(TRANSPOSE(x)) -> MEAN(x), if it drops all the axes that change places."""
     (op, transpose), x = match.ops, match.tensors["x"]
-    moved = only_moves(transpose, draft) and Permutation.of(transpose)
+    # It needs no RESHAPE, so any number of sizes may be open.
+    is_alike = x.encoding[2] == op.operands[0].encoding[2]
+    is_plain = is_alike and draft.unsure.isdisjoint(transpose.tensors)
+    moved = is_plain and x.scale_count <= 1 and not x.is_variable and Permutation.of(transpose)
     if not moved or op.options.get("keep_dims") or not draft.is_refused(op):
         return None
     given = [plain_axis(axis, len(x.shape)) for axis in op.integers(1)]
