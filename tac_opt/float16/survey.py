@@ -65,6 +65,11 @@ class Survey:
         self._tools = Tools(Constants(), price, solve, margins)
         self._verdicts: dict[tuple[bool, bool], Verdict] = {}
 
+    @property
+    def has_verdicts(self) -> bool:
+        """Whether the model has been run already, so that a further verdict is cheap."""
+        return bool(self._verdicts)
+
     @cached_property
     def unsampled(self) -> list[str]:
         """The entry points that the samples do not call."""

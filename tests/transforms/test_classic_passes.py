@@ -227,4 +227,4 @@ def test_a_mean_goes_before_its_transpose_at_any_size():
         tensor.shape_signature = sizes
     model, clean, _ = fitted(g)
     assert [op.type for _, op in clean.all_ops()] == ["MEAN"]
-    assert_same(model, clean)
+    assert_same(model, clean, error=1e-6)

@@ -70,7 +70,8 @@ class Proposals:
         """Ends with the input itself, if every other file slows a member."""
         asks, precisions = self._own_asks, allowed_precisions(self._common)
         has_npu = any("NPU" in asked for asked in asks)
-        is_eager = self._is_built_in or (has_npu and ("GPU",) in asks)  # marks would divide NPUs
+        # Marks would divide the NPUs' file. A model that no phone accelerates is left alone.
+        is_eager = any(asks) if self._is_built_in else has_npu and ("GPU",) in asks
         for precision in precisions:
             if not self._tried or self._may_beat(1):
                 self._concede(_Guess(asks, precision, is_eager))

@@ -61,7 +61,7 @@ def _as_divided(file: MarkedFile) -> Dataflow:
             own = {tensor: replace(tensor) for tensor in (*graph.inputs, *graph.outputs)}
             inputs, outputs = ([own[t] for t in side] for side in (graph.inputs, graph.outputs))
             graph, ops = Subgraph(graph.name, [], inputs, outputs), [renewed(op, own) for op in ops]
-        graphs.append(replace(graph, ops=ops))
+        graphs.append(graph if ops == graph.ops else replace(graph, ops=ops))
     return trace(replace(file.model, subgraphs=graphs))
 
 

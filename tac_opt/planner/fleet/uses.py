@@ -46,7 +46,16 @@ class Use(NamedTuple):
 def uses_of(file: SharedFile, member: Member, request: Request) -> list[Use]:
     """The quickest first, and of equals the simplest. `request` is the member's."""
     request = replace(request, gpu_precision=file.precision)
-    request = request.guarded() if request.float16_matters() else request
+    if request.float16 is None or not request.float16.survey.has_verdicts:
+        uses = _uses(file, member, request)
+        if uses and uses[0].is_planned and not uses[0].accelerators:
+            return uses[:1]  # a verdict on float16 would take a run of the model
+        if not request.float16_matters():
+            return uses
+    return _uses(file, member, request.guarded() if request.float16_matters() else request)
+
+
+def _uses(file: SharedFile, member: Member, request: Request) -> list[Use]:
     instance = _priced(file, member, request)
     rules = [renumbered(rule, file.form.op_map) for rule in request.rules]
     allowed = allowed_devices(rules, len(instance.flow.ops), len(instance.devices))
