@@ -22,7 +22,7 @@ from testkit.whole_networks import (
     peak_error,
     sample_inputs,
 )
-from tests.resources import DETECTOR, EXAMPLES, network, require_gpu, require_qualcomm
+from tests.resources import DETECTOR, EXAMPLES, network, require_gpu, require_qualcomm, shared
 
 TWO = "galaxy-s25:3,pixel-9"
 
@@ -325,3 +325,12 @@ def test_the_default_file_of_a_network_is_whole_everywhere(name, tmp_path):
     assert gpu_takes(file).is_whole
     assert npu_takes(file)[0].partitions == 1
     assert classic_takes(file)
+
+
+@pytest.mark.slow
+@pytest.mark.checks
+def test_an_input_that_the_check_finds_wrong_is_no_measure_for_the_file(tmp_path):
+    require_gpu()
+    plan = tac_opt.solve(shared("cases/pow5.tflite"), deploy=tmp_path / "a.tflite")
+    assert plan.deploy.repairs
+    assert all(member.total <= member.input_total for member in plan.fleet)

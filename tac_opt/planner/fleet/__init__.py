@@ -72,10 +72,11 @@ def search_fleet(common: Request, clock: Clock) -> Found:
 
 
 def _standings(common: Request, clock: Clock) -> tuple[list[Standing], list[str]]:
-    """Also warnings. A repair only narrows the choice of files, so they hold for its search too,
-    unless it changes the precision."""
+    """Also warnings. They hold for a repair's simpler files too. But what the check has learnt of
+    a device also changes what the input is worth."""
     assert common.fleet is not None
-    fleet, key = common.fleet, common.float16 and common.float16.fixed
+    faults = [(op, n, *forms) for op, by in common.faults.items() for n, forms in by.items()]
+    fleet, key = common.fleet, (common.float16 and common.float16.fixed, *faults)
     if key not in fleet.known:
         standings, warnings = list[Standing](), list[str]()
         for number, member in enumerate(fleet.members):
