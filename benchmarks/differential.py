@@ -1,6 +1,6 @@
 """Deploys random small graphs, and compares each file with its input on the real runtimes.
 
-python -m benchmarks.differential [--first SEED] [--count N] [--device gpu|npu|web] [--check]
+python -m benchmarks.differential [--first SEED] [--count N] [--device gpu|npu|web|fleet] [--check]
 """
 
 import argparse
@@ -12,12 +12,14 @@ from pathlib import Path
 
 from testkit.differential.generator import random_case
 from testkit.differential.shrinking import describe, shrink
-from testkit.differential.trial import FAULTS, Bench
+from testkit.differential.trial import FAULTS, FLEET, Bench
 
 
 def bench_for(device: str, folder: Path, check: bool) -> Bench:
     if device == "gpu":
         return Bench(folder, check=check)
+    if device == "fleet":
+        return Bench(folder, check=check, **FLEET)
     if device == "web":
         from testkit.differential.web import web_bench
 
@@ -31,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000, help="of graphs that the CPU runs")
-    parser.add_argument("--device", choices=["gpu", "npu", "web"], default="gpu")
+    parser.add_argument("--device", choices=["gpu", "npu", "web", "fleet"], default="gpu")
     parser.add_argument("--check", action="store_true", help="deploy with the default check on")
     parser.add_argument("--no-shrink", action="store_true", help="print failing graphs whole")
     asked = parser.parse_args()

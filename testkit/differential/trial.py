@@ -23,6 +23,8 @@ from testkit.differential.reference import Calls
 NOT_DEPLOYED, WRONG_ON_CPU = "not deployed", "wrong on the CPU"
 WRONG, FAILS, NOT_FOLLOWED = "wrong", "fails", "not followed"
 FAULTS = NOT_DEPLOYED, WRONG_ON_CPU, WRONG, FAILS, NOT_FOLLOWED
+# The first phone's GPU is judged, on a file that also serves NPUs and the classic delegate.
+FLEET = {"fleet": "pixel-9,galaxy-s25,snapdragon-7-gen-4", "devices": None, "max_slowdown": 2}
 
 _SECONDS = 300
 _TOLERANCE = 1e-4  # of a float, against its size or 1
