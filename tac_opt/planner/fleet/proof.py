@@ -39,7 +39,8 @@ from tac_opt.transforms.cleanup import Form
 from tac_opt.transforms.precision.widen import widen
 
 MOST_OPS = 8
-_MOST_FILES = 300  # that are appraised, unless a time limit allows more
+_EFFORT = 500  # in appraisals of one member, unless a time limit allows more
+_NODE_EFFORT, _MARKING_EFFORT = 0.02, 2
 T = TypeVar("T")
 
 
@@ -78,7 +79,7 @@ class _Tree:
         self, common: Request, standings: Sequence[Standing], best: Appraisal | None, clock: Clock
     ) -> None:
         self._common, self._standings, self.best, self._clock = common, standings, best, clock
-        self._files = _MOST_FILES if clock.remaining == math.inf else math.inf
+        self._effort = _EFFORT if clock.remaining == math.inf else math.inf
         self._roles = [*roles(common.devices)]
         accelerators = [role for role in self._roles if role != HOST]
         counts = range(len(accelerators) + 1)
@@ -165,7 +166,7 @@ class _Tree:
             rest.append(rest[-1] + np.min([*map(hoped, ways)], axis=0))
 
         def visit(chosen: list[_Choice], paid: Array) -> None:
-            self._clock.check()
+            self._spend(_NODE_EFFORT)
             least = paid + rest[len(choices) - len(chosen)]
             if not self._may_win(least.min(axis=1)):
                 return
@@ -210,6 +211,12 @@ class _Tree:
             elif len(asked) > 1:
                 least[row, column] = math.inf  # two accelerators need marks for both
 
+    def _spend(self, effort: float) -> None:
+        self._clock.check()
+        self._effort -= effort
+        if self._effort < 0:
+            raise _OutOfEffort
+
     def _may_win(self, least: Array) -> bool:
         pairs = [*zip(self._standings, least.tolist(), strict=True)]
         is_slower = any(total > standing.most * (1 + ROUNDING) for standing, total in pairs)
@@ -221,11 +228,10 @@ class _Tree:
         by_op = [replace(all, by_site={c.candidate.site: c.candidate}) for all, c in offers]
         instance = replace(instance, candidates=replace(instance.candidates, by_op=by_op))
         placed = score(instance.problem, np.array([choice.site for choice in chosen], np.int64))
+        self._spend(_MARKING_EFFORT * placed.feasible)
         if not placed.feasible or (marked := with_marks(instance, placed)) is None:
             return
-        if (left := self._files - 1) < 0:
-            raise _OutOfEffort
-        self._files = left
+        self._spend(len(self._standings))
         found = Found(instance, Solution(marked.score, 0, None), 0, variants, {}, marked=marked)
         appraisal = Appraisal.of(found, self._standings)
         if (self.best is None or appraisal.rank < self.best.rank) and fits(found):
