@@ -64,6 +64,7 @@ def _renumbered(common: Request, devices: list[Hardware]) -> Request:
     return replace(
         common,
         fleet=None,
+        is_one_of_many=True,
         devices=devices,
         forms=forms,
         float16=float16,

@@ -105,6 +105,7 @@ class Request:
     most_bytes: int | None = None  # of the file's model
     most_weight_bytes: int | None = None  # what the search allows, to keep within that
     fleet: Fleet | None = None  # then the devices only name those that its phones have
+    is_one_of_many: bool = False  # of the requests behind a fleet's, which share its time
     sharers: tuple[Sharer, ...] = ()  # whose prices replace the devices' own
 
     @property

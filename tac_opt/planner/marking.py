@@ -23,6 +23,7 @@ from tac_opt.solver.optimize import optimize
 from tac_opt.solver.state import Solution
 
 _MOST_PLACEMENTS = 40
+_FLEET_SHARE = 8  # each of its searches gets that much fewer
 _MOST_OPS = 2000  # summed over the further placements that are sought
 # Only CP-SAT finds the next best. Where that is slow, the marks' price stays as a small gap.
 _LARGEST_RETRIED = 500  # ops
@@ -88,6 +89,7 @@ def cheapest_marked(
 
     size = max(problems[0].op_count, 1)
     retries = min(_MOST_PLACEMENTS, _MOST_OPS // size) if size <= _LARGEST_RETRIED else 0
+    retries //= _FLEET_SHARE if forms[0][0].request.is_one_of_many else 1
     for attempt in range(1 + retries):
         totals = [solution.best.total if solution.best else math.inf for solution in solutions]
         number = totals.index(min(totals)) if attempt else 0
