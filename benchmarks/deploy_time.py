@@ -48,7 +48,10 @@ def main() -> None:
     networks, cases = map(Path, sys.argv[1:3])
     swin, skips, rows = networks / "swin_tiny.tflite", cases / "skips_3000.tflite", []
     with tempfile.TemporaryDirectory() as folder:
-        deploy, gpu = ["--deploy", Path(folder, "fast.tflite")], ["--devices", "GPU"]
+        deploy, gpu = (
+            ["--profile", "galaxy-s25", "--deploy", Path(folder, "fast.tflite")],
+            ["--devices", "GPU"],
+        )
         calls = [
             (swin, [*deploy, "--no-check"], NO_GPU),
             (swin, deploy, NO_GPU),

@@ -22,7 +22,11 @@ from tac_opt.runtime.engines import GpuModel, Interpreted
 from tac_opt.runtime.samples import random_array
 from tac_opt.tflite.reader import read_model
 
-CALLS = {"default": {}, "GPU": {"devices": "GPU", "overrides": {"CPU.op_cost_scale": 1e6}}}
+CALLS = {
+    "fleet": {},
+    "S25": {"profile": "galaxy-s25"},
+    "GPU": {"devices": "GPU", "overrides": {"CPU.op_cost_scale": 1e6}},
+}
 _SECONDS = {"CPU": 20, "GPU": 240}
 _LARGEST_RUN = 20_000_000  # bytes; a software GPU only compiles a larger file
 

@@ -8,7 +8,7 @@ from tac_opt.graph.arena import overwritten_too_soon
 from tac_opt.hardwares.profile import read_rule_set
 from testkit.differential.generator import random_case
 from testkit.differential.shrinking import describe, shrink
-from testkit.differential.trial import WRONG, Bench
+from testkit.differential.trial import FLEET, WRONG, Bench
 from testkit.faulty_models import unwary_profile
 from testkit.graphs import Graph
 from tests.faults.test_gpu_rules import stored_case
@@ -24,6 +24,15 @@ def test_random_graphs_are_right_on_the_cpu_and_the_real_gpu(tmp_path, seeds):
         verdicts = {seed: found for seed in seeds if (found := bench.verdict(random_case(seed)))}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.fault} == {}
     assert sum(verdict.uses_device for verdict in verdicts.values()) >= 0.75 * len(seeds)
+
+
+@pytest.mark.slow
+def test_a_fleets_files_are_right_too(tmp_path):
+    require_gpu()
+    with Bench(tmp_path, **FLEET) as bench:
+        verdicts = [found for seed in range(6) if (found := bench.verdict(random_case(seed)))]
+    assert [verdict for verdict in verdicts if verdict.fault] == []
+    assert any(verdict.uses_device for verdict in verdicts)
 
 
 def test_the_graphs_hold_every_op_that_the_accelerator_is_given():
