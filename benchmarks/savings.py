@@ -39,7 +39,7 @@ def main() -> None:
                     plan.model,
                     f"{plan.cost.total:,.1f}",
                     f"{plan.accelerated:.1%}",
-                    plan.best_baseline,
+                    plan.rival,
                 ]
                 + ["infeasible" if saving is None else f"{saving:.1%}" for saving in own.values()]
                 for plan, own in rows

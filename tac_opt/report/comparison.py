@@ -68,7 +68,7 @@ def describe_loss(plan: Plan) -> str | None:
 
 def describe_threads(plan: Plan) -> str | None:
     """Says so if the input beats the plan on a CPU with more threads than the plan assumes."""
-    if (threads := threads_of(plan.best_baseline)) is None or (gain := plan.gain or 0) >= 0:
+    if (threads := threads_of(plan.rival)) is None or (gain := plan.gain or 0) >= 0:
         return None
     return f"The input on {threads} CPU threads beats this plan by {percent(1 - 1 / (1 - gain))}"
 

@@ -58,7 +58,7 @@ def _gain(plan: Plan) -> Text:
     if loss := comparison.describe_loss(plan) or comparison.describe_threads(plan):
         return Text.assemble(plain(loss, "bold yellow"), share)
     saving = f"{percent(plan.gain).capitalize()} below" if plan.gain > 0 else "No gain over"
-    return Text.assemble(plain(f"{saving} the best baseline, {plan.best_baseline}", "bold"), share)
+    return Text.assemble(plain(f"{saving} the best baseline, {plan.rival}", "bold"), share)
 
 
 def _verdict(plan: Plan) -> Text:

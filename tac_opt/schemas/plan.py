@@ -20,6 +20,7 @@ PLAN_FILE = "plan.json"
 MODEL_FILE = "model.tflite"
 RTMETA_FILE = "model.rtmeta"
 HANDOFF_FILE = "handoff.json"
+ON_THREADS = "cpu:"  # starts the name of a baseline with another number of threads
 _REMEDY = "make one with tac-opt solve"
 
 Prover = Literal["presolve", "cp-sat"]
@@ -302,9 +303,16 @@ class Plan(Struct, kw_only=True):
         return self.cost.total if self.period is None else self.period
 
     @property
+    def rival(self) -> str | None:
+        """The best baseline, or the input on more CPU threads than the plan has, if faster."""
+        names = [name for name in self.baselines if name.startswith(ON_THREADS)]
+        names[:0] = filter(None, [self.best_baseline])
+        return min(names, key=lambda name: self.baselines[name].objective_value, default=None)
+
+    @property
     def gain(self) -> float | None:
-        """The share of the best baseline's total, or period, that the plan saves."""
-        return None if self.best_baseline is None else self.saving_over(self.best_baseline)
+        """The share of its rival's total, or period, that the plan saves."""
+        return None if self.rival is None else self.saving_over(self.rival)
 
     def saving_over(self, baseline: str) -> float:
         theirs = self.baselines[baseline].objective_value

@@ -61,7 +61,7 @@ def test_the_command_takes_files_and_folders(command, tmp_path):
     assert command("diff", a, a).stdout == "The plans do not differ.\n"
     document = json.loads(command("diff", a, b, "--json", "-").stdout)
     after = document["after"]
-    assert (after["accelerated"], after["best_baseline"]) == (0, "cpu:4 threads")
+    assert (after["accelerated"], after["best_baseline"]) == (0, "cpu")
     assert after["gain"] < 0
     assert {change["after"]["device"] for change in document["ops"]} == {"CPU"}
 

@@ -19,13 +19,14 @@ def test_it_costs_what_a_plan_for_four_threads_says_of_the_cpu(name):
     plans = [tac_opt.solve(model, devices="CPU", overrides=own) for own in ({}, AT_FOUR)]
     baseline = plans[0].baselines[FOUR]
     assert baseline.total == pytest.approx(plans[1].baselines["cpu"].total, rel=1e-3)
-    assert (baseline.feasible, set(baseline.devices)) == (True, {"CPU"})
+    assert baseline.violations == ["the plan's number of CPU threads"]
+    assert set(baseline.devices) == {"CPU"}
     assert [name for name in plans[1].baselines if "thread" in name] == []
 
 
 def test_a_plan_that_loses_to_it_says_so_and_what_to_pass(command):
     plan = tac_opt.solve(DETECTOR, devices="CPU")
-    assert (plan.best_baseline, plan.gain < 0) == (FOUR, True)
+    assert (plan.best_baseline, plan.rival, plan.gain < 0) == ("cpu", FOUR, True)
     share = 1 - plan.baselines[FOUR].total / plan.cost.total
     text = " ".join(command("solve", DETECTOR, "--devices", "CPU").stdout.split())
     assert f"The input on 4 CPU threads beats this plan by {share:.1%}" in text

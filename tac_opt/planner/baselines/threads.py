@@ -8,8 +8,9 @@ from tac_opt.base import plural
 from tac_opt.formulation.instance import Instance
 from tac_opt.hardwares.hardware import Hardware, estimate, thread_counts, with_threads
 from tac_opt.placement import CPU, Score
+from tac_opt.placement.scoring import Violation
+from tac_opt.schemas.plan import ON_THREADS
 
-_ON_THREADS = "cpu:"  # starts the name of such a baseline
 _RUNTIMES = {COMPILED_MODEL, INTERPRETER}  # in which the app sets the number
 
 
@@ -26,15 +27,16 @@ def threads_baseline(stored: Instance, on_cpu: Score) -> dict[str, Score]:
     threads = min(costs, key=costs.__getitem__, default=None)
     if threads is None or costs[threads] >= on_cpu.parts["ops"] * (1 - 1e-9):
         return {}
-    faster = replace(on_cpu, parts=on_cpu.parts | {"ops": costs[threads]})
-    return {_ON_THREADS + plural(threads, "thread"): faster}
+    broken = [Violation("the plan's number of CPU threads")]
+    faster = replace(on_cpu, parts=on_cpu.parts | {"ops": costs[threads]}, violations=broken)
+    return {ON_THREADS + plural(threads, "thread"): faster}
 
 
 def threads_of(baseline: str | None) -> int | None:
     """The number in the name of such a baseline; None for any other."""
-    if baseline is None or not baseline.startswith(_ON_THREADS):
+    if baseline is None or not baseline.startswith(ON_THREADS):
         return None
-    count = baseline.removeprefix(_ON_THREADS).partition(" ")[0]
+    count = baseline.removeprefix(ON_THREADS).partition(" ")[0]
     return int(count) if count.isdecimal() else None
 
 

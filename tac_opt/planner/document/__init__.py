@@ -83,7 +83,7 @@ def write_plan(found: Found, raised: Raised, reasons: list[str], ids: ValueIds) 
 
 
 def _threads_notes(plan: schema.Plan) -> list[str]:
-    if (threads := threads_of(plan.best_baseline)) is None or (plan.gain or 0) >= 0:
+    if (threads := threads_of(plan.rival)) is None or (plan.gain or 0) >= 0:
         return []
     return [
         f"Pass --threads {threads} to plan for {threads} CPU threads, and set as many in the app. "
