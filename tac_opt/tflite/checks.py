@@ -91,6 +91,7 @@ _COUNTS = {
     **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D"], _counts((2, 3))),
     **dict.fromkeys(["CONCATENATION", "PACK"], _counts((1, _ANY))),
     "FULLY_CONNECTED": _counts((2, 3), (1, 2)),  # shuffled weights come with a workspace
+    "BATCH_MATMUL": _counts((2, 2)),
     "TRANSPOSE_CONV": _counts((3, 4)),
     "SLICE": _counts((3, 3)),
     "STRIDED_SLICE": _counts((4, 4)),

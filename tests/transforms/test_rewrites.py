@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tac_opt
 from tac_opt.graph.annotations import annotate
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.model import Model, Quantization, Subgraph
+from tac_opt.model import Model, Quantization, Subgraph, Tensor
 from tac_opt.runtime.engines import GpuModel
 from tac_opt.runtime.litert import CpuModel
 from tac_opt.runtime.samples import random_array
@@ -121,7 +121,12 @@ def test_the_real_gpu_computes_the_form_that_is_planned_for_it(name, data, tmp_p
     )
     inputs = random_inputs(main, [tensor.shape for tensor in main.inputs])
     results = GpuModel(folder / "out/model.tflite")(inputs)
-    for actual, expected in zip(results, run(main.ops[-1:], main, inputs), strict=True):
+    op = main.ops[-1]
+    if name == "HybridToConv":  # the CPU would round the input to int8, which the GPU does not
+        stored = op.operands[1]
+        real = stored.values() * stored.quantization.scales[:, None]
+        op = op.with_tensors({stored: Tensor.constant("real", real)})
+    for actual, expected in zip(results, run([op], main, inputs), strict=True):
         np.testing.assert_allclose(actual.ravel().astype(float), expected.ravel(), 1e-5, 1e-4)
 
 
