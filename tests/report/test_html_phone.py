@@ -30,7 +30,9 @@ def test_names_stand_beside_their_figures_with_no_sideways_scrolling(visit, case
     for table in ("#costs", "#ops"):
         row = page.locator(f"{table} tbody tr").nth(2)
         row.evaluate("row => row.scrollIntoView({ block: 'center' })")
-        assert row.locator(".number, .reason").evaluate_all(f"cells => cells.every({IS_SEEN})")
+        figures = row.locator(":is(.number, .reason):not(:empty)")  # no saving over the infeasible
+        assert figures.count()
+        assert figures.evaluate_all(f"cells => cells.every({IS_SEEN})")
     name, total = (page.locator(f"#costs tbody {cell}").first for cell in ("th", ".total"))
     assert name.bounding_box()["y"] == pytest.approx(total.bounding_box()["y"], abs=4)
 
