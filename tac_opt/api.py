@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.target import Patience
 
+_NOT_FOR_TUNE = {"fleet": "--fleet", "max_growth": "--max-growth", "max_slowdown": "--max-slowdown"}
 _OWN_FILE = "The explanation is of the best file for {} alone, and not of the fleet's."
 
 
@@ -145,10 +146,7 @@ def tune_outcome(
     seconds = _seconds(settings.get("run_time_limit", DEFAULT_RUN_SECONDS), "--run-time-limit")
     tuning_keys = TuneSettings.__optional_keys__ - Settings.__optional_keys__
     solving = cast(Settings, {k: v for k, v in settings.items() if k not in tuning_keys})
-    for key in (
-        key for key in ("fleet", "max_growth", "max_slowdown") if settings.get(key) is not None
-    ):
-        flag = f"--{key.replace('_', '-')}"
+    for flag in (flag for key, flag in _NOT_FOR_TUNE.items() if settings.get(key) is not None):
         raise InputError(f"tune times files on one device, and has no {flag}; use `tac-opt solve`")
     solving |= Settings(profile=profile_name(solving))  # and not the built-in fleet
     solving.pop("threads", None)  # they are the target's, whose times correct any profile

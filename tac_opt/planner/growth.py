@@ -46,9 +46,10 @@ def within_growth(request: Request, search: Search) -> tuple[Found, Found | None
     if not fitting:
         attempt(replace(request, rewrites=None, keep_types=True, mark_kinds=frozenset()))
     if not fitting:
+        factor = least_factor(file_size(unlimited), _input_size(request))
         raise InfeasibleError(
             f"no file within the constraints was found with at most {request.most_bytes:,} bytes; "
-            f"--max-growth {_least_factor(request, file_size(unlimited)):g} allows one"
+            f"--max-growth {factor:g} allows one"
         )
     # A limit on weights only stands in for that on the file, so its optimum proves nothing.
     best = min(fitting, key=lambda found: found.best.rank)
@@ -68,8 +69,9 @@ def fits(found: Found) -> bool:
     return _excess(found) <= 0
 
 
-def _least_factor(request: Request, size: int) -> float:
-    return -(-100 * size // _input_size(request)) / 100
+def least_factor(size: int, input_size: int) -> float:
+    """The `--max-growth` that allows a file of that size, in hundredths."""
+    return -(-100 * size // input_size) / 100
 
 
 def is_unchanged(found: Found) -> bool:

@@ -1,6 +1,5 @@
 """What the terminal and the page say of a deployed file."""
 
-import math
 from collections import Counter
 
 from rich.console import Console
@@ -9,6 +8,7 @@ from tac_opt.backends.registry import mark_kinds
 from tac_opt.backends.runtimes import INTERPRETER, MICRO, RUNTIMES
 from tac_opt.base import amount, plural
 from tac_opt.base.text import percent, size
+from tac_opt.planner.growth import least_factor
 from tac_opt.report.fleet import print_fleet
 from tac_opt.report.style import plain, unit_name
 from tac_opt.schemas.plan import Deployment, Plan
@@ -94,7 +94,7 @@ def _growth(plan: Plan, deployed: Deployment) -> str | None:
     limit = f"Its size is limited to {size(growth.most)} (the input: {size(growth.input_size)})."
     if growth.unlimited_size is None or growth.unlimited_saving is None:
         return limit
-    factor = math.ceil(100 * growth.unlimited_size / growth.input_size) / 100
+    factor = least_factor(growth.unlimited_size, growth.input_size)
     return (
         f"{limit} A file of {size(growth.unlimited_size)} would save "
         f"{percent(growth.unlimited_saving)} of the {'mean' if plan.fleet else 'total'}; "

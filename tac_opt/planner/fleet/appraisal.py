@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import NamedTuple
 
 from tac_opt.base import Clock, InfeasibleError
@@ -127,7 +128,4 @@ class Appraisal:
 
 def weighted_mean(totals: Sequence[tuple[Standing, float]]) -> float:
     weights = [standing.member.weight for standing, _ in totals]
-    ratios = [standing.ratio(total) for standing, total in totals]
-    return round(
-        math.fsum(map(float.__mul__, weights, map(float, ratios))) / math.fsum(weights), 12
-    )
+    return round(fmean([standing.ratio(total) for standing, total in totals], weights), 12)
