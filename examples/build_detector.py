@@ -1,5 +1,7 @@
 """Builds examples/detector.tflite, a small single-shot detector with random weights.
 
+python -m examples.build_detector
+
 The backbone and the heads are convolutions, which a GPU runs well. The box decoder is a row of
 tiny ops, in which ops that a GPU lacks (FLOOR_MOD, GATHER_ND, ARG_MAX) alternate with ops that it
 has. Greedy placement follows every one of those switches, and pays for each.
@@ -9,25 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tac_opt.model import Model, Op, Signature, Subgraph, Tensor
+from examples.builder import Builder
+from tac_opt.model import Model, Signature, Subgraph, Tensor
 from tac_opt.tflite.writer import model_bytes
 
 RELU6, CLASSES, ANCHORS = 3, 20, 3
 
 
-class Builder:
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-        self.random = np.random.default_rng(0)
-
-    def op(self, kind, name, inputs, shape=None, dtype="float32", **options) -> Tensor:
-        output = Tensor(name, dtype, tuple(shape or inputs[0].shape))
-        self.ops.append(Op(kind, tuple(inputs), (output,), options))
-        return output
-
-    def constant(self, name, values, dtype=np.float32) -> Tensor:
-        return Tensor.constant(name, np.asarray(values, dtype))
-
+class DetectorBuilder(Builder):
     def conv(self, name, x, channels, size=3, stride=1, activation=RELU6) -> Tensor:
         _, height, width, depth = x.shape
         spread = np.sqrt(2 / (size * size * depth))
@@ -40,12 +31,9 @@ class Builder:
             "CONV_2D", name, inputs, shape, **strides, fused_activation_function=activation
         )
 
-    def reshape(self, name, x, shape) -> Tensor:
-        return self.op("RESHAPE", name, [x, self.constant(f"{name}/shape", shape, np.int32)], shape)
-
 
 def build() -> Model:
-    b = Builder()
+    b = DetectorBuilder()
     x = image = Tensor("image", "float32", (1, 192, 192, 3))
     for number, (channels, stride) in enumerate([(16, 2), (24, 1), (32, 2), (32, 1), (32, 1)]):
         x = b.conv(f"backbone/conv{number}", x, channels, stride=stride)
