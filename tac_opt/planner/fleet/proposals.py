@@ -172,10 +172,7 @@ class Proposals:
         asks = tuple(each.uses[0].accelerators for each in appraisal.served)
         yield (free := guess._replace(asks=asks, is_eager=False)), _hoped(appraisal, asks)
         on_gpu = (s for s, asked in zip(self._standings, guess.asks, strict=True) if "GPU" in asked)
-        if (
-            len({s.member.runtime.classic_gpu for s in on_gpu}) > 1
-            and self._tried.get(free) is self.best
-        ):
+        if len({standing.member.runtime.classic_gpu for standing in on_gpu}) > 1:
             yield free._replace(asks=guess.asks, for_classic=True), 1
         # A file for the NPUs alone leaves the others the CPU, which may be worth it.
         asks = tuple(asked * ("NPU" in asked) for asked in self._own_asks)
