@@ -14,13 +14,13 @@ import numpy as np
 
 from tac_opt.base import Array
 from tac_opt.float16.algebra import has_few_rows, terms_of
+from tac_opt.graph.lanes import LANES
 from tac_opt.graph.op_types import CLAMPS, VALID_PADDING
 from tac_opt.model import OPEN, Buffer, Op, Tensor
 from tac_opt.transforms.axes import product, resized, row_count
 from tac_opt.transforms.precision.narrow import float_values
 from tac_opt.transforms.reshapes import reshaped, unreshapable
 from tac_opt.transforms.rewrite import emit, ending_in, integers, like
-from tac_opt.transforms.rewrites.weights import LANES
 from tac_opt.transforms.versions import make, remake
 
 STAGED_MEAN, STAGED_PRODUCT = "StagedMean", "StagedProduct"

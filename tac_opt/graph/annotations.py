@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from tac_opt.graph.lanes import has_clean_lanes
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import COMPARISONS, PRODUCTS, RELU, RELU6, VALID_PADDING
 from tac_opt.graph.signs import positivity
@@ -21,6 +22,7 @@ EXPOSED = "exposed"  # a padding that is also an output
 POOLED = "pooled"  # a padding that only MAX_POOL_2D reads, and never picks
 ABSORBED = "absorbed"  # a padding or a clamp that XNNPACK makes part of the op beside it
 REPADDED = "repadded"  # a padding of zeros, to which a MAX_POOL_2D adds its SAME padding
+SOILED = "soiled"  # a padding of channels, after spare ones that may not be zero
 MASKED = "masked"  # on its way to a SOFTMAX, and may hold minus infinity
 DEEP = "deep"  # like MASKED, but the least float, or a mask such as -1e9, counts too
 RESCALED = "rescaled"  # made by an op that `ignores_scales`
@@ -86,6 +88,8 @@ def annotate(model: Model) -> None:
                     _add(REPADDED, op.outputs[:1])
                 if op.type == "PAD" and _frames_a_convolution(op, uses):
                     _add(ABSORBED, op.outputs[:1])
+                if any(op.integers(1)[-1:]) and not has_clean_lanes(op.operands[0], uses):
+                    _add(SOILED, op.outputs[:1])
             elif op.type in ("RELU", "RELU6", "RELU_N1_TO_1"):
                 maker = uses.producer(op.operands[0])
                 if maker and maker.type in _CLAMPING and uses.use_count(op.operands[0]) == 1:
@@ -120,11 +124,14 @@ def annotate(model: Model) -> None:
             _add(REPEATED, _repeated_weights(uses))
 
 
+def _is_frame(amounts: list[int]) -> bool:
+    """Whether they pad only an image's height and width."""
+    return len(amounts) == 8 and not any(amounts[:2] + amounts[6:])
+
+
 def _frames_a_convolution(pad: Op, uses: UseDef) -> bool:
-    amounts, readers = pad.integers(1), uses.readers(pad.outputs[0])
-    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
-        return False
-    if not len(readers) == 1 == uses.use_count(pad.outputs[0]):
+    readers = uses.readers(pad.outputs[0])
+    if not (_is_frame(pad.integers(1)) and len(readers) == 1 == uses.use_count(pad.outputs[0])):
         return False
     (reader,) = readers
     is_convolution = reader.type in ("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -306,9 +313,7 @@ def _reaches(pool: Op, amounts: list[int]) -> bool:
     """Whether each window reaches past a padding of height and width. SAME padding takes some of
     a window's rows and columns."""
     sizes = [size if pool.options.get("padding") else size - size // 2 for size in pool.pool_window]
-    if len(amounts) != 8 or any(amounts[:2] + amounts[6:]):
-        return False
-    return max(amounts[2:4]) < sizes[0] and max(amounts[4:6]) < sizes[1]
+    return _is_frame(amounts) and max(amounts[2:4]) < sizes[0] and max(amounts[4:6]) < sizes[1]
 
 
 def _masked(

@@ -42,7 +42,7 @@ from tac_opt.transforms.passes.constants import (
 from tac_opt.transforms.passes.convolutions import DILATE, TRANSPOSE_CONV_TO_CONV
 from tac_opt.transforms.passes.draft import Accelerator, Context, Draft, Pass
 from tac_opt.transforms.passes.freezing import FREEZE_SIZES, freeze_sizes
-from tac_opt.transforms.passes.idle_masks import drop_idle_masks
+from tac_opt.transforms.passes.idle_masks import drop_idle_masks, drop_infinite_bounds
 from tac_opt.transforms.passes.integers import narrow_integers
 from tac_opt.transforms.passes.layouts import fit_layouts, has_layout_rewrites
 from tac_opt.transforms.passes.low_rank import exceeded_limit, reduce_ranks
@@ -142,6 +142,7 @@ PASSES = [
     *fusions.PASSES,
     Pass("", _annotate, lambda draft: draft.changed_by - {FOLD_CONSTANTS, FREEZE_SIZES}),
     Pass("DropIdleMask", drop_idle_masks),
+    Pass("DropInfiniteBound", drop_infinite_bounds),
     _REPAIR,
     Pass(SAFE_NORM, _mend_overflowing_norms, lambda d: d.context.overflowing, in_callees=True),
     Pass(signing.SIGN, signing.sign),

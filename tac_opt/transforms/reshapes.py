@@ -93,6 +93,7 @@ class Regrouped:
         if merged(tensor.sizes, self.groups) == tensor.sizes:
             return tensor
         result = like(tensor, "merged", lambda shape: merged(shape, self.groups))
+        result.annotations = tensor.annotations  # since the RESHAPE may go
         self._after.append(reshape_op(result, tensor))
         return result
 

@@ -130,9 +130,14 @@ def _has_stored_shapes(case: Case, outputs: Calls) -> bool:
 
 def difference(trial: Trial, actual: Calls) -> str | None:
     """The first output that is further from the input's than rounding explains."""
-    leeway = cache(
-        lambda: trial.worker.call(reference.leeway, trial.source.read_bytes(), trial.calls)
-    )
+
+    @cache
+    def leeway() -> dict[str, np.ndarray]:
+        try:
+            return trial.worker.call(reference.leeway, trial.source.read_bytes(), trial.calls)
+        except NativeError:  # an op that does not run alone
+            return {}
+
     for key, outputs in trial.expected.items():
         for name, wanted in outputs.items():
             found = actual[key][name]

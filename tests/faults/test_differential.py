@@ -2,11 +2,14 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
+import tac_opt
 from tac_opt.graph.arena import overwritten_too_soon
 from tac_opt.hardwares.support import read_rule_set
-from tac_opt.model import Model, Signature, by_name
+from tac_opt.model import Model, Signature, Tensor, by_name
+from tac_opt.tflite.reader import read_model
 from testkit.differential.generator import Case, random_case
 from testkit.differential.shrinking import describe, shrink
 from testkit.differential.trial import FLEET, WRONG, Bench, Verdict
@@ -25,6 +28,15 @@ def test_random_graphs_are_right_on_the_cpu_and_the_real_gpu(tmp_path, seeds):
         verdicts = {seed: found for seed in seeds if (found := bench.verdict(random_case(seed)))}
     assert {seed: verdict for seed, verdict in verdicts.items() if verdict.fault} == {}
     assert sum(verdict.uses_device for verdict in verdicts.values()) >= 0.75 * len(seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [5514013, 5515506], ids=["infinite bound", "mask at rank 6"])
+def test_graphs_that_were_once_wrong(tmp_path, seed):
+    require_gpu()
+    with Bench(tmp_path) as bench:
+        verdict = bench.verdict(random_case(seed))
+    assert (verdict.fault, verdict.uses_device) == (None, True)
 
 
 @pytest.mark.slow
@@ -106,3 +118,12 @@ def test_a_fault_is_found_and_shrunk_to_its_op(tmp_path):
         assert verdict.fault == WRONG
         smallest, _ = shrink(bench, case, verdict)
     assert [op.type for _, op in smallest.model.all_ops()] == ["POW"]
+
+
+@pytest.mark.parametrize("exponent", [-2, 2, 4])
+def test_the_gpu_gets_no_whole_power(tmp_path, exponent):
+    """A software GPU takes the base's magnitude, where a real one gives NaN."""
+    graph, file = Graph(), tmp_path / "deployed.tflite"
+    graph.op("POW", graph.input([8]), Tensor.constant("n", np.float32(exponent)))
+    tac_opt.solve(graph.save(tmp_path), devices="GPU", pins=["index:0=GPU"], deploy=file)
+    assert {op.type for _, op in read_model(file).all_ops()} <= {"MUL", "DIV"}

@@ -184,3 +184,29 @@ def test_a_softmax_takes_only_shallow_masks(depth, floor, expected):
         scores = graph.op("MAXIMUM", scores, Tensor.constant("floor", np.float32(floor)))
     graph.op("SOFTMAX", scores, beta=1.0)
     assert verdicts(graph)[-1] == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "channels", "expected"),
+    [
+        ([], 6, RIGHT),
+        (["RELU", "TANH"], 6, RIGHT),
+        (["LOGISTIC"], 6, WRONG),
+        (["LOGISTIC"], 8, RIGHT),
+        (["EXP", "RELU"], 6, WRONG),
+        (["shift"], 6, WRONG),
+        (["LOGISTIC", "conv", "RELU"], 6, RIGHT),
+    ],
+)
+def test_a_padding_of_channels_needs_zeros_in_the_spare_ones(before, channels, expected):
+    graph = Graph()
+    x = graph.input([1, 4, 4, channels])
+    steps = {
+        "conv": lambda x: graph.conv(x, channels),
+        "shift": lambda x: graph.op("ADD", x, graph.weights([])),
+    }
+    for kind in before:
+        x = steps[kind](x) if kind in steps else graph.op(kind, x)
+    amounts = Tensor.constant("amounts", np.int32([[0, 0]] * 3 + [[0, 4]]))
+    graph.op("PAD", x, amounts, shape=[1, 4, 4, channels + 4])
+    assert verdicts(graph)[-1] == expected

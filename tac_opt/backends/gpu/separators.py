@@ -13,6 +13,7 @@ import numpy as np
 
 from tac_opt.backends.gpu.claims import ELEMENTWISE
 from tac_opt.graph.annotations import LEAST_FLOAT, POOLED
+from tac_opt.graph.lanes import LANES
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import PRODUCTS, TRANSPOSE_BIAS
 from tac_opt.graph.use_def import UseDef
@@ -22,7 +23,6 @@ from tac_opt.transforms.precision.widen import as_float, conversion, is_eight_bi
 from tac_opt.transforms.rewrite import integers, like
 from tac_opt.transforms.rewrites.broadcasting import BROADCASTING_OPS
 from tac_opt.transforms.rewrites.copies import can_copy, copy_op
-from tac_opt.transforms.rewrites.weights import LANES
 from tac_opt.transforms.versions import make
 
 # No merge swallows the operands or results of these, which may be a whole cache.

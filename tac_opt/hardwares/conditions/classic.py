@@ -6,6 +6,7 @@ It holds every computed tensor as an image whose batch is the first axis, whatev
 import math
 
 from tac_opt.graph import annotations
+from tac_opt.graph.lanes import LANES
 from tac_opt.graph.op_signature import single_float
 from tac_opt.hardwares.conditions.operands import (
     activations,
@@ -17,7 +18,6 @@ from tac_opt.hardwares.conditions.operands import (
 from tac_opt.hardwares.conditions.registry import check, fault, miscomputation
 from tac_opt.model import Op, Shape
 from tac_opt.transforms.axes import padded, to_full_rank
-from tac_opt.transforms.rewrites.weights import LANES
 
 _BASIC_KERNEL = 1  # of an LSTM
 _PRINTED_DECIMALS = 6  # of a number in a kernel's text
@@ -150,12 +150,14 @@ def classic_padded_rows(op: Op) -> bool:
 @miscomputation("pad with another value", "concatenate instead")
 def classic_padding_value(op: Op) -> bool:
     """It reads the value as a float, prints it, and copies a last group of channels whole."""
-    if op.type != "PADV2" or (given := op.input(2)) is None:
+    if op.type == "MIRROR_PAD":
         return True
-    if (value := single_float(given)) is None or annotations.WIDENED in given.annotations:
-        return False
     before, after = [0, 0, *op.integers(1)][-2:]
     copies_spare = after and before % LANES == 0 and math.prod(input_shape(op)[-1:]) % LANES
+    if op.type == "PAD" or (given := op.input(2)) is None:
+        return not (copies_spare and annotations.SOILED in op.outputs[0].annotations)
+    if (value := single_float(given)) is None or annotations.WIDENED in given.annotations:
+        return False
     return not copies_spare and math.isclose(round(value, _PRINTED_DECIMALS), value, rel_tol=1e-6)
 
 

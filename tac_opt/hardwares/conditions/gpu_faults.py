@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from tac_opt.graph import annotations
+from tac_opt.graph.lanes import LANES
 from tac_opt.graph.op_signature import single_float
 from tac_opt.graph.op_types import VALID_PADDING
 from tac_opt.hardwares.conditions.operands import (
@@ -16,7 +17,7 @@ from tac_opt.hardwares.conditions.operands import (
 )
 from tac_opt.hardwares.conditions.registry import fault, miscomputation
 from tac_opt.model import HYBRID, Op, Tensor
-from tac_opt.transforms.rewrites.weights import LANES, MAX_BUFFER_BYTES
+from tac_opt.transforms.rewrites.weights import MAX_BUFFER_BYTES
 
 _EXACT_INTEGERS = 2**24  # in a float32
 _PACKED = ("int8", "int4", "int2")  # weights that its dense layer reads as they are
@@ -228,15 +229,16 @@ def gpu_narrowing_cast(op: Op) -> bool:
 
 
 @miscomputation(
-    "drop the sign of a negative base, or swap a constant one with the exponent",
-    "multiply instead, or use a constant exponent that is even or has a fraction",
+    "get a negative base wrong, or swap a constant one with the exponent",
+    "multiply instead, or use a constant exponent that has a fraction",
 )
 def gpu_power(op: Op) -> bool:
-    """It also takes some constant bases, such as 2, for the exponent."""
+    """A shader's power of a negative base is undefined, but it spells a cube out. It also takes
+    some constant bases, such as 2, for the exponent."""
     base, exponent = single_float(op.input(0)), single_float(op.input(1))
     if base is not None:
         return base > 0 and (base == 1 or 2 * base % 1 > 0 or base > 8)
-    return exponent is not None and (exponent == 3 or (exponent != 0 and exponent % 2 != 1))
+    return exponent is not None and (exponent == 3 or exponent % 1 > 0)
 
 
 @miscomputation("fail to compile a long reduction over three axes", "leave out axes of size 1")

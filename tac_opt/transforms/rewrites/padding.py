@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tac_opt.graph.annotations import PADDED, REPADDED
+from tac_opt.graph.annotations import PADDED, REPADDED, SOILED
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Shape, Tensor
 from tac_opt.transforms.axes import FULL_RANK, resized, to_full_rank
 from tac_opt.transforms.precision.widen import is_eight_bit
@@ -27,6 +27,7 @@ def PadPadding(op: Op) -> Built:
         return "its rank is not below 4, or its paddings are not constant"
     data = reshaped(op.operands[0], to_full_rank, ops)
     result = like(op.outputs[0], "padded", to_full_rank)
+    result.annotations |= op.outputs[0].annotations & {SOILED}
     rows = np.array([0, 0] * FULL_RANK + op.integers(1), np.int32).reshape(-1, 2)[-FULL_RANK:]
     inputs = (data, Tensor.constant(f"{result.name}/paddings", rows), *op.inputs[2:])
     return ending_in([*ops, remake(op, inputs, [result])], op.outputs[0])

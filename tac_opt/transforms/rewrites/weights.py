@@ -9,6 +9,7 @@ import numpy as np
 
 from tac_opt.base import MIB
 from tac_opt.graph.annotations import TIED
+from tac_opt.graph.lanes import LANES
 from tac_opt.graph.op_types import PRODUCTS, RELU6
 from tac_opt.model import OPEN, Buffer, Op, Quantization, Tensor
 from tac_opt.transforms.axes import resized
@@ -20,7 +21,6 @@ from tac_opt.transforms.versions import make, remake
 
 # Vulkan and WebGPU promise 128 MiB, and a kernel pads its weights to whole blocks of channels.
 MAX_BUFFER_BYTES = 120 * MIB
-LANES = 4  # a GPU stores a last axis in groups of this many values
 
 
 def quantized_source(tensor: Tensor) -> Tensor | None:
