@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tac_opt.runtime.runner import Runner
     from tac_opt.schemas.difference import diff
     from tac_opt.schemas.plan import Plan
+    from tac_opt.several import solve_all
     from tac_opt.transforms.rewrite import Rewrite
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "render_html",
     "run_tac",
     "solve",
+    "solve_all",
     "solve_outcome",
     "tune",
     "tune_outcome",
@@ -49,7 +51,7 @@ __all__ = [
 # Names load on first use, lowest layer first, so that `tac-opt --help` waits for no solver.
 _HOMES = (
     "base base.errors model schemas.plan schemas.difference transforms.rewrite hardwares.hardware "
-    "runtime.runner api export.translate.translation report.explorer report.html"
+    "runtime.runner api several export.translate.translation report.explorer report.html"
 )
 
 

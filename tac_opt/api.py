@@ -15,12 +15,12 @@ from tac_opt.base.errors import TargetError
 from tac_opt.base.files import check_writable
 from tac_opt.formulation.constraints.pins import find_op
 from tac_opt.formulation.load import load_request
+from tac_opt.formulation.loaders import named_runtimes
 from tac_opt.formulation.request import Request
 from tac_opt.planner.pipeline import Outcome, make_plan
 from tac_opt.planner.precision import at_one_precision
 from tac_opt.planner.search import cost_of_one_file
 from tac_opt.schemas.plan import Plan
-from tac_opt.schemas.precision import GpuPrecision
 from tac_opt.schemas.settings import (
     DEFAULT_RUN_SECONDS,
     DEFAULT_TRIALS,
@@ -100,6 +100,7 @@ def _deployed(
     from tac_opt.checking.inspection import Inspector
     from tac_opt.checking.repair import right_outcome
     from tac_opt.export.deployment import deploy
+    from tac_opt.export.next_step import next_step
 
     def plan_again(simpler: Request) -> Outcome:
         return make_plan(simpler, _clock(settings))
@@ -114,6 +115,7 @@ def _deployed(
         clock.report("Compiling" if (compiled := bool(settings.get("compile"))) else "Deploying")
         deployment = deploy(outcome, file, compiled, extra_cost, inspection.file)
     deployment.checks, deployment.repairs = inspection.checks, repairs
+    deployment.next_step = next_step(outcome.plan, model)
     return outcome
 
 
@@ -135,6 +137,7 @@ def tune_outcome(
 ) -> Outcome:
     """Like `tune`, but returns what `render_html` takes, also if the target was lost midway."""
     from tac_opt.export.deployment import check_deployable
+    from tac_opt.export.next_step import next_step
     from tac_opt.measure.tuning.session import tune_on
     from tac_opt.measure.tuning.tuner import Order
     from tac_opt.runtime.targets.target import Patience
@@ -151,20 +154,23 @@ def tune_outcome(
         raise InputError(f"tune times files on one device, and has no {flag}; use `tac-opt solve`")
     solving |= Settings(profile=profile_name(solving))  # and not the built-in fleet
     solving.pop("threads", None)  # they are the target's, whose times correct any profile
-    request, sources = load_request(model, solving, clock), [model, *input_files(settings)]
-    request = replace(request, threads_are_fixed=True)
-    check_deployable(request, file, output)
+    sources = [model, *input_files(settings)]
     check_outputs([file, output, costs_file, *chain(*fault_files)], sources)
     check_writable(file)
     check_writable(costs_file)
     asked = settings.get("inputs"), settings.get("seed", 0), trials, settings.get("timing", True)
     order = Order(model, file, costs_file, fault_files, *asked)
-    request = at_one_precision(request, clock)
-    patience = Patience(seconds, "see --run-time-limit", clock)
-    with _checker(
-        settings, asked_precision(settings) or request.gpu_precision, patience
-    ) as checker:
+    with _checker(settings, Patience(seconds, "see --run-time-limit", clock)) as checker:
+        if checker.target.runtime == "interpreter" and not settings.get("runtime"):
+            solving["runtime"] = checker.target.runtime  # the only one that the phone can check
+        request = replace(load_request(model, solving, clock), threads_are_fixed=True)
+        check_deployable(request, file, output)
+        request = at_one_precision(request, clock)
+        checker.float16 = (asked_precision(settings) or request.gpu_precision) == "float16"
         outcome = tune_on(checker, request, solving, order, clock)
+    assert outcome.plan.deploy is not None
+    outcome.plan.warnings += checker.caveats
+    outcome.plan.deploy.next_step = next_step(outcome.plan, model)
     _export(outcome, output, sources, clock)
     return outcome
 
@@ -185,6 +191,7 @@ def verify(
     remote_python: str | None = None,
     gpu_precision: str = "auto",
     tolerance: float | None = None,
+    runtime: str | None = None,
 ) -> "Verification":
     """Runs a model and its export or deployed file on the same inputs, as `tac-opt verify` does.
 
@@ -196,6 +203,8 @@ def verify(
     is_chosen = target != "local" or any(x is not None for x in (devices, remote_python, tolerance))
     if is_chosen and not on_devices:
         raise InputError("--devices, --target, --remote-python and --tolerance need --on-devices")
+    if runtime is not None and not target.strip().lower().startswith("adb"):
+        raise InputError("--runtime needs --on-devices --target adb")
     isolated = partial(run_isolated, seconds=time_limit, what=f"running {model}")
     asked = (inputs, signature, seed, calls)
     checked_error(max_error)
@@ -213,8 +222,9 @@ def verify(
     where = TuneSettings(
         target=target, remote_python=remote_python, gpu_precision=gpu_precision, tolerance=tolerance
     )
-    precision = asked_precision(where) or stored_precision(folder)
-    with _checker(where, precision, Patience(time_limit, "allow a longer --time-limit")) as checker:
+    precision, where["runtime"] = asked_precision(where) or stored_precision(folder), runtime
+    with _checker(where, Patience(time_limit, "allow a longer --time-limit")) as checker:
+        checker.float16 = precision == "float16"
         names = device_names({"devices": devices})
         return with_devices(
             on_cpu(), folder, checker, names, lambda *source: isolated(draw_feeds, *source, *asked)
@@ -222,9 +232,7 @@ def verify(
 
 
 @contextmanager
-def _checker(
-    settings: TuneSettings, precision: GpuPrecision, patience: "Patience"
-) -> Iterator["Checker"]:
+def _checker(settings: TuneSettings, patience: "Patience") -> Iterator["Checker"]:
     from tac_opt.checking.target_check import Checker
     from tac_opt.runtime.targets.hosted import LocalTarget
     from tac_opt.runtime.targets.opening import open_target
@@ -233,8 +241,9 @@ def _checker(
     if (tolerance := settings.get("tolerance")) is not None and not 0 < tolerance < math.inf:
         raise InputError(f"--tolerance: {tolerance} is not a relative error above 0, such as 0.1")
     address, python = settings.get("target", "local"), settings.get("remote_python")
-    with open_target(address, python, patience) as target, LocalTarget(patience) as host:
-        yield Checker(target, host, threads, precision == "float16", tolerance)
+    runtimes = [runtime.name for runtime in named_runtimes(settings.get("runtime") or ())]
+    with open_target(address, python, patience, runtimes) as target, LocalTarget(patience) as host:
+        yield Checker(target, host, threads, tolerance=tolerance)
 
 
 def _clock(settings: Settings) -> Clock:

@@ -26,7 +26,7 @@ from tac_opt.checking.accelerators import (
 from tac_opt.checking.deviation import deviation
 from tac_opt.checking.emulation import EmulatorTarget
 from tac_opt.checking.faults import Ban, subject_of
-from tac_opt.checking.target_check import ROUNDED_TOLERANCE, Checker, Finding, Subject
+from tac_opt.checking.target_check import Checker, Finding, Subject
 from tac_opt.export.deployment import deployed_model, open_compiler
 from tac_opt.graph.state import stateful_subgraphs
 from tac_opt.hardwares.hardware import Hardware
@@ -36,6 +36,7 @@ from tac_opt.runtime.targets.hosted import LocalTarget
 from tac_opt.runtime.targets.job import Feed, Job, Outputs, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Patience, Target
 from tac_opt.schemas.plan import FileCheck
+from tac_opt.schemas.precision import ROUNDED_TOLERANCE
 from tac_opt.tflite.reader import parse_model
 
 _QUICK_SECONDS = 5  # by the estimate, for one pass

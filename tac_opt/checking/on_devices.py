@@ -91,6 +91,7 @@ def with_devices(
             "The model amplifies rounding, as a choice or an 8-bit layer does. So where an "
             "output has no tolerance, the ops before it were judged in stages, on the CPU's values."
         )
+    notes += [f"{caveat[0].upper()}{caveat[1:]}." for caveat in checker.caveats]
     problems = (f"{name} {result.detail}" for name, result in findings.items() if result.fault)
     result = DeviceVerification(
         target.name,

@@ -26,10 +26,9 @@ from tac_opt.model import Model, Op, Subgraph, Tensor
 from tac_opt.runtime.execution import ModelFile
 from tac_opt.runtime.targets.job import ON_CPU, Feed, Job, Outputs, make_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Target
+from tac_opt.schemas.precision import FLOAT32_TOLERANCE, ROUNDED_TOLERANCE
 from tac_opt.schemas.tuning import FaultKind
 
-FLOAT32_TOLERANCE = 1e-3
-ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
 _LONGEST_CAUSE = 120
 
 
@@ -86,6 +85,12 @@ class Checker:
     threads: int = 1
     float16: bool = False
     tolerance: float | None = None  # without one, it suits the precision
+    lost_dtypes: set[str] = field(default_factory=set)  # of outputs that it could not compare
+
+    @property
+    def caveats(self) -> list[str]:
+        lost = f"{self.target.name} returns no {' or '.join(sorted(self.lost_dtypes))} outputs"
+        return [f"{lost}, so those were not compared"] * bool(self.lost_dtypes)
 
     @property
     def emulates_float16(self) -> bool:
@@ -147,6 +152,8 @@ class Checker:
         except JOB_FAILURES as error:
             self._on_cpu(subject, job, float16=False)  # raises if the model itself is to blame
             return self.failure(error)
+        if job.stateful and not self.target.keeps_state:  # later calls would start afresh
+            subject = replace(subject, feeds=subject.feeds[:1])
         emulates = bool(subject.on_gpu) and self.emulates_float16
         if only_runs or not (actual or emulates):
             return Finding()
@@ -192,6 +199,10 @@ class Checker:
         usual = ROUNDED_TOLERANCE if is_rounded else FLOAT32_TOLERANCE
         tolerance, checks, loses = self.tolerance or usual, [], False
         for name, tensor, position, calls in _outputs(subject):
+            if tensor.dtype in self.target.lost_dtypes:
+                self.lost_dtypes.add(tensor.dtype)
+                checks.append(Check(name, tensor.name, 0, "relative", None))
+                continue
             wanted, got = (
                 [_comparable(subject, n, tensor, side[n][position]) for n in calls]
                 for side in (expected, actual)

@@ -9,12 +9,18 @@ from typing import Any
 import click
 
 from tac_opt.base import TacOptError, printable
-from tac_opt.cli import inspecting, measuring, running, solving, translating
+from tac_opt.cli import inspecting, measuring, phones, running, solving, translating
 
 _STYLE = {"help_option_names": ["-h", "--help"], "show_default": True}
 
 
+_FIRST = ("solve", "explain", "verify", "tune")
+
+
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_FIRST, *(name for name in super().list_commands(ctx) if name not in _FIRST)]
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -30,10 +36,14 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings=_STYLE)
 @click.version_option(package_name="tac-opt", prog_name="tac-opt")
 def cli() -> None:
-    """Decide which device runs each op of a .tflite model, and prove it the cheapest choice."""
+    """Make a .tflite model right and fast on phones and boards.
+
+    \b
+    Start with: tac-opt solve model.tflite --deploy fast.tflite
+    """
 
 
-for _module in (inspecting, measuring, running, solving, translating):
+for _module in (inspecting, measuring, phones, running, solving, translating):
     for _name, _command in vars(_module).items():
         if isinstance(_command, click.Command) and not _name.startswith("_"):
             cli.add_command(_command)

@@ -11,7 +11,8 @@ from tac_opt.schemas.settings import Settings, device_names, profile_name
 
 @click.command()
 @click.argument("model")
-@flags.selection
+@flags.rules
+@flags.devices
 def ops(model: str, **settings: Unpack[Settings]) -> None:
     """List the ops, to write filters and pins from, and what each rule selects."""
     from tac_opt.formulation.constraints.loading import read_rules, rule_warnings

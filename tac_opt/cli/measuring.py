@@ -102,7 +102,9 @@ def _measured(
     from tac_opt.runtime.targets.target import Patience
 
     patience = Patience(seconds, "see --op-time-limit")
-    with open_target(options["target"], options["remote_python"], patience) as machine:
+    with open_target(
+        options["target"], options["remote_python"], patience, ["compiled-model"]
+    ) as machine:
         stopwatch = Stopwatch(machine, options["threads"], options["gpu_precision"] == "float16")
         return measure_on(stopwatch, model, devices, progress)
 

@@ -73,6 +73,11 @@ def run(
 @option("--on-devices", "Also compare the real accelerators' outputs with the CPU's.", is_flag=True)
 @option("--devices GPU", "With --on-devices: accelerators to ask for, in place of the file's own.")
 @flags.target
+@option(
+    "--runtime compiled-model|interpreter",
+    "With --target adb: what loads the file; else one that returns outputs there.",
+    type=click.Choice(["compiled-model", "interpreter"], case_sensitive=False),
+)
 @flags.gpu_precision("With --on-devices: what the GPU computes in; auto is what the file asks for.")
 @flags.tolerance
 @flags.json_output

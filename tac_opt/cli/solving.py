@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from urllib.parse import quote
 
 import click
 
-from tac_opt.base import InputError, check_outputs, printable, write_bytes
+from tac_opt.base import InputError, PathLike, check_outputs, printable, reporting, write_bytes
 from tac_opt.base.errors import GateError, TargetError
-from tac_opt.base.files import real_path, split_at_file
+from tac_opt.base.files import real_path
 from tac_opt.base.text import percent
 from tac_opt.cli import flags, terminal
 from tac_opt.cli.flags import opt_out, option
@@ -26,15 +26,20 @@ from tac_opt.schemas.settings import (
 )
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from tac_opt.planner.pipeline import Outcome
     from tac_opt.schemas.plan import Plan
+    from tac_opt.several import Task
 
 _EXPLORER_VIEWS = ("device", "cost")
 
 
 class _Outputs(NamedTuple):
-    """The values of `flags.outputs`, but for those that are settings too."""
+    """The values of the flags that are no settings."""
 
+    language: str | None
+    verbose: bool
     json_path: str | None
     html: str | None
     model_explorer: str | None
@@ -48,45 +53,78 @@ class _Outputs(NamedTuple):
         views = _EXPLORER_VIEWS if self.model_explorer is not None else ()
         return {view: f"{self.model_explorer}.{view}.json" for view in views}
 
+    @property
+    def paths(self) -> list[str | None]:
+        return [self.json_path, self.html, self.output, *self.explorer_files.values()]
 
-@click.command()
-@click.argument("model")
+    def for_one_of_several(self, name: str) -> _Outputs:
+        """Pages and exports go into a folder. A member's name may hold a path."""
+        own = quote(name, safe=" +,=@")
+        return self._replace(
+            json_path=None,
+            html=self.html and str(Path(self.html, f"{own}.html")),
+            model_explorer=self.model_explorer and f"{self.model_explorer}.{own}",
+            output=self.output and str(Path(self.output, f"{own}.plan")),
+        )
+
+
+@click.command(cls=flags.Command)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @flags.solving
-@flags.outputs
-@flags.without_a_target
-def solve(model: str, **options: Any) -> None:
-    """Place the ops, and compare with the baselines."""
-    _solve_and_report(model, options, None)
+def solve(models: tuple[str, ...], **options: Any) -> None:
+    """Rewrite a model, place its ops, and write the file to ship.
+
+    \b
+      tac-opt solve model.tflite --deploy fast.tflite
+      tac-opt solve bundle.task --deploy fast.task
+      tac-opt solve a.tflite b.tflite --deploy folder
+    """
+    from tac_opt.several import list_tasks
+
+    tasks = list_tasks(models, cast(Settings, options))
+    if len(tasks) > 1 or tasks[0].members:
+        _solve_several(tasks, options)
+    else:
+        _solve_and_report(models[0], options, None)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @click.argument("model")
-@option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True)
+@flags.task("Explain", option("--op NAME_OR_INDEX", "Price moving this op.", "ops", multiple=True))
 @flags.solving
-@flags.outputs
-@flags.without_a_target
 def explain(model: str, ops: tuple[str, ...], **options: Any) -> None:
     """Say why ops are where they are, and what would help most."""
     _solve_and_report(model, options, ops)
 
 
-@click.command()
+@click.command(cls=flags.Command)
 @click.argument("model")
-@flags.target
-@flags.tolerance
-@flags.threads
-@flags.seed
-@option("--max-trials N", "Right files to time.", type=click.IntRange(1), default=DEFAULT_TRIALS)
-@opt_out("--no-timing", "Trust the prices, and keep the cheapest plan that is right.", "timing")
-@option("--save-costs FILE", "For the corrected prices; else beside the deployed file.")
-@option(
-    "--run-time-limit SECONDS",
-    "Give up on a file that runs longer.",
-    type=float,
-    default=DEFAULT_RUN_SECONDS,
+@flags.task("Deploy", flags.deploy)
+@flags.task(
+    "Run on a device",
+    flags.target,
+    flags.tolerance,
+    flags.threads,
+    flags.seed,
+    option(
+        "--max-trials N", "Right files to time.", type=click.IntRange(1), default=DEFAULT_TRIALS
+    ),
+    opt_out("--no-timing", "Trust the prices, and keep the cheapest plan that is right.", "timing"),
+    option("--save-costs FILE", "For the corrected prices; else beside the deployed file."),
+    option(
+        "--run-time-limit SECONDS",
+        "Give up on a file that runs longer.",
+        type=float,
+        default=DEFAULT_RUN_SECONDS,
+    ),
 )
-@flags.solving
-@flags.outputs
+@flags.report
+@flags.task("Describe the device", flags.devices, flags.prices)
+@flags.constraints
+@flags.changes
+@flags.task("Export separate files", flags.export)
+@flags.gates
+@flags.search
 def tune(model: str, **options: Any) -> None:
     """Try the best plans on a real device, and deploy the fastest one that is right."""
     from tac_opt.api import tune_outcome
@@ -109,54 +147,117 @@ def _solve_and_report(model: str, options: dict[str, Any], explain: Sequence[str
     _report(model, outcome, outputs)
 
 
+def _solve_several(tasks: list[Task], options: dict[str, Any]) -> None:
+    from tac_opt.export.folder import export
+    from tac_opt.report.several import print_several
+    from tac_opt.several import solve_tasks
+
+    outputs, settings = _taken_outputs(options), cast(Settings, options)
+    sources = [*(task.path for task in tasks), *input_files(settings)]
+    names = [name for task in tasks for name in task.members or [Path(task.path).name]]
+    own = [path for name in names for path in outputs.for_one_of_several(name).paths]
+    check_outputs([outputs.json_path, *own, *(task.deploy for task in tasks)], sources)
+    details = terminal.console()
+    details.begin_capture()  # so that they do not run into the progress
+
+    def seen(name: str, outcome: Outcome) -> None:
+        its = outputs.for_one_of_several(name)
+        terminal.warn(f"{name}: {warning}" for warning in outcome.plan.warnings)
+        if its.output is not None:
+            export(outcome, its.output, sources)
+        for path in filter(None, [its.html]):
+            with reporting(path, "write"):
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+        _write_views(outcome, its)
+        if outputs.verbose:
+            _print_details(outcome, details)
+            details.print()
+
+    with terminal.live_status(logs_slow_steps=bool(settings.get("deploy"))) as settings["progress"]:
+        results = solve_tasks(tasks, settings, seen)
+    captured = details.end_capture()
+    if terminal.write_json(outputs.json_path, {"format": 1, "models": results}):
+        click.echo(captured, nl=False)
+        print_several(results, outputs.language, terminal.console())
+    if failed := [result for result in results if result.error]:
+        for result in failed:
+            is_named = result.model in str(result.error)
+            click.echo(
+                printable(f"error: {f'{result.model}: ' * (not is_named)}{result.error}"), err=True
+            )
+        click.get_current_context().exit(failed[0].exit_code)
+    for result in results:
+        assert result.plan is not None
+        _check_gates(result.plan, outputs, f"{result.model}: ")
+
+
 def _checked_outputs(model: str, options: dict[str, Any], others: list[Path]) -> _Outputs:
-    """Takes them out of the `options`."""
-    outputs = _Outputs(*(options.pop(name) for name in _Outputs._fields))
-    settings = cast(Settings, options)
-    if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
-        raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
-    if (least := outputs.fail_below_accelerated) is not None and not 0 <= least <= 100:
-        raise InputError(f"--fail-below-accelerated: {least} is not a percentage from 0 to 100")
-    paths = [outputs.json_path, outputs.html, outputs.output, *outputs.explorer_files.values()]
-    check_outputs([*paths, settings.get("deploy"), *others], [model, *input_files(settings)])
+    outputs, settings = _taken_outputs(options), cast(Settings, options)
+    check_outputs(
+        [*outputs.paths, settings.get("deploy"), *others], [model, *input_files(settings)]
+    )
     _spare_the_export(outputs)
     return outputs
 
 
+def _taken_outputs(options: dict[str, Any]) -> _Outputs:
+    """Takes them out of the `options`."""
+    outputs = _Outputs(*(options.pop(name) for name in _Outputs._fields))
+    if outputs.language is not None and options["deploy"] is None:
+        raise InputError("--language needs --deploy FILE.tflite, the file that the app loads")
+    if outputs.fail_above_total is not None and not outputs.fail_above_total >= 0:
+        raise InputError(f"--fail-above-total: {outputs.fail_above_total} is not a cost from 0 up")
+    if (least := outputs.fail_below_accelerated) is not None and not 0 <= least <= 100:
+        raise InputError(f"--fail-below-accelerated: {least} is not a percentage from 0 to 100")
+    return outputs
+
+
 def _report(model: str, outcome: Outcome, outputs: _Outputs) -> None:
-    tuning = outcome.plan.tuning
-    terminal.warn(outcome.plan.warnings)
+    from tac_opt.backends.app_code import chosen_language
+    from tac_opt.export.next_step import deployed_member, verify_command
+    from tac_opt.report.brief import print_brief
+    from tac_opt.report.comparison import describe_export
+
+    plan, console = outcome.plan, terminal.console()
+    terminal.warn(plan.warnings)
+    written = plan.deploy.snippets if plan.deploy else {}
+    if outputs.language and not chosen_language(written, outputs.language, ()):
+        others = f", only in {', '.join(written)}" * bool(written)
+        terminal.warn([f"this file has no lines in {outputs.language}{others}; see --runtime"])
     _write_views(outcome, outputs)
-    if terminal.write_json(outputs.json_path, outcome.plan):
-        from tac_opt.report.comparison import describe_export
-        from tac_opt.report.deployment import print_deployment
-        from tac_opt.report.findings import print_findings
-        from tac_opt.report.summary import print_headline, print_summary
-        from tac_opt.report.tuning import print_tuning
-
-        if tuning is not None:
-            print_tuning(outcome.plan, tuning, terminal.console())
-        elif outcome.plan.explanation is None:
-            print_summary(outcome, terminal.console())
+    if terminal.write_json(outputs.json_path, plan):
+        is_brief = plan.deploy is not None and not (outputs.verbose or plan.explanation)
+        if is_brief:
+            print_brief(plan, outputs.language, console)
         else:
-            print_headline(outcome.plan, terminal.console())
-            print_findings(outcome.plan, outcome.plan.explanation, terminal.console())
-        if (folder := outputs.output) is not None:
-            click.echo(describe_export(outcome.plan))
-            _advise_verify(model, folder)
-        print_deployment(outcome.plan, terminal.console())
-        if (deployed := outcome.plan.deploy) and not deployed.compilation and not tuning:
-            is_bare = deployed.file.lower().endswith(".tflite")
-            file = Path(deployed.file, "" if is_bare else split_at_file(model)[1])
-            _advise_verify(model, str(file))
-    if tuning and tuning.error:
-        raise TargetError(f"{tuning.error}; the best file so far was deployed")
-    _check_gates(outcome.plan, outputs)
+            _print_details(outcome, console)
+        results: list[PathLike] = [*filter(None, [outputs.output])]
+        if results:
+            click.echo(describe_export(plan))
+        if plan.deploy and not (is_brief or plan.deploy.compilation or plan.tuning):
+            results.append(deployed_member(plan.deploy, model))
+        for result in results:
+            click.echo(printable(f"Check it with: {verify_command(model, result)}"))
+    if plan.tuning and plan.tuning.error:
+        raise TargetError(f"{plan.tuning.error}; the best file so far was deployed")
+    _check_gates(plan, outputs)
 
 
-def _advise_verify(model: str, result: str) -> None:
-    paths = (f"./{path}" if path.startswith("-") else path for path in (model, result))
-    click.echo(printable(f"Check it with: {shlex.join(['tac-opt', 'verify', *paths])}"))
+def _print_details(outcome: Outcome, console: Console) -> None:
+    from tac_opt.report.deployment import print_deployment
+    from tac_opt.report.findings import print_findings
+    from tac_opt.report.summary import print_headline, print_summary
+    from tac_opt.report.tuning import print_tuning
+
+    plan = outcome.plan
+    if plan.tuning is not None:
+        print_tuning(plan, plan.tuning, console)
+    elif plan.explanation is None:
+        print_summary(outcome, console)
+    else:
+        print_headline(plan, console)
+        print_findings(plan, plan.explanation, console)
+    print_deployment(plan, console)
 
 
 def _spare_the_export(outputs: _Outputs) -> None:
@@ -188,7 +289,7 @@ def _write_views(outcome: Outcome, outputs: _Outputs) -> None:
             terminal.write_json(outputs.explorer_files[view], document)
 
 
-def _check_gates(plan: Plan, outputs: _Outputs) -> None:
+def _check_gates(plan: Plan, outputs: _Outputs, label: str = "") -> None:
     gates = [
         ("the total", plan.cost.total, outputs.fail_above_total),
         ("the partition count", sum(plan.partitions.values()), outputs.fail_above_partitions),
@@ -205,4 +306,4 @@ def _check_gates(plan: Plan, outputs: _Outputs) -> None:
             f"is below the bound of {least:g}%"
         )
     if passed:
-        raise GateError("; ".join(passed))
+        raise GateError(label + "; ".join(passed))

@@ -224,7 +224,7 @@ def _snippets(
     if MICRO in request.loaders.planned and is_bare:
         arena = f"{micro_arena_bytes(file.model):,} bytes, with the reference kernels"
         return {"C++": micro_lines(arena)}
-    asks, name = _asks(outcome), encodable(Path(path).name)
+    asks, name = asks_of(outcome), encodable(Path(path).name)
     if not is_bare:  # only MediaPipe opens a container for the app
         asks = [ask for ask in asks if ask.runtime == MEDIAPIPE.name]
     return app_lines(name, asks, outcome.gpu_precision == "float32", needs_opencl)
@@ -236,7 +236,8 @@ def _loaders(outcome: Outcome) -> Loaders:
     return interpreted(loaders) if has_variable_tensors(outcome.file.model) else loaders
 
 
-def _asks(outcome: Outcome) -> Sequence[Ask]:
+def asks_of(outcome: Outcome) -> Sequence[Ask]:
+    """For each phone and runtime of its file."""
     request, plan = outcome.instance.request, outcome.plan
 
     def has(runtime: Runtime, kind: str) -> bool:
@@ -258,7 +259,7 @@ def _asks(outcome: Outcome) -> Sequence[Ask]:
 
 def _gpu_runtimes(outcome: Outcome) -> list[Runtime]:
     """Those under which some phone asks for its GPU."""
-    asks = (ask for ask in _asks(outcome) if "GPU" in (*ask.accelerators, *ask.without_npu))
+    asks = (ask for ask in asks_of(outcome) if "GPU" in (*ask.accelerators, *ask.without_npu))
     return [*dict.fromkeys(RUNTIMES[ask.runtime] for ask in asks)]
 
 
@@ -287,7 +288,7 @@ def _warnings(outcome: Outcome, compiled: bool) -> Iterator[str]:
     instance = outcome.instance
     if custom_options(instance.rules):
         yield "one file cannot carry the filters' custom options; only -o exports them"
-    if any(ask.runtime == WEB.name for ask in _asks(outcome)):
+    if any(ask.runtime == WEB.name for ask in asks_of(outcome)):
         yield from web_warnings(outcome.file.model, WEB in _gpu_runtimes(outcome))
     if _loaders(outcome) != instance.request.loaders:
         yield instance.request.forms.state.interpreter_only

@@ -39,7 +39,7 @@ def find_loaders(
     rules: list[Rule],
 ) -> Loaders:
     """Those that the user names, or else those that the container, metadata and profile imply."""
-    loaders = Loaders(_named(settings.get("runtime") or ()))
+    loaders = Loaders(named_runtimes(settings.get("runtime") or ()))
     if found is None:
         return loaders
     loaders = loaders if loaders.planned else _implied(settings, model, found, devices, rules)
@@ -83,7 +83,7 @@ def interpreted(loaders: Loaders) -> Loaders:
     return replace(loaders, planned=(*dict.fromkeys(planned),))
 
 
-def _named(given: str | Iterable[str]) -> tuple[Runtime, ...]:
+def named_runtimes(given: str | Iterable[str]) -> tuple[Runtime, ...]:
     names = [n.strip().lower() for n in (given.split(",") if isinstance(given, str) else given)]
     for name in (name for name in names if name not in RUNTIMES):
         raise InputError(f"--runtime: there is no {name!r}; {suggest(name, RUNTIMES)}")

@@ -33,7 +33,7 @@ class Strategy:
     cost: Cost
     partitions: int
     saving: float | None  # what the plan saves over it, if it is a feasible baseline
-    longest: float  # the greatest finite total of all strategies
+    longest: float  # the greatest finite total, or period, of all strategies
     period: float | None
     objective_value: float
     violations: Sequence[str] = ()
@@ -42,16 +42,25 @@ class Strategy:
     @property
     def flaw(self) -> str:
         """Why it is infeasible, as what is said of it."""
-        others = [violation for violation in self.violations if violation != RIGHT_RESULTS]
-        kinds = first_few([shorten(kind, 40) for kind in self.wrong])
-        flaws = [f"may be wrong or fail at {kinds}"] * bool(self.wrong)
-        return ", and ".join(flaws + [f"breaks {' and '.join(others)}"] * bool(others))
+        return flaw_of(self.violations, self.wrong)
 
     @property
     def widths(self) -> dict[str, float]:
         """Of each part's bar, as a share of the longest bar."""
-        parts = COST_PARTS if math.isfinite(self.cost.total) else ()
-        return {part: getattr(self.cost, part) / self.longest for part in parts}
+        if not math.isfinite(self.objective_value):
+            return {}
+        if self.period is not None:
+            return {"period": self.period / self.longest}
+        return {part: getattr(self.cost, part) / self.longest for part in COST_PARTS}
+
+
+def flaw_of(violations: Sequence[str], wrong: Sequence[str]) -> str:
+    """What is said of an infeasible baseline."""
+    others = [each for each in violations if each not in (RIGHT_RESULTS, SAFE_FLOAT16)]
+    kinds = first_few([shorten(kind, 40) for kind in wrong])
+    flaws = [f"may be wrong or fail at {kinds}"] * bool(wrong)
+    flaws += ["is not shown to be safe in float16"] * (SAFE_FLOAT16 in violations)
+    return ", and ".join(flaws + [f"breaks {' and '.join(others)}"] * bool(others))
 
 
 def plan_name(plan: Plan) -> str:
@@ -102,7 +111,15 @@ def describe_stock(plan: Plan) -> str | None:
 def describe_loads(plan: Plan) -> str:
     """Each device's load in a stream, and the latency."""
     loads = (f"{name} {amount(plan.loads[name])}" for name in plan.devices)
-    return f"Loads: {', '.join(loads)}. One input takes {amount(plan.cost.total)}."
+    latency = f"One input takes {amount(plan.cost.total)}."
+    return f"Loads: {', '.join(loads)}. {latency} {describe_bottleneck(plan)}".rstrip()
+
+
+def describe_bottleneck(plan: Plan) -> str:
+    """The stage that sets a stream's period."""
+    device = max(plan.loads, key=plan.loads.__getitem__)
+    stages = [function.name for function in plan.functions if function.device == device]
+    return f"The {device} limits the rate, with {first_few(stages, 2)}." * bool(stages)
 
 
 def describe_gap(plan: Plan) -> str:
@@ -174,7 +191,7 @@ def describe_export(plan: Plan) -> str | None:
 
 def strategies(plan: Plan) -> list[Strategy]:
     """The plan comes first. Identical devices have one `delegate:` row, unless they differ."""
-    totals = [cost.total for cost in (plan.cost, *plan.baselines.values())]
+    totals = [plan.objective_value, *(each.objective_value for each in plan.baselines.values())]
     longest = max(filter(math.isfinite, totals)) or 1.0
 
     def row(name: str, rule: str, of: Plan | Baseline, saving: float | None) -> Strategy:

@@ -5,15 +5,13 @@ from collections import Counter
 from rich.console import Console
 
 from tac_opt.backends.registry import mark_kinds
-from tac_opt.backends.runtimes import INTERPRETER, MICRO, RUNTIMES
+from tac_opt.backends.runtimes import MICRO, RUNTIMES
 from tac_opt.base import amount, plural
 from tac_opt.base.text import percent, size
 from tac_opt.planner.growth import least_factor
 from tac_opt.report.fleet import print_fleet
 from tac_opt.report.style import plain, unit_name
 from tac_opt.schemas.plan import Deployment, Plan
-
-_APP_LANGUAGES = {"android": "Kotlin", "ios": "Swift", "linux": "Python"}
 
 
 def describe_deployment(plan: Plan) -> list[str]:
@@ -28,7 +26,7 @@ def describe_deployment(plan: Plan) -> list[str]:
         _extra_cost(plan, deployed),
         _growth(plan, deployed),
         _runtime(deployed),
-        _compilation(deployed),
+        describe_compilation(deployed),
         _npu_libraries(plan, deployed),
     ]
     return [line for line in lines if line]
@@ -42,13 +40,18 @@ def print_deployment(plan: Plan, console: Console) -> None:
     console.print("", plain(headline, "bold"), plain(" ".join(lines)), sep="\n")
     for line in describe_checks(plan):
         console.print(plain(line))
-    shown = _shown_languages(plan, plan.deploy)
-    for language in shown:
+    console.print(plain(f"Next: {plan.deploy.next_step}"), soft_wrap=True)
+    for language, code in plan.deploy.snippets.items():
         console.print(plain(f"{language}:", "dim"))
-        for line in plan.deploy.snippets[language].split("\n"):
+        for line in code.split("\n"):
             console.print(plain(f"  {line}"), soft_wrap=True)  # to be copied whole
-    if others := [language for language in plan.deploy.snippets if language not in shown]:
-        console.print(plain(f"--json and --html also have: {', '.join(others)}.", "dim"))
+
+
+def describe_ask(accelerators: list[str], threads: int | None, precision: str | None) -> str:
+    """In a few letters."""
+    kinds = [kind for kind in accelerators if kind != "CPU"]
+    named = [f"GPU {precision}" if kind == "GPU" and precision else kind for kind in kinds]
+    return "+".join(named) or f"CPU×{threads}" * bool(threads) or "CPU"
 
 
 def describe_checks(plan: Plan) -> list[str]:
@@ -63,20 +66,6 @@ def describe_checks(plan: Plan) -> list[str]:
         facts = "; ".join(filter(None, [check.detail.rstrip("."), error]))
         lines.append(f"{'Checked' if check.passed else 'Not checked'} ({where}): {facts}.")
     return lines if deployed.checks else [*lines, "Not checked, as --no-check asks."]
-
-
-def _shown_languages(plan: Plan, deployed: Deployment) -> list[str]:
-    """Code for every runtime in every language would fill several screens."""
-    if not plan.fleet and len(deployed.runtimes) < 2:
-        return list(deployed.snippets)
-    wanted = {_APP_LANGUAGES.get(member.platform) for member in plan.fleet}
-    # A plan for one phone does not name its platform, but has Kotlin only for Android.
-    if not wanted:
-        has_kotlin = any(name.startswith("Kotlin") for name in deployed.snippets)
-        wanted = {"Kotlin"} if has_kotlin else {*_APP_LANGUAGES.values()}
-    wanted |= {"JavaScript", *["Swift"] * (deployed.runtimes == [INTERPRETER.name])}
-    shown = [name for name in deployed.snippets if name.partition(" ")[0] in wanted]
-    return shown or list(deployed.snippets)
 
 
 def _advice(plan: Plan, deployed: Deployment) -> str:
@@ -156,7 +145,7 @@ def _runtime(deployed: Deployment) -> str | None:
     return f"Its op versions need TensorFlow Lite {deployed.oldest_runtime} or later{change}."
 
 
-def _compilation(deployed: Deployment) -> str | None:
+def describe_compilation(deployed: Deployment) -> str | None:
     if (compiled := deployed.compilation) is None:
         return None
     partitions = plural(compiled.partitions, "partition")

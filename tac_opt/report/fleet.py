@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from tac_opt.base import amount, plural, shorten
+from tac_opt.base import plural, shorten
 from tac_opt.base.text import percent
-from tac_opt.report.style import plain, table, unit_name
+from tac_opt.report.story import Times, factor
+from tac_opt.report.style import plain, table
 from tac_opt.schemas.fleet import Member
 from tac_opt.schemas.plan import Plan
 
@@ -35,13 +36,14 @@ def fleet_view(plan: Plan) -> FleetView | None:
     if not plan.fleet:
         return None
     # Four columns of microseconds would not fit a terminal.
-    unit, scale = ("ms", 1000) if plan.unit == "us" else (unit_name(plan.unit), 1)
+    unit = Times.of(None, 0, plan.unit).unit
     precise = plan.deploy or plan.float16  # a fleet's file need not be written
     in_float32 = precise is not None and precise.gpu_precision == "float32"
     weight = sum(member.weight for member in plan.fleet) or 1
 
     def row(member: Member) -> Row:
         asked = [f"{kind}{' f32' * (kind == 'GPU' and in_float32)}" for kind in member.accelerators]
+        times = Times.of(member.input_total, member.total, plan.unit)
         return Row(
             phone=member.profile,
             runtime=member.runtime,
@@ -49,10 +51,10 @@ def fleet_view(plan: Plan) -> FleetView | None:
             ask=_ask(member.accelerators, member.threads, in_float32),
             brief_ask="+".join(asked) + (f"×{member.threads}" if member.threads else ""),
             input_ask=_ask(member.input_accelerators, member.threads, False),
-            before=amount(member.input_total / scale),
-            after=amount(member.total / scale),
-            factor=f"{_factor(member.input_total / member.total if member.total else 1)}×",
-            alone=amount(member.best_total / scale),
+            before=times.before,
+            after=times.after,
+            factor=times.factor,
+            alone=Times.of(None, member.best_total, plan.unit).after,
         )
 
     first = plan.fleet[0]
@@ -84,16 +86,12 @@ def _ask(accelerators: list[str], threads: int | None, in_float32: bool) -> str:
     return " + ".join(kinds) + (f", {plural(threads, 'thread')}" if threads else "")
 
 
-def _factor(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio < 10 else amount(ratio)
-
-
 def _score(plan: Plan) -> list[str]:
     if (score := plan.fleet_score) is None:
         return []
     mean = (
         f"On the weighted mean, a row takes {score.mean:.3f} times as long as with its own file "
-        f"(the input: {_factor(score.input_mean)})"
+        f"(the input: {factor(score.input_mean)})"
     )
     if plan.status == "optimal":
         return [f"{mean}, which is optimal under these prices."]

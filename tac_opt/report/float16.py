@@ -1,6 +1,8 @@
 """What the terminal and the page say of float16."""
 
+import math
 from collections import Counter
+from typing import NamedTuple
 
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import percent
@@ -9,6 +11,9 @@ from tac_opt.schemas.plan import Plan
 from tac_opt.schemas.precision import Float16Report, TensorAtRisk
 
 _NAMED = 2
+_DRAWN = 10
+_HELD = (2.0**-14, 65504)
+_DECADES = (-10, 10)  # of the picture
 _RISKS = {
     "overflow": "reaches {}",
     "running sum": "sums up to {}",
@@ -84,3 +89,35 @@ def risk_rows(plan: Plan) -> list[tuple[str, str, str, str]]:
         done = _REMEDIES[tensor.remedy] + f" by 2^{tensor.exponent}" * (tensor.remedy == "Rescale")
         rows.append((place, shorten(tensor.name, 60), describe_risk(tensor), done))
     return rows
+
+
+class Range(NamedTuple):
+    """A tensor's size, at shares of the picture's width."""
+
+    name: str
+    words: str
+    stored: float
+    repaired: float | None  # None if its repair is no change of scale
+
+
+class RangePicture(NamedTuple):
+    least: float  # the ends of what float16 holds
+    most: float
+    rows: list[Range]
+
+
+def range_picture(plan: Plan) -> RangePicture | None:
+    def at(value: float) -> float:
+        decade = math.log10(abs(value)) if value else -math.inf
+        return min(max((decade - _DECADES[0]) / (_DECADES[1] - _DECADES[0]), 0.01), 0.99)
+
+    def row(tensor: TensorAtRisk) -> Range:
+        value = math.inf if tensor.value is None else tensor.value
+        now = {"Rescale": value * 2.0**tensor.exponent, "FiniteMask": 2.0**15}.get(tensor.remedy)
+        done = _REMEDIES[tensor.remedy] if now is None else f"now {now:.3g}"
+        words = f"{describe_risk(tensor)}; {done}"
+        return Range(shorten(tensor.name, 40), words, at(value), now and at(now))
+
+    tensors = _gravest_first(plan.float16.tensors) if plan.float16 else []
+    sized = [tensor for tensor in tensors if tensor.risk not in ("rounding", "digits")]
+    return RangePicture(at(_HELD[0]), at(_HELD[1]), [*map(row, sized[:_DRAWN])]) if sized else None

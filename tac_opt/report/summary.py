@@ -11,7 +11,7 @@ from rich.text import Text
 from tac_opt.base import amount, plural, shorten
 from tac_opt.base.text import describe_places, percent, ranges, rate, size
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report import comparison
+from tac_opt.report import comparison, story
 from tac_opt.report.comparison import COST_PARTS, Strategy, strategies
 from tac_opt.report.float16 import describe_float16
 from tac_opt.report.style import device_colours, plain, prover_name, table, unit_name
@@ -19,6 +19,7 @@ from tac_opt.schemas.plan import Accuracy, Plan, Selection
 
 _SHOWN_FUNCTIONS = 8
 _SHOWN_RULES = 6
+_SHOWN_BLOCKERS = 3
 _COST_HEADERS = (">total", ">ops", ">transfer", ">convert", ">launch")
 
 
@@ -26,7 +27,7 @@ def print_headline(plan: Plan, console: Console) -> None:
     """Prints the gain, the total, and whether that is proved."""
     scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
     title = Text.assemble(plain(plan.model, "bold"), plain(scope))
-    console.print(title, _gain(plan), _verdict(plan), sep="\n")
+    console.print(title, _gain(plan), _verdict(plan), plain(story.describe_greedy(plan)), sep="\n")
     if stock := comparison.describe_stock(plan):
         console.print(plain(stock, "yellow"))
     if assumptions := comparison.describe_assumptions(plan):
@@ -47,7 +48,8 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     if plan.accuracy is not None:
         console.print("", *_accuracy(plan, plan.accuracy), sep="\n")
     notes = [*filter(None, [comparison.describe_signatures(plan)]), *plan.notes]
-    for lines in filter(None, (describe_float16(plan), _selections(plan), notes)):
+    fixed = story.removed_blockers(plan)[:_SHOWN_BLOCKERS]
+    for lines in filter(None, (fixed, describe_float16(plan), _selections(plan), notes)):
         console.print("", *map(plain, lines), sep="\n")
 
 
@@ -159,18 +161,27 @@ def _functions(plan: Plan) -> Table:
     return rows
 
 
-def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
+def describe_accuracy(plan: Plan) -> list[str]:
+    """What narrowing costs, and how the app must now feed the model."""
+    if (accuracy := plan.accuracy) is None:
+        return []
     text = f"Measured relative RMS error on the calibration data: {accuracy.measured_error:.3g}"
     text += "" if accuracy.max_error is None else f" (budget {accuracy.max_error:g})"
-    lines = [f"Its outputs: {accuracy.agreement.describe()}."] if accuracy.agreement else []
+    lines = [text]
+    lines += [f"Its outputs: {accuracy.agreement.describe()}."] if accuracy.agreement else []
     lines += [f"Arithmetic: {accuracy.describe_arithmetic()}."] if accuracy.arithmetic else []
     lines += [
         f"The {side} {shorten(port.name)!r} is {port.dtype}, with the scale {port.scale:.9g} and "
         f"the zero point {port.zero_point}."
         for side, port in plan.quantized_ports()
     ]
+    return lines
+
+
+def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
+    lines = describe_accuracy(plan)
     if not accuracy.binding:
-        return [*map(plain, [text, *lines])]
+        return [*map(plain, lines)]
     rows = table(">a budget of", f">allows, {unit_name(plan.unit)}", ">retyped ops", "")
     least = math.inf
     for trial in accuracy.trials:
@@ -180,7 +191,7 @@ def _accuracy(plan: Plan, accuracy: Accuracy) -> list[Text | Table]:
             rows.add_row(*cells, "this plan" * is_chosen, style="bold" * is_chosen)
         least = min(least, trial.error)
     doubt = "" if plan.status == "optimal" else " A cheaper one within the budget may exist."
-    return [*map(plain, [text, *lines, f"These plans were run.{doubt}"]), rows]
+    return [*map(plain, [*lines, f"These plans were run.{doubt}"]), rows]
 
 
 def _selections(plan: Plan) -> list[str]:

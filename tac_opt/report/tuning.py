@@ -8,8 +8,10 @@ from rich.text import Text
 
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import describe_places, percent
+from tac_opt.report.story import describe_greedy
 from tac_opt.report.style import plain, table, unit_name
 from tac_opt.schemas.plan import Plan
+from tac_opt.schemas.precision import FLOAT32_TOLERANCE, ROUNDED_TOLERANCE
 from tac_opt.schemas.tuning import Fault, Trial, Tuning
 
 _SHOWN_FAULTS = 6
@@ -121,7 +123,7 @@ def _method(tuning: Tuning) -> list[str]:
         f"{trial.name} is the best plan {trial.form}." for trial in tuning.trials if trial.form
     ]
     lines += [f"{trial.name} {trial.problem}." for trial in tuning.trials if trial.problem]
-    lines += [not_checked(tuning.target)] * (not tuning.checked)
+    lines += [_comparison(tuning) if tuning.checked else not_checked(tuning.target)]
     lines += [describe_emulation(tuning.target, tuning.checked)] * tuning.float16_emulated
     if tuning.gpu_precision == "float32" and "GPU" in tuning.best.accelerators:
         lines.append("The app must set the GPU's precision to float32; its default is float16.")
@@ -139,9 +141,20 @@ def _method(tuning: Tuning) -> list[str]:
     return lines
 
 
+def _comparison(tuning: Tuning) -> str:
+    within = f"{tuning.tolerance or 0:g}"
+    if tuning.tolerance is None:
+        within = f"{FLOAT32_TOLERANCE:g} in float32, and {ROUNDED_TOLERANCE:g} in float16 or 8 bits"
+    return (
+        f"Each file's outputs on {tuning.target} were compared with this machine's CPU's, within a "
+        f"relative error of {within}."
+    )
+
+
 def not_checked(target: str) -> str:
     """The caveat for a target that can only be timed."""
-    return f"Correctness was not checked on {target}, which returns no outputs."
+    remedy = "push LiteRT's run_model, or pass --runtime interpreter"
+    return f"Correctness was not checked on {target}, which returns no outputs; {remedy}."
 
 
 def describe_emulation(target: str, returns_outputs: bool) -> str:
@@ -160,7 +173,8 @@ def print_tuning(plan: Plan, tuning: Tuning, console: Console) -> None:
         style = "bold" if trial.name == tuning.winner else "red" if trial.fault else ""
         cells = (trial.name, devices, amount(trial.predicted), measured, spread, verdict)
         rows.add_row(*map(plain, cells), style=style)
-    console.print(title, plain(view.headline, "bold"), "", rows, sep="\n")
+    console.print(title, plain(view.headline, "bold"), plain(describe_greedy(plan)), sep="\n")
+    console.print("", rows, sep="\n")
     console.print(*[""] * bool(view.method), *map(plain, view.method), sep="\n")
     if view.faults:
         console.print("", plain("Ops at fault", "bold"), sep="\n")

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tac_opt.base import MIB, PathLike, write_bytes
+from tac_opt.schemas.changes import Change, Refused
 from tac_opt.schemas.explanation import Explanation
 from tac_opt.schemas.fleet import FleetScore, Growth, Member
 from tac_opt.schemas.json_files import load_json, to_json
@@ -246,6 +247,7 @@ class Deployment(Struct, kw_only=True):
     checks: list[FileCheck] = []  # empty with --no-check
     repairs: list[str] = []  # what was wrong with the files that were tried before it
     growth: Growth | None = None  # None if nothing limits it
+    next_step: str = ""  # the one thing that is most worth doing now
 
 
 class Plan(Struct, kw_only=True):
@@ -273,6 +275,8 @@ class Plan(Struct, kw_only=True):
     baselines: dict[str, Baseline]
     ops: list[PlacedOp]
     rewriting: Rewriting | None = None
+    refused: list[Refused] = []
+    changes: list[Change] = []
     functions: list[PlannedFunction]
     signatures: list[PlannedSignature]
     constants: list[StoredValue]
@@ -322,6 +326,18 @@ class Plan(Struct, kw_only=True):
     def gap(self) -> float:
         """The share of the total, or period, that a better placement might still save."""
         return 1 - self.lower_bound / self.objective_value if self.objective_value else 0.0
+
+    @property
+    def asked_for(self) -> list[str]:
+        """The kinds of device that it uses on any phone, also in place of an NPU; the CPU last."""
+        kinds = [self.kind_of(name) for name, count in self.partitions.items() if count]
+        kinds += [kind for each in self.fleet for kind in (*each.accelerators, *each.without_npu)]
+        return [*dict.fromkeys(kind for kind in kinds if kind != "CPU"), "CPU"]
+
+    @property
+    def platforms(self) -> list[str]:
+        """Of its fleet."""
+        return [*dict.fromkeys(member.platform for member in self.fleet)]
 
     def quantized_ports(self) -> list[tuple[str, Port]]:
         """Each with the word `input` or `output`."""

@@ -4,6 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+# What an accelerator's outputs may be off by.
+FLOAT32_TOLERANCE = 1e-3
+ROUNDED_TOLERANCE = 0.05  # in float16, or with tensors or weights of 8 bits
+
 GpuPrecision = Literal["float16", "float32"]
 RiskKind = Literal[
     "overflow", "running sum", "vanishing", "mask", "unbounded", "digits", "rounding"

@@ -14,6 +14,15 @@ SOLVERS = ("auto", "cp-sat")
 OBJECTIVES = ("latency", "throughput")
 IO_TYPES = ("int8", "uint8", "int16")
 GPU_PRECISIONS = ("float16", "float32")
+# By value of --language, how its keys in `snippets` start.
+LANGUAGES = {
+    "kotlin": "Kotlin",
+    "kotlin-interpreter": "Kotlin (Interpreter)",
+    "swift": "Swift",
+    "cpp": "C++",
+    "python": "Python",
+    "javascript": "JavaScript",
+}
 DEFAULT_MAX_ERROR = 0.05  # of narrowing, on the calibration data
 VERIFIED_ERROR = 0.25  # what `verify` allows narrowing, in the worst call and on any inputs
 DEFAULT_TRIALS = 12

@@ -42,10 +42,6 @@ class App:
     def choices(self) -> set[Choice]:
         return {*self.default, *(choice for branch in self.branches for choice in branch.route)}
 
-    @property
-    def is_plain(self) -> bool:
-        return self.choices == {Choice((), 1)}
-
     def uses(self, accelerator: str) -> bool:
         return any(accelerator in choice.accelerators for choice in self.choices)
 

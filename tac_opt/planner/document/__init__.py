@@ -20,9 +20,11 @@ from tac_opt.planner.baselines import RIGHT_RESULTS, stock_baselines
 from tac_opt.planner.baselines.float16 import Float16Doubts
 from tac_opt.planner.baselines.threads import threads_baseline, threads_of
 from tac_opt.planner.document.advice import accelerated_share
+from tac_opt.planner.document.blockers import refused_as_stored
 from tac_opt.planner.document.changes import (
     fate,
     flex_notes,
+    list_changes,
     rewrite_names,
     rewriting_notes,
     summarize,
@@ -74,6 +76,8 @@ def write_plan(found: Found, raised: Raised, reasons: list[str], ids: ValueIds) 
         baselines=baselines,
         ops=ops,
         rewriting=rewriting,
+        refused=refused_as_stored(found, chosen),
+        changes=list_changes(found, raised, ops),
         functions=planned,
         signatures=_signatures(instance, planned),
         constants=_constant_outputs(instance),

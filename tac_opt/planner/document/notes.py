@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import percent, ranges, size
 from tac_opt.formulation.boundaries import Site
@@ -26,11 +28,14 @@ def plan_notes(found: Found) -> list[str]:
     instance, placed, fitted = found.instance, found.best, found.variants.fitted
     obstacles = one_file_obstacles(fitted, placed)
     is_blocked = any(obstacles.values()) or found.shared  # then launches may not be to blame
-    on_the_cpu = None if is_blocked else _all_on_the_cpu(instance, placed, found.is_optimal)
+    slower = _measured_slower(instance, placed)
+    on_the_cpu = (
+        None if is_blocked or slower else _all_on_the_cpu(instance, placed, found.is_optimal)
+    )
     accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
-        on_the_cpu,
+        on_the_cpu or slower,
         *(advice(fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
         *obstacles,
         *_failing_compilers(instance, placed),
@@ -49,6 +54,20 @@ def plan_notes(found: Found) -> list[str]:
         *_loops(instance.request),
     ]
     return [note for note in notes if note]
+
+
+def _measured_slower(instance: Instance, placed: Score) -> str | None:
+    """If the ops themselves keep a model from each accelerator, and real times show that."""
+    problem, request, ratios = instance.problem, instance.request, {}
+    for number in () if placed.partitions else request.accelerators:
+        there = problem.usable & (problem.site_devices == number)
+        prices = np.where(there, problem.op_costs.prices, np.inf).min(axis=1)
+        if on_cpu := problem.op_costs.paid(placed.sites)[np.isfinite(prices)].sum():
+            ratios[instance.devices[number].kind] = prices[np.isfinite(prices)].sum() / on_cpu
+    if not ratios or min(ratios.values()) <= 1 or not ratios.keys() <= request.device_costs.keys():
+        return None
+    slower = " and ".join(f"{amount(r)} times as long on the {kind}" for kind, r in ratios.items())
+    return f"All ops stay on the CPU: even without launches and transfers, they take {slower}."
 
 
 def _all_on_the_cpu(instance: Instance, placed: Score, is_optimal: bool) -> str | None:

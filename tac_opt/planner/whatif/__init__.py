@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tac_opt.base import Clock, TimeLimitError
+from tac_opt.planner.document.blockers import removed
 from tac_opt.planner.search import Found
-from tac_opt.planner.whatif.causes import removed
 from tac_opt.planner.whatif.regions import regions
 from tac_opt.planner.whatif.sensitivity import sensitivities
 from tac_opt.planner.whatif.variations import WhatIf

@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from tac_opt.base import Clock, InfeasibleError, TimeLimitError, amount, first_few, plural
@@ -11,13 +10,12 @@ from tac_opt.formulation.capacities import memory_name, size_name
 from tac_opt.formulation.constraints.pins import pinned
 from tac_opt.formulation.constraints.rules import settle
 from tac_opt.formulation.request import Request
-from tac_opt.hardwares.conditions import Refusal
 from tac_opt.hardwares.spec import size_keys
 from tac_opt.placement.problem import Throughput
 from tac_opt.planner.document import tidy
+from tac_opt.planner.document.blockers import cause_of, commonest, grouped, places_of
 from tac_opt.planner.search import Found, search
-from tac_opt.planner.whatif.causes import Refused, remaining
-from tac_opt.schemas.explanation import Blocker, Cause, ConstraintPrice, Move, Place
+from tac_opt.schemas.explanation import Blocker, Cause, ConstraintPrice, Move
 
 
 @dataclass(frozen=True)
@@ -33,17 +31,17 @@ class WhatIf:
         return self.base.instance.request
 
     def blockers(self) -> Iterator[Blocker]:
-        for (device, kind), refused in _grouped(self.base, lambda op: op.kind).items():
-            commonest, ops = _commonest(refused), _places(refused)
+        for (device, kind), refused in grouped(self.base, lambda op: op.kind).items():
+            usual, ops = commonest(refused), places_of(refused)
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (kind,))
-            yield Blocker(name, kind, ops, commonest.reason, commonest.hint, *priced)
+            yield Blocker(name, kind, ops, usual.reason, usual.hint, *priced)
 
     def causes(self) -> Iterator[Cause]:
-        groups = _grouped(self.base, lambda op: op.refusal.cause or op.refusal.reason)
+        groups = grouped(self.base, cause_of)
         for (device, cause), refused in groups.items():
             kinds = list(dict.fromkeys(op.kind for op in refused))
             name, priced = self.request.devices[device].kind, self._if_it_ran(device, (*kinds,))
-            yield Cause(name, cause, kinds, _places(refused), _commonest(refused).hint, *priced)
+            yield Cause(name, cause, kinds, places_of(refused), commonest(refused).hint, *priced)
 
     def _if_it_ran(self, device: int, kinds: tuple[str, ...]) -> tuple[float, float, list[str]]:
         """The total, the saving, and the flags with which `solve` gives them."""
@@ -126,18 +124,3 @@ class WhatIf:
 
     def _below(self, total: float) -> float:
         return round(tidy(self.base.best.objective) - total, 9)
-
-
-def _grouped(found: Found, key: Callable[[Refused], str]) -> dict[tuple[int, str], list[Refused]]:
-    groups: dict[tuple[int, str], list[Refused]] = {}
-    for refused in remaining(found):
-        groups.setdefault((refused.device, key(refused)), []).append(refused)
-    return groups
-
-
-def _places(refused: list[Refused]) -> list[Place]:
-    return list(dict.fromkeys(op.place for op in refused))
-
-
-def _commonest(refused: list[Refused]) -> Refusal:
-    return Counter(op.refusal for op in refused).most_common(1)[0][0]

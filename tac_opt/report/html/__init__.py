@@ -7,21 +7,24 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from tac_opt.backends.app_code import chosen_language
 from tac_opt.base import amount, plural, printable
 from tac_opt.base.text import percent, rate, size
 from tac_opt.planner.pipeline import Outcome
-from tac_opt.report import comparison
+from tac_opt.report import comparison, story
 from tac_opt.report.deployment import describe_checks, describe_deployment
 from tac_opt.report.fleet import fleet_view
-from tac_opt.report.float16 import describe_float16, risk_rows
+from tac_opt.report.float16 import describe_float16, range_picture, risk_rows
 from tac_opt.report.html.data import page_data
 from tac_opt.report.style import device_colours, prover_name, unit_name
 from tac_opt.report.summary import describe_selection
 from tac_opt.report.timeline import timeline
 from tac_opt.report.tuning import tuning_view
+from tac_opt.schemas.json_files import Json
 from tac_opt.schemas.plan import Plan, PlannedFunction
 
 _SHOWN_FUNCTIONS = 24
+_SHOWN_BLOCKERS = 60
 
 # They share one module scope, so each may use what those before it define.
 _SCRIPTS = (
@@ -47,6 +50,8 @@ def render_html(outcome: Outcome) -> str:
     environment.filters["with_code"] = _code_marker(plan)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     remarks = [comparison.describe_signatures(plan), comparison.describe_export(plan)]
+    data, (times, against) = page_data(outcome), story.plan_times(plan)
+    fixes = (each.rewrites[0] for each in plan.refused if each.is_removed)
     return environment.get_template("page.html.j2").render(
         plan=plan,
         prover=prover_name(plan),
@@ -69,10 +74,30 @@ def render_html(outcome: Outcome) -> str:
         risks=risk_rows(plan),
         checks=describe_checks(plan),
         tuning=plan.tuning and tuning_view(plan.tuning),
-        data=page_data(outcome),
+        times=times,
+        against=against,
+        greedy=story.describe_greedy(plan),
+        rival=_first_rival(plan, data),
+        describe_refused=story.describe_refused,
+        describe_gain=story.describe_gain,
+        most_entries=_SHOWN_BLOCKERS,
+        first_change=next(fixes, None) or next((c.rewrite for c in plan.changes), None),
+        ranges=range_picture(plan),
+        checked=plan.deploy and story.describe_checked(plan),
+        language=plan.deploy and chosen_language(plan.deploy.snippets, None, plan.platforms),
+        bottleneck=plan.loads and comparison.describe_bottleneck(plan),
+        data=data,
         style=Markup(_asset("page.css")),
         script=Markup("\n".join(_asset(f"{name}.js") for name in _SCRIPTS)),
     )
+
+
+def _first_rival(plan: Plan, data: Json) -> str:
+    """The baseline that the page opens on."""
+    shown = (row for row in comparison.strategies(plan)[1:] if row.name in data["baselines"])
+    return min(
+        shown, key=lambda row: (bool(row.violations), row.name != "greedy", row.objective_value)
+    ).name
 
 
 def _largest_functions(plan: Plan) -> list[PlannedFunction]:
@@ -83,7 +108,7 @@ def _largest_functions(plan: Plan) -> list[PlannedFunction]:
 
 
 def _spell_out_controls(value: object) -> object:
-    return printable(value) if type(value) is str else value
+    return printable(str(value)) if type(value) in (str, story.Times) else value
 
 
 def _asset(name: str) -> str:

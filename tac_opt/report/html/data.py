@@ -3,19 +3,22 @@
 Ops are numbered as in `plan.ops`, and devices as in `plan.devices`.
 """
 
+from itertools import product
+
 import numpy as np
 
 from tac_opt.base import Array, amount, printable
 from tac_opt.formulation.instance import Instance
 from tac_opt.model import SUBGRAPH_OPTIONS, Op
-from tac_opt.placement import Boundaries, Score
+from tac_opt.placement import Boundaries, Score, launch_costs
+from tac_opt.placement.terms import boundary_costs_by_op
 from tac_opt.planner.baselines import stock_baselines
 from tac_opt.planner.document.changes import is_folded
 from tac_opt.planner.pipeline import Outcome
 from tac_opt.report.comparison import describe_stock, plan_name
 from tac_opt.report.style import device_colours, unit_name
 from tac_opt.schemas.json_files import Json
-from tac_opt.schemas.plan import PlacedOp
+from tac_opt.schemas.plan import Baseline, PlacedOp, Plan
 
 _CALLER = -1
 # What a called subgraph is to its caller, where the first word of the option does not say it.
@@ -49,6 +52,7 @@ def page_data(outcome: Outcome) -> Json:
         ],
         **_ops(outcome, refusals),
         "calls": {n: _calls(op) for n, op in enumerate(stored.flow.ops) if op.called_subgraphs},
+        "gone": outcome.instance.op_map.removed,
         "flows": flows,
         "plan": {**_plan_placement(outcome), "flow": len(flows) - 1},
         "baselines": {
@@ -59,9 +63,14 @@ def page_data(outcome: Outcome) -> Json:
 
 
 def _refusals(outcome: Outcome) -> list[dict[str, str]]:
-    """For each op, the words of each device that refuses it. A folded op is offered to none."""
-    instance = outcome.instance
-    refusals: list[dict[str, str]] = [{} for _ in outcome.plan.ops]
+    """For each op, the words of each device that refuses it, as it is stored or as it runs."""
+    instance, plan = outcome.instance, outcome.plan
+    refusals: list[dict[str, str]] = [{} for _ in plan.ops]
+    numbers = {(op.subgraph, op.index): number for number, op in enumerate(plan.ops)}
+    for each in (each for each in plan.refused if each.rewrites):
+        names = [name for name in plan.devices if plan.kind_of(name) == each.device]
+        for place, name in product(each.ops, names):
+            refusals[numbers[place]][name] = f"the {each.device} refuses it as stored: {each.cause}"
     for op, candidates in zip(instance.op_map.origins, instance.candidates.by_op, strict=True):
         for device in sorted(candidates.refusals):
             refusals[op][instance.devices[device].name] = instance.refusal(candidates, device)
@@ -82,6 +91,30 @@ def _calls(op: Op) -> list[Json]:
     ]
 
 
+def _shapes(op: Op) -> str:
+    inputs = (tensor.describe() for tensor in op.operands if not tensor.is_constant)
+    return f"{', '.join(inputs)} → {', '.join(tensor.describe() for tensor in op.outputs)}"
+
+
+def _headings(outcome: Outcome, figures: Plan | Baseline, by_subgraph: list[float]) -> Json:
+    """A pane has its subgraph's total, unless there is only one, or the plan is for a stream."""
+    unit, is_stream = printable(unit_name(outcome.plan.unit)), figures.period is not None
+    totals = by_subgraph if len(by_subgraph) > 1 and not is_stream else []
+    return {
+        "total": f"{'period ' * is_stream}{amount(figures.objective_value)} {unit}",
+        "totals": [f"{amount(total)} {unit}" for total in totals],
+    }
+
+
+def _subgraph_totals(instance: Instance, placed: Score) -> list[float]:
+    problem, launches = instance.problem, launch_costs(instance.problem)
+    by_op = problem.op_costs.paid(placed.sites) + boundary_costs_by_op(problem, placed)
+    return [
+        float(by_op[ops.start : ops.stop].sum() + runs * launches[[*order.launches]].sum())
+        for ops, order, runs in zip(problem.subgraphs, placed.schedules, instance.runs, strict=True)
+    ]
+
+
 def _ops(outcome: Outcome, refusals: list[dict[str, str]]) -> Json:
     """Columns. Wording that repeats is listed once, in `phrases`."""
     ops = outcome.plan.ops
@@ -96,6 +129,7 @@ def _ops(outcome: Outcome, refusals: list[dict[str, str]]) -> Json:
         "name": [printable(op.name) for op in ops],
         "cost": [op.cost for op in ops],
         "kind": numbered([op.kind for op in ops]),
+        "shapes": numbered([_shapes(op) for op in outcome.found.stored.flow.ops]),
         "rewrite": numbered([op.rewrite or "" for op in ops]),
         "reason": numbered(list(map(_full_reason, ops, refusals))),
     }
@@ -146,7 +180,7 @@ def _plan_placement(outcome: Outcome) -> Json:
     numbers = {function.name: number for number, function in enumerate(functions)}
     return {
         "name": plan_name(plan),
-        "total": amount(plan.cost.total),
+        **_headings(outcome, plan, _subgraph_totals(outcome.instance, outcome.found.best)),
         "violations": [],
         "groupNoun": "function",
         "groups": [
@@ -167,7 +201,7 @@ def _baseline_placement(outcome: Outcome, name: str, placed: Score) -> Json:
     devices = [plan.devices.index(device) for _, device in numbers]
     return {
         "name": name,
-        "total": amount(plan.baselines[name].total),
+        **_headings(outcome, plan.baselines[name], _subgraph_totals(stored, placed)),
         "violations": [printable(violation) for violation in plan.baselines[name].violations],
         "groupNoun": "stage",
         "groups": [{"name": f"stage {n}", "device": device} for n, device in enumerate(devices)],

@@ -1,42 +1,36 @@
-"""An Android phone over adb. LiteRT's `benchmark_model` times files there, and returns no outputs.
+"""An Android phone over adb, on which LiteRT's own programs time files and return their outputs.
 
-The flags and the output follow litert/tools/benchmark_litert_model.h and
-tflite/tools/benchmark/benchmark_model.cc. That program only warns of a flag that it does not know,
-so TensorFlow Lite's older build of it serves too. Both fall back to the CPU and still succeed,
-which only their log tells.
+The flags and the log of `benchmark_model` follow litert/tools/benchmark_litert_model.h and
+tflite/tools/benchmark/benchmark_model.cc. Both builds only warn of a flag that they do not know.
+Every program falls back to the CPU and still succeeds, which only its log tells.
 """
 
 import math
-import os
 import re
 import secrets
-import shlex
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 
-from tac_opt.base import first_few
+from tac_opt.base import Array
 from tac_opt.base.errors import TargetError
 from tac_opt.base.isolation import NativeError
-from tac_opt.base.processes import Exit, last_line, run_to_end
+from tac_opt.base.processes import Exit
 from tac_opt.model import Op, Quantization, Tensor
 from tac_opt.runtime.engines import DeviceUnavailable, RuntimeFailure
+from tac_opt.runtime.targets import android_outputs as outputs
+from tac_opt.runtime.targets.adb import ADB_SECONDS, HOME, Phone, last_words
+from tac_opt.runtime.targets.android_tools import BENCHMARK, CLASSIC_BENCHMARK, RUN_MODEL
 from tac_opt.runtime.targets.job import Call, Job, Outputs, one_op_job
 from tac_opt.runtime.targets.target import JOB_FAILURES, Pace, Patience, Target
 
-HOME = "/data/local/tmp"
-_PROGRAM = f"{HOME}/benchmark_model"
-_DOWNLOAD = "https://storage.googleapis.com/litert/binaries/latest/{}/benchmark_model"
-_STATUS = "tac-opt-status:"  # older phones do not pass on an exit code
+_CLASSIC_RUNTIMES = ("interpreter", "mediapipe")
+_NPU_LIBRARIES = ("libLiteRtDispatch_", "libLiteRtCompilerPlugin_")
 _TIMED_OUT = 124
-_ADB_SECONDS, _PUSH_SECONDS, _CLEAN_UP_SECONDS = 30, 1200, 10
+_CLEAN_UP_SECONDS = 10
 _KEPT_FILES = 2
 _FIGURES = ("median", "avg", "curr")
 # A phone needs longer than a batch to raise its clocks, and each batch is a new process.
@@ -50,60 +44,61 @@ _FALLBACKS = {
     r"Though GPU delegate is explicitly applied.*",
 }
 _DELEGATES = {"NPU": "DispatchDelegate", "GPU": "LITERT_|TfLiteGpuDelegate"}
-_STATES = {
-    "unauthorized": "unlock it, and allow USB debugging from this computer",
-    "offline": "connect it again",
-    "no": "this user may not open its USB port; add a udev rule for it",  # "no permissions"
-}
 
 
 class AndroidTarget(Target):
-    """A phone, which gets each file in a folder that is removed afterwards."""
+    """A phone, which gets each file in a folder that is removed afterwards. One runtime times
+    files and returns their outputs, since the other may divide them otherwise."""
 
-    returns_outputs = times_copies = False
+    keeps_state = False
 
-    def __init__(self, patience: Patience, serial: str | None = None) -> None:
-        if (adb := shutil.which("adb")) is None:
-            raise TargetError(
-                "--target: there is no adb on the PATH; install Android's SDK Platform-Tools, or "
-                "your system's package adb"
-            )
-        self._serial = _chosen_phone(adb, serial or os.environ.get("ANDROID_SERIAL"))
-        super().__init__(f"the phone {self._serial}", patience)
-        self._adb, self.flags = [adb, "-s", self._serial], ["--target", f"adb:{self._serial}"]
-        self._folder = f"{HOME}/tac-opt-{secrets.token_hex(6)}"
+    def __init__(
+        self, patience: Patience, serial: str | None = None, runtimes: Sequence[str] = ()
+    ) -> None:
+        """With no `runtimes`, it takes one that returns outputs, unless that would lose an NPU."""
+        self._phone = phone = Phone(serial)
+        super().__init__(phone.name, patience)
+        self._folder, self._has_folder = f"{HOME}/tac-opt-{secrets.token_hex(6)}", False
         self._files: dict[Job, str] = {}
         self._numbers = count()
-        self._has_folder = False
-        if self._shell(["test", "-x", _PROGRAM])[0]:
-            is_emulator = "x86_64" in self._property("ro.product.cpu.abi")
-            url = _DOWNLOAD.format("android_x86_64" if is_emulator else "android_arm64")
+        files, has_runner = phone.files(), phone.has(RUN_MODEL)
+        self._has_npu = all(any(f.startswith(start) for f in files) for start in _NPU_LIBRARIES)
+        is_classic = {*runtimes} <= {*_CLASSIC_RUNTIMES}
+        if not runtimes:
+            is_classic = phone.has(CLASSIC_BENCHMARK) and not (has_runner or self._has_npu)
+        self.runtime = "interpreter" if is_classic else "compiled-model"
+        self._timer = CLASSIC_BENCHMARK if is_classic else BENCHMARK
+        self.returns_outputs, self.times_copies = is_classic or has_runner, is_classic
+        self.lost_dtypes = frozenset() if is_classic else outputs.UNPRINTED
+        self.flags = ["--target", f"adb:{phone.serial}", *["--runtime", self.runtime] * is_classic]
+        if not phone.has(self._timer):
             raise TargetError(
-                f"{self.name} has no {_PROGRAM} that may be run; download {url}, then run "
-                f"`adb push benchmark_model {HOME}` and `adb shell chmod +x {_PROGRAM}`"
+                f"{self.name} has no {HOME}/{self._timer} that may be run; "
+                f"`tac-opt setup-phone --target adb:{phone.serial}` fetches what it lacks"
             )
 
     def close(self) -> None:
         if self._has_folder:
             with suppress(TargetError):
-                self._shell(["rm", "-rf", self._folder], _CLEAN_UP_SECONDS)
+                self._phone.shell(["rm", "-rf", self._folder], _CLEAN_UP_SECONDS)
         self._has_folder, self._files = False, {}
 
     @cached_property
     def system(self) -> str:
-        return f"{self._property('ro.product.model') or 'Android'} with benchmark_model"
+        return f"{self._phone.getprop('ro.product.model') or 'Android'} with {self._timer}"
 
     def lacks(self, accelerator: str) -> str | None:
         if accelerator != "NPU":
             return super().lacks(accelerator)
-        files = self._shell(["ls", HOME])[1]
-        if "libLiteRtDispatch_" in files and "libLiteRtCompilerPlugin_" in files:
-            self._try_the_npu()
-            return None
-        return (
-            f"{self.name} has no NPU libraries in {HOME}: LiteRT's libLiteRtDispatch and "
-            "libLiteRtCompilerPlugin for its chip, and the vendor's own"
-        )
+        if not self._has_npu:
+            return (
+                f"{self.name} has no NPU libraries in {HOME}: LiteRT's libLiteRtDispatch and "
+                "libLiteRtCompilerPlugin for its chip, and the vendor's own"
+            )
+        if self._timer == CLASSIC_BENCHMARK:
+            return "the Interpreter has no NPU"
+        self._try_the_npu()
+        return None
 
     def _try_the_npu(self) -> None:
         """Libraries that are there and do not work are the user's to mend or remove."""
@@ -120,9 +115,15 @@ class AndroidTarget(Target):
 
     def run(self, job: Job) -> Outputs:
         self._push([job])
-        for call in job.calls[: job.timed]:
-            self._benchmark(job, call, 0, 0)
-        return []
+        if not self.returns_outputs:
+            for call in job.calls[: job.timed]:
+                self._benchmark(job, call, 0, 0)
+            return []
+        if self._timer == CLASSIC_BENCHMARK:
+            ports = outputs.output_tensors(job)
+            return [self._saved(job, call, ports[call.subgraph]) for call in job.calls]
+        self._phone.push({(file := f"{self._folder}/plain.tflite"): outputs.plainly_named(job)})
+        return [self._printed(job, call, file) for call in job.calls]
 
     def time(self, jobs: Sequence[Job], pace: Pace) -> list[list[float]]:
         self._push(jobs)
@@ -135,60 +136,79 @@ class AndroidTarget(Target):
                 rounds.append(sum(self._benchmark(job, call, *lengths) for call in calls))
         return times
 
-    def _benchmark(self, job: Job, call: Call, warm_up: float, seconds: float) -> float:
+    def _saved(self, job: Job, call: Call, ports: list[Tensor]) -> list[Array]:
+        """From exactly one run, since a second would change a model's state."""
+        saved, flags = f"{self._folder}/outputs", self._benchmark_flags(job, call)
+        flags |= {"warmup_runs": 0, "warmup_min_secs": 0, "num_runs": 1, "min_secs": 0}
+        flags |= outputs.layer_flags(call, self._fed(call)) | {"output_filepath": saved}
+        self._executed(self._timer, flags, job)
+        return outputs.from_bytes(self._phone.pull(saved), ports)
+
+    def _printed(self, job: Job, call: Call, file: str) -> list[Array]:
+        self._fed(call)
+        flags = {"graph": file, "input_dir": self._folder} | outputs.printing_flags(job, call)
+        if "NPU" in job.accelerators:
+            flags |= {"dispatch_library_dir": HOME, "compiler_plugin_library_dir": HOME}
+        ports = outputs.output_tensors(job)[call.subgraph]
+        return outputs.from_log(self._executed(RUN_MODEL, flags, job), ports)
+
+    def _fed(self, call: Call) -> list[str]:
+        files = {
+            f"{self._folder}/{name}.raw": raw for name, raw in outputs.raw_inputs(call).items()
+        }
+        self._phone.push(files)
+        return [*files]
+
+    def _benchmark_flags(self, job: Job, call: Call) -> dict[str, object]:
         flags: dict[str, object] = {"graph": self._files[job], "num_threads": job.threads}
-        flags |= {"warmup_runs": 2, "warmup_min_secs": warm_up, "num_runs": 3, "min_secs": seconds}
         flags |= {"signature_to_run_for": call.key} if call.key else {}
-        flags |= _accelerator_flags(job)
+        return flags | _accelerator_flags(job)
+
+    def _benchmark(self, job: Job, call: Call, warm_up: float, seconds: float) -> float:
+        flags = self._benchmark_flags(job, call)
+        flags |= {"warmup_runs": 2, "warmup_min_secs": warm_up, "num_runs": 3, "min_secs": seconds}
+        if (us := timed_us(log := self._executed(self._timer, flags, job))) is None:
+            raise _failure(self._timer, log, job)
+        return max(us, 0.5)  # it counts whole microseconds
+
+    def _executed(self, program: str, flags: Mapping[str, object], job: Job) -> str:
+        """Its log."""
         limit = self.patience.left
         command = ["env", f"LD_LIBRARY_PATH={HOME}", f"ADSP_LIBRARY_PATH={HOME}"]
         command += [] if limit is None else ["timeout", str(max(1, math.ceil(limit)))]
         # No argument can hold a NUL. Without the rest of its key, the signature is not found.
-        command += [_PROGRAM, *(f"--{k}={v}".partition("\0")[0] for k, v in flags.items())]
-        code, output = self._shell(command, None if limit is None else limit + _ADB_SECONDS)
+        command += [
+            f"{HOME}/{program}",
+            *(f"--{k}={v}".partition("\0")[0] for k, v in flags.items()),
+        ]
+        code, log = self._phone.shell(command, None if limit is None else limit + ADB_SECONDS)
         if code == _TIMED_OUT:
             raise self.patience.exceeded()
         if (ended := Exit(code).behind_shell()).code < 0:
             raise NativeError(f"LiteRT crashed ({ended.cause})")
-        if code or (us := timed_us(output)) is None:
-            errors = re.findall(r"^ERROR: (?:\[.*?\] )?(.+)$", output, re.M)
-            cause = errors[0] if errors else _last_line(output)
-            failure = RuntimeFailure if job.accelerators == ("CPU",) else DeviceUnavailable
-            raise failure(f"benchmark_model failed: {cause.strip()}")
-        if cause := fallback_in(output, job.accelerators):
-            raise DeviceUnavailable(f"benchmark_model fell back to the CPU: {cause}")
-        return max(us, 0.5)  # it counts whole microseconds
+        if code:
+            raise _failure(program, log, job)
+        if cause := fallback_in(log, job.accelerators):
+            raise DeviceUnavailable(f"{program} fell back to the CPU: {cause}")
+        return log
 
     def _push(self, jobs: Sequence[Job]) -> None:
         if not self._has_folder:
             self._has_folder = True
-            self._shell(["mkdir", "-p", self._folder])
+            self._phone.shell(["mkdir", "-p", self._folder])
         if stale := [job for job in self._files if job not in jobs][:-_KEPT_FILES]:
-            self._shell(["rm", "-f", *(self._files.pop(job) for job in stale)])
+            self._phone.shell(["rm", "-f", *(self._files.pop(job) for job in stale)])
         for job in jobs:
-            self._files[job] = self._files.pop(job, "") or self._copied(job.content)
+            if not (remote := self._files.pop(job, "")):
+                remote = f"{self._folder}/{next(self._numbers)}.tflite"
+                self._phone.push({remote: job.content})
+            self._files[job] = remote
 
-    def _copied(self, content: bytes) -> str:
-        remote = f"{self._folder}/{next(self._numbers)}.tflite"
-        with tempfile.TemporaryDirectory() as folder:
-            (local := Path(folder, "model.tflite")).write_bytes(content)
-            code, output = _run([*self._adb, "push", str(local), remote], _PUSH_SECONDS)
-        if code:
-            self._shell(["true"])  # says so if the phone is gone
-            raise TargetError(f"cannot copy a file to {self.name}: {_last_line(output)}")
-        return remote
 
-    def _property(self, name: str) -> str:
-        code, output = self._shell(["getprop", name])
-        return "" if code else output.strip()
-
-    def _shell(self, words: list[str], seconds: float | None = _ADB_SECONDS) -> tuple[int, str]:
-        line = f"{shlex.join(words)} 2>&1; echo {_STATUS}$?"
-        output = _run([*self._adb, "shell", line], seconds)[1]
-        if (found := re.search(rf"(.*){_STATUS}(\d+)", output, re.DOTALL)) is None:
-            cause = f": {_last_line(output)}" if re.search("^(adb|error):", output, re.M) else ""
-            raise TargetError(f"lost the connection to {self.name}{cause}")
-        return int(found[2]), found[1]
+def _failure(program: str, log: str, job: Job) -> RuntimeFailure:
+    errors = re.findall(r"^(?:ERROR: (?:\[.*?\] )?|E\d{4} .*?\] )(.+)$", log, re.M)
+    kind = RuntimeFailure if job.accelerators == ("CPU",) else DeviceUnavailable
+    return kind(f"{program} failed: {(errors[0] if errors else last_words(log)).strip()}")
 
 
 def timed_us(output: str) -> float | None:
@@ -225,30 +245,3 @@ def _accelerator_flags(job: Job) -> dict[str, object]:
     if "CPU" not in job.accelerators:
         flags |= {"use_cpu": "false", "require_full_delegation": "true"}
     return flags
-
-
-def _chosen_phone(adb: str, serial: str | None) -> str:
-    # This may start adb's server, which other programs share, and which must live on.
-    code, output = _run([adb, "devices"], _ADB_SECONDS, is_tied=False)
-    if code:
-        raise TargetError(f"adb cannot list the phones: {_last_line(output)}")
-    states = dict(re.findall(r"^([^\t\n]+)\t(\w+)", output, re.M))
-    if not states:
-        raise TargetError("adb sees no phone; connect one, and turn on its USB debugging")
-    listed = first_few([*states])
-    if serial is None and len(states) > 1:
-        raise TargetError(f"adb sees several phones ({listed}); name one with --target adb:SERIAL")
-    if (serial := serial or next(iter(states))) not in states:
-        raise TargetError(f"adb sees no phone {serial!r}, only {listed}")
-    if (state := states[serial]) != "device":
-        raise TargetError(f"the phone {serial} is not ready: {_STATES.get(state, state)}")
-    return serial
-
-
-def _run(command: list[str], seconds: float | None, is_tied: bool = True) -> tuple[int, str]:
-    done = run_to_end(command, seconds, is_tied=is_tied, stderr=subprocess.STDOUT)
-    return done.code, "adb: no answer" if done.exceeded else done.out
-
-
-def _last_line(output: str) -> str:
-    return last_line(output) or "no message"

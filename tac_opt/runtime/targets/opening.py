@@ -1,6 +1,6 @@
 """From `--target` to a machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tac_opt.base import InputError
 from tac_opt.runtime.targets.android import AndroidTarget
@@ -16,14 +16,19 @@ TARGETS: dict[str, Callable[..., Target]] = {
 }
 
 
-def open_target(text: str, remote_python: str | None, patience: Patience) -> Target:
-    """The machine that `--target` names. Raises TargetError, now or on first use, if it is away."""
+def open_target(
+    text: str, remote_python: str | None, patience: Patience, runtimes: Sequence[str] = ()
+) -> Target:
+    """The machine that `--target` names. Raises TargetError, now or on first use, if it is away.
+    Only a phone has several `runtimes`."""
     scheme, colon, address = text.strip().partition(":")
     if remote_python is not None and scheme.lower() != "ssh":
         raise InputError("--remote-python needs --target ssh:HOST")
     if address.isprintable() and not address.startswith("-") and bool(colon) == bool(address):
         for usage, kind in TARGETS.items():
             if usage.partition(":")[:2] == (scheme.lower(), colon):
+                if kind is AndroidTarget:
+                    return kind(patience, address, runtimes)
                 return kind(patience, *filter(None, (address, remote_python)))
     *others, last = TARGETS
     raise InputError(f"--target {text}: expected {', '.join(others)} or {last}")

@@ -55,6 +55,9 @@ class Target(ABC):
     """Its methods raise one of `JOB_FAILURES` if a job fails, and TargetError if it is gone."""
 
     returns_outputs = True
+    lost_dtypes = frozenset[str]()  # of outputs that it does not return all the same
+    keeps_state = True  # from one call of a job to the next
+    runtime: str | None = None  # as `--runtime` spells it, if it has a choice
     fuses_ops = True  # if not, each op can be judged on its own
     times_copies = True  # whether a GPU's time includes moving inputs and outputs
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 from tac_opt.base.errors import InputError
@@ -32,13 +33,23 @@ class Located:
 def locate_model(path: PathLike) -> Located:
     """Finds the bytes of the model that a path means. Only a compressed member is copied."""
     file, inside = split_at_file(path)
+    whole = Located(_mapped(file, path), str(file if inside else path))
+    return _Search().find(whole, _as_path(inside))
+
+
+def member_names(path: PathLike) -> list[str]:
+    """The paths of the models inside a container. A model, or a path into one, has none."""
+    file, inside = split_at_file(path)
+    return [] if inside else _Search().names(Located(_mapped(file, path), str(path)))
+
+
+def _mapped(file: Path, path: PathLike) -> memoryview:
     with reporting(path, "read the model"):
         if file.exists() and not file.is_file():
             raise InputError(f"{path}: not a regular file; give the path of a .tflite file")
         if not file.stat().st_size:
             raise InputError(f"{path}: the file is empty; export or download the model again")
-        data = mapped(file)
-    return _Search().find(Located(data, str(file if inside else path)), _as_path(inside))
+        return mapped(file)
 
 
 def locate_in_stream(data: bytes, label: str) -> Located:
@@ -109,6 +120,9 @@ class _Search:
         if len(models) == 1 and not wanted:
             return models.popitem()[1]()
         raise InputError(f"{place.label}: {self._choice(place, wanted, [*models], [*members])}")
+
+    def names(self, place: Located) -> list[str]:
+        return [name for name, _ in self._models(place, self._members(place) or {})]
 
     def _members(self, place: Located) -> dict[str, Member] | None:
         if (lister := _lister(bytes(place.data[:HEAD_BYTES]))) is None:

@@ -16,6 +16,8 @@ const classes = (wanted) => Object.keys(wanted).filter((name) => wanted[name]).j
 
 const groupOf = (placement, op) => placement.groups[placement.groupOf[op]];
 const deviceOf = (placement, op) => report.devices[groupOf(placement, op).device];
+const goneOps = new Set(report.gone); // merged or folded away by the plan
+const isGone = (placement, op) => placement === report.plan && goneOps.has(op);
 const differs = (placement, rival, op) => deviceOf(placement, op) !== deviceOf(rival, op);
 
 function lookUp(map, key, make) {

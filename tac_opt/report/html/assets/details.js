@@ -15,6 +15,7 @@ function showDetails(op, baseline, openSubgraph) {
   ];
   byId("details").replaceChildren(
     html("p", { class: "facts" }, ...facts),
+    html("p", { class: "shapes" }, phrases[ops.shapes[op]]),
     html("p", { class: "reason" }, opReason(op)),
     ...callLinks(op, openSubgraph),
     html("p", { class: "name muted" }, shorten(ops.name[op], 2 * NAME_LENGTH)),

@@ -10,7 +10,7 @@ const chosenSubgraph = () => Number(byId("subgraph").value);
 const chosenBaseline = () => report.baselines[byId("baseline").value];
 
 function showSubgraph() {
-  selectOp(null);
+  showSelection(null);
   showCallers(chosenSubgraph(), jumpToOp);
   planPane.show(report.plan, chosenBaseline(), chosenSubgraph());
   showBaseline();
@@ -25,6 +25,11 @@ function showBaseline() {
 }
 
 function selectOp(op) {
+  showSelection(op);
+  saveState(op);
+}
+
+function showSelection(op) {
   selectedOp = op;
   showDetails(op, chosenBaseline(), openSubgraph);
   for (const part of [...panes, opTable]) part.select(op);
@@ -33,7 +38,13 @@ function selectOp(op) {
 function chooseSubgraph(subgraph) {
   byId("subgraph").value = subgraph;
   showSubgraph();
-  saveControls();
+  saveState(null, true);
+}
+
+function showSavedState() {
+  const op = restoreState();
+  showSubgraph();
+  selectOp(op);
 }
 
 function openSubgraph(subgraph) {
@@ -72,7 +83,19 @@ byId("deselect").addEventListener("click", () => {
   // The focus would otherwise be lost with the button.
   if (planPane.viewport.exposed) node?.element.focus({ preventScroll: true });
 });
-document.addEventListener("input", saveControls);
+// A change of subgraph gets an entry of its own.
+document.addEventListener("input", ({ target }) => target.id === "subgraph" || saveState(selectedOp));
+addEventListener("popstate", showSavedState);
+for (const button of document.querySelectorAll("button.copy")) {
+  button.addEventListener("click", () => copyCode(button));
+}
+for (const link of document.querySelectorAll("a[data-place]")) {
+  const [subgraph, index] = link.dataset.place.split(":").map(Number);
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    jumpToOp(ops.index.indexOf(index, report.subgraphs[subgraph].start));
+  });
+}
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === byId("search")) return;
   event.preventDefault();
@@ -80,5 +103,4 @@ document.addEventListener("keydown", (event) => {
   byId("search").focus();
 });
 
-restoreControls();
-showSubgraph();
+showSavedState();

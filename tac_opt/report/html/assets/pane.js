@@ -91,9 +91,10 @@ class Pane {
   }
 
   drawHead() {
-    const { name, total, violations } = this.placement;
+    const { name, total, totals, violations } = this.placement;
     const verdict = violations.length ? [html("small", { class: "caution" }, " · infeasible")] : [];
-    const cost = html("small", {}, `${total} ${report.unit}`);
+    const own = totals[report.subgraphs.indexOf(this.folding.subgraph)];
+    const cost = html("small", {}, own === undefined ? total : `${own} in this subgraph`);
     this.element.querySelector("h3").replaceChildren(`${name} `, cost, ...verdict);
     const all = range(this.folding.subgraph.start, this.folding.subgraph.stop);
     const byDevice = grouped(all, (op) => deviceOf(this.placement, op));
@@ -122,6 +123,7 @@ class Pane {
     const facts = [report.devices[device].name];
     if (kind === "group") facts.push(plural(members.length, "op"));
     if (cost !== undefined) facts.push(`cost ${amount(kind === "op" ? ops.cost[op] : cost)}`);
+    if (kind === "op" && isGone(this.placement, op)) facts.splice(0, 2, "removed, so it never runs");
     if (kind === "group") return [`▸ ${name}`, facts.join(" · "), ...converts];
     const title = `${opNumber(op)} ${shorten(phrases[ops.kind[op]], LINE_LENGTH)}`;
     const called = (report.calls[op] ?? []).map(({ subgraph }) => subgraph);
@@ -155,7 +157,7 @@ class Pane {
     const { id, kind, op, members, height, lines } = node;
     const moved = this.countMoved(members);
     const element = drawTextBox(node, kind === "port" ? height / 2 : 5, {
-      class: classes({ node: true, [kind]: true, differs: moved, selected: op === this.selected }),
+      class: classes({ node: true, [kind]: true, gone: isGone(this.placement, op), differs: moved, selected: op === this.selected }),
       "data-node": id,
       style: this.tint(node),
     });

@@ -12,6 +12,11 @@ const refusedBy = (device) => ({
   holds: (op) => refusedOps.get(device).has(op),
 });
 
+const isAt = (place) => ({
+  words: `numbered ${place}`,
+  holds: (op) => [`${ops.index[op]}`, `${ops.subgraph[op]}:${ops.index[op]}`].includes(place),
+});
+
 function searchedText(op) {
   const parts = () => [opLabel(op), ops.name[op], groupOf(report.plan, op).name, opReason(op)];
   return (searchedTexts[op] ??= parts().join(" ").toLowerCase());
@@ -24,6 +29,7 @@ function parseSearch(query) {
   const anyName = names.join("|");
   const forms = [
     `"(?<quoted>[^"]+)"`,
+    `op #?(?<place>[0-9]+(?::[0-9]+)?)`,
     `(?:the )?(?<refuses>${anyName}) refus(?:es|ed|als?)`,
     `refused by (?:the )?(?<refusedBy>${anyName})`,
     `(?<inReason>the (?:${anyName}),?)`, // as in "faster on the GPU"
@@ -36,6 +42,7 @@ function parseSearch(query) {
   for (const { groups } of terms) {
     const refuser = groups.refuses ?? groups.refusedBy;
     if (refuser) filters.push(refusedBy(named(refuser)));
+    else if (groups.place) filters.push(isAt(groups.place));
     else if (groups.runs) filters.push(runsOn(named(groups.runs)));
     else texts.push(groups.quoted ?? groups.inReason ?? groups.word);
   }

@@ -89,9 +89,10 @@ class OpTable {
     };
     return html(
       "tr",
-      { "data-op": op },
+      { "data-op": op, class: classes({ gone: isGone(report.plan, op) }) },
       html("td", { class: "label" }, jump, ...callLinks(op, this.openSubgraph)),
       html("td", { class: "name", title: ops.name[op] }, ...clippedName(ops.name[op])),
+      html("td", { class: "shapes" }, phrases[ops.shapes[op]]),
       html("td", { class: "device" }, deviceChip(deviceOf(report.plan, op))),
       html("td", rival, deviceChip(deviceOf(this.baseline, op))),
       html("td", { class: "function" }, groupOf(report.plan, op).name),
