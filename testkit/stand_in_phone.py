@@ -3,6 +3,8 @@
 Commands really pass through a shell, with a folder in the place of /data/local/tmp.
 """
 
+import shlex
+import sys
 from pathlib import Path
 
 # Those of the flags that benchmark_litert_model.h and benchmark_model.cc define.
@@ -18,6 +20,7 @@ grep -q "^$2	device" "$here/phones" || { echo "adb: device '$2' not found" >&2; 
 mapped() { printf '%s\n' "$1" | sed "s|/data/local/tmp|$here/home|g"; }
 case $3 in
   push) cp "$4" "$(mapped "$5")" ;;
+  pull) cp "$(mapped "$4")" "$5" ;;
   shell) sh -c "$(mapped "$4")" | sed 's/$/\r/' ;;
   *) exit 1 ;;
 esac
@@ -58,6 +61,13 @@ class StandInPhone:
             (folder / name).chmod(0o755)
         self.connect(R5CX="device")
         self.takes(cpu=9000, gpu=2000)
+
+    def install(self, program: str) -> None:
+        """`run_model` or `tflite_benchmark_model`, which return outputs."""
+        script = Path(__file__).with_name("stand_in_programs.py")
+        command = shlex.join([sys.executable, "-P", str(script), program])
+        (self.home / program).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (self.home / program).chmod(0o755)
 
     def connect(self, **states: str) -> None:
         (self.folder / "phones").write_text("".join(f"{k}\t{v}\n" for k, v in states.items()))

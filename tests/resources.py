@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 EXAMPLES = ROOT / "examples"
 DETECTOR = EXAMPLES / "detector.tflite"
+ENCODER, SAMPLES = EXAMPLES / "encoder.tflite", EXAMPLES / "samples.npz"
 
 
 def require(present, what):

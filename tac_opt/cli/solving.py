@@ -69,9 +69,9 @@ class _Outputs(NamedTuple):
 
 
 @click.command(cls=flags.Command)
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.argument("model", metavar="MODEL...", nargs=-1, required=True)
 @flags.solving
-def solve(models: tuple[str, ...], **options: Any) -> None:
+def solve(model: tuple[str, ...], **options: Any) -> None:
     """Rewrite a model, place its ops, and write the file to ship.
 
     \b
@@ -81,11 +81,11 @@ def solve(models: tuple[str, ...], **options: Any) -> None:
     """
     from tac_opt.several import list_tasks
 
-    tasks = list_tasks(models, cast(Settings, options))
+    tasks = list_tasks(model, cast(Settings, options))
     if len(tasks) > 1 or tasks[0].members:
         _solve_several(tasks, options)
     else:
-        _solve_and_report(models[0], options, None)
+        _solve_and_report(model[0], options, None)
 
 
 @click.command(cls=flags.Command)

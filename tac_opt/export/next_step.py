@@ -31,7 +31,9 @@ def next_step(plan: Plan, model: PathLike) -> str:
         return f"Pass real samples with --inputs FILE.npz, {gain}."
     if is_run and plan.tuning is None and "GPU" in plan.asked_for:
         return f"Try a phone: {verify} --on-devices --devices GPU --target adb"
-    return "Ship it in place of the input."
+    if plan.changes or plan.deploy.marks or plan.deploy.compilation:
+        return "Ship it in place of the input."
+    return "Use the lines for the app. The model itself needed no change."
 
 
 def _worth_of_samples(plan: Plan) -> str | None:

@@ -21,7 +21,7 @@ from tac_opt.schemas.fleet import Member
 from tac_opt.schemas.plan import Deployment, Plan
 
 MOST_LINES = 30
-_SHOWN_PHONES = 4
+_SHOWN_PHONES, _LONGEST_PATH = 4, 28
 # Notes with these words say what the app must now do otherwise, or why nothing was gained.
 _VITAL_NOTES = ("can no longer resize", "All ops stay on the CPU", "No Flex op is left")
 _TOLD_NOTES = ("Rewritten: ", "Without OpenCL")
@@ -70,8 +70,8 @@ def print_brief(plan: Plan, language: str | None, console: Console) -> None:
 def _headline(plan: Plan, deployed: Deployment) -> Text:
     is_measured = plan.tuning is not None and plan.tuning.best.measured is not None
     source = "Measured" if is_measured else "Partly measured" if plan.measured else "Estimated"
-    text = f"Deployed {deployed.file} ({size(deployed.size)})."
-    return Text.assemble(plain(text, "bold"), f" {source} times, before and after:")
+    text = f"Deployed {shorten(deployed.file, _LONGEST_PATH)} ({size(deployed.size)})."
+    return Text.assemble(plain(text, "bold"), f" {source}, before and after:")
 
 
 def _times(plan: Plan, language: str | None) -> Table:
@@ -127,6 +127,9 @@ def _items(plan: Plan, deployed: Deployment) -> Iterator[_Item]:
     yield from each("Left", story.remaining_blockers(plan), 4, 20)
     yield from each("Error", describe_accuracy(plan), 0, 1)
     yield _Item("Checked", story.describe_checked(plan))
+    for check in (check for check in deployed.checks[1:] if check.passed is None):
+        if check.detail != RUNTIMES[check.runtime].not_run:
+            yield _Item("Checked", f"For the {check.device}, {check.detail.rstrip('.')}.", 6)
     yield from each("Note", [describe_compilation(deployed)], 0, 0)
     for number, note in enumerate(plan.notes):
         if note != deployed.next_step and not note.startswith(_TOLD_NOTES):

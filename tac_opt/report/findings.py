@@ -9,6 +9,7 @@ from rich.text import Text
 
 from tac_opt.base import amount, first_few, plural, shorten
 from tac_opt.base.text import describe_places
+from tac_opt.report.story import describe_greedy
 from tac_opt.report.style import plain, table
 from tac_opt.schemas.explanation import Explanation, Margin, Place
 from tac_opt.schemas.plan import PlacedOp, Plan
@@ -19,6 +20,7 @@ _Section = Iterator[RenderableType]
 
 def print_findings(plan: Plan, found: Explanation, console: Console) -> None:
     """Prints each section of an explanation that has something to say."""
+    console.print(plain(describe_greedy(plan)))
     ops = {(op.subgraph, op.index): op for op in plan.ops}
     sections = [
         _moves(plan, found, ops),

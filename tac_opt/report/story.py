@@ -8,6 +8,7 @@ from tac_opt.base import amount, plural, shorten
 from tac_opt.report.comparison import flaw_of
 from tac_opt.report.style import unit_name
 from tac_opt.schemas.changes import Change, Refused
+from tac_opt.schemas.explanation import Place
 from tac_opt.schemas.plan import FileCheck, Plan
 
 _IN_STAGES = ("op by op", "layer by layer")  # how a check passes a model that amplifies rounding
@@ -71,7 +72,7 @@ def describe_refused(plan: Plan, refused: Refused) -> str:
     """With what was done about it, or else what the model's author could do."""
     kinds = [shorten(kind, 30) for kind in refused.types]
     what = plural(len(refused.ops), f"{kinds[0]} op" if len(kinds) == 1 else "op")
-    verb = "refused" if refused.is_removed else "refuses"
+    verb = "could not take" if refused.is_removed else "cannot take"
     start = f"The {refused.device} {verb} {what} ({refused.cause})"
     if not refused.is_removed:
         return f"{start}; {refused.hint}." if refused.hint else f"{start}."
@@ -81,9 +82,15 @@ def describe_refused(plan: Plan, refused: Refused) -> str:
 
 
 def removed_blockers(plan: Plan) -> list[str]:
-    """Of the accelerators that the app asks for, the largest first."""
-    removed = (each for each in plan.refused if each.is_removed and _is_asked(plan, each))
-    return [describe_refused(plan, each) for each in sorted(removed, key=lambda r: -len(r.ops))]
+    """Of the accelerators that the app asks for."""
+    return [describe_refused(plan, each) for each in removed(plan) if _is_asked(plan, each)]
+
+
+def removed(plan: Plan) -> list[Refused]:
+    """The largest first, without those that the repair for float16 has lifted."""
+    remedies = {tensor.remedy for tensor in plan.float16.tensors} if plan.float16 else set()
+    lifted = (each for each in plan.refused if each.is_removed and each.rewrites[0] not in remedies)
+    return sorted(lifted, key=lambda each: -len(each.ops))
 
 
 def remaining_blockers(plan: Plan) -> list[str]:
@@ -108,10 +115,10 @@ def float16_repair(plan: Plan) -> str | None:
 
 def describe_gain(plan: Plan, change: Change) -> str:
     """What a change is for, and what it does to the time of its ops."""
-    lifted = (
-        each for each in plan.refused if each.is_removed and each.rewrites[0] == change.rewrite
-    )
-    gains = [f"the {each.device} takes {plural(len(each.ops), 'more op')}" for each in lifted]
+    taken: dict[str, set[Place]] = {}
+    for each in (each for each in removed(plan) if each.rewrites[0] == change.rewrite):
+        taken.setdefault(each.device, set()).update(each.ops)
+    gains = [f"the {name} takes {plural(len(ops), 'more op')}" for name, ops in taken.items()]
     mended = sum(t.remedy == change.rewrite for t in plan.float16.tensors) if plan.float16 else 0
     gains += [f"{plural(mended, 'tensor')} made safe"] * bool(mended)
     return "; ".join([*gains, str(Times.of(change.cost_before, change.cost_after, plan.unit))])
@@ -135,7 +142,7 @@ def describe_checked(plan: Plan) -> str:
         within = "the usual tolerance" if tuning.tolerance is None else f"{tuning.tolerance:g}"
         return f"Its outputs on {tuning.target} are the CPU's, within {within}."
     if not (checks := plan.deploy.checks):
-        return "Nothing, as --no-check asks."
+        return "Nothing was run, as --no-check asks."
     if not checks[0].passed:
         return f"Not on the CPU: {checks[0].detail.rstrip('.')}."
     passed = [*dict.fromkeys(_where(check) for check in checks if check.passed)]

@@ -27,7 +27,7 @@ def print_headline(plan: Plan, console: Console) -> None:
     """Prints the gain, the total, and whether that is proved."""
     scope = f": {plural(len(plan.ops), 'op')} on {', '.join(plan.devices)}, profile {plan.profile}"
     title = Text.assemble(plain(plan.model, "bold"), plain(scope))
-    console.print(title, _gain(plan), _verdict(plan), plain(story.describe_greedy(plan)), sep="\n")
+    console.print(title, _gain(plan), _verdict(plan), sep="\n")
     if stock := comparison.describe_stock(plan):
         console.print(plain(stock, "yellow"))
     if assumptions := comparison.describe_assumptions(plan):

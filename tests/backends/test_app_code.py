@@ -63,17 +63,13 @@ def test_the_cpu_as_a_fallback_gets_the_most_threads():
 
 def test_kotlin_chooses_by_chip_and_catches_all_but_the_last_failure():
     asks = [ask("a", "NPU", socs=["A1", "A2"]), ask("b", "GPU", weight=2), ask("c", threads=2)]
-    assert app_lines("a.tflite", asks, False)["Kotlin"].partition("\n}\n")[2].split("\n") == [
+    assert app_lines("a.tflite", asks, False)["Kotlin"].split("\n")[-6:] == [
+        "}.getOrElse { if (wanted.isEmpty()) throw it else null }",
         'val model = when (if (Build.VERSION.SDK_INT >= 31) Build.SOC_MODEL else "") {',
-        '  // "a"',
-        '  "A1", "A2" -> runCatching { load(4, Accelerator.NPU) }.getOrNull()',
-        "    ?: runCatching { load(4, Accelerator.GPU) }.getOrNull()",
-        "    ?: load(4)",
-        '  // "c"',
+        '  "A1", "A2" -> load(4, Accelerator.NPU) ?: load(4, Accelerator.GPU) ?: load(4)',
         '  "C" -> load(2)',
-        "  else -> runCatching { load(4, Accelerator.GPU) }.getOrNull()",
-        "    ?: load(4)",
-        "}",
+        "  else -> load(4, Accelerator.GPU) ?: load(4)",
+        "}!!",
     ]
 
 
@@ -102,9 +98,9 @@ def test_each_language_follows_the_phones_of_its_platform():
     assert "Metal" not in app_lines("a", asks[:1], False)["Swift"]
 
 
-def test_one_thread_of_the_cpu_needs_code_only_on_the_web():
+def test_one_thread_of_the_cpu_gets_code_that_asks_for_no_accelerator():
     asks = [ask("a", "", runtime, threads=None) for runtime in RUNTIMES]
-    assert list(app_lines("a", asks, False)) == ["JavaScript"]
+    assert app_lines("a", asks, False)["Kotlin"].endswith("}\nval model = load(1)")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +123,7 @@ def test_the_precision_is_never_left_to_a_default(language, half, full):
 def test_mediapipe_gets_no_gpu_for_a_file_that_needs_float32():
     asks = [ask("a", "GPU", "mediapipe")]
     assert "Delegate.GPU" in app_lines("a", asks, False)["Kotlin (MediaPipe)"]
-    assert app_lines("a", asks, True) == {}
+    assert "Delegate.GPU" not in app_lines("a", asks, True)["Kotlin (MediaPipe)"]
 
 
 def test_names_stay_text():
@@ -136,7 +132,7 @@ def test_names_stay_text():
     lines = app_lines(name, [*asks, ask(name, socs=[name])], False)
     kotlin = r'"é\"\$\\(\u000c\u000a\udb40\udc01?#\\"'
     cpp = r'"é\"$\\(\014\012\363\240\200\201\?#\\"'
-    assert (lines["Kotlin"].count(kotlin), lines["C++"].count(cpp)) == (3, 3)
+    assert (lines["Kotlin"].count(kotlin), lines["C++"].count(cpp)) == (2, 3)
     assert kotlin in lines["Kotlin (Interpreter)"]
     assert kotlin in lines["Kotlin (MediaPipe)"]
     assert r'"é\"$\\(\u{c}\u{a}\u{e0001}?#\\"' in lines["Swift"]

@@ -65,7 +65,9 @@ def test_the_report_the_json_and_the_page_say_what_ran_and_what_could_not(
 ):
     plan, page = tmp_path / "plan.json", tmp_path / "page.html"
     flags = ["--devices", "GPU", "--deploy", file, "--json", plan, "--html", page]
-    result = command("solve", DETECTOR, *flags)
+    brief = " ".join(command("solve", DETECTOR, *flags).stdout.split())
+    assert "Not run: GPU. For the GPU, this machine has no GPU" in brief
+    result = command("solve", DETECTOR, *flags, "--verbose")
     cpu, gpu = json.loads(plan.read_text())["deploy"]["checks"]
     assert (cpu["runtime"], cpu["device"], cpu["passed"]) == ("interpreter", "CPU", True)
     assert cpu["error"] < 1e-5
@@ -80,7 +82,7 @@ def test_nothing_runs_with_no_check_or_without_a_file(file, command, monkeypatch
     monkeypatch.setattr("tac_opt.checking.inspection.Inspector.inspect", None)
     assert command("solve", DETECTOR).exit_code == 0
     assert (
-        "Not checked, as --no-check"
+        "Nothing was run, as --no-check"
         in command("solve", DETECTOR, "--deploy", file, "--no-check").stdout
     )
     assert tac_opt.solve(DETECTOR, deploy=file, check=False).deploy.checks == []

@@ -61,12 +61,12 @@ def test_every_runnable_model_deploys_and_verifies(name, file):
 def test_the_terminal_the_json_and_the_page_tell_the_app_what_to_ask_for(command, tmp_path, file):
     flags = ["--profile", "galaxy-s25", *(word for pin in ON_GPU for word in ("--pin", pin))]
     views = ["--json", tmp_path / "p.json", "--html", tmp_path / "p.html", "-o", tmp_path / "out"]
-    shown = command("solve", DETECTOR, *flags, "--deploy", file, *views).stdout
+    shown = command("solve", DETECTOR, *flags, "--deploy", file, *views, "-v").stdout
     deployed = json.loads((tmp_path / "p.json").read_text())["deploy"]
     assert (deployed["file"], deployed["accelerators"]) == (str(file), ["GPU", "CPU"])
     assert tac_opt.Plan.load(tmp_path / "out/plan.json").deploy.marks
     for text in (shown, (tmp_path / "p.html").read_text()):
-        assert ", Accelerator.GPU) }.getOrNull()" in text
+        assert ", Accelerator.GPU) ?: load(" in text
         assert ", Hw::kGpu)) return made;" in text
         assert "Hw.GPU | Hw.CPU" in text
     assert command("verify", DETECTOR, file).exit_code == 0
@@ -75,7 +75,7 @@ def test_the_terminal_the_json_and_the_page_tell_the_app_what_to_ask_for(command
 
 def test_a_plan_for_the_cpu_says_so_and_changes_nothing(command, tmp_path, file):
     model = chain(tmp_path, "ABS", "NEG")
-    shown = command("solve", model, "--deploy", file, "--compile").stdout
+    shown = command("solve", model, "--deploy", file, "--compile", "-v").stdout
     assert "CPU only" in " ".join(shown.split())
     assert file.read_bytes() == model.read_bytes()
     assert " CPU " in command("run", file).stdout

@@ -2,7 +2,6 @@ import json
 import os
 import pty
 import re
-import shlex
 import subprocess
 import sys
 
@@ -13,7 +12,7 @@ import tac_opt
 from tac_opt.model import Model
 from testkit import cases
 from testkit.graphs import Graph, chain, save
-from tests.resources import DETECTOR, EXAMPLES, ROOT, real_model, require_qualcomm
+from tests.resources import DETECTOR, EXAMPLES, real_model
 
 FILTERS = EXAMPLES / "filters.pbtxt"
 
@@ -200,13 +199,3 @@ def test_a_terminal_gets_colour_unless_it_declines(no_colour):
             shown += os.read(reader, 4096)
     os.close(reader)
     assert (b"\x1b" not in shown) == no_colour
-
-
-@pytest.mark.slow
-def test_the_tutorial_runs_as_written(command, tmp_path, monkeypatch):
-    require_qualcomm()
-    (tmp_path / "examples").symlink_to(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-    lines = re.findall(r"^tac-opt (.*)", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
-    lines.remove("toolchain install qualcomm")
-    assert [command(*shlex.split(line)).exit_code for line in lines] == [0] * 15

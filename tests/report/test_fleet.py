@@ -8,7 +8,7 @@ from msgspec import structs
 from rich.console import Console
 
 from tac_opt.api import solve_outcome
-from tac_opt.backends.app_code import app_lines
+from tac_opt.backends.app_code import app_lines, chosen_language
 from tac_opt.report.deployment import print_deployment
 from tac_opt.schemas.fleet import FleetScore, Growth, Member
 from testkit.graphs import chain
@@ -116,19 +116,17 @@ def test_the_limit_on_growth_and_the_flag_that_lifts_it(alone):
     assert "20.0% of the total" in said(structs.replace(tight, fleet=[], fleet_score=None))
 
 
-def test_the_terminal_has_the_code_for_the_fleets_platforms(alone):
-    android = shared_by(alone)
-    assert languages(android) == ["Kotlin", "Kotlin (Interpreter)"]
-    assert "--json and --html also have: C++, Python, Swift." in said(android)
-    assert languages(structs.replace(android, fleet=[])) == languages(android)
-    assert languages(shared_by(alone, FLEET[2:])) == ["Kotlin (Interpreter)", "Swift"]
-    others = [
-        member("iphone", "interpreter", "GPU", 2, 1, 1, platform="ios"),
-        member("pixel-9", "web", "GPU", 2, 1, 1),
-    ]
-    assert languages(shared_by(alone, FLEET + others))[2:] == ["Swift", "JavaScript"]
-    one = structs.replace(shared_by(alone, FLEET[:1]), fleet=[])
-    assert languages(one) == ["Kotlin", "C++", "Python"]
+def test_the_terminal_has_the_code_for_the_fleets_first_platform(alone):
+    def language(members):
+        plan = shared_by(alone, members)
+        return chosen_language(plan.deploy.snippets, None, plan.platforms)
+
+    iphone = member("iphone", "interpreter", "GPU", 2, 1, 1, platform="ios")
+    assert language(FLEET) == "Kotlin"
+    assert language(FLEET[2:]) == "Kotlin (Interpreter)"
+    assert language([iphone, *FLEET]) == "Swift"
+    assert language([member("pixel-9", "web", "GPU", 2, 1, 1)]) == "JavaScript"
+    assert languages(shared_by(alone)) == [*shared_by(alone).deploy.snippets]
 
 
 @pytest.mark.slow
@@ -147,4 +145,4 @@ def test_the_page_has_the_table_and_all_code_within_a_phones_width(alone, visit)
     last.evaluate("row => row.scrollIntoView({ block: 'center' })")
     assert name in last.inner_text()
     assert last.locator("th, td").evaluate_all(f"cells => cells.every({IS_SEEN})")
-    assert texts(page, "#deployment h3") == list(plan.deploy.snippets)
+    assert texts(page, "#deployment summary") == list(plan.deploy.snippets)

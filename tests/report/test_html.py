@@ -29,7 +29,7 @@ def detector():
 
 def test_the_page_leads_with_the_gain_over_the_best_baseline(visit, detector):
     page, plan = visit(detector), detector.plan
-    first = page.locator(".headline > div").first.inner_text()
+    first = page.inner_text("#gain")
     assert f"{plan.gain:.1%}\nagainst {plan.best_baseline}," in first
     assert "Saving over greedy" in page.inner_text(".headline")
     assert "Galaxy S25, with 1 CPU thread" in page.inner_text("#assumed")
@@ -64,7 +64,7 @@ def test_search_open_a_function_and_switch_baseline(visit, detector):
     page.select_option("#baseline", "cpu")
     assert len(texts(page, "#baseline-pane .op")) == len(plan.ops)
     assert "infeasible" in page.inner_text("#baseline-pane h3")
-    assert "No comparison" in page.inner_text(".headline")
+    assert "Cost of cpu" in page.inner_text(".headline")
 
     page.fill("#search", "")
     page.check("#differing")

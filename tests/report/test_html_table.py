@@ -43,7 +43,9 @@ def test_a_refusal_is_given_once_and_to_the_right_op_after_folding(tmp_path):
     assert outcome.instance.op_map.removed
     data = page_data(outcome)
     reasons = [data["phrases"][number] for number in data["ops"]["reason"]]
-    assert reasons == [op.reason for op in outcome.plan.ops]
+    assert [reason.partition("; the GPU refuses it as stored")[0] for reason in reasons] == [
+        op.reason for op in outcome.plan.ops
+    ]
     assert "the GPU refuses it" in reasons[2]
     for device in data["devices"]:
         words = f"the {device['name']} refuses it"

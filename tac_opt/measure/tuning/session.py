@@ -12,7 +12,7 @@ from tac_opt.base import Clock, InfeasibleError, InputError, TimeLimitError, pri
 from tac_opt.base.errors import MismatchError, TargetError
 from tac_opt.base.files import atomic_file, real_path
 from tac_opt.base.isolation import Worker
-from tac_opt.base.text import encodable
+from tac_opt.base.text import amount, encodable
 from tac_opt.checking.feeds import at_stored_sizes, draw_feeds
 from tac_opt.checking.target_check import Checker
 from tac_opt.export.deployment import deploy
@@ -25,6 +25,7 @@ from tac_opt.measure.tuning.prices import OVERHEADS, Factors, corrected
 from tac_opt.measure.tuning.tuner import CALLS, Attempt, Order, Tuner
 from tac_opt.placement import score
 from tac_opt.planner.baselines import score_baselines
+from tac_opt.planner.document.notes import why_on_the_cpu
 from tac_opt.planner.document.reasons import op_reasons
 from tac_opt.planner.lowering.raising import raise_functions
 from tac_opt.planner.marking import Marked, with_marks
@@ -85,7 +86,24 @@ def tune_on(
         write_bytes(order.costs_file, to_json(costs).encode())
         tuning.costs_file = encodable(order.costs_file)
     outcome.plan.tuning = tuning
+    if measured := _slower_trials(tuning):  # the fit only guesses which price is to blame
+        guesses = why_on_the_cpu(outcome.found)
+        outcome.plan.notes = [measured, *(n for n in outcome.plan.notes if n not in guesses)]
     return outcome
+
+
+def _slower_trials(tuning: Tuning) -> str | None:
+    """Why the winner uses no accelerator, if the times show that."""
+    best, timed = tuning.best, [t for t in tuning.trials if t.measured and t.accelerated]
+    if best.accelerated or not (timed and best.measured):
+        return None
+    rival = min(timed, key=lambda trial: trial.measured or 0)
+    if (ratio := (rival.measured or 0) / best.measured) <= 1:
+        return None
+    return (
+        f"All ops stay on the CPU: on {tuning.target}, the fastest file with an accelerator "
+        f"({rival.name}) took {amount(ratio)} times as long."
+    )
 
 
 def _on_target(request: Request, target: Target, settings: Settings) -> Request:

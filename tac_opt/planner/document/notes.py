@@ -25,19 +25,12 @@ _NOTED_SHARE = 0.1
 
 
 def plan_notes(found: Found) -> list[str]:
-    instance, placed, fitted = found.instance, found.best, found.variants.fitted
-    obstacles = one_file_obstacles(fitted, placed)
-    is_blocked = any(obstacles.values()) or found.shared  # then launches may not be to blame
-    slower = _measured_slower(instance, placed)
-    on_the_cpu = (
-        None if is_blocked or slower else _all_on_the_cpu(instance, placed, found.is_optimal)
-    )
+    instance, placed = found.instance, found.best
     accelerators = instance.request.accelerators_among(placed.partitions)
     kinds_in_use = dict.fromkeys(map(instance.request.first_of_its_kind, accelerators))
     notes = [
-        on_the_cpu or slower,
-        *(advice(fitted, instance, placed) if on_the_cpu and found.is_optimal else ()),
-        *obstacles,
+        *why_on_the_cpu(found),
+        *one_file_obstacles(found.variants.fitted, placed),
         *_failing_compilers(instance, placed),
         *(_faults(found.stored, device) for device in kinds_in_use),
         _refused_everywhere(instance, placed),
@@ -54,6 +47,17 @@ def plan_notes(found: Found) -> list[str]:
         *_loops(instance.request),
     ]
     return [note for note in notes if note]
+
+
+def why_on_the_cpu(found: Found) -> list[str]:
+    """For a plan that uses no accelerator, and what would change that."""
+    instance, placed, fitted = found.instance, found.best, found.variants.fitted
+    if slower := _measured_slower(instance, placed):
+        return [slower]
+    if any(one_file_obstacles(fitted, placed).values()) or found.shared:
+        return []  # launches may not be to blame
+    cause = _all_on_the_cpu(instance, placed, found.is_optimal)
+    return [cause, *(advice(fitted, instance, placed) if found.is_optimal else ())] if cause else []
 
 
 def _measured_slower(instance: Instance, placed: Score) -> str | None:

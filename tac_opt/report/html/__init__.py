@@ -51,7 +51,7 @@ def render_html(outcome: Outcome) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     remarks = [comparison.describe_signatures(plan), comparison.describe_export(plan)]
     data, (times, against) = page_data(outcome), story.plan_times(plan)
-    fixes = (each.rewrites[0] for each in plan.refused if each.is_removed)
+    fixes = (each.rewrites[0] for each in story.removed(plan))
     return environment.get_template("page.html.j2").render(
         plan=plan,
         prover=prover_name(plan),

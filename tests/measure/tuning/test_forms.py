@@ -60,7 +60,7 @@ def test_the_faster_form_wins(slow_type, form, tmp_path, monkeypatch, command):
     assert types() & {"HARD_SWISH", "GATHER"} == untuned & {"HARD_SWISH", "GATHER"} - {slow_type}
     assert len([trial for trial in tuning.trials if trial.form]) == 2
     assert tac_opt.verify(model, file).ok
-    shown = command("tune", model, "--devices", "CPU", "--deploy", file).stdout
+    shown = command("tune", model, "--devices", "CPU", "--deploy", file, "-v").stdout
     assert "is the best plan without fusions" in " ".join(shown.split())
 
 

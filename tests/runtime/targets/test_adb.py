@@ -34,7 +34,7 @@ def said(text):
 
 def test_tuning_times_files_and_says_that_it_checked_none(phone, file, command, tmp_path):
     report = tmp_path / "plan.json"
-    result = command("tune", DETECTOR, "--deploy", file, "--target", "ADB", "--json", report)
+    result = command("tune", DETECTOR, "--deploy", file, "--target", "ADB", "--json", report, "-v")
     plan = tac_opt.Plan.load(report)
     assert plan.deploy.accelerators == ["GPU", "CPU"]
     assert [(t.name, t.measured) for t in plan.tuning.trials[:2]] == [
@@ -160,7 +160,7 @@ def test_the_phone_must_be_one_and_ready(phone, file, states, target, cause):
 
 def test_missing_programs_come_with_the_way_to_get_them(phone, file, monkeypatch):
     (phone.home / "benchmark_model").unlink()
-    with pytest.raises(tac_opt.TargetError, match=r"android_arm64/benchmark_model.*adb push"):
+    with pytest.raises(tac_opt.TargetError, match="tac-opt setup-phone --target adb:R5CX"):
         tac_opt.tune(DETECTOR, deploy=file, target="adb")
     monkeypatch.setenv("PATH", str(phone.home))
     for target, remedy in (("adb", "Platform-Tools"), ("ssh:board", "OpenSSH")):
