@@ -1,7 +1,9 @@
-"""Regenerates docs/report.png, the README's picture of the HTML report. Needs chromium on PATH."""
+"""Regenerates docs/report.png, the guide's picture of the HTML report. Needs chromium on PATH."""
 
+import contextlib
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -11,22 +13,22 @@ from tac_opt.report.html import render_html
 
 ROOT = Path(__file__).resolve().parent.parent
 PICTURE = ROOT / "docs/report.png"
-MAX_BYTES = 200_000
+MAX_BYTES = 400_000
 WIDTH, HEIGHT = 1200, 1000
 
 
 def main() -> None:
     chromium = shutil.which("chromium") or sys.exit("chromium is not on PATH")
     examples = ROOT / "examples"
-    outcome = solve_outcome(examples / "detector.tflite", {"filters": examples / "filters.pbtxt"})
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("examples").symlink_to(examples)
+        settings = {"inputs": "examples/samples.npz", "deploy": "fast.tflite"}
+        outcome = solve_outcome("examples/encoder.tflite", settings)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": WIDTH, "height": HEIGHT})
         page.set_content(render_html(outcome))
-        page.locator("#plan-pane .node.group").last.click()
-        page.evaluate("document.activeElement.blur(); scrollTo(0, 0)")
-        page.mouse.move(0, 0)
-        bottom = page.evaluate("document.querySelector('#graph').getBoundingClientRect().bottom")
+        bottom = page.evaluate("document.querySelector('#changes').getBoundingClientRect().bottom")
         picture = page.screenshot(
             full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom + 16}
         )

@@ -1,6 +1,6 @@
 """Provably cheapest device placement for TensorFlow Lite models.
 
-The names listed here are the whole public API; docs/python.md describes them.
+The names listed here are the whole public API; docs/reference/python.md describes them.
 """
 
 from importlib import import_module

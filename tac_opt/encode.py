@@ -1,7 +1,7 @@
 """The placement problem as a CP-SAT model. Prices must already be whole numbers.
 
-Each numbered step is the row of the same number in docs/formulation.md. Those from 8 on are in
-`solver/cp_sat/`.
+Each numbered step is the row of the same number in docs/reference/formulation.md. Those from 8 on
+are in `solver/cp_sat/`.
 """
 
 from collections.abc import Collection, Iterable, Sequence

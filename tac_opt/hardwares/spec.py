@@ -1,4 +1,4 @@
-"""The schema of a profile file. docs/profiles.md describes every key."""
+"""The schema of a profile file. docs/reference/profiles.md describes every key."""
 
 from collections.abc import Collection, Iterable
 from functools import cache

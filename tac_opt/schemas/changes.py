@@ -1,4 +1,4 @@
-"""What a plan says was wrong with the input, and what was done. docs/reference/json.md has it."""
+"""What a plan says was wrong with the input, and what was done. See docs/reference/reports.md."""
 
 from msgspec import Struct
 

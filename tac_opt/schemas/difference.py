@@ -1,4 +1,4 @@
-"""What changed between two plans. docs/reports.md describes every field."""
+"""What changed between two plans. docs/reference/reports.md describes every field."""
 
 from collections import Counter
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""The findings of `explain`, and the schema of their JSON. docs/reports.md describes the fields."""
+"""The findings of `explain`, and the schema of their JSON. See docs/reference/reports.md."""
 
 from msgspec import Struct
 

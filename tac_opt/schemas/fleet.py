@@ -1,4 +1,4 @@
-"""What a plan says of the phones that share its file. docs/reports.md describes every field."""
+"""What a plan says of the phones that share its file. See docs/reference/reports.md."""
 
 from msgspec import Struct
 

@@ -1,4 +1,4 @@
-"""The plan: a solve's result, and the schema of its JSON. docs/reports.md describes every field."""
+"""The plan: a solve's result, and the schema of its JSON. See docs/reference/reports.md."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What `tac-opt tune` tried and found: the plan's `tuning`. docs/tune.md describes every field."""
+"""What `tac-opt tune` tried and found: the plan's `tuning`. See docs/reference/tune.md."""
 
 from typing import Literal
 

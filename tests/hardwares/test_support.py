@@ -146,6 +146,6 @@ def test_a_wrong_rule_fails_when_the_profile_loads(rule, message):
 
 
 def test_the_manual_lists_every_key_and_check():
-    pages = (ROOT / "docs" / name for name in ("profiles.md", "classic-delegate.md"))
+    pages = (ROOT / "docs/reference" / name for name in ("profiles.md", "classic-delegate.md"))
     quoted = {word for page in pages for word in re.findall(r"`(\w+)`", page.read_text())}
     assert {*SupportRule.__struct_fields__, *Operand.__struct_fields__, *CHECKS} <= quoted
