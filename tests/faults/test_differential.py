@@ -18,6 +18,14 @@ from testkit.graphs import Graph
 from tests.faults.test_gpu_rules import stored_case
 from tests.resources import require_gpu
 
+ONCE_WRONG = {
+    "infinite bound": 5514013,
+    "mask at rank 6": 5515506,
+    "two slopes in one kernel": 5610313,
+    "maximum at another scale": 5610508,
+    "view of a fence": 5615816,
+}
+
 
 @pytest.mark.parametrize(
     "seeds", [range(2), pytest.param(range(2, 120), marks=pytest.mark.slow)], ids=str
@@ -31,7 +39,7 @@ def test_random_graphs_are_right_on_the_cpu_and_the_real_gpu(tmp_path, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [5514013, 5515506], ids=["infinite bound", "mask at rank 6"])
+@pytest.mark.parametrize("seed", ONCE_WRONG.values(), ids=ONCE_WRONG)
 def test_graphs_that_were_once_wrong(tmp_path, seed):
     require_gpu()
     with Bench(tmp_path) as bench:
@@ -127,3 +135,25 @@ def test_the_gpu_gets_no_whole_power(tmp_path, exponent):
     graph.op("POW", graph.input([8]), Tensor.constant("n", np.float32(exponent)))
     tac_opt.solve(graph.save(tmp_path), devices="GPU", pins=["index:0=GPU"], deploy=file)
     assert {op.type for _, op in read_model(file).all_ops()} <= {"MUL", "DIV"}
+
+
+@pytest.mark.parametrize(
+    ("windows", "channels", "is_apart"),
+    [
+        ([(1, 3), (1, 1)], 4, True),
+        ([(3, 3), (2, 1)], 8, True),
+        ([(3, 3), (1, 1)], 4, False),
+        ([(1, 3), (3, 3)], 4, False),
+        ([(1, 3), (1, 1)], 32, False),
+    ],
+)
+def test_a_thin_convolution_along_one_axis_shares_no_kernel(tmp_path, windows, channels, is_apart):
+    """Only a real GPU fuses them, so this looks at the file."""
+    graph, file = Graph(), tmp_path / "deployed.tflite"
+    x = graph.input([1, 6, 6, channels])
+    for window in windows:
+        weights, bias = graph.weights([channels, *window, channels]), graph.weights([channels])
+        x = graph.op("TANH", graph.op("CONV_2D", x, weights, bias, stride_h=1, stride_w=1))
+    tac_opt.solve(graph.save(tmp_path), devices="GPU", pins=["name:.=GPU"], deploy=file)
+    types = [op.type for _, op in read_model(file).all_ops()]
+    assert types == ["CONV_2D", "TANH", *["TILE"] * is_apart, "CONV_2D", "TANH"]

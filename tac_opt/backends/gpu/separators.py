@@ -33,6 +33,9 @@ _AFFINE = ("ADD", "MUL")
 _FOLDING = PRODUCTS | {TRANSPOSE_BIAS}  # those, with a constant, go into the weights
 _UNBOUNDED = ("EXP", "LOG", "RSQRT", "SQRT")
 _CHAINED = ELEMENTWISE | {"ADD_N", "PRELU", "RESHAPE", "SELECT", "SELECT_V2"}
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_SLOPED = {"LEAKY_RELU", "PRELU"}
+_THIN = 256  # channels in times channels out. An NVIDIA GPU fuses 8 by 8, and not 16 by 16
 _MOST_BOUND = 7  # SwiftShader binds 13 buffers, and a quantized layer has 6 of its own
 
 
@@ -40,7 +43,8 @@ def separated(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
     """The ops of one partition, with copies among them."""
     leaving = set(outputs)
     ops = [_finite(op) if op.type == "PADV2" and op.outputs[0] in leaving else op for op in ops]
-    ops = _with_neighbours_apart(_with_clean_lanes(_in_short_chains(ops, leaving)))
+    ops = _with_clean_lanes(_in_short_chains(_with_kernels_apart(ops), leaving))
+    ops = _with_neighbours_apart(ops)
     uses = UseDef(ops, leaving)
     return _with_outputs_apart(uses) + _unread_as_floats(uses)
 
@@ -53,7 +57,7 @@ def separated_without_casts(ops: list[Op], outputs: Collection[Tensor]) -> list[
         is_added = is_copy and op.index < 0
         return make("LEAKY_RELU", op.inputs, op.outputs[0], alpha=1.0) if is_added else op
 
-    return [*map(copying, separated(ops, outputs))]
+    return _with_kernels_apart([*map(copying, separated(ops, outputs))])
 
 
 def _finite(padding: Op) -> Op:
@@ -104,6 +108,42 @@ def _in_short_chains(ops: list[Op], outputs: Collection[Tensor]) -> list[Op]:
             op = op.with_tensors(copies) if copies else op
         short.append(op)
     return short
+
+
+def _with_kernels_apart(ops: list[Op]) -> list[Op]:
+    """Elementwise ops join the kernel of the op before, and so may a pointwise layer."""
+    kernels: dict[Tensor, tuple[Op, ...]] = {}  # by result, the ops of its kernel that may clash
+    apart: list[Op] = []
+    for op in ops:
+        clashing = (t for t in op.operands if any(_clash(met, op) for met in kernels.get(t, ())))
+        copies = {t: like(t, f"stored_for_{op.name}") for t in clashing if t.shape}
+        apart += [*starmap(_tile_once, copies.items()), op.with_tensors(copies) if copies else op]
+        joined = (t for t in op.operands if op.type in _CHAINED and t not in copies)
+        members = [met for t in joined for met in kernels.get(t, ())]
+        members += [op] * (op.type in (*_LAYERS, *_SLOPED, "ABS"))
+        kinds = {(met.type, _is_thin_line(met)): met for met in members}  # one of each will do
+        kernels |= dict.fromkeys(op.outputs, tuple(kinds.values()))
+    return apart
+
+
+def _clash(earlier: Op, op: Op) -> bool:
+    if {earlier.type, op.type} == _SLOPED:  # their shaders share a name, and do not compile
+        return True
+    if (earlier.type, op.type) == ("ABS", "MAXIMUM"):  # NVIDIA's driver drops the first
+        return op.outputs[0].dtype == "int32"
+    is_pointwise = op.type == "FULLY_CONNECTED" or (op.type == "CONV_2D" and 1 in _window(op))
+    return earlier.type in _LAYERS and is_pointwise and any(map(_is_thin_line, (earlier, op)))
+
+
+def _window(convolution: Op) -> tuple[int, ...]:
+    return convolution.operands[1].shape[1:3]
+
+
+def _is_thin_line(op: Op) -> bool:
+    """A real GPU fuses thin layers, and then takes a window of one row or column for a point."""
+    if op.type != "CONV_2D" or _window(op).count(1) != 1:
+        return False
+    return op.operands[1].shape[0] * op.operands[1].shape[-1] < _THIN
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -10,7 +10,6 @@ from tac_opt.backends.registry import BACKENDS, steered_devices
 from tac_opt.formulation.instance import Instance
 from tac_opt.graph.arena import overwritten_too_soon
 from tac_opt.graph.extraction import with_weight_ops
-from tac_opt.graph.marks import MARK_NAME
 from tac_opt.graph.state import ordered_forms
 from tac_opt.hardwares import xnnpack
 from tac_opt.hardwares.spec import HOST
@@ -45,10 +44,9 @@ def marked_file(instance: Instance, functions: Sequence[Function]) -> MarkedFile
 
 
 def _guarding_fences(ops: list[Op], graph: Subgraph) -> list[Op]:
-    """A fence is a view. A builtin kernel may overwrite it, unless it has two readers."""
+    """A fence is a view. A builtin kernel may overwrite any view that has only one reader."""
     spoiled = overwritten_too_soon(ops, graph.inputs, graph.outputs)
-    views = (view for op, view in spoiled.items() if xnnpack.refusal(op))
-    return [reader_of(view) for view in views if view.name.startswith(MARK_NAME)]
+    return [reader_of(view) for op, view in spoiled.items() if xnnpack.refusal(op)]
 
 
 def stock_file(
