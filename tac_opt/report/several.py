@@ -21,7 +21,9 @@ def print_several(results: Sequence[Solved], language: str | None, console: Cons
     rows = table("model", ">before", ">after", ">faster", ">greedy", "runs on", "checked on")
     for result in results:
         cells = _cells(result.plan) if result.plan else ["", "", "", "", "", "failed"]
-        rows.add_row(*map(plain, [shorten(Path(result.model).name, 30), *cells]))
+        rows.add_row(
+            *map(plain, [shorten(Path(result.model).name.removesuffix(".tflite"), 22), *cells])
+        )
     unit, proved = story.plan_times(plans[0])[0].unit, sum(p.status == "optimal" for p in plans)
     others = " In brackets, the least gain of any phone." * any(plan.fleet for plan in plans)
     flawed = " A ! marks a greedy plan that is unsafe or breaks a constraint."

@@ -1,6 +1,7 @@
 """What was wrong, what was done and how sure that is, in the words that all reports share."""
 
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 from tac_opt.backends.runtimes import RUNTIMES
@@ -35,7 +36,7 @@ class Times(NamedTuple):
 
 
 def factor(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio < 10 else amount(ratio)
+    return f"{ratio:.2f}" if ratio < 9.995 else amount(ratio)
 
 
 def duration(cost: float, unit: str) -> str:
@@ -76,8 +77,10 @@ def describe_refused(plan: Plan, refused: Refused) -> str:
     start = f"The {refused.device} {verb} {what} ({refused.cause})"
     if not refused.is_removed:
         return f"{start}; {refused.hint}." if refused.hint else f"{start}."
-    summaries = {change.rewrite: change.summary for change in plan.changes}
-    done = next((summaries[name] for name in refused.rewrites if name in summaries), "rewrote them")
+    # A fleet's file may have reached the same end in another way.
+    named = (c for name in refused.rewrites for c in plan.changes if c.rewrite == name)
+    there = (change for change in plan.changes if refused.ops[0] in change.ops)
+    done = next((change.summary for change in chain(named, there)), "changed the ops before them")
     return f"{start}: {done}."
 
 
@@ -151,6 +154,7 @@ def describe_checked(plan: Plan) -> str:
     fed = checks[0].detail.partition(",")[0]
     text = f"{', '.join(passed)}, {fed}; largest error {worst.error or 0:.2g}{in_stages}."
     lacking = [*dict.fromkeys(_where(check) for check in checks if check.passed is None)]
+    lacking = ["emulated NPU" if n == "NPU" and "NPU compiler" in passed else n for n in lacking]
     return text + f" Not run: {', '.join(lacking)}." * bool(lacking)
 
 

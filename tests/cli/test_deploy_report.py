@@ -102,7 +102,7 @@ def test_several_models_go_to_a_folder_and_a_bad_one_stops_no_other(command, two
     views = ["--json", tmp_path / "all.json", "--html", tmp_path / "pages", "-v"]
     result = command("solve", two[0], bad, two[1], "--deploy", tmp_path / "out", *views)
     assert (result.exit_code, result.stderr.count("error: ")) == (2, 1)
-    assert re.search(r"abs.tflite .*1.00×.*\n *bad.tflite +failed.*\n *neg.tflite ", result.stdout)
+    assert re.search(r"abs .*1.00×.*\n *bad +failed.*\n *neg ", result.stdout)
     assert all(tac_opt.verify(model, tmp_path / "out" / model.name).ok for model in two)
     listed = json.loads((tmp_path / "all.json").read_text())["models"]
     assert [(bool(each["plan"]), each["exit_code"]) for each in listed] == [(1, 0), (0, 2), (1, 0)]
@@ -126,7 +126,7 @@ def test_every_model_of_a_container_is_replaced(command, tmp_path):
         members[name] = graph.save(tmp_path).read_bytes()
     bundle.write_bytes(task_of(members.items()))
     shown = command("solve", bundle, "--deploy", file).stdout
-    assert re.search(r"^first.tflite .*×.*\nsecond.tflite .*×", shown, re.M)
+    assert re.search(r"^first .*×.*\nsecond .*×", shown, re.M)
     assert screen(shown) <= 30
     assert 'setModelAssetPath("b.task")' in shown
     assert zipfile.ZipFile(file).read("labels.txt") == b"cat"
