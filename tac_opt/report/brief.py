@@ -12,7 +12,7 @@ from tac_opt.backends.runtimes import RUNTIMES
 from tac_opt.base import plural, shorten
 from tac_opt.base.text import size
 from tac_opt.report import story
-from tac_opt.report.deployment import describe_ask, describe_compilation
+from tac_opt.report.deployment import describe_ask, describe_compilation, describe_npu_libraries
 from tac_opt.report.story import Times
 from tac_opt.report.style import plain
 from tac_opt.report.summary import describe_accuracy
@@ -23,7 +23,7 @@ from tac_opt.schemas.plan import Deployment, Plan
 MOST_LINES = 30
 _SHOWN_PHONES, _LONGEST_PATH = 4, 28
 # Notes with these words say what the app must now do otherwise, or why nothing was gained.
-_VITAL_NOTES = ("can no longer resize", "All ops stay on the CPU", "No Flex op is left")
+_VITAL_NOTES = ("can no longer resize", "All ops stay", "One file cannot use", "No Flex op is left")
 _TOLD_NOTES = ("Rewritten: ", "Without OpenCL")
 
 
@@ -131,6 +131,7 @@ def _items(plan: Plan, deployed: Deployment) -> Iterator[_Item]:
         if check.detail != RUNTIMES[check.runtime].not_run:
             yield _Item("Checked", f"For the {check.device}, {check.detail.rstrip('.')}.", 6)
     yield from each("Note", [describe_compilation(deployed)], 0, 0)
+    yield from each("Note", [describe_npu_libraries(plan, deployed)], 7 if plan.fleet else 3, 0)
     for number, note in enumerate(plan.notes):
         if note != deployed.next_step and not note.startswith(_TOLD_NOTES):
             is_vital = any(words in note for words in _VITAL_NOTES)

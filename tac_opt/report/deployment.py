@@ -27,7 +27,7 @@ def describe_deployment(plan: Plan) -> list[str]:
         _growth(plan, deployed),
         _runtime(deployed),
         describe_compilation(deployed),
-        _npu_libraries(plan, deployed),
+        describe_npu_libraries(plan, deployed),
     ]
     return [line for line in lines if line]
 
@@ -96,7 +96,7 @@ def _runtimes(deployed: Deployment) -> str | None:
     return f"It is made for {titles}; --runtime names another." if titles else None
 
 
-def _npu_libraries(plan: Plan, deployed: Deployment) -> str | None:
+def describe_npu_libraries(plan: Plan, deployed: Deployment) -> str | None:
     if any("NPU" in member.accelerators for member in plan.fleet) and not deployed.compilation:
         return (
             "An NPU's libraries, such as Qualcomm's QNN with LiteRT's plug-in for it, are "

@@ -118,7 +118,7 @@ def test_it_limits_marks_checks_and_compiles_a_plan(profile, model, tmp_path):
 def test_the_commands_know_it(profile, model, tmp_path, command):
     saved = tmp_path / "plan.json"
     flags = ["--profile", profile, "--deploy", tmp_path / "toy.tflite", "--json", saved]
-    shown = " ".join(command("solve", model, *flags, "--compile").stdout.split())
+    shown = " ".join(command("solve", model, *flags, "--compile", "-v").stdout.split())
     assert "Marks: 1 aged op" in shown
     assert "toy_load(model, 2);" in shown
     assert json.loads(saved.read_text())["deploy"]["accelerators"] == ["NPU", "CPU"]

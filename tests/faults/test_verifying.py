@@ -129,7 +129,7 @@ def test_a_file_that_cannot_use_the_gpu_gives_the_true_factor_and_cause(tmp_path
     settings = {"devices": "GPU", "gpu_precision": "float32"}
     one, separate = (tac_opt.solve(model, deploy=path, **settings) for path in (file, None))
     factor = one.cost.total / separate.cost.total
-    text = said(command("solve", model, "--devices", "GPU", "--deploy", file))
+    text = said(command("solve", model, "--devices", "GPU", "--deploy", file, "-v"))
     assert factor > 2
     assert f"{factor:.3g} times as much" in text
     assert "dynamic tensor" in text
@@ -140,7 +140,7 @@ def test_a_file_that_cannot_use_the_gpu_gives_the_true_factor_and_cause(tmp_path
 def test_the_printed_command_survives_a_shell(tmp_path, command):
     model = convolutions(tmp_path, 1).rename(tmp_path / "my model's $HOME.tflite")
     file, folder = tmp_path / "fast one.tflite", tmp_path / "a; b"
-    lines = command("solve", model, "--deploy", file, "-o", folder).stdout.splitlines()
+    lines = command("solve", model, "--deploy", file, "-o", folder, "-v").stdout.splitlines()
     commands = [shlex.split(x.partition(": ")[2]) for x in lines if x.startswith("Check it with")]
     assert commands == [["tac-opt", "verify", str(model), str(path)] for path in (folder, file)]
 

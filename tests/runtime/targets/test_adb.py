@@ -1,7 +1,6 @@
 """`--target adb`, against stand-in programs."""
 
 import json
-import os
 
 import pytest
 
@@ -10,17 +9,7 @@ from tac_opt.model import Model, Signature
 from tac_opt.runtime.targets.android import timed_us
 from testkit.faulty_models import EAGER, overflowing_sum
 from testkit.graphs import Graph, chain, save
-from testkit.stand_in_phone import StandInPhone
-from tests.resources import DETECTOR, require
-
-
-@pytest.fixture
-def phone(tmp_path, monkeypatch):
-    require(os.name == "posix", "a POSIX shell")
-    made = StandInPhone(tmp_path / "phone")
-    monkeypatch.setenv("PATH", f"{made.folder}:{os.environ['PATH']}")
-    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
-    return made
+from tests.resources import DETECTOR
 
 
 @pytest.fixture

@@ -16,20 +16,9 @@ from tac_opt.runtime.targets.job import Feed, make_job
 from tac_opt.runtime.targets.target import Patience
 from testkit.faulty_models import EAGER
 from testkit.graphs import Graph, chain
-from testkit.stand_in_phone import StandInPhone
-from tests.resources import require
 
 pytestmark = pytest.mark.slow
 PROGRAMS = pytest.mark.parametrize("program", ["run_model", "tflite_benchmark_model"])
-
-
-@pytest.fixture
-def phone(tmp_path, monkeypatch):
-    require(os.name == "posix", "a POSIX shell")
-    made = StandInPhone(tmp_path / "phone")
-    monkeypatch.setenv("PATH", f"{made.folder}:{os.environ['PATH']}")
-    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
-    return made
 
 
 @PROGRAMS
