@@ -34,6 +34,8 @@ def load_plugin(group: str, name: str, base: type, where: str) -> Any:
 
 
 def find_rewrite(name: str, where: str = "rewrites") -> type[Rewrite]:
+    if spelled := SUBSTITUTES.get(name) or BUILT_IN.get(name):  # as every built-in profile does
+        return spelled
     built_in = {key.upper(): rewrite for key, rewrite in (BUILT_IN | SUBSTITUTES).items()}
     if name.upper() in built_in:
         return built_in[name.upper()]

@@ -289,6 +289,7 @@ def test_a_note_names_the_ops_that_are_left_on_slow_kernels(tmp_path):
     assert not any("slower kernels" in note for note in rewritten.notes)
 
 
+@pytest.mark.slow
 def test_a_fleet_takes_a_form_for_its_cpus_only_if_that_slows_no_row(tmp_path):
     g = Graph()
     x = g.input([1, 96, 96, 32], "int8")

@@ -35,6 +35,7 @@ def test_vela_gives_refusals_and_cycles_whatever_the_names(measure, command, tmp
     assert "did you mean ethos-u55-128" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_op_that_stops_vela_unnamed_is_found(measure, tmp_path, monkeypatch):
     real = Vela.judge
 

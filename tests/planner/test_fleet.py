@@ -75,6 +75,7 @@ def test_a_deploy_is_for_the_built_in_mix_under_both_runtimes(tmp_path):
     assert Plan.load(tmp_path / "plan.json").fleet == plan.fleet
 
 
+@pytest.mark.slow
 def test_each_row_is_what_the_stock_runtime_makes_of_the_written_file(tmp_path):
     model, file = heavy(tmp_path), tmp_path / "fast.tflite"
     settings = {"gpu_precision": "float16", "threads": 1}
@@ -275,6 +276,7 @@ def test_the_limit_is_spent_on_the_weights_that_gain_most(tmp_path):
     assert file.stat().st_size <= 3.9 * model.stat().st_size
 
 
+@pytest.mark.slow
 def test_with_no_room_at_all_the_file_is_no_larger_than_the_input(tmp_path):
     for model in (heavy(tmp_path), DETECTOR):
         tac_opt.solve(model, deploy=(file := tmp_path / "a.tflite"), max_growth=1)

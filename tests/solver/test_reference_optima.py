@@ -27,7 +27,13 @@ def test_reference_row(row, solver, command):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", real_model_names())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n == "visqol_lattice"))
+        for n in real_model_names()
+    ],
+)
 def test_every_model_is_proved_and_beats_every_feasible_baseline(name):
     plan = tac_opt.solve(real_model(name))
     assert plan.status == "optimal"

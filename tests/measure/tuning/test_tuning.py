@@ -51,6 +51,7 @@ def test_the_file_is_the_one_that_was_timed_and_its_plan_has_the_corrected_price
     assert all(0 < trial.spread < 0.2 for trial in plan.tuning.trials)
 
 
+@pytest.mark.slow
 def test_a_later_solve_has_the_saved_prices(tune, tmp_path):
     plan = tune(overrides={"GPU.transfer_scale": 2})
     asked = {"costs": plan.tuning.costs_file, "overrides": {"GPU.transfer_scale": 2}}

@@ -37,6 +37,7 @@ def test_tuning_times_files_and_says_that_it_checked_none(phone, file, command, 
     assert any("precision" in flag for flag in phone.flags)  # nothing shows float16 to be safe
 
 
+@pytest.mark.slow
 def test_an_op_that_kills_the_process_is_found_without_outputs(phone, file, tmp_path):
     model = chain(tmp_path, *["ABS", "TANH"] * 4, names=[*"abcdefg", "poison"])
     plan = tac_opt.tune(model, deploy=file, target="adb", timing=False, overrides=EAGER)
@@ -45,6 +46,7 @@ def test_an_op_that_kills_the_process_is_found_without_outputs(phone, file, tmp_
     assert [op.device for op in plan.ops] == ["GPU"] * 7 + ["CPU"]
 
 
+@pytest.mark.slow
 def test_an_overflow_is_found_without_outputs(phone, file, tmp_path, unrepaired):
     settings = {"target": "adb", "timing": False, "overrides": EAGER, "gpu_precision": "float16"}
     tuning = tac_opt.tune(overflowing_sum(tmp_path), deploy=file, **settings).tuning
@@ -120,6 +122,7 @@ def test_a_gpu_that_does_not_work_is_an_error_only_if_named(phone, file):
         tac_opt.tune(DETECTOR, deploy=file, target="adb", devices="GPU")
 
 
+@pytest.mark.slow
 def test_an_unplugged_phone_leaves_the_best_file(phone, file):
     def unplug(message):
         if message == "Trying plan 1":
