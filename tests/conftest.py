@@ -1,4 +1,5 @@
 import gc
+import os
 from collections import defaultdict
 from itertools import count
 
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tac_opt.checking.inspection import Inspection, Inspector
 from tac_opt.cli import cli
 from tac_opt.float16.survey import Survey
+from testkit.stand_in_phone import StandInPhone
+from tests.resources import require
 
 settings.register_profile(
     "seeded",
@@ -54,6 +57,15 @@ def unchecked(request, monkeypatch):
 def unrepaired(monkeypatch):
     """The plan misses what float16 does, so that a real run must find it."""
     monkeypatch.setattr(Survey, "_is_plainly_safe", True)
+
+
+@pytest.fixture
+def phone(tmp_path, monkeypatch):
+    require(os.name == "posix", "a POSIX shell")
+    made = StandInPhone(tmp_path / "phone")
+    monkeypatch.setenv("PATH", f"{made.folder}:{os.environ['PATH']}")
+    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
+    return made
 
 
 @pytest.fixture

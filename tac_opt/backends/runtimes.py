@@ -17,6 +17,10 @@ class Runtime:
     sets_threads: bool = True  # and its CPU for a number of threads
     not_run: str = ""  # why the check of a deployed file cannot ask it
 
+    @property
+    def short_title(self) -> str:
+        return self.title.removeprefix("LiteRT's ")
+
 
 COMPILED_MODEL = Runtime("compiled-model", "LiteRT's CompiledModel", takes_variables=False)
 INTERPRETER = Runtime(

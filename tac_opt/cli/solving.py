@@ -165,9 +165,9 @@ def _solve_several(tasks: list[Task], options: dict[str, Any]) -> None:
         terminal.warn(f"{name}: {warning}" for warning in outcome.plan.warnings)
         if its.output is not None:
             export(outcome, its.output, sources)
-        for path in filter(None, [its.html]):
-            with reporting(path, "write"):
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
+        if its.html:
+            with reporting(its.html, "write"):
+                Path(its.html).parent.mkdir(parents=True, exist_ok=True)
         _write_views(outcome, its)
         if outputs.verbose:
             _print_details(outcome, details)

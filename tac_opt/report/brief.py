@@ -109,7 +109,7 @@ def _of(member: Member, plan: Plan) -> Times:
 
 
 def _title(member: Member) -> str:
-    return RUNTIMES[member.runtime].title.removeprefix("LiteRT's ")
+    return RUNTIMES[member.runtime].short_title
 
 
 def _items(plan: Plan, deployed: Deployment) -> Iterator[_Item]:

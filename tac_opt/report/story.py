@@ -163,7 +163,7 @@ def _where(check: FileCheck) -> str:
         "CPU",
         "interpreter",
     ):
-        title = RUNTIMES[check.runtime].title.removeprefix("LiteRT's ")
+        title = RUNTIMES[check.runtime].short_title
         return f"{title}'s {check.device}"
     if check.passed and check.device == "NPU":
         return "emulated NPU" if check.precision else "NPU compiler"

@@ -1,14 +1,10 @@
 """A phone's CPU times are never taken for an accelerator's. The log lines are LiteRT's own."""
 
-import os
-
 import pytest
 
 import tac_opt
 from tac_opt.runtime.targets.android import fallback_in
 from testkit.graphs import chain, convolutions
-from testkit.stand_in_phone import StandInPhone
-from tests.resources import require
 
 
 def replacing(delegate, count=1):
@@ -37,14 +33,11 @@ GPU_FAILURES = [
 
 
 @pytest.fixture
-def phone(tmp_path, monkeypatch):
-    require(os.name == "posix", "a POSIX shell")
-    made = StandInPhone(tmp_path / "phone")
-    monkeypatch.setenv("PATH", f"{made.folder}:{os.environ['PATH']}")
-    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
+def phone(phone):
+    """With the libraries of an NPU."""
     for name in ("Dispatch", "CompilerPlugin"):
-        (made.home / f"libLiteRt{name}_Qualcomm.so").touch()
-    return made
+        (phone.home / f"libLiteRt{name}_Qualcomm.so").touch()
+    return phone
 
 
 @pytest.mark.parametrize("log", NPU_FAILURES)
